@@ -1,0 +1,1 @@
+"""Stand-in models, load generation and reports."""

@@ -1,0 +1,70 @@
+"""The engine's settings. Each field is a flag of `rimuru serve` and an argument of `LLM`."""
+
+import re
+from dataclasses import dataclass
+
+from rimuru.errors import StartupError
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+MEMORY_POLICIES = ("auto", "threshold", "fixed", "resident")
+EXPERT_LOADINGS = ("auto", "demand", "stream")
+
+_CHOICES = {
+    "dtype": ("auto", *DTYPE_BYTES),
+    "memory_policy": MEMORY_POLICIES,
+    "expert_loading": EXPERT_LOADINGS,
+}
+_RANGES = {
+    "device_memory": (1, 1 << 39),
+    "pool_memory": (1, 1 << 39),
+    "max_model_len": (2, 1 << 24),
+    "max_num_seqs": (1, 1 << 16),
+    "max_num_batched_tokens": (1, 1 << 16),
+    "resident_experts": (1, 1 << 24),
+    "expert_offload_limit": (0, 1 << 24),
+    "cpu_threads": (0, 1024),
+    "seed": (-(1 << 63), (1 << 64) - 1),
+}
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """`None` and "auto" leave a choice to the engine. Sizes are in bytes."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    device_memory: int | None = None
+    pool_memory: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    memory_policy: str = "auto"
+    resident_experts: int | None = None
+    expert_offload_limit: int | None = None
+    expert_loading: str = "auto"
+    cpu_threads: int | None = None
+    enforce_eager: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device)):
+            raise StartupError(f"--device is {self.device!r}: use auto, cpu, cuda or cuda:N")
+        for field, choices in _CHOICES.items():
+            if (value := getattr(self, field)) not in choices:
+                raise StartupError(f"{flag(field)} is {value!r}: use one of {', '.join(choices)}")
+        for field, (low, high) in _RANGES.items():
+            value = getattr(self, field)
+            if value is not None and (type(value) is not int or not low <= value <= high):
+                raise StartupError(f"{flag(field)} is {value!r}: use a whole number from {low} to {high}")
+        if (self.memory_policy == "fixed") != (self.resident_experts is not None):
+            raise StartupError(
+                "--memory-policy fixed and --resident-experts go together: give both or neither"
+            )
+        if self.memory_policy == "resident" and self.expert_offload_limit:
+            raise StartupError(
+                "--memory-policy resident offloads nothing: drop --expert-offload-limit, or use another policy"
+            )

@@ -1,0 +1,1 @@
+"""Where experts live, and the lanes that serve the missing ones."""

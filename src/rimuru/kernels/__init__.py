@@ -1,0 +1,1 @@
+"""GPU and CPU kernels, each with a plain PyTorch reference."""

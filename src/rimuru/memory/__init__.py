@@ -1,0 +1,1 @@
+"""Page geometry and the allocator. Integers only."""

@@ -1,0 +1,1 @@
+"""Model families: their shapes, their tensors' names and the decoder that they share."""

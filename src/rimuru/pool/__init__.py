@@ -1,0 +1,1 @@
+"""The pool's storage and the views over it."""

@@ -1,0 +1,54 @@
+"""What the engine tells its callers. These records cross the process boundary, so they hold no tensors."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+HOLDERS = ("experts", "kv", "ssm", "conv", "prefix", "staging", "free")
+LANES = ("resident", "fetch", "cpu", "stream")
+
+
+class Logprobs(NamedTuple):
+    """Taken from the model's own distribution, before temperature, top-k and top-p."""
+
+    chosen: float
+    rank: int  # of the chosen token, from 1
+    top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+
+
+class TokenEvent(NamedTuple):
+    """One generated token. A request's last event, and no other, has a finish reason."""
+
+    request_id: str
+    token: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None  # "stop": this token is an end token or one of `stop_token_ids`
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a request is checked against before it is sent to the engine.
+
+    A prompt and its reply together hold at most `min(max_model_len, pool_tokens)` tokens.
+    """
+
+    vocab_size: int
+    max_model_len: int
+    pool_tokens: int  # the longest request that the pool holds once experts have yielded all they can
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Gauges as they stand now, and counters since the engine became ready."""
+
+    running: int
+    waiting: int
+    kv_usage: float  # KV pages in use, as a share of the most that the pool can hold
+    pool_bytes: dict[str, int]  # by `HOLDERS`; sums to the pool's size
+    steps: int
+    preemptions: int
+    expert_uses: dict[str, int]  # by `LANES`; an expert counts once in each step that needs it
+    # "step": the device ran steps; "experts": the part of that in expert layers, waits included;
+    # "bus" and "cpu": those lanes were busy, which overlaps the others.
+    busy_seconds: dict[str, float]

@@ -1,0 +1,1 @@
+"""Requests, batching, preemption and the adjuster. Integers only."""

@@ -1,0 +1,35 @@
+"""One step, as the scheduler hands it to the runner. Pages are addresses in `PAGE_UNIT`s."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from rimuru.sampling import SamplingParams
+
+
+@dataclass(slots=True)
+class Span:
+    """A run of one request's tokens. A snapshot: it stays valid whatever then happens to the request."""
+
+    request_id: str
+    start: int  # position of the first token
+    # A negative entry is a token that is still being sampled: `~entry` is its index among the sampling
+    # spans of the step before.
+    tokens: list[int]
+    unread: int  # known tokens beyond this span; the span samples if there are none
+    pages: "array[int]"  # the request's KV pages in order, typecode "i", covering at least this span
+    params: SamplingParams
+    seed: int
+
+    @property
+    def samples(self) -> bool:
+        return self.unread == 0
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """The runner applies the fields in this order, after every earlier step."""
+
+    revoked: list[int] = field(default_factory=list)  # expert slots taken away
+    moves: list[tuple[int, int]] = field(default_factory=list)  # KV pages (from, to); no page appears twice
+    granted: list[int] = field(default_factory=list)  # new, empty expert slots
+    spans: list[Span] = field(default_factory=list)  # those of a single token come first

@@ -1,0 +1,1 @@
+"""Tokenising, chat templates and detokenising, for the server and for `LLM` alike."""
