@@ -2,7 +2,9 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from rimuru.records import FinishReason
 from rimuru.sampling import SamplingParams
 
 
@@ -33,3 +35,12 @@ class StepPlan:
     moves: list[tuple[int, int]] = field(default_factory=list)  # KV pages (from, to); no page appears twice
     granted: list[int] = field(default_factory=list)  # new, empty expert slots
     spans: list[Span] = field(default_factory=list)  # those of a single token come first
+
+
+class Sampled(NamedTuple):
+    """A token that counts: its request had neither ended nor been aborted."""
+
+    index: int  # type: ignore[assignment]  # among the step's sampling spans; hides `tuple.index`
+    request_id: str
+    token: int
+    finish_reason: FinishReason | None
