@@ -1,0 +1,116 @@
+"""A model in a folder or on the Hugging Face hub. Only `Checkpoint.open` imports torch."""
+
+import os
+import reprlib
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from rimuru.checkpoint.end_tokens import read_end_tokens
+from rimuru.checkpoint.headers import read_headers
+from rimuru.checkpoint.hub import CONFIG, INDEX, VOCABULARIES, Snapshot, has_vocabulary
+from rimuru.checkpoint.json_files import damaged, read_object
+from rimuru.checkpoint.layout import is_unused, plan_layout
+from rimuru.checkpoint.shards import check_shard
+from rimuru.checkpoint.source import WHOLE, Shard, Weights
+from rimuru.errors import StartupError
+from rimuru.models.families import read_spec
+from rimuru.models.spec import ModelSpec
+
+_SINGLE_FILE = "model.safetensors"
+
+
+class Checkpoint:
+    """A `ModelSource`. Making one finds the model and reads its config.
+
+    That fixes the folder and the commit, so every process that gets a copy reads the same files.
+    """
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self._name = model
+        self._snapshot = None
+        if os.path.isdir(folder := os.path.expanduser(model)):
+            if revision is not None:
+                raise StartupError(f"{model} is a folder, which has no revisions: leave the revision out")
+            self._folder = Path(folder).absolute()
+        else:
+            _check_hub_name(model)
+            self._snapshot = Snapshot.find(model, revision)
+            self._folder = self._snapshot.folder
+        if not os.path.isfile(self._folder / CONFIG):
+            raise StartupError(
+                f"{model} has no {CONFIG}: give a model as transformers saves it, with safetensors weights"
+            )
+        self._spec = read_spec(read_object(self._folder / CONFIG))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def end_tokens(self) -> frozenset[int]:
+        return read_end_tokens(self._folder, self._spec.vocab_size)
+
+    def tokenizer_folder(self) -> Path:
+        if not has_vocabulary(self._folder):
+            raise StartupError(
+                f"{self._folder} has no tokenizer (none of {', '.join(VOCABULARIES)}): "
+                "add the tokenizer's files from the model's release"
+            )
+        return self._folder
+
+    def open(self, shard: Shard = WHOLE) -> Weights:
+        from rimuru.checkpoint.reader import FileWeights
+
+        check_shard(self._spec, shard)
+        tensors = read_headers(self._weight_files())
+        return FileWeights(tensors, plan_layout(self._spec, shard, tensors))
+
+    def _weight_files(self) -> list[Path]:
+        # Where both are present, transformers too takes the single file.
+        indexed = os.path.isfile(self._folder / INDEX) and not os.path.isfile(self._folder / _SINGLE_FILE)
+        names = _indexed_files(self._folder / INDEX) if indexed else [_SINGLE_FILE]
+        if self._snapshot is not None:
+            self._snapshot.fetch(names)
+        absent = [name for name in names if not os.path.isfile(self._folder / name)]
+        if absent and indexed:
+            raise StartupError(
+                f"{self._name} lacks {len(absent)} of the {len(names)} files that {INDEX} names, "
+                f"first {absent[0]!r}: use a complete copy of the model"
+            )
+        if absent:
+            raise StartupError(
+                f"{self._name} has neither {_SINGLE_FILE} nor {INDEX}: use a release with safetensors "
+                "weights, since pickled (.bin, .pt) and GGUF files are never read"
+            )
+        return [self._folder / name for name in names]
+
+
+def _check_hub_name(model: str) -> None:
+    if os.path.isfile(os.path.expanduser(model)):
+        raise StartupError(
+            f"{model} is a file: give the folder that holds {CONFIG} and the safetensors files"
+        )
+    try:
+        validate_repo_id(model)
+    except HFValidationError:
+        raise StartupError(
+            f"there is no folder {model!r}: give a folder that holds {CONFIG}, or a hub name like OWNER/MODEL"
+        ) from None
+
+
+def _indexed_files(index: Path) -> list[str]:
+    """The files that hold a tensor which the model uses."""
+    files = read_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise damaged(index, "has no weight_map")
+    for name in files.values():
+        if not (isinstance(name, str) and name.isprintable() and name.endswith(".safetensors")):
+            raise damaged(index, f"names {reprlib.repr(name)}, which is not a safetensors file")
+    for name in set(files.values()):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise damaged(index, f"names {name!r}, which is outside the checkpoint")
+    return sorted({name for tensor, name in files.items() if not is_unused(tensor)})

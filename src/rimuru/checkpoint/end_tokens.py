@@ -1,0 +1,51 @@
+"""The tokens that end a reply. Published models spread them over three files, which often disagree."""
+
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from rimuru.checkpoint.json_files import damaged, read_object
+
+
+def read_end_tokens(folder: Path, vocab_size: int) -> frozenset[int]:
+    config, generation = folder / "config.json", folder / "generation_config.json"
+    named = [(path, read_object(path).get("eos_token_id")) for path in (config, generation)]
+    tokens: set[int] = set()
+    for path, value in (*named, _tokenizer_end(folder)):
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
+            raise damaged(
+                path, f"gives the end token as {reprlib.repr(value)}, but ids run from 0 to {vocab_size - 1}"
+            )
+        tokens.update(ids)
+    return frozenset(tokens)
+
+
+def _tokenizer_end(folder: Path) -> tuple[Path, Any]:
+    """The id of the tokenizer's `eos_token`, and the file that gives it."""
+    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+        if (token := read_object(path).get("eos_token")) is not None:
+            break
+    else:
+        return path, None
+    text = token.get("content") if isinstance(token, dict) else token
+    # The tokenizer's own file is many megabytes, so it is parsed last.
+    for name in ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "vocab.json"):
+        try:
+            ids = _token_ids(name, read_object(folder / name))
+            if text in ids:
+                return folder / name, ids[text]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise damaged(folder / name, "does not list its tokens as a tokenizer's files do") from None
+    raise damaged(path, f"gives the end token as {reprlib.repr(text)}, which is not in the vocabulary")
+
+
+def _token_ids(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    if name == "tokenizer_config.json":
+        return {token["content"]: int(key) for key, token in content.get("added_tokens_decoder", {}).items()}
+    if name != "tokenizer.json":
+        return content
+    vocabulary = content.get("model", {}).get("vocab", {})
+    if isinstance(vocabulary, list):  # a unigram model lists (piece, score)
+        vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+    return vocabulary | {token["content"]: token["id"] for token in content.get("added_tokens", [])}

@@ -1,0 +1,86 @@
+"""Where each tensor lies in a safetensors file.
+
+The safetensors library gives no offsets, and without them a tensor cannot be read into the caller's memory.
+"""
+
+import math
+import os
+import reprlib
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rimuru.checkpoint.json_files import MAX_JSON_BYTES, damaged, parse_object, unreadable
+from rimuru.config import DTYPE_BYTES
+from rimuru.errors import StartupError
+
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+_LENGTH_BYTES = 8
+_MAX_DIMENSIONS = 16
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class StoredTensor(NamedTuple):
+    name: str
+    path: Path
+    dtype: str  # as the header spells it
+    shape: tuple[int, ...]
+    start: int  # bytes from the start of the file
+    end: int
+
+
+def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        for tensor in _read_header(path):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise StartupError(
+                    f"the tensor {tensor.name!r} is in both {first.path} and {path}: "
+                    "these files belong to different copies of the model, so download it again"
+                )
+    return tensors
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            opening = file.read(len(_LFS_POINTER))
+            if opening == _LFS_POINTER:
+                raise StartupError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` there")
+            length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+            if length > MAX_JSON_BYTES:
+                raise damaged(path, "is not a safetensors file")
+            data_start = _LENGTH_BYTES + length
+            if size < data_start:
+                raise damaged(path, f"is truncated: its {size:,} bytes end inside the header")
+            file.seek(_LENGTH_BYTES)
+            header = parse_object(file.read(length), path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    header.pop("__metadata__", None)
+    tensors = [_entry(name, entry, path, data_start) for name, entry in header.items()]
+    tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
+    for before, after in pairwise(tensors):
+        if after.start < before.end:
+            raise damaged(path, f"gives the same bytes to {before.name!r} and {after.name!r}")
+    if tensors and size < tensors[-1].end:
+        raise damaged(path, f"is truncated: it has {size:,} of {tensors[-1].end:,} bytes")
+    return tensors
+
+
+def _entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if (
+            len(shape) <= _MAX_DIMENSIONS
+            and all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end))
+            and start <= end
+            # Tensors of other types are never read, so their sizes do not matter.
+            and (
+                dtype not in FLOAT_TYPES or end - start == math.prod(shape) * DTYPE_BYTES[FLOAT_TYPES[dtype]]
+            )
+        ):
+            return StoredTensor(name, path, dtype, tuple(shape), data_start + start, data_start + end)
+    raise damaged(path, f"describes the tensor {name!r} wrongly, as {reprlib.repr(entry)}")

@@ -1,0 +1,44 @@
+"""A checkpoint's JSON, read with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rimuru.errors import StartupError
+from rimuru.units import MIB, format_size
+
+MAX_JSON_BYTES = 128 * MIB
+
+
+def damaged(path: Path, cause: str) -> StartupError:
+    remedy = "replace it with an intact copy"
+    if path.is_symlink():
+        # The hub's cache would link to the same bytes again if only the link were deleted.
+        remedy += f" (in the hub's cache, delete {path.resolve()} and start again)"
+    return StartupError(f"{path} {cause}: {remedy}")
+
+
+def unreadable(path: Path, error: OSError) -> StartupError:
+    return StartupError(f"{path} cannot be read ({error.strerror}): check its permissions and its disk")
+
+
+def parse_object(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(text)  # given bytes, it recognises a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"holds invalid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(path, "holds JSON that is not an object")
+    return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    try:
+        if not path.is_file():
+            return {}
+        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+            raise damaged(path, f"is {format_size(size)}, over the limit of {format_size(MAX_JSON_BYTES)}")
+        return parse_object(path.read_bytes(), path)
+    except OSError as error:
+        raise unreadable(path, error) from None

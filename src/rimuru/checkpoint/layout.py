@@ -1,0 +1,219 @@
+"""Which stored bytes make up each weight that the engine asks for."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
+from rimuru.checkpoint.shards import share
+from rimuru.checkpoint.source import Shard
+from rimuru.errors import StartupError
+from rimuru.models.families import FAMILIES, ExpertNames
+from rimuru.models.spec import ModelSpec
+
+_HEAD = "lm_head.weight"
+_NESTED_PREFIX = "model.language_model."
+# Vision towers, multi-token prediction and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
+_UNUSED = re.compile(
+    r"(model\.)?(visual|mtp)\..+"
+    r"|model\.(language_model\.)?(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
+)
+_NAMES_SHOWN = 5
+
+
+def is_unused(name: str) -> bool:
+    return _UNUSED.fullmatch(name) is not None
+
+
+class Block(NamedTuple):
+    """A rectangle of a stored tensor, whose leading dimensions count as rows. A vector is one column."""
+
+    tensor: str
+    rows: range
+    columns: range
+    row_length: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Blocks that are stacked row-wise."""
+
+    blocks: tuple[Block, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    dense: dict[str, Weight]
+    experts: dict[tuple[int, int], tuple[Weight, Weight]]  # (layer, expert): gate and up, down
+    spare_head: Weight | None  # stored although the head is tied, so it must equal the embedding
+
+
+def plan_layout(spec: ModelSpec, shard: Shard, tensors: Mapping[str, StoredTensor]) -> Layout:
+    """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for."""
+    planner = _Planner(spec, shard, tensors)
+    layout = planner.plan()
+    _check(planner.expected, tensors, spec)
+    return layout
+
+
+def _stack(*parts: Weight) -> Weight:
+    rows = sum(part.shape[0] for part in parts)
+    return Weight(tuple(block for part in parts for block in part.blocks), (rows, *parts[0].shape[1:]))
+
+
+class _Planner:
+    """Walks the model, and notes in `expected` the shape of every stored tensor that it draws on."""
+
+    def __init__(self, spec: ModelSpec, shard: Shard, stored: Mapping[str, StoredTensor]) -> None:
+        self.expected: dict[str, tuple[int, ...]] = {}
+        self._spec = spec
+        self._shard = shard
+        self._stored = stored
+        self._shapes = spec.dense_shapes()
+        nested = any(name.startswith(_NESTED_PREFIX) for name in stored)
+        self._prefix = _NESTED_PREFIX if nested else "model."
+
+    def plan(self) -> Layout:
+        spec = self._spec
+        embedding = self._prefix + "embed_tokens.weight"
+        if spec.tied_head and embedding not in self._stored and _HEAD in self._stored:
+            embedding = _HEAD  # a tied pair may be saved under either name
+        dense = {
+            "embedding": self._take(embedding, self._shapes["embedding"]),
+            "final_norm": self._take(self._prefix + "norm.weight", self._shapes["final_norm"]),
+        }
+        spare_head = None
+        if not spec.tied_head:
+            dense["head"] = self._take(_HEAD, self._shapes["head"])
+        elif _HEAD in self._stored and embedding != _HEAD:
+            spare_head = self._take(_HEAD, self._shapes["embedding"])
+
+        names = max(FAMILIES[spec.family].layouts, key=self._tensors_present)
+        experts = {}
+        for layer in range(spec.num_layers):
+            dense |= {f"layers.{layer}.{name}": weight for name, weight in self._layer(layer, names).items()}
+        for layer in spec.expert_layers:
+            experts |= {
+                (layer, index): self._expert(layer, index, names) for index in range(spec.num_experts)
+            }
+        return Layout(dense, experts, spare_head)
+
+    def _base(self, layer: int) -> str:
+        return f"{self._prefix}layers.{layer}."
+
+    def _tensors_present(self, names: ExpertNames) -> int:
+        return sum(
+            self._base(layer) + name.format(0) in self._stored
+            for layer in self._spec.expert_layers
+            for name in (names.router, *names.gate_up, names.down)
+        )
+
+    def _layer(self, layer: int, names: ExpertNames) -> dict[str, Weight]:
+        spec, base = self._spec, self._base(layer)
+        unsplit = {
+            "attention_norm": "input_layernorm.weight",
+            "mlp_norm": "post_attention_layernorm.weight",
+            "q_norm": "self_attn.q_norm.weight",
+            "k_norm": "self_attn.k_norm.weight",
+            "attention_out_bias": "self_attn.o_proj.bias",
+            "router": names.router,
+            "shared_gate": "mlp.shared_expert_gate.weight",
+        }
+        weights = {
+            name: self._take(base + stored, shape)
+            for name, stored in unsplit.items()
+            if (shape := self._shapes.get(f"layers.{layer}.{name}"))
+        }
+        weights["qkv"] = self._qkv(base + "self_attn.{}_proj.weight", spec.hidden_size)
+        if spec.qkv_bias:
+            weights["qkv_bias"] = self._qkv(base + "self_attn.{}_proj.bias")
+        weights["attention_out"] = self._take(
+            base + "self_attn.o_proj.weight",
+            self._shapes[f"layers.{layer}.attention_out"],
+            columns=share(self._shard, spec.num_heads, spec.head_size),
+        )
+        if down_shape := self._shapes.get(f"layers.{layer}.mlp_down"):
+            block = base + ("mlp.shared_expert." if layer in spec.expert_layers else "mlp.")
+            gate, up, down = (f"{block}{name}_proj.weight" for name in ("gate", "up", "down"))
+            weights["mlp_gate_up"], weights["mlp_down"] = self._mlp(gate, up, down, width=down_shape[1])
+        return weights
+
+    def _qkv(self, template: str, *columns: int) -> Weight:
+        spec = self._spec
+        return _stack(
+            *(
+                self._take(
+                    template.format(letter),
+                    (heads * spec.head_size, *columns),
+                    rows=share(self._shard, heads, spec.head_size),
+                )
+                for letter, heads in (
+                    ("q", spec.num_heads),
+                    ("k", spec.num_kv_heads),
+                    ("v", spec.num_kv_heads),
+                )
+            )
+        )
+
+    def _mlp(self, gate: str, up: str, down: str, width: int) -> tuple[Weight, Weight]:
+        hidden, mine = self._spec.hidden_size, share(self._shard, width)
+        gate_up = _stack(*(self._take(name, (width, hidden), rows=mine) for name in (gate, up)))
+        return gate_up, self._take(down, (hidden, width), columns=mine)
+
+    def _expert(self, layer: int, expert: int, names: ExpertNames) -> tuple[Weight, Weight]:
+        experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
+        *gate_up, down = (self._base(layer) + name.format(expert) for name in (*names.gate_up, names.down))
+        if len(gate_up) == 2:
+            return self._mlp(gate_up[0], gate_up[1], down, width)
+        mine = share(self._shard, width)
+        halves = (
+            self._take(
+                gate_up[0], (experts, 2 * width, hidden), rows=range(top + mine.start, top + mine.stop)
+            )
+            for top in (2 * expert * width, (2 * expert + 1) * width)
+        )
+        rows = range(expert * hidden, (expert + 1) * hidden)
+        return _stack(*halves), self._take(down, (experts, hidden, width), rows=rows, columns=mine)
+
+    def _take(
+        self, name: str, shape: tuple[int, ...], rows: range | None = None, columns: range | None = None
+    ) -> Weight:
+        self.expected[name] = shape
+        row_length = shape[-1] if len(shape) > 1 else 1
+        rows = rows or range(math.prod(shape) // row_length)
+        columns = columns or range(row_length)
+        taken = (len(rows), len(columns)) if len(shape) > 1 else (len(rows),)
+        return Weight((Block(name, rows, columns, row_length),), taken)
+
+
+def _check(
+    expected: dict[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], spec: ModelSpec
+) -> None:
+    found = [tensors[name] for name in expected if name in tensors]
+    faults = {
+        "missing": [repr(name) for name in expected if name not in tensors],
+        "unexpected": [repr(name) for name in tensors if name not in expected and not is_unused(name)],
+        "of the wrong shape": [
+            f"{tensor.name!r} is {list(tensor.shape)} instead of {list(expected[tensor.name])}"
+            for tensor in found
+            if tensor.shape != expected[tensor.name]
+        ],
+        f"of a type other than {', '.join(FLOAT_TYPES)}": [
+            f"{tensor.name!r} is {tensor.dtype!r}" for tensor in found if tensor.dtype not in FLOAT_TYPES
+        ],
+    }
+    lines = [
+        f"  {len(cases)} {fault}: {', '.join(cases[:_NAMES_SHOWN])}"
+        + (f" and {len(cases) - _NAMES_SHOWN} more" if len(cases) > _NAMES_SHOWN else "")
+        for fault, cases in faults.items()
+        if cases
+    ]
+    if lines:
+        raise StartupError(
+            f"the checkpoint's {len(tensors)} tensors do not match the {len(expected)} that its config.json "
+            f"({spec.family}) calls for:\n" + "\n".join(lines) + "\n"
+            "Use a complete, unquantised checkpoint, with the config.json that was saved with it."
+        )

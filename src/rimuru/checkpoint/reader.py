@@ -1,0 +1,114 @@
+"""Copies weights from their files into the caller's tensors.
+
+Files are read and never mapped, so their pages stay in the page cache and out of this process.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
+from rimuru.checkpoint.json_files import damaged, unreadable
+from rimuru.checkpoint.layout import Block, Layout, Weight
+from rimuru.errors import StartupError
+
+# As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
+_PIECE_VALUES = 1 << 21
+
+
+class FileWeights:
+    """`Weights` in safetensors files. Reads share no position and no buffer, so threads need no lock."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
+        self._tensors = tensors
+        self._layout = layout
+        with ExitStack() as stack:
+            self._files = {}
+            for path in {tensor.path for tensor in tensors.values()}:
+                try:
+                    self._files[path] = stack.enter_context(path.open("rb", buffering=0))
+                except OSError as error:
+                    raise unreadable(path, error) from None
+            self._check_spare_head()
+            self._open_files = stack.pop_all()
+
+    def read_dense(self, name: str, out: Tensor) -> None:
+        self._read(self._layout.dense[name], out)
+
+    def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
+        for weight, out in zip(self._layout.experts[layer, expert], (gate_up, down), strict=True):
+            self._read(weight, out)
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    # The mode is per thread, and a target made under it can be written only under it.
+    @torch.inference_mode()
+    def _read(self, weight: Weight, out: Tensor) -> None:
+        if out.shape != weight.shape or not out.is_contiguous() or not out.is_floating_point():
+            raise ValueError(
+                f"{weight.blocks[0].tensor} needs a contiguous float target of shape {list(weight.shape)}, "
+                f"not {out.dtype} of shape {list(out.shape)} with strides {list(out.stride())}"
+            )
+        targets = out.detach().view(len(out), -1).split([len(block.rows) for block in weight.blocks])
+        for block, target in zip(weight.blocks, targets, strict=True):
+            if (
+                target.is_cpu
+                and target.dtype == self._dtype(block)
+                and len(block.columns) == block.row_length
+            ):
+                self._read_rows(block, block.rows.start, target)
+                continue
+            for first, piece in self._pieces(block):
+                # Converted on the host, so that the device needs no memory beyond the target.
+                target[first : first + len(piece)].copy_(_convert(piece, target.dtype, block.tensor))
+
+    def _pieces(self, block: Block) -> Iterator[tuple[int, Tensor]]:
+        """Yields (first row, values), each valid until the next."""
+        rows = len(block.rows)
+        step = min(rows, _PIECE_VALUES // block.row_length)
+        buffer = torch.empty(step, block.row_length, dtype=self._dtype(block), device="cpu")
+        for first in range(0, rows, step):
+            piece = buffer[: rows - first]
+            self._read_rows(block, block.rows.start + first, piece)
+            yield first, piece[:, block.columns.start : block.columns.stop]
+
+    def _read_rows(self, block: Block, first: int, out: Tensor) -> None:
+        tensor = self._tensors[block.tensor]
+        offset = tensor.start + first * block.row_length * out.element_size()
+        unfilled = out.view(-1).view(torch.uint8).numpy().data
+        while unfilled:  # one call may read less than it is asked for, and never more than 2 GiB
+            try:
+                count = os.preadv(self._files[tensor.path].fileno(), [unfilled], offset)
+            except OSError as error:
+                raise unreadable(tensor.path, error) from None
+            if count == 0:
+                raise damaged(tensor.path, f"was truncated while {tensor.name!r} was being read")
+            offset, unfilled = offset + count, unfilled[count:]
+
+    def _dtype(self, block: Block) -> torch.dtype:
+        return getattr(torch, FLOAT_TYPES[self._tensors[block.tensor].dtype])
+
+    def _check_spare_head(self) -> None:
+        if self._layout.spare_head is None:
+            return
+        (head,), (embedding,) = self._layout.spare_head.blocks, self._layout.dense["embedding"].blocks
+        for (_, ours), (_, theirs) in zip(self._pieces(head), self._pieces(embedding), strict=True):
+            if not torch.equal(ours, theirs):
+                raise StartupError(
+                    f"config.json ties the head to the embedding, but {head.tensor!r} differs from "
+                    f"{embedding.tensor!r}: set tie_word_embeddings to false to use the stored head"
+                )
+
+
+def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    converted = values.to(dtype).contiguous()
+    if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
+        raise StartupError(
+            f"{name!r} holds a value of magnitude {float(values.abs().max()):g}, and float16 ends at "
+            f"{torch.finfo(dtype).max:g}: use --dtype bfloat16 or float32"
+        )
+    return converted
