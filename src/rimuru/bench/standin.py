@@ -1,0 +1,142 @@
+"""Stand-in models: a real model's shapes, with weights that are built in memory and route as its own do."""
+
+import os
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from rimuru.checkpoint.source import WHOLE, Shard, Weights
+from rimuru.errors import StartupError
+from rimuru.models.spec import ModelSpec
+
+PREFIX = "standin:"
+
+_QWEN3 = ModelSpec(
+    family="qwen3_moe",
+    dtype="bfloat16",
+    vocab_size=151936,
+    max_positions=40960,
+    tied_head=False,
+    hidden_size=2048,
+    num_layers=48,
+    norm_eps=1e-6,
+    num_heads=32,
+    num_kv_heads=4,
+    head_size=128,
+    rope_theta=1e6,
+    attention_scale=128**-0.5,
+    qk_norm=True,
+    expert_layers=tuple(range(48)),
+    num_experts=128,
+    top_k=8,
+    expert_width=768,
+    renormalise=True,
+)
+
+
+def _with_layers(spec: ModelSpec, count: int) -> ModelSpec:
+    return replace(spec, num_layers=count, expert_layers=tuple(range(count)))
+
+
+_FITTED = "qwen3-30b-a3b"
+_SPECS = {
+    _FITTED: _QWEN3,
+    "qwen1.5-moe-a2.7b": replace(
+        _with_layers(_QWEN3, 24),
+        family="qwen2_moe",
+        max_positions=32768,
+        num_heads=16,
+        num_kv_heads=16,
+        qkv_bias=True,
+        qk_norm=False,
+        num_experts=60,
+        top_k=4,
+        expert_width=1408,
+        renormalise=False,
+        shared_width=5632,
+    ),
+    "tiny": replace(
+        _with_layers(_QWEN3, 4),
+        vocab_size=8192,
+        hidden_size=256,
+        num_heads=2,
+        num_kv_heads=1,
+        head_size=64,
+        attention_scale=64**-0.5,
+        num_experts=16,
+        top_k=2,
+        expert_width=64,
+    ),
+}
+
+_TOKENIZER_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+_TOKENIZER_VERSION = 1  # part of the cached folder's name: raise it when the files change
+
+
+def word(token: int) -> str:
+    return f"t{token}"
+
+
+class StandIn:
+    """A `ModelSource` named `standin:SHAPES` or `standin:SHAPES:LAYERS`. Token t is followed by t + 1."""
+
+    def __init__(self, name: str) -> None:
+        match = re.fullmatch(rf"{PREFIX}([^:]+)(?::([0-9]{{1,9}}))?", name.lower())
+        if match is None or match[1] not in _SPECS:
+            raise StartupError(
+                f"There is no stand-in {name!r}: use one of {', '.join(PREFIX + known for known in _SPECS)}, "
+                f"with a number of layers after it if you want fewer, as in {PREFIX}{_FITTED}:12"
+            )
+        full = _SPECS[match[1]]
+        layers = int(match[2] or full.num_layers)
+        if not 1 <= layers <= full.num_layers:
+            raise StartupError(f"{name} asks for {layers} layers: use a number from 1 to {full.num_layers}")
+        self.name = name
+        self.routing_is_fitted = match[1] == _FITTED
+        self._spec = _with_layers(full, layers)
+
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset()
+
+    def tokenizer_folder(self) -> Path:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rimuru"
+        folder = cache / f"standin-tokenizer-v{_TOKENIZER_VERSION}-{self._spec.vocab_size}"
+        if folder.is_dir():
+            return folder
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                draft = Path(scratch, "tokenizer")
+                _write_tokenizer(draft, self._spec.vocab_size)
+                draft.rename(folder)
+        except OSError as error:
+            if not folder.is_dir():  # else another process finished first
+                raise StartupError(
+                    f"Cannot write the stand-in's tokenizer under {cache} ({error}): "
+                    "set XDG_CACHE_HOME to a folder that you can write to"
+                ) from error
+        return folder
+
+    def open(self, shard: Shard = WHOLE) -> Weights:
+        from rimuru.bench.standin_weights import StandInWeights  # imports torch
+
+        if shard != WHOLE:
+            raise StartupError(f"{self.name} cannot be split over {shard.size} ranks: serve it on one")
+        return StandInWeights(self._spec)
+
+
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    # Any other word reads as token 0. No token is special, so that decoding never skips one.
+    tokenizer = Tokenizer(models.WordLevel({word(t): t for t in range(vocab_size)}, unk_token=word(0)))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    (folder / "tokenizer_config.json").write_text(_TOKENIZER_CONFIG)
+    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)

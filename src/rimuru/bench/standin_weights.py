@@ -1,0 +1,133 @@
+"""A stand-in's weights, made as they are asked for.
+
+An embedding row is [code | topic | 1]. The head reads the code alone, which fixes the next token. Routers
+read the topic, which drifts slowly from token to token, and take their biases from the final 1.
+"""
+
+import math
+import threading
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rimuru.models.spec import ModelSpec
+
+_TOPIC_CORRELATION = math.exp(-1 / 150)
+_POPULAR_BIAS, _UNPOPULAR_BIAS = 0.52, 0.65
+
+# Every other weight has a random sign and a magnitude in [2**e, 2**(e + 1)): never zero, and a normal number
+# in every dtype, -14 being float16's least exponent.
+_INPUT_EXPONENT, _OUTPUT_EXPONENT = -7, -14
+_OUTPUT_PROJECTIONS = ("attention_out", "attention_out_bias", "mlp_down")
+
+_CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
+
+_TOPIC_ROWS = 128  # tokens made at a time
+_CODE_ROWS = 4096
+_WINDOW = 1 << 22  # values copied from a block at a time; small enough to stay in the CPU's cache
+_WINDOW_STRIDE = 136  # between two tensors' windows; above the number of windows that any tensor takes
+
+
+def _random_bytes(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    count = math.prod(shape)
+    return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count].reshape(shape)
+
+
+def _unit_noise(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Uniform, of mean 0 and variance 1. A router sums hundreds of these, so its logits are normal."""
+    return torch.from_numpy(_random_bytes(rng, *shape)).float().sub_(127.5).mul_((12 / (256**2 - 1)) ** 0.5)
+
+
+def _random_block(size: int, exponent: int) -> Tensor:
+    bits = _random_bytes(np.random.default_rng([_BLOCK_SEED, -exponent]), 2 * size).view(np.uint16)
+    bits &= 0x807F  # bfloat16's sign and mantissa
+    bits |= (127 + exponent) << 7
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+class StandInWeights:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._code_size = spec.hidden_size // 2
+        self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
+        self._blocks: dict[tuple[torch.device, int], Tensor] = {}
+        self._lock = threading.Lock()
+
+    def read_dense(self, name: str, out: Tensor) -> None:
+        number = self._dense_numbers[name]
+        kind = name.rpartition(".")[2]
+        if kind == "embedding":
+            self._write_codes(out, shift=0)
+            self._write_topics(out[:, self._code_size : -1])
+            out[:, -1] = 1
+        elif kind == "head":
+            out.zero_()
+            self._write_codes(out, shift=1)
+        elif kind == "router":
+            out.copy_(self._router(layer=int(name.split(".")[1])))
+        elif kind.endswith("norm"):
+            out.fill_(1)
+        else:
+            self._fill(out, number, _OUTPUT_EXPONENT if kind in _OUTPUT_PROJECTIONS else _INPUT_EXPONENT)
+
+    def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
+        number = layer * self._spec.num_experts + expert
+        self._fill(gate_up, number, _INPUT_EXPONENT)
+        self._fill(down, number, _OUTPUT_EXPONENT)
+
+    def close(self) -> None:
+        cards = {device for device, _ in self._blocks if device.type == "cuda"}
+        for card in cards:
+            torch.cuda.synchronize(card)  # copies from the blocks may still be queued
+        self._blocks.clear()
+        if cards:
+            torch.cuda.empty_cache()
+
+    def _write_codes(self, out: Tensor, shift: int) -> None:
+        """Row t + `shift` starts with token t's code. The last token is followed by the first."""
+        packed = _random_bytes(np.random.default_rng(_CODE_SEED), len(out), self._code_size // 8)
+        packed = np.roll(packed, shift, axis=0)
+        for start in range(0, len(out), _CODE_ROWS):
+            rows = slice(start, start + _CODE_ROWS)
+            signs = np.unpackbits(packed[rows], axis=1).view(np.int8) * 2 - 1
+            out[rows, : self._code_size].copy_(torch.from_numpy(signs).to(out.device))
+
+    def _write_topics(self, out: Tensor) -> None:
+        rng = np.random.default_rng(_TOPIC_SEED)
+        size = out.shape[1]
+        # slow[t] = c * slow[t - 1] + sqrt(1 - c**2) * shock[t], unrolled over a slice of rows.
+        steps = torch.arange(_TOPIC_ROWS, dtype=torch.float32, device="cpu")
+        from_shocks = (_TOPIC_CORRELATION ** (steps[:, None] - steps)).tril()
+        from_shocks *= math.sqrt(1 - _TOPIC_CORRELATION**2)
+        from_previous = _TOPIC_CORRELATION ** (steps[:, None] + 1)
+        slow = _unit_noise(rng, 1, size)
+        for rows in out.split(_TOPIC_ROWS):
+            shocks, noise = _unit_noise(rng, 2, _TOPIC_ROWS, size)
+            slow = torch.addmm(from_previous * slow[-1], from_shocks, shocks)
+            rows.copy_(noise.add_(slow).mul_(math.sqrt(0.5))[: len(rows)])
+
+    def _router(self, layer: int) -> Tensor:
+        experts, hidden = self._spec.num_experts, self._spec.hidden_size
+        rng = np.random.default_rng([_ROUTER_SEED, layer])
+        directions = rng.standard_normal((experts, hidden - self._code_size - 1), dtype=np.float32)
+        quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / experts) for i in range(experts)])
+        router = np.zeros((experts, hidden), dtype=np.float32)
+        router[:, self._code_size : -1] = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        router[:, -1] = rng.permutation(quantiles * np.where(quantiles > 0, _POPULAR_BIAS, _UNPOPULAR_BIAS))
+        return torch.from_numpy(router)
+
+    def _fill(self, out: Tensor, number: int, exponent: int) -> None:
+        """Copies windows of one random block, from offsets that belong to tensor `number` alone."""
+        block = self._block(out.device, exponent)
+        for offset, piece in enumerate(out.view(-1).split(_WINDOW), start=number * _WINDOW_STRIDE):
+            piece.copy_(block[offset : offset + len(piece)])
+
+    def _block(self, device: torch.device, exponent: int) -> Tensor:
+        with self._lock:
+            if (device, exponent) not in self._blocks:
+                tensors = self._spec.total_experts + len(self._dense_numbers)
+                block = _random_block(_WINDOW + tensors * _WINDOW_STRIDE, exponent)
+                self._blocks[device, exponent] = block.to(device)
+            return self._blocks[device, exponent]
