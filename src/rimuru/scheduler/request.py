@@ -1,9 +1,51 @@
 """A request as the scheduler holds it, and the check that its prompt can be served."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rimuru.errors import RequestError
-from rimuru.records import Limits
+from rimuru.records import FinishReason, Limits
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.plan import Span
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Request:
+    """`computed <= known <= limit`. A step narrows the first gap, and samples if it closes."""
+
+    request_id: str
+    arrival: int  # the lower, the older
+    params: SamplingParams
+    seed: int
+    end_tokens: frozenset[int]
+    limit: int  # of prompt and reply together
+    tokens: list[int]  # the prompt, and the reply as far as it is committed
+    known: int  # those tokens, and the ones still being sampled
+    computed: int = 0  # tokens whose KV is in `pages` once the planned steps have run
+    # Empty unless it is running. Replaced and never changed in place, since spans share it.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    sample_index: int = 0  # among the sampling spans of the last step that sampled for it
+    overtaken: int = 0  # tokens of younger requests that were admitted while it led the queue
+
+    def advance(self, count: int, sample_index: int) -> Span:
+        """Plans the next `count` tokens. If the span samples, it is the step's `sample_index`th to do so."""
+        start = self.computed
+        self.computed = stop = start + count
+        tokens = self.tokens[start:stop]
+        if len(tokens) < count:
+            tokens.append(~self.sample_index)
+        unread = self.known - stop
+        if not unread:
+            self.known += 1
+            self.sample_index = sample_index
+        return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed)
+
+    def accept(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.limit else None
 
 
 def check_prompt(prompt: Sequence[int], limits: Limits) -> None:
