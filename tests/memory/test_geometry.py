@@ -1,0 +1,70 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
+from rimuru.units import KIB, MIB
+
+
+@pytest.mark.parametrize(
+    ("expert", "kv_token", "ssm", "conv", "huge_mib", "kv_tokens"),
+    [
+        pytest.param(9 * MIB, 96 * KIB, 0, 0, 9, 16, id="Qwen3-30B-A3B BF16"),
+        pytest.param(6 * MIB, 20 * KIB, 2 * MIB, 48 * KIB, 6, 16, id="Qwen3.5-35B-A3B BF16"),
+        pytest.param(18 * MIB, 24 * KIB, 4 * MIB, 72 * KIB, 36, 16, id="Qwen3.5-122B-A10B BF16"),
+        pytest.param(3 * 1596 * KIB, 24 * KIB, 4 * MIB, 72 * KIB, 28.05, 14, id="Qwen3.5-122B-A10B INT4"),
+    ],
+)
+def test_real_models_get_their_known_pages(expert, kv_token, ssm, conv, huge_mib, kv_tokens):
+    geometry = choose_geometry(expert, kv_token, ssm, conv)
+    assert (geometry.expert_bytes, geometry.ssm_bytes, geometry.conv_bytes) == (expert, ssm, conv)
+    assert round(geometry.huge_bytes / MIB, 2) == huge_mib
+    assert (geometry.kv_tokens, geometry.kv_bytes) == (kv_tokens, kv_tokens * kv_token)
+
+
+def test_quantisation_scales_do_not_blow_up_the_huge_page():
+    assert choose_geometry(3 * 3078 * KIB, 24 * KIB, 4 * MIB).huge_bytes < 37 * MIB
+
+
+def test_a_tiny_expert_page_holds_fewer_tokens_and_is_padded_to_hold_one():
+    assert choose_geometry(3000, 1024) == Geometry(3072, 3072, 0, 3072, 3, 0)
+    assert choose_geometry(300, 1000) == Geometry(1024, 1024, 0, 1024, 1, 0)
+
+
+def test_a_model_without_attention_has_no_kv_pages():
+    assert choose_geometry(1024, 0, 512, 100) == Geometry(1024, 1024, 512, 0, 0, 256)
+
+
+@given(
+    expert=st.integers(1, 64 * MIB),
+    kv_token=st.integers(1, 256 * KIB),
+    ssm=st.integers(0, 4 * MIB),
+    conv=st.integers(0, 128 * KIB),
+)
+def test_every_page_holds_its_content_and_tiles_its_parent(expert, kv_token, ssm, conv):
+    geometry = choose_geometry(expert, kv_token, ssm, conv)
+    assert expert <= geometry.expert_bytes < max(expert, kv_token, conv) + PAGE_UNIT
+    assert 1 <= geometry.kv_tokens <= 32
+    assert geometry.kv_tokens >= 4 or 4 * kv_token > geometry.expert_bytes
+    assert 0 <= geometry.kv_bytes - geometry.kv_tokens * kv_token < PAGE_UNIT
+    assert 0 <= geometry.ssm_bytes - ssm < PAGE_UNIT
+    assert 0 <= geometry.conv_bytes - conv < PAGE_UNIT
+    if ssm:
+        sizes = range(geometry.expert_bytes, geometry.huge_bytes + 1, geometry.expert_bytes)
+        assert [size for size in sizes if size % geometry.ssm_bytes * 32 <= size] == [geometry.huge_bytes]
+    else:
+        assert geometry.huge_bytes == geometry.expert_bytes
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((1024, 1024, 0, 100, 1, 0), "multiples of 256"),
+        ((1024, 768, 0, 256, 1, 0), "whole number of expert pages"),
+        ((1024, 512, 0, 768, 1, 0), "must fit"),
+        ((1024, 512, 2048, 256, 1, 0), "must fit"),
+    ],
+)
+def test_pages_that_do_not_tile_are_refused(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        Geometry(*sizes)
