@@ -1,0 +1,176 @@
+"""The workloads. They are fixed, so that figures compare between releases and between engines."""
+
+import random
+import re
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rimuru.bench.client import Endpoint, Flight
+from rimuru.bench.counters import Activity, Scrapes, activity
+from rimuru.bench.errors import BenchError, CaseError
+from rimuru.bench.stream import Stream
+from rimuru.bench.timing import decode_rate, longest_gap
+
+_LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20}
+
+_DECODE_PROMPT = 256
+_WARM_UP_SECONDS = 2.0
+_PAUSE_STREAMS = 8
+_PAUSE_REPLY = 2048  # more than a pause case uses: its streams are cancelled
+_PAUSE_MARGIN = 8  # chunks that every stream receives before the long prompt, and again after its token
+
+
+class Case(NamedTuple):
+    kind: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.size}"
+
+
+def parse_cases(text: str) -> list[Case]:
+    cases = []
+    for name in text.split(","):
+        match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})", name.strip().lower())
+        if match is None or not 1 <= int(match[2]) <= _LARGEST.get(match[1], 0):
+            known = ", ".join(f"{kind}-1 to {kind}-{largest}" for kind, largest in _LARGEST.items())
+            raise BenchError(f"--cases names {name!r}: use {known}, separated by commas")
+        cases.append(Case(match[1], int(match[2])))
+    return cases
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A case's figure, and the span of time that `activity` describes."""
+
+    figure: float
+    runs: list[float]  # the figure of each repetition
+    ttft_seconds: float
+    activity: Activity | None = None
+    seconds: float = 0.0
+    tokens: float = 0.0  # decoded or read in that span
+
+
+class Load:
+    """Runs cases against one server, and never starts two prompts with the same token."""
+
+    def __init__(self, endpoint: Endpoint, vocab_size: int, checked: bool, decode_steps: int | None) -> None:
+        self._endpoint = endpoint
+        self._model = endpoint.served_model()
+        self._vocab_size = vocab_size
+        self._checked = checked
+        self._decode_steps = decode_steps
+        self._starts: set[int] = set()
+        self._random = random.Random("warm-up")
+
+    def warm_up(self) -> None:
+        with self._flight(16, prompt=32, reply=64) as flight:
+            flight.finish(_WARM_UP_SECONDS)
+        self._drain()
+
+    def run(self, case: Case) -> Measurement:
+        self._random.seed(str(case))  # so that a case's prompts do not depend on the cases before it
+        try:
+            return {"decode": self._decode, "prefill": self._prefill, "pause": self._pause}[case.kind](
+                case.size
+            )
+        except CaseError:
+            self._drain()
+            raise
+
+    def _decode(self, count: int) -> Measurement:
+        if self._decode_steps is None:
+            reply, repeats = 256 if count <= 16 else 48, 8 if count == 1 else 1
+        else:
+            reply, repeats = self._decode_steps + 1, 1
+        flights, windows = zip(*(self._decode_once(count, reply) for _ in range(repeats)), strict=True)
+        rates = [decode_rate(streams) for streams in flights]
+        done = activity(windows)
+        # Each step gives every stream a token. That times a step better than the scrapes' own times would.
+        tokens = count * done.steps if done else 0.0
+        return Measurement(
+            figure=statistics.fmean(rates),
+            runs=rates,
+            ttft_seconds=statistics.fmean(stream.ttft for streams in flights for stream in streams),
+            activity=done,
+            seconds=tokens / statistics.harmonic_mean(rates),
+            tokens=tokens,
+        )
+
+    def _decode_once(self, count: int, reply: int) -> tuple[list[Stream], Scrapes]:
+        with self._flight(count, _DECODE_PROMPT, reply) as flight:
+            flight.wait(lambda: all(stream.times for stream in flight.streams))
+            before = self._scrape()
+            flight.wait(lambda: any(stream.done for stream in flight.streams))
+            after = self._scrape()
+            flight.finish()
+        return flight.streams, (before, after)
+
+    def _prefill(self, length: int) -> Measurement:
+        runs = []
+        for _ in range(5 if length <= 2048 else 3 if length <= 8192 else 1):
+            before = self._scrape()
+            runs.append((self._first_token(length).ttft, (before, self._scrape())))
+        ttft, window = sorted(runs)[len(runs) // 2]
+        return Measurement(
+            figure=length / ttft,
+            runs=[length / seconds for seconds, _ in runs],
+            ttft_seconds=ttft,
+            activity=activity([window]),
+            seconds=ttft,
+            tokens=length,
+        )
+
+    def _pause(self, length: int) -> Measurement:
+        with self._flight(_PAUSE_STREAMS, _DECODE_PROMPT, _PAUSE_REPLY) as flight:
+            _let_advance(flight)
+            newcomer = self._first_token(length)
+            _let_advance(flight)
+        self._drain()
+        gap = longest_gap(flight.streams, since=newcomer.sent)
+        return Measurement(figure=gap, runs=[gap], ttft_seconds=newcomer.ttft)
+
+    def _first_token(self, length: int) -> Stream:
+        with self._flight(1, length, reply=1) as flight:
+            flight.finish()
+        return flight.streams[0]
+
+    def _drain(self) -> None:
+        """Waits out the steps that cancelled requests left queued."""
+        self._first_token(1)
+
+    def _scrape(self) -> str:
+        return self._endpoint.get("/metrics") or ""
+
+    def _flight(self, count: int, prompt: int, reply: int) -> Flight:
+        streams = []
+        for _ in range(count):
+            start = self._fresh_start()
+            run = [(start + n) % self._vocab_size for n in range(prompt + reply)]
+            streams.append(Stream(run[:prompt], reply, run[prompt:] if self._checked else None))
+        return Flight(self._endpoint, self._model, streams)
+
+    def _fresh_start(self) -> int:
+        if len(self._starts) == self._vocab_size:
+            raise BenchError(f"A vocabulary of {self._vocab_size} gives too few prompts: run fewer cases")
+        while (start := self._random.randrange(self._vocab_size)) in self._starts:
+            pass
+        self._starts.add(start)
+        return start
+
+
+def _let_advance(flight: Flight) -> None:
+    streams = flight.streams
+    goals = [len(stream.times) + _PAUSE_MARGIN for stream in streams]
+    flight.wait(
+        lambda: (
+            any(stream.done for stream in streams)
+            or all(len(stream.times) >= goal for stream, goal in zip(streams, goals, strict=True))
+        )
+    )
+    if any(stream.done for stream in streams):
+        raise CaseError(
+            f"A stream used up its {_PAUSE_REPLY} tokens before the case ended: the server must run "
+            f"{_PAUSE_STREAMS} streams and the long prompt at once, so give it more memory or shorten that"
+        )

@@ -1,0 +1,77 @@
+"""Where a step's time went, and the least that its transfers alone would take."""
+
+import math
+from dataclasses import dataclass
+
+from rimuru.bench.counters import Activity
+from rimuru.bench.rates import Rates
+from rimuru.config import DTYPE_BYTES
+from rimuru.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """In bytes."""
+
+    expert: int
+    all_experts: int
+    dense: int  # what every step reads besides routed experts
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: str) -> "WeightSizes":
+        values = {name: math.prod(shape) for name, shape in spec.dense_shapes().items()}
+        if not spec.tied_head:
+            del values["embedding"]  # a step reads only its own tokens' rows
+        expert = 3 * spec.hidden_size * spec.expert_width * DTYPE_BYTES[dtype]
+        return cls(expert, expert * spec.total_experts, sum(values.values()) * DTYPE_BYTES[dtype])
+
+
+@dataclass(frozen=True)
+class Step:
+    """The mean step. `experts_ms`, `other_ms` and `host_ms` sum to `wall_ms`."""
+
+    count: float
+    expert_uses: dict[str, float]  # by lane
+    wall_ms: float
+    experts_ms: float
+    other_ms: float
+    host_ms: float
+    bus_busy: float  # shares of the wall time
+    cpu_busy: float
+
+
+def mean_step(activity: Activity, seconds: float) -> Step:
+    busy, to_ms = activity.busy_seconds, 1000 / activity.steps
+    return Step(
+        count=activity.steps,
+        expert_uses={lane: uses / activity.steps for lane, uses in activity.expert_uses.items()},
+        wall_ms=seconds * to_ms,
+        experts_ms=busy["experts"] * to_ms,
+        other_ms=(busy["step"] - busy["experts"]) * to_ms,
+        host_ms=(seconds - busy["step"]) * to_ms,
+        bus_busy=busy["bus"] / seconds,
+        cpu_busy=busy["cpu"] / seconds,
+    )
+
+
+@dataclass(frozen=True)
+class Limit:
+    figure: float  # tokens a second
+    set_by: str
+
+
+def limit(activity: Activity, tokens: float, sizes: WeightSizes, rates: Rates) -> Limit | None:
+    """None where a rate that it needs was not measured."""
+    uses = activity.expert_uses
+    used = sum(uses.values()) * sizes.expert
+    dense = activity.steps * sizes.dense
+    if rates.bus is None or rates.device_memory is None:
+        return Limit(tokens * rates.cpu / (dense + used), "host memory") if rates.cpu else None
+    path, rate = ("bus and CPU", rates.bus_and_cpu) if uses["cpu"] else ("bus", rates.bus)
+    if rate is None:
+        return None
+    seconds, set_by = max(
+        ((used - uses["resident"] * sizes.expert) / rate, path),
+        ((dense + used - uses["cpu"] * sizes.expert) / rates.device_memory, "GPU memory"),
+    )
+    return Limit(tokens / seconds, set_by)

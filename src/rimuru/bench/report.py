@@ -1,0 +1,127 @@
+"""A run's results, as printed lines and as a file."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from rimuru.bench.errors import BenchError
+from rimuru.bench.footprint import Peaks
+from rimuru.bench.limits import Limit, Step
+from rimuru.bench.rates import Rates
+from rimuru.units import format_size
+
+FORMAT_VERSION = 1
+TOKENS_A_SECOND, SECONDS = "tok/s", "s"
+
+_REFERENCE_BUS_AND_CPU = 150e9  # the host that the project's targets were set on
+_INDENT = " " * 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    case: str
+    figure: float
+    unit: str
+    runs: list[float]
+    ttft_seconds: float
+    limit: Limit | None
+    step: Step | None
+    pool_bytes: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class CaseFailure:
+    case: str
+    error: str
+
+
+@dataclass(kw_only=True)
+class Report:
+    """Its fields are the result file's keys."""
+
+    version: int = FORMAT_VERSION
+    rimuru: str
+    started: str
+    model: str
+    serve_flags: list[str]
+    url: str | None
+    decode_steps: int | None
+    tokens_checked: bool
+    expert_bytes: int
+    rates: Rates | None = None
+    startup_seconds: float | None = None
+    peaks: Peaks | None = None
+    cases: list[CaseResult | CaseFailure] = field(default_factory=list)
+    error: str | None = None
+    finished: bool = False
+
+    def write(self, path: Path) -> None:
+        draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
+        try:
+            try:
+                draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise BenchError(f"Cannot write {path} ({error.strerror}): choose another --output") from None
+
+
+def describe_rates(rates: Rates) -> str:
+    parts = [
+        f"{name} {rate / 1e9:,.1f}"
+        for name, rate in (
+            ("GPU memory", rates.device_memory),
+            ("bus", rates.bus),
+            (f"CPU ({rates.cpu_threads} threads)", rates.cpu),
+        )
+        if rate
+    ]
+    if (both := rates.bus_and_cpu) and rates.bus_beside_cpu:
+        parts.append(
+            f"bus and CPU at once {both / 1e9:.1f} (bus {rates.bus_beside_cpu / 1e9:.1f}), which is "
+            f"{both / _REFERENCE_BUS_AND_CPU:.2f} of the reference host's {_REFERENCE_BUS_AND_CPU / 1e9:.0f}"
+        )
+    return f"Plain rates in GB/s, {rates.gpu or 'no GPU'}: {', '.join(parts) or 'none measured'}"
+
+
+def describe_case(result: CaseResult | CaseFailure) -> str:
+    name = result.case.ljust(len(_INDENT) - 1)
+    if isinstance(result, CaseFailure):
+        return f"{name} FAILED: {result.error}"
+    figure = f"{result.figure:.3f} s longest gap" if result.unit == SECONDS else f"{result.figure:,.1f} tok/s"
+    parts = [figure, f"TTFT {result.ttft_seconds:.3f} s"]
+    if limit := result.limit:
+        parts.insert(
+            1, f"{result.figure / limit.figure:.0%} of the limit {limit.figure:,.0f} ({limit.set_by})"
+        )
+    if len(result.runs) > 1:
+        parts.append(f"{len(result.runs)} runs, {min(result.runs):,.1f} to {max(result.runs):,.1f}")
+    lines = [f"{name} {' | '.join(parts)}"]
+    if step := result.step:
+        misses = {lane: uses for lane, uses in step.expert_uses.items() if lane != "resident"}
+        lines += [
+            f"step {step.wall_ms:.2f} ms = experts {step.experts_ms:.2f} + other {step.other_ms:.2f} "
+            f"+ host gaps {step.host_ms:.2f} | bus {step.bus_busy:.0%} busy, CPU {step.cpu_busy:.0%} "
+            f"| {step.count:.0f} steps",
+            f"misses {sum(misses.values()):,.1f} of {sum(step.expert_uses.values()):,.1f} uses a step: "
+            + ", ".join(f"{lane} {uses:,.1f}" for lane, uses in misses.items())
+            + _describe_pool(result.pool_bytes or {}),
+        ]
+    return f"\n{_INDENT}".join(lines)
+
+
+def _describe_pool(pool_bytes: dict[str, float]) -> str:
+    held = ", ".join(f"{holder} {format_size(size)}" for holder, size in pool_bytes.items() if size)
+    return f" | pool: {held}" if held else ""
+
+
+def describe_peaks(peaks: Peaks, expert_bytes: int) -> str:
+    gpu = (
+        "none seen" if peaks.gpu_bytes is None else f"{format_size(peaks.gpu_bytes)} (by {peaks.gpu_method})"
+    )
+    return (
+        f"Peak GPU memory {gpu}, peak host RAM {format_size(peaks.host_bytes)}; "
+        f"the experts take {format_size(expert_bytes)}"
+    )
