@@ -20,7 +20,8 @@ class Request:
     seed: int
     end_tokens: frozenset[int]
     limit: int  # of prompt and reply together
-    tokens: list[int]  # the prompt, and the reply as far as it is committed
+    # The prompt, and the reply as far as it is committed. The garbage collector would walk a list.
+    tokens: "array[int]"
     known: int  # those tokens, and the ones still being sampled
     computed: int = 0  # tokens whose KV is in `pages` once the planned steps have run
     # Empty unless it is running. Replaced and never changed in place, since spans share it.
@@ -32,7 +33,7 @@ class Request:
         """Plans the next `count` tokens. If the span samples, it is the step's `sample_index`th to do so."""
         start = self.computed
         self.computed = stop = start + count
-        tokens = self.tokens[start:stop]
+        tokens = self.tokens[start:stop].tolist()
         if len(tokens) < count:
             tokens.append(~self.sample_index)
         unread = self.known - stop

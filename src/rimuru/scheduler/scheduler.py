@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import chain, count, islice, repeat
 
 from rimuru.errors import RequestError
 from rimuru.memory.allocator import Allocator
@@ -116,7 +116,7 @@ class Scheduler:
             seed=seed,
             end_tokens=end_tokens,
             limit=limit,
-            tokens=list(prompt),
+            tokens=array("i", prompt),
             known=len(prompt),
         )
         self._requests[request_id] = request
@@ -235,7 +235,7 @@ class Scheduler:
 
     def _write_spans(self, batch: _Batch, plan: StepPlan) -> None:
         sampling: list[Request] = []
-        for request, tokens in [(request, 1) for request in batch.singles] + batch.chunks:
+        for request, tokens in chain(zip(batch.singles, repeat(1)), batch.chunks):
             span = request.advance(tokens, len(sampling))
             plan.spans.append(span)
             if not span.unread:
