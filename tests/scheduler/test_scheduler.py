@@ -65,13 +65,15 @@ def test_plans_out_of_order_are_refused():
 
 @pytest.mark.parametrize(
     ("request_id", "length", "max_tokens", "message"),
-    [("a", 1, 1, "'a' has not ended"), ("b", 0, 1, "empty"), ("b", 1, 0, "max_tokens is 0")],
+    [("a", 1, 1, "'a' has not ended"), ("b", 0, 1, "empty"), ("b", 1, 0, "max_tokens")],
 )
 def test_a_bad_request_is_refused_and_harms_no_other(request_id, length, max_tokens, message):
     rig = Rig()
     reply = rig.add("a", 5, 5)
+    params = SamplingParams()
+    params.max_tokens = max_tokens  # after its own check
     with pytest.raises(RequestError, match=message):
-        rig.add(request_id, length, max_tokens)
+        rig.scheduler.add(request_id, [1] * length, params, 0, frozenset())
     rig.drain()
     assert reply.complete
 

@@ -9,7 +9,7 @@ from itertools import chain, count, islice, repeat
 from rimuru.errors import RequestError
 from rimuru.memory.allocator import Allocator
 from rimuru.memory.levels import require
-from rimuru.sampling import SamplingParams
+from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.adjuster import Adjuster, ExpertCounts
 from rimuru.scheduler.plan import Sampled, StepPlan
 from rimuru.scheduler.request import Request, check_length
@@ -106,9 +106,7 @@ class Scheduler:
         check_length(len(prompt), self._limits.max_model_len, self.pool_tokens)
         limit = min(self._limits.max_model_len, self.pool_tokens)
         if params.max_tokens is not None:
-            limit = min(limit, len(prompt) + params.max_tokens)
-        if limit <= len(prompt):
-            raise RequestError(f"max_tokens is {params.max_tokens}: use 1 or more", param="max_tokens")
+            limit = min(limit, len(prompt) + check_max_tokens("max_tokens", params.max_tokens))
         request = Request(
             request_id=request_id,
             arrival=next(self._arrivals),
