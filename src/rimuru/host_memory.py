@@ -61,11 +61,10 @@ def _memory_groups() -> Iterator[tuple[Path, _Controller]]:
         if not controllers or "memory" in controllers.split(","):
             memberships[_V1 if controllers else _V2] = PurePosixPath(group)
     for root, mount, controller in _memory_mounts():
-        if (path := memberships.get(controller)) is None:
-            continue
         # A container may be told its group's path on the host, yet have only that group mounted.
-        visible = path.is_relative_to(root) and ".." not in path.parts
-        below = path.relative_to(root) if visible else PurePosixPath()
+        if controller not in memberships or not memberships[controller].is_relative_to(root):
+            continue
+        below = memberships[controller].relative_to(root)
         for level in (below, *below.parents):
             yield mount / level, controller
 

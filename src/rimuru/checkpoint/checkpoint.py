@@ -8,8 +8,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from rimuru.checkpoint.end_tokens import read_end_tokens
+from rimuru.checkpoint.file_names import CONFIG, INDEX, SINGLE_FILE, VOCABULARIES, has_vocabulary, no_config
 from rimuru.checkpoint.headers import read_headers
-from rimuru.checkpoint.hub import CONFIG, INDEX, VOCABULARIES, Snapshot, has_vocabulary
+from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import damaged, read_object
 from rimuru.checkpoint.layout import is_unused, plan_layout
 from rimuru.checkpoint.shards import check_shard
@@ -17,8 +18,6 @@ from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.models.families import read_spec
 from rimuru.models.spec import ModelSpec
-
-_SINGLE_FILE = "model.safetensors"
 
 
 class Checkpoint:
@@ -38,10 +37,8 @@ class Checkpoint:
             _check_hub_name(model)
             self._snapshot = Snapshot.find(model, revision)
             self._folder = self._snapshot.folder
-        if not os.path.isfile(self._folder / CONFIG):
-            raise StartupError(
-                f"{model} has no {CONFIG}: give a model as transformers saves it, with safetensors weights"
-            )
+        if not os.path.lexists(self._folder / CONFIG):
+            raise no_config(model)
         self._spec = read_spec(read_object(self._folder / CONFIG))
 
     @property
@@ -70,12 +67,10 @@ class Checkpoint:
         return FileWeights(tensors, plan_layout(self._spec, shard, tensors))
 
     def _weight_files(self) -> list[Path]:
-        # Where both are present, transformers too takes the single file.
-        indexed = os.path.isfile(self._folder / INDEX) and not os.path.isfile(self._folder / _SINGLE_FILE)
-        names = _indexed_files(self._folder / INDEX) if indexed else [_SINGLE_FILE]
-        if self._snapshot is not None:
-            self._snapshot.fetch(names)
-        absent = [name for name in names if not os.path.isfile(self._folder / name)]
+        # Where both are at hand, transformers too takes the single file.
+        indexed = not os.path.isfile(self._folder / SINGLE_FILE) and not self._obtain([INDEX])
+        names = _indexed_files(self._folder / INDEX) if indexed else [SINGLE_FILE]
+        absent = self._obtain(names)
         if absent and indexed:
             raise StartupError(
                 f"{self._name} lacks {len(absent)} of the {len(names)} files that {INDEX} names, "
@@ -83,10 +78,15 @@ class Checkpoint:
             )
         if absent:
             raise StartupError(
-                f"{self._name} has neither {_SINGLE_FILE} nor {INDEX}: use a release with safetensors "
+                f"{self._name} has neither {SINGLE_FILE} nor {INDEX}: use a release with safetensors "
                 "weights, since pickled (.bin, .pt) and GGUF files are never read"
             )
         return [self._folder / name for name in names]
+
+    def _obtain(self, names: list[str]) -> list[str]:
+        """Brings the files into the folder. Returns the names of those that the model does not have."""
+        absent = [name for name in names if not os.path.isfile(self._folder / name)]
+        return self._snapshot.fetch(absent) if absent and self._snapshot else absent
 
 
 def _check_hub_name(model: str) -> None:

@@ -4,12 +4,21 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from rimuru.checkpoint.file_names import (
+    ADDED_TOKENS,
+    CONFIG,
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+)
 from rimuru.checkpoint.json_files import damaged, read_object
 
 
 def read_end_tokens(folder: Path, vocab_size: int) -> frozenset[int]:
-    config, generation = folder / "config.json", folder / "generation_config.json"
-    named = [(path, read_object(path).get("eos_token_id")) for path in (config, generation)]
+    configs = (folder / CONFIG, folder / GENERATION_CONFIG)
+    named = [(path, read_object(path).get("eos_token_id")) for path in configs]
     tokens: set[int] = set()
     for path, value in (*named, _tokenizer_end(folder)):
         ids = [] if value is None else value if isinstance(value, list) else [value]
@@ -23,14 +32,14 @@ def read_end_tokens(folder: Path, vocab_size: int) -> frozenset[int]:
 
 def _tokenizer_end(folder: Path) -> tuple[Path, Any]:
     """The id of the tokenizer's `eos_token`, and the file that gives it."""
-    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+    for path in (folder / TOKENIZER_CONFIG, folder / SPECIAL_TOKENS):
         if (token := read_object(path).get("eos_token")) is not None:
             break
     else:
         return path, None
     text = token.get("content") if isinstance(token, dict) else token
     # The tokenizer's own file is many megabytes, so it is parsed last.
-    for name in ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "vocab.json"):
+    for name in (TOKENIZER_CONFIG, ADDED_TOKENS, *VOCABULARIES):
         try:
             ids = _token_ids(name, read_object(folder / name))
             if text in ids:
@@ -41,9 +50,9 @@ def _tokenizer_end(folder: Path) -> tuple[Path, Any]:
 
 
 def _token_ids(name: str, content: dict[str, Any]) -> dict[str, Any]:
-    if name == "tokenizer_config.json":
+    if name == TOKENIZER_CONFIG:
         return {token["content"]: int(key) for key, token in content.get("added_tokens_decoder", {}).items()}
-    if name != "tokenizer.json":
+    if name != TOKENIZER:
         return content
     vocabulary = content.get("model", {}).get("vocab", {})
     if isinstance(vocabulary, list):  # a unigram model lists (piece, score)

@@ -10,34 +10,15 @@ from pathlib import Path
 
 import httpx
 from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.hf_api import RepoSibling
 
+from rimuru.checkpoint.file_names import CONFIG, SMALL_FILES, TOKENIZER_CONFIG, has_vocabulary, no_config
 from rimuru.errors import StartupError
 from rimuru.units import format_size
 
 logger = logging.getLogger(__name__)
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-_SMALL_FILES = [
-    CONFIG,
-    INDEX,
-    *VOCABULARIES,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-]
-
-
-def has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARIES)
+_ANSWER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -50,46 +31,50 @@ class Snapshot:
         """Has the config, the index and the tokenizer's files, as far as the repository does."""
         with _explained(repo, revision):
             config = try_to_load_from_cache(repo, CONFIG, revision=revision)
-            if not isinstance(config, str):
-                return cls(
-                    repo, Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
-                )
+        if not isinstance(config, str):
+            return cls(repo, _download_small_files(repo, revision))
         # Staying at the cached commit keeps the weights that are already there.
         snapshot = cls(repo, Path(config).parent)
         if not snapshot._has_small_files():
             try:
-                snapshot._download(_SMALL_FILES)
+                _download_small_files(repo, snapshot.commit)
             except StartupError as error:
                 logger.warning("Going on with the cached files, though some may be missing: %s", error)
         return snapshot
 
-    def fetch(self, names: Sequence[str]) -> None:
-        """Downloads those of `names` that are not cached. Downloads nothing if the repository lacks one."""
-        missing = [name for name in names if not (self.folder / name).is_file()]
-        if not missing:
-            return
-        with _explained(self.repo, self.folder.name):
-            entries = HfApi().list_repo_tree(self.repo, revision=self.folder.name, recursive=True)
-            files = [entry for entry in entries if isinstance(entry, RepoFile) and entry.path in missing]
-        if len(files) < len(missing):
-            return
-        self._require_disk(files)
-        self._download([glob.escape(name) for name in missing])
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def fetch(self, names: Sequence[str]) -> list[str]:
+        """Downloads all of `names`, or else returns those that the repository lacks and downloads none."""
+        with _explained(self.repo, self.commit):
+            files = _list_files(self.repo, self.commit)
+            if absent := [name for name in names if name not in files]:
+                return absent
+            self._require_disk([files[name] for name in names])
+            snapshot_download(
+                self.repo,
+                revision=self.commit,
+                cache_dir=self.folder.parents[2],
+                allow_patterns=[glob.escape(name) for name in names],
+            )
+        return []
 
     def _has_small_files(self) -> bool:
         try:
             # Exact where the cache holds the commit's list of files. Not every tool stores one.
-            self._snapshot(_SMALL_FILES, local_files_only=True)
+            snapshot_download(
+                self.repo, revision=self.commit, allow_patterns=SMALL_FILES, local_files_only=True
+            )
         except errors.LocalEntryNotFoundError:
             return False
-        return has_vocabulary(self.folder) and (self.folder / "tokenizer_config.json").is_file()
+        return has_vocabulary(self.folder) and (self.folder / TOKENIZER_CONFIG).is_file()
 
-    def _require_disk(self, files: list[RepoFile]) -> None:
-        blobs = self.folder.parents[1] / "blobs"  # by content, so another commit may have brought some
+    def _require_disk(self, files: list[RepoSibling]) -> None:
+        blobs = self.folder.parents[1] / "blobs"  # named by content, so another commit may have brought some
         needed = sum(
-            file.size
-            for file in files
-            if not (blobs / (file.lfs.sha256 if file.lfs else file.blob_id)).exists()
+            file.size or 0 for file in files if not (file.lfs and (blobs / file.lfs.sha256).exists())
         )
         free = shutil.disk_usage(self.folder).free
         if needed > free:
@@ -99,18 +84,18 @@ class Snapshot:
             )
         logger.info("Downloading %s of %s", format_size(needed), self.repo)
 
-    def _download(self, patterns: list[str]) -> None:
-        with _explained(self.repo, self.folder.name):
-            self._snapshot(patterns, local_files_only=False)
 
-    def _snapshot(self, patterns: list[str], local_files_only: bool) -> None:
-        snapshot_download(
-            self.repo,
-            revision=self.folder.name,
-            cache_dir=self.folder.parents[2],
-            allow_patterns=patterns,
-            local_files_only=local_files_only,
-        )
+def _list_files(repo: str, revision: str | None) -> dict[str, RepoSibling]:
+    info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
+    return {file.rfilename: file for file in info.siblings or []}
+
+
+def _download_small_files(repo: str, revision: str | None) -> Path:
+    with _explained(repo, revision):
+        # Asked first because this request has a time-out, and `snapshot_download`'s first one has none.
+        if CONFIG not in _list_files(repo, revision):
+            raise no_config(repo)
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES))
 
 
 @contextmanager
@@ -135,8 +120,8 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             f"{repo!r} is not a folder, is not wholly cached, and cannot be fetched from the hub "
             f"({error.__cause__ or error}): check the name, the network and HF_HUB_OFFLINE"
         ) from None
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the Xet client reports its failures as RuntimeError
         raise StartupError(
-            f"{repo} cannot be stored in the hub's cache ({error}): "
-            "make room, or point HF_HUB_CACHE at a writable disk"
+            f"{repo} could not be downloaded into the hub's cache ({error}): "
+            "check that HF_HUB_CACHE is writable and has room, and start again"
         ) from None

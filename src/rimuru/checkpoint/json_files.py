@@ -1,6 +1,7 @@
 """A checkpoint's JSON, read with errors that name the file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ MAX_JSON_BYTES = 128 * MIB
 
 def damaged(path: Path, cause: str) -> StartupError:
     remedy = "replace it with an intact copy"
-    if path.is_symlink():
+    if path.is_symlink() and path.exists():
         # The hub's cache would link to the same bytes again if only the link were deleted.
         remedy += f" (in the hub's cache, delete {path.resolve()} and start again)"
     return StartupError(f"{path} {cause}: {remedy}")
@@ -35,8 +36,10 @@ def parse_object(text: bytes, path: Path) -> dict[str, Any]:
 def read_object(path: Path) -> dict[str, Any]:
     """Empty where there is no such file."""
     try:
-        if not path.is_file():
+        if not os.path.lexists(path):
             return {}
+        if not path.is_file():
+            raise damaged(path, "is a broken link, or not a plain file")
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise damaged(path, f"is {format_size(size)}, over the limit of {format_size(MAX_JSON_BYTES)}")
         return parse_object(path.read_bytes(), path)

@@ -92,7 +92,7 @@ class _Planner:
             spare_head = self._take(_HEAD, self._shapes["embedding"])
 
         names = max(FAMILIES[spec.family].layouts, key=self._tensors_present)
-        experts = {}
+        experts: dict[tuple[int, int], tuple[Weight, Weight]] = {}
         for layer in range(spec.num_layers):
             dense |= {f"layers.{layer}.{name}": weight for name, weight in self._layer(layer, names).items()}
         for layer in spec.expert_layers:

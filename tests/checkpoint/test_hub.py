@@ -1,0 +1,267 @@
+"""Models by hub name, through the real hub client and a stand-in hub on loopback."""
+
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_hub_download
+
+from rimuru.checkpoint import hub as hub_module
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.source import Shard
+from rimuru.errors import StartupError
+from rimuru.units import format_size
+from tests.support.checkpoints import END_TOKEN
+
+REPO = "owner/tiny"
+INDEX = "model.safetensors.index.json"
+SHARDS = {"dense.safetensors", "experts[1].safetensors"}
+SMALL = {
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+}
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {}  # files by revision
+        self.requests = []
+        self.downloads = set()
+        self.gated = False
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def publish(self, folder):
+        self.main = f"{len(self.commits) + 1:040x}"
+        self.commits[self.main] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        return self.main
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        if not hub.answering.is_set():
+            return hub.answering.wait()
+        _, known, rest = path.partition(f"/{REPO}")
+        if not known:
+            return self.refuse(401, "RepoNotFound")
+        action, revision, *name = (rest or "/revision/main").strip("/").split("/")
+        commit = hub.main if revision == "main" else revision
+        if commit not in hub.commits:
+            return self.refuse(404, "RevisionNotFound")
+        files = hub.commits[commit]
+        digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
+        if action == "resolve":
+            if hub.gated:
+                return self.refuse(401, "GatedRepo")
+            if self.command == "GET":
+                hub.downloads.add(name[0])
+            return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": f'"{digests[name[0]]}"'})
+        entries = [
+            {"type": "file", "path": file, "rfilename": file, "size": len(content), "oid": digests[file]}
+            | {"lfs": {"size": len(content), "oid": digests[file], "sha256": digests[file], "pointerSize": 1}}
+            for file, content in files.items()
+        ]
+        listing = entries if action == "tree" else {"id": REPO, "sha": commit, "siblings": entries}
+        return self.reply(200, json.dumps(listing).encode(), {})
+
+    do_HEAD = do_GET
+
+    def refuse(self, status, code):
+        self.reply(status, b"", {"X-Error-Code": code})
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def published(saved):
+    """Two shards that are needed, among files that are not."""
+    checkpoint = saved()
+    checkpoint.store(checkpoint.tensors() | {"model.visual.weight": torch.ones(4)})
+    files = {"visual": "vision.safetensors", "experts": "experts[1].safetensors", "": "dense.safetensors"}
+    checkpoint.split(lambda name: next(file for part, file in files.items() if part in name))
+    for name in ("consolidated.safetensors", "consolidated.00.pt", "pytorch_model.bin", "modeling.py"):
+        (checkpoint.folder / name).write_text(name)
+    return checkpoint
+
+
+@pytest.fixture
+def hub(published, monkeypatch, tmp_path):
+    with Hub() as server:
+        server.publish(published.folder)
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.answering.set()
+        server.shutdown()
+
+
+def final_norm(checkpoint):
+    out = torch.empty(64)
+    with closing(checkpoint.open()) as weights:
+        weights.read_dense("final_norm", out)
+    return out
+
+
+def test_only_opening_downloads_weights_and_only_those_needed(hub, published):
+    checkpoint = Checkpoint(REPO)
+    assert (checkpoint.name, checkpoint.spec().family) == (REPO, "qwen3_moe")
+    assert checkpoint.end_tokens() == {END_TOKEN}
+    assert (checkpoint.tokenizer_folder() / "chat_template.jinja").is_file()
+    assert hub.downloads == SMALL | {INDEX}
+    assert torch.equal(final_norm(checkpoint), published.model.model.norm.weight)
+    assert hub.downloads == SMALL | {INDEX} | SHARDS
+
+
+@pytest.mark.parametrize("single_file", [False, True])
+@pytest.mark.parametrize("listing_cached", [False, True])
+def test_a_complete_cache_needs_no_request(hub, saved, single_file, listing_cached):
+    if single_file:
+        hub.publish(saved().folder)
+    first = final_norm(Checkpoint(REPO))
+    if not listing_cached:
+        shutil.rmtree(Checkpoint(REPO).tokenizer_folder().parents[1] / "trees", ignore_errors=True)
+    hub.requests.clear()
+    again = Checkpoint(REPO)
+    assert again.end_tokens() == {END_TOKEN}
+    assert torch.equal(final_norm(again), first)
+    assert hub.requests == []
+
+
+def test_all_files_come_from_one_commit(hub, published, saved):
+    pickled = pickle.dumps(Checkpoint(REPO))
+    newer = saved(seed=1)
+    commit = hub.publish(newer.folder)
+    hf_hub_download(REPO, "config.json")  # another program moves the cache's `main`
+    assert torch.equal(final_norm(pickle.loads(pickled)), published.model.model.norm.weight)
+    assert torch.equal(final_norm(Checkpoint(REPO, commit)), newer.model.model.norm.weight)
+
+
+@pytest.mark.parametrize("cached", [{"config.json"}, SMALL])
+def test_a_cache_that_another_program_began_is_completed_at_its_commit(hub, published, saved, cached):
+    for name in cached:
+        hf_hub_download(REPO, name)
+    hub.publish(saved(seed=1).folder)
+    assert torch.equal(final_norm(Checkpoint(REPO)), published.model.model.norm.weight)
+    assert hub.downloads == SMALL | {INDEX} | SHARDS
+
+
+def test_too_little_disk_stops_the_download(hub, published, monkeypatch):
+    checkpoint = Checkpoint(REPO)
+    needed = sum((published.folder / name).stat().st_size for name in SHARDS)
+    disk = SimpleNamespace(free=needed - 4096)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    with pytest.raises(StartupError, match=f"needs {format_size(needed)} .* {format_size(disk.free)} free"):
+        checkpoint.open()
+    assert not hub.downloads & SHARDS
+    disk.free = needed
+    checkpoint.open().close()
+    # A commit that leaves the weights as they are needs no room for them.
+    unchanged = Checkpoint(REPO, hub.publish(published.folder))
+    disk.free = 0
+    unchanged.open().close()
+
+
+def test_a_split_that_does_not_divide_downloads_nothing(hub):
+    with pytest.raises(StartupError, match="do not split 3 ways"):
+        Checkpoint(REPO).open(Shard(0, 3))
+    assert not hub.downloads & SHARDS
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"),
+    [
+        ("config.json", "has no config.json"),
+        (INDEX, "use a release with safetensors"),
+        ("dense.safetensors", "lacks 1 of the 2 files .* 'dense.safetensors'"),
+    ],
+)
+def test_an_incomplete_repository_downloads_no_weights(hub, removed, message):
+    del hub.commits[hub.main][removed]
+    with pytest.raises(StartupError, match=message):
+        Checkpoint(REPO).open()
+    assert hub.downloads <= SMALL | {INDEX}
+
+
+def test_the_remedy_for_a_truncated_cached_shard_works(hub, published):
+    checkpoint = Checkpoint(REPO)
+    checkpoint.open().close()
+    blob = (checkpoint.tokenizer_folder() / "dense.safetensors").resolve()
+    os.truncate(blob, 50_000)
+    with pytest.raises(StartupError, match=f"truncated.* delete {blob} and start again"):
+        checkpoint.open()
+    blob.unlink()
+    assert torch.equal(final_norm(Checkpoint(REPO)), published.model.model.norm.weight)
+
+
+def test_the_hubs_refusals_are_explained(hub):
+    with pytest.raises(StartupError, match="'owner/other' is neither a folder nor a model on the hub"):
+        Checkpoint("owner/other")
+    with pytest.raises(StartupError, match="has no revision 'v9'"):
+        Checkpoint(REPO, "v9")
+    hub.gated = True
+    with pytest.raises(StartupError, match="is gated: accept its terms"):
+        Checkpoint(REPO)
+
+
+def test_offline_and_not_cached_is_explained(hub, monkeypatch):
+    checkpoint = Checkpoint(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for start in (checkpoint.open, lambda: Checkpoint("owner/other")):
+        with pytest.raises(StartupError, match=r"is not wholly cached.*offline mode"):
+            start()
+
+
+def test_offline_a_missing_small_file_is_a_warning(hub, monkeypatch, caplog):
+    first = Checkpoint(REPO)
+    first.open().close()
+    (first.tokenizer_folder() / "tokenizer_config.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    Checkpoint(REPO).open().close()
+    assert "some may be missing" in caplog.text
+
+
+def test_a_silent_hub_does_not_hang_the_start(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "_ANSWER_SECONDS", 0.05)
+    hub.answering.clear()
+    with pytest.raises(StartupError, match=r"cannot be fetched from the hub \(timed out\)"):
+        Checkpoint(REPO)
+
+
+def test_a_cache_that_cannot_be_written_is_explained(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    with pytest.raises(StartupError, match="check that HF_HUB_CACHE is writable"):
+        Checkpoint(REPO)
