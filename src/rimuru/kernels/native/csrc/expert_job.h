@@ -1,0 +1,154 @@
+// Carries out a plan's tasks, on whichever threads turn up.
+#pragma once
+
+#include <memory>
+
+#include "plan.h"
+#include "sync.h"
+
+namespace rimuru {
+
+class ExpertJob {
+ public:
+  ExpertJob(const Shape& shape, InstructionSet set, int threads)
+      : plan_(shape, set, threads),
+        activation_stride_(round_up(plan_.layout.down.row_bytes, kLineBytes)),
+        activations_(allocate(plan_.wave_rows * activation_stride_)),
+        progress_(plan_.max_groups) {
+    const int64_t staged_bytes = plan_.group_tokens * max_staged_bytes(std::max(shape.hidden, shape.width));
+    for (int i = 0; i < threads; ++i) staged_.push_back(allocate(staged_bytes));
+  }
+
+  // The request before this one must be complete.
+  Verdict accept(const Request& request) {
+    request_ = request;
+    return plan_.route(request);
+  }
+
+  // Offers the next wave's tasks. False when there are none, and so the request is complete.
+  bool advance() {
+    if (!plan_.next_wave()) return false;
+    for (int i = plan_.wave_begin; i < plan_.wave_end; ++i) {
+      progress_[i].rows_left.store(plan_.layout.gate_up.rows, std::memory_order_relaxed);
+    }
+    tickets_.open(plan_.tasks.size());
+    return true;
+  }
+
+  bool available() const { return tickets_.available(); }
+
+  // Takes tasks until none is left. True for the one call that completes the request.
+  bool work(int thread) {
+    Desk desk;
+    desk.staged = staged_[thread].get()->bytes;
+    int64_t finished = 0;
+    for (const Task* task = claim(); task; ++finished) task = run(*task, desk);
+    return finished > 0 && tickets_.finish(finished) && !advance();
+  }
+
+ private:
+  struct alignas(kLineBytes) Line {
+    char bytes[kLineBytes];
+  };
+  struct alignas(kApart) Progress {
+    std::atomic<int> rows_left;  // of gate and up
+  };
+  // One thread's state within one wave. Staging privately costs no more traffic than reading a shared
+  // copy would, and nobody waits for it.
+  struct Desk {
+    const Task* staged_for = nullptr;
+    char* staged;
+    char* outputs[kMaxGroupTokens];
+    alignas(kLineBytes) float sums[2 * kMaxGroupTokens * kMaxBlockRows];
+  };
+  static constexpr std::chrono::microseconds kSpinForInputs{200};
+
+  // Left uninitialised, so that pages which are never used take no memory.
+  static std::unique_ptr<Line[]> allocate(int64_t bytes) {
+    return std::unique_ptr<Line[]>(new Line[divide_up(bytes, kLineBytes)]);
+  }
+
+  const Task* claim() {
+    const int64_t ticket = tickets_.claim();
+    return ticket == Tickets::kNone ? nullptr : &plan_.tasks[ticket];
+  }
+
+  const Kernel& kernel_of(const Task& task) const {
+    return plan_.kernels.for_tokens(plan_.groups[task.group].tokens);
+  }
+
+  Block block_at(const Task& task, int row) const {
+    const Projection& matrix = plan_.projection(task.down);
+    const char* first = plan_.groups[task.group].page + matrix.offset + row * matrix.row_bytes;
+    const int rows = std::min(kernel_of(task).block_rows, task.end - row);
+    return {{first, first + matrix.second * matrix.row_bytes}, matrix.row_bytes, matrix.length, rows};
+  }
+
+  // Tasks are claimed in order and a thread runs its own in order, so the awaited ones never wait in turn.
+  // Meanwhile the task's weights are fetched, to keep memory busy.
+  void await_activations(const Task& task) const {
+    const Block block = block_at(task, task.begin);
+    const int64_t half_bytes = (task.end - task.begin) * block.row_bytes;
+    Backoff backoff(kSpinForInputs);
+    for (int64_t offset = 0; progress_[task.group].rows_left.load(std::memory_order_acquire) > 0;) {
+      if (offset >= half_bytes) backoff.wait();
+      for (int i = 0; i < 16 && offset < half_bytes; ++i, offset += kLineBytes) {
+        for (const char* half : block.halves) __builtin_prefetch(half + offset, 0, static_cast<int>(Cache::kL2));
+      }
+    }
+  }
+
+  void stage(const Task& task, Desk& desk) const {
+    if (desk.staged_for && desk.staged_for->group == task.group && desk.staged_for->down == task.down) return;
+    desk.staged_for = &task;
+    if (task.down) await_activations(task);
+    const Group& group = plan_.groups[task.group];
+    const int64_t token_bytes = plan_.layout.gate_up.row_bytes;
+    const char* inputs[kMaxGroupTokens];
+    for (int i = 0; i < group.tokens; ++i) {
+      const int64_t assignment = group.assignments[i];
+      char* activation = activations_.get()->bytes + (group.first_row + i) * activation_stride_;
+      inputs[i] = task.down ? activation : request_.x + assignment / plan_.shape.top_k * token_bytes;
+      desk.outputs[i] = task.down ? request_.y + assignment * token_bytes : activation;
+    }
+    kernel_of(task).stage(inputs, group.tokens, plan_.projection(task.down).length, desk.staged);
+  }
+
+  // Returns the thread's next task, which it claims one block early in order to prefetch across the seam.
+  const Task* run(const Task& task, Desk& desk) {
+    stage(task, desk);
+    const Kernel& kernel = kernel_of(task);
+    const int tokens = plan_.groups[task.group].tokens;
+    const Task* following = nullptr;
+    Block block = block_at(task, task.begin);
+    for (int row = task.begin; row < task.end; row += kernel.block_rows) {
+      Block next{};
+      if (row + block.rows < task.end) {
+        next = block_at(task, row + block.rows);
+      } else if ((following = claim())) {
+        next = block_at(*following, following->begin);
+      }
+      kernel.multiply(block, next, desk.staged, tokens, desk.sums);
+      if (task.down) {
+        const float* second_half = desk.sums + tokens * kernel.block_rows;
+        kernel.store(second_half, tokens, block.rows, desk.outputs, plan_.layout.down.second + row);
+      } else {
+        kernel.activate(desk.sums, tokens);
+      }
+      kernel.store(desk.sums, tokens, block.rows, desk.outputs, row);
+      block = next;
+    }
+    if (!task.down) progress_[task.group].rows_left.fetch_sub(task.end - task.begin, std::memory_order_release);
+    return following;
+  }
+
+  Plan plan_;
+  Request request_{};
+  const int64_t activation_stride_;
+  const std::unique_ptr<Line[]> activations_;  // [wave_rows, width]
+  std::vector<Progress> progress_;             // by group
+  std::vector<std::unique_ptr<Line[]>> staged_;  // by thread
+  Tickets tickets_;
+};
+
+}  // namespace rimuru
