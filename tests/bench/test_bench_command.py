@@ -1,0 +1,135 @@
+"""`rimuru bench` as a user runs it."""
+
+import argparse
+import json
+import socket
+from itertools import pairwise
+
+import pytest
+
+from rimuru.bench.errors import BenchError
+from rimuru.cli import bench as command
+from rimuru.errors import RimuruError
+from tests.support.mock_stream_server import USES_A_STEP, VOCAB_SIZE, MockServer
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "result.json"
+
+
+@pytest.fixture
+def bench(output):
+    def run(*flags, model="standin:tiny"):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        status = command.run(parser.parse_args(["--no-rates", model, "--output", str(output), *flags]))
+        return status, json.loads(output.read_text())
+
+    return run
+
+
+def shapes(server):
+    """(prompt, reply) lengths of the requests after the warm-up."""
+    return [(len(request["prompt"]), request["max_tokens"]) for request in server.requests[17:]]
+
+
+def test_the_cases_send_the_fixed_workloads(bench, capsys):
+    with MockServer() as server:
+        status, result = bench("--url", server.url + "/v1/", "--cases", "decode-1, Prefill-100,prefill-9000")
+    assert shapes(server) == [(256, 256)] * 8 + [(100, 1)] * 5 + [(9000, 1)]
+    for request in server.requests:
+        assert (request["model"], request["temperature"], request["ignore_eos"]) == ("served", 0, True)
+        assert all((token + 1) % VOCAB_SIZE == after for token, after in pairwise(request["prompt"]))
+    assert len({request["prompt"][0] for request in server.requests}) == len(server.requests)
+
+    assert (status, result["version"], result["finished"], result["tokens_checked"]) == (0, 1, True, True)
+    decode, short, _ = result["cases"]
+    assert decode["figure"] == pytest.approx(sum(decode["runs"]) / 8)
+    assert (decode["step"]["count"], decode["step"]["expert_uses"]) == (80, USES_A_STEP)
+    assert short["figure"] == sorted(short["runs"])[2] == 100 / short["ttft_seconds"]
+    assert "misses 3.0 of 8.0 uses a step: fetch 2.0, cpu 1.0, stream 0.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("count", "flags", "reply"), [(16, [], 256), (256, [], 48), (1, ["--decode-steps", "32"], 33)]
+)
+def test_all_of_a_decode_cases_requests_are_open_at_once(bench, count, flags, reply):
+    with MockServer(together=count) as server:
+        status, result = bench("--url", server.url, "--cases", f"decode-{count}", *flags)
+    assert (status, shapes(server)) == (0, [(256, reply)] * count)
+    (case,) = result["cases"]
+    assert case["step"]["wall_ms"] == pytest.approx(1000 * count / case["figure"])
+
+
+def test_a_pause_case_sends_its_prompt_among_eight_streams(bench):
+    with MockServer(together=8) as server:
+        status, result = bench("--url", server.url, "--cases", "pause-3000")
+    assert shapes(server)[:9] == [(256, 2048)] * 8 + [(3000, 1)]
+    assert (status, result["cases"][0]["unit"]) == (0, "s")
+
+
+def test_a_cases_prompts_are_the_same_in_every_run(bench):
+    prompts = []
+    for cases in ("prefill-9", "prefill-5,prefill-9"):
+        with MockServer() as server:
+            bench("--url", server.url, "--cases", cases)
+        prompts.append([request["prompt"] for request in server.requests[-5:]])
+    assert prompts[0] == prompts[1]
+
+
+def test_a_wrong_token_ends_the_run_and_keeps_the_cases_before_it(bench, output):
+    def edit(words):
+        return [*words[:100], " t9999", *words[101:]] if len(words) == 256 else words
+
+    with MockServer(edit) as server, pytest.raises(BenchError, match=r"WRONG TOKEN.* token 101 is 't9999'"):
+        bench("--url", server.url, "--cases", "prefill-8,decode-1,prefill-9")
+    result = json.loads(output.read_text())
+    assert [case["case"] for case in result["cases"]] == ["prefill-8"]
+    assert "WRONG TOKEN" in result["error"]
+    assert not result["finished"]
+    assert list(output.parent.iterdir()) == [output]
+
+
+def test_a_refused_case_fails_alone(bench):
+    with MockServer(longest_prompt=300, metrics=False) as server:
+        status, result = bench("--url", server.url, "--cases", "prefill-301,prefill-300")
+    refused, served = result["cases"]
+    assert (status, served["step"], len(served["runs"])) == (1, None, 5)
+    assert "the prompt is too long" in refused["error"]
+
+
+def test_a_stream_that_is_cut_off_ends_the_run(bench):
+    with MockServer(ending=False) as server, pytest.raises(BenchError, match="before its end"):
+        bench("--url", server.url)
+
+
+def test_a_silent_server_ends_the_run(bench):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(BenchError, match="--timeout"):
+        bench("--url", f"http://127.0.0.1:{silent.getsockname()[1]}", "--timeout", "0.1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cases", "decode-0"], "decode-1 to decode-1024"),
+        (["--cases", "decode-1025"], "decode-1 to decode-1024"),
+        (["--cases", "decode-1,"], "separated by commas"),
+        (["--cases", "encode-1"], "'encode-1'"),
+        (["--decode-steps", "0"], "1 to 4096"),
+        (["--timeout", "nan"], "more than 0"),
+        (["--port", "8000"], "drop --host and --port"),
+        (["--dtype", "int3"], "--dtype is 'int3'"),
+        (["--url", "127.0.0.1"], "such as http://"),
+        (["--output", "."], "another --output"),
+    ],
+)
+def test_bad_settings_are_refused_before_a_server_starts(bench, flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RimuruError, match=message):
+        bench(*flags)
+
+
+def test_server_flags_are_not_ignored_beside_a_url(bench):
+    with MockServer() as server, pytest.raises(BenchError, match="'--pool-memory 1GiB' has no effect"):
+        bench("--url", server.url, "--pool-memory", "1GiB")
