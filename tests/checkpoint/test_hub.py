@@ -72,11 +72,11 @@ class Handler(BaseHTTPRequestHandler):
                 hub.downloads.add(name[0])
             return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": f'"{digests[name[0]]}"'})
         entries = [
-            {"type": "file", "path": file, "rfilename": file, "size": len(content), "oid": digests[file]}
+            {"type": "file", "path": file, "size": len(content), "oid": digests[file]}
             | {"lfs": {"size": len(content), "oid": digests[file], "sha256": digests[file], "pointerSize": 1}}
             for file, content in files.items()
         ]
-        listing = entries if action == "tree" else {"id": REPO, "sha": commit, "siblings": entries}
+        listing = entries if action == "tree" else {"id": REPO, "sha": commit}
         return self.reply(200, json.dumps(listing).encode(), {})
 
     do_HEAD = do_GET

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
-from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.hf_api import RepoFile
 
 from rimuru.checkpoint.file_names import CONFIG, SMALL_FILES, TOKENIZER_CONFIG, has_vocabulary, no_config
 from rimuru.errors import StartupError
@@ -71,11 +71,9 @@ class Snapshot:
             return False
         return has_vocabulary(self.folder) and (self.folder / TOKENIZER_CONFIG).is_file()
 
-    def _require_disk(self, files: list[RepoSibling]) -> None:
+    def _require_disk(self, files: list[RepoFile]) -> None:
         blobs = self.folder.parents[1] / "blobs"  # named by content, so another commit may have brought some
-        needed = sum(
-            file.size or 0 for file in files if not (file.lfs and (blobs / file.lfs.sha256).exists())
-        )
+        needed = sum(file.size for file in files if not (file.lfs and (blobs / file.lfs.sha256).exists()))
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise StartupError(
@@ -85,14 +83,16 @@ class Snapshot:
         logger.info("Downloading %s of %s", format_size(needed), self.repo)
 
 
-def _list_files(repo: str, revision: str | None) -> dict[str, RepoSibling]:
-    info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
-    return {file.rfilename: file for file in info.siblings or []}
+def _list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
+    hub = HfApi()
+    # Of the requests that begin a download, only this one takes a time-out. Mirrors leave its sizes out.
+    commit = hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS).sha
+    entries = hub.list_repo_tree(repo, revision=commit, recursive=True)
+    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
 
 def _download_small_files(repo: str, revision: str | None) -> Path:
     with _explained(repo, revision):
-        # Asked first because this request has a time-out, and `snapshot_download`'s first one has none.
         if CONFIG not in _list_files(repo, revision):
             raise no_config(repo)
         return Path(snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES))
