@@ -5,11 +5,13 @@ import json
 import socket
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from rimuru.bench.errors import BenchError
 from rimuru.cli import bench as command
 from rimuru.errors import RimuruError
+from rimuru.units import MIB
 from tests.support.mock_stream_server import USES_A_STEP, VOCAB_SIZE, MockServer
 
 
@@ -131,5 +133,28 @@ def test_bad_settings_are_refused_before_a_server_starts(bench, flags, message, 
 
 
 def test_server_flags_are_not_ignored_beside_a_url(bench):
-    with MockServer() as server, pytest.raises(BenchError, match="'--pool-memory 1GiB' has no effect"):
+    with MockServer() as server, pytest.raises(BenchError, match="no server is started"):
         bench("--url", server.url, "--pool-memory", "1GiB")
+
+
+def test_a_server_that_cannot_start_ends_the_run(bench, capfd, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(BenchError, match="status 1 before it was ready"):
+        bench()
+    assert "Cannot write the stand-in's tokenizer" in capfd.readouterr().err
+
+
+def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = psutil.Process().children(recursive=True)
+    flags = ["--device", "cpu", "--pool-memory", "4MiB"]
+    status, result = bench(*flags, "--cases", "decode-2,prefill-100", "--decode-steps", "32")
+    assert (status, result["serve_flags"], result["finished"]) == (0, flags, True)
+    assert psutil.Process().children(recursive=True) == before
+    assert result["peaks"]["host_bytes"] > result["expert_bytes"] == 6 * MIB
+    assert sum(result["cases"][1]["pool_bytes"].values()) <= 4 * MIB
+    step = result["cases"][1]["step"]
+    assert step["count"] == 1
+    assert 0 < step["expert_uses"]["resident"] < sum(step["expert_uses"].values()) <= 64

@@ -3,6 +3,7 @@
 import random
 import re
 import statistics
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20}
 
 _DECODE_PROMPT = 256
 _WARM_UP_SECONDS = 2.0
+_COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _PAUSE_STREAMS = 8
 _PAUSE_REPLY = 2048  # more than a pause case uses: its streams are cancelled
 _PAUSE_MARGIN = 8  # chunks that every stream receives before the long prompt, and again after its token
@@ -100,7 +102,8 @@ class Load:
 
     def _decode_once(self, count: int, reply: int) -> tuple[list[Stream], Scrapes]:
         with self._flight(count, _DECODE_PROMPT, reply) as flight:
-            flight.wait(lambda: all(stream.times for stream in flight.streams))
+            # Counters follow their step's tokens, so only a second token shows that they hold the prompts.
+            flight.wait(lambda: all(len(stream.times) > 1 or stream.done for stream in flight.streams))
             before = self._scrape()
             flight.wait(lambda: any(stream.done for stream in flight.streams))
             after = self._scrape()
@@ -108,10 +111,12 @@ class Load:
         return flight.streams, (before, after)
 
     def _prefill(self, length: int) -> Measurement:
-        runs = []
+        runs, before = [], self._scrape(_COUNTER_LAG_SECONDS)
         for _ in range(5 if length <= 2048 else 3 if length <= 8192 else 1):
-            before = self._scrape()
-            runs.append((self._first_token(length).ttft, (before, self._scrape())))
+            ttft = self._first_token(length).ttft
+            after = self._scrape(_COUNTER_LAG_SECONDS)
+            runs.append((ttft, (before, after)))
+            before = after
         ttft, window = sorted(runs)[len(runs) // 2]
         return Measurement(
             figure=length / ttft,
@@ -140,7 +145,8 @@ class Load:
         """Waits out the steps that cancelled requests left queued."""
         self._first_token(1)
 
-    def _scrape(self) -> str:
+    def _scrape(self, delay: float = 0.0) -> str:
+        time.sleep(delay)
         return self._endpoint.get("/metrics") or ""
 
     def _flight(self, count: int, prompt: int, reply: int) -> Flight:

@@ -76,7 +76,7 @@ class Flight:
         self._sockets: list[socket.socket] = []
         self._readers: list[threading.Thread] = []
         self._launched = threading.Event()
-        self._news = threading.Event()  # a first token, an end or a failure
+        self._news = threading.Event()  # a second token, an end or a failure: what cases wait for
         self._failures: list[BenchError] = []
 
     def __enter__(self) -> "Flight":
@@ -158,5 +158,5 @@ class Flight:
                     raise BenchError("The server closed a stream before its end: see its log")
                 if line.startswith(b"data:"):
                     stream.receive(line[5:].strip(), time.perf_counter())
-                    if len(stream.times) == 1:
+                    if len(stream.times) == 2:
                         self._news.set()

@@ -1,6 +1,5 @@
 """One run of `rimuru bench`: the rates, the server, the cases and the report."""
 
-import argparse
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -37,6 +36,7 @@ _MAX_TIMEOUT = 86400
 class Settings:
     cases: str
     serve_flags: list[str]
+    config: EngineConfig  # what `serve_flags` say
     url: str | None
     output: Path | None
     measure_rates: bool
@@ -58,10 +58,9 @@ class Suite:
         self._settings = settings
         self._cases = parse_cases(settings.cases)
         self._running = None if settings.url is None else Endpoint(settings.url, settings.timeout)
-        config = _device_and_dtype(settings)
-        self._device = config.device
         self._spec = source.spec()
-        self._sizes = WeightSizes.of(self._spec, self._spec.dtype if config.dtype == "auto" else config.dtype)
+        dtype = settings.config.dtype
+        self._sizes = WeightSizes.of(self._spec, self._spec.dtype if dtype == "auto" else dtype)
         self._footprint = None if self._running else Footprint()
         self._report = Report(
             rimuru=_own_version(),
@@ -117,7 +116,7 @@ class Suite:
             _show("No limits are shown: the server is on another machine")
             return None
         try:
-            rates = measure_rates(self._device)
+            rates = measure_rates(self._settings.config.device)
         except BenchError as error:
             _show(f"No limits are shown. {error}")
             return None
@@ -156,21 +155,6 @@ class Suite:
             self._report.peaks = self._footprint.peaks()
         if self._settings.output:
             self._report.write(self._settings.output)
-
-
-def _device_and_dtype(settings: Settings) -> EngineConfig:
-    """The two server flags that the limits depend on."""
-    parser = argparse.ArgumentParser(prog="rimuru bench MODEL", add_help=False, allow_abbrev=False)
-    for name in ("--device", "--dtype"):
-        parser.add_argument(name, default="auto")
-    for name in ("--host", "--port"):
-        parser.add_argument(name)
-    known, others = parser.parse_known_args(settings.serve_flags)
-    if known.host or known.port:
-        raise BenchError("The benchmark picks its own address: drop --host and --port, or give --url instead")
-    if others and settings.url is not None:
-        raise BenchError(f"With --url no server is started, so {' '.join(others)!r} has no effect: drop it")
-    return EngineConfig(device=known.device, dtype=known.dtype)
 
 
 def _own_version() -> str:

@@ -5,6 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
+from rimuru.bench.errors import BenchError
+from rimuru.cli import serve
+from rimuru.config import EngineConfig
+
 _DEFAULT_CASES = "decode-1,decode-4,decode-16,decode-64,decode-256,prefill-8192"
 
 
@@ -44,24 +48,40 @@ def run(args: argparse.Namespace) -> int:
     options = argparse.ArgumentParser(prog="rimuru bench MODEL", allow_abbrev=False)
     _add_options(options)
     args, serve_flags = options.parse_known_args(args.flags, args)
+    server, config = _check_serve_flags(args, serve_flags)
 
-    from rimuru.bench.standin import PREFIX, StandIn
     from rimuru.bench.suite import Settings, Suite
-    from rimuru.checkpoint.checkpoint import Checkpoint
 
     settings = Settings(
         cases=args.cases,
         serve_flags=serve_flags,
+        config=config,
         url=args.url,
         output=args.output,
         measure_rates=not args.no_rates,
         decode_steps=args.decode_steps,
         timeout=args.timeout,
     )
-    source = StandIn(args.model) if args.model.startswith(PREFIX) else Checkpoint(args.model)
+    suite = Suite(serve.open_source(args.model, server.revision), settings)
     # Unwinding stops the server, which would otherwise outlive us and keep the GPU.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return 0 if Suite(source, settings).run() else 1
+        return 0 if suite.run() else 1
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _check_serve_flags(args: argparse.Namespace, flags: list[str]) -> tuple[argparse.Namespace, EngineConfig]:
+    parser = argparse.ArgumentParser(prog="rimuru serve", allow_abbrev=False)
+    serve.add_arguments(parser)
+    parser.set_defaults(host=None, port=None)
+    server = parser.parse_args([args.model, *flags])
+    config = serve.engine_config(server)
+    if server.host is not None or server.port is not None:
+        raise BenchError("The benchmark picks its own address: drop --host and --port, or give --url instead")
+    only_describes = config == EngineConfig(device=config.device, dtype=config.dtype)
+    if args.url is not None and (server.served_model_name or not only_describes):
+        raise BenchError(
+            "With --url no server is started: drop all its flags but --device, --dtype and --revision"
+        )
+    return server, config
