@@ -1,0 +1,101 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import codecs
+import inspect
+import reprlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rimuru.errors import RequestError, StartupError
+from rimuru.text.vocabulary import Vocabulary
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+class Tokenizer:
+    """Several threads may use one at once."""
+
+    def __init__(self, folder: Path) -> None:
+        # Imported here so that the server can do it on a thread, while the engine loads.
+        from transformers import AutoTokenizer
+
+        # Given a config alone, transformers would make up an empty tokenizer.
+        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+            raise StartupError(f"{folder} has no tokenizer: add the model's tokenizer.json to it")
+        try:
+            with _without_byte_order_marks(folder) as clean:
+                self.pretrained = AutoTokenizer.from_pretrained(
+                    clean, trust_remote_code=False, local_files_only=True
+                )
+            backend = self.pretrained.backend_tokenizer
+        except Exception as error:  # tokenizers raises plain `Exception`
+            raise StartupError(
+                f"The tokenizer in {folder} cannot be loaded ({error}): "
+                "check its tokenizer.json and tokenizer_config.json"
+            ) from error
+        # transformers would otherwise clear these on the first call, racing with other threads.
+        backend.no_truncation()
+        backend.no_padding()
+        self.vocabulary = Vocabulary(backend)
+        arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Releases the GIL while it works."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt holds a lone surrogate at character {error.start}: send valid Unicode",
+                param="prompt",
+            ) from None
+        return self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render(self, messages: list[dict[str, str]], variables: Mapping[str, Any]) -> str:
+        """The text that asks for the assistant's next turn. It holds its own special tokens."""
+        if not self.pretrained.chat_template:
+            raise RequestError(
+                "This model has no chat template: send a plain prompt instead (/v1/completions or "
+                "LLM.generate), or use the model's instruction-tuned version",
+                param="messages",
+            )
+        if taken := sorted(self._reserved.intersection(variables)):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {reprlib.repr(taken[0])}: "
+                "give only the template's own variables, such as enable_thinking",
+                param="chat_template_kwargs",
+            )
+        try:
+            return self.pretrained.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, **variables
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RequestError(
+                f"The model's chat template refused these messages: {str(error)[:500]}", param="messages"
+            ) from error
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """transformers fails on a mark in a JSON file, and would put a template's into every prompt."""
+    marked = [path for path in folder.iterdir() if _is_marked(path)]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)
+
+
+def _is_marked(path: Path) -> bool:
+    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

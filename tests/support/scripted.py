@@ -1,0 +1,197 @@
+"""An engine that does what its prompt says. `python -m tests.support.scripted` is `rimuru` with that engine.
+
+    say 1,2,3;   emits these tokens, then the end token (see `say`)
+    tell;        emits, as JSON, the prompt's tokens and the sampling parameters that it was given
+    forever;     emits "a" up to `max_tokens`
+    queue;       stays in the queue
+    prefill;     runs without ever emitting
+    refuse;      is refused by `add`
+    crash;       emits "a", then raises in the next step
+
+The last such order in a prompt counts. Files in the model's folder steer its start:
+`fail` holds the message of a `StartupError`, and loading lasts for as long as `loading` exists.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+from rimuru.errors import RequestError, StartupError
+from rimuru.records import HOLDERS, LANES, EngineStats, Limits, Logprobs, TokenEvent
+from tests.support.serving import launched
+
+# Ids 0 to 255 are the bytes, and the words follow. The ids after EOS are the model's padding.
+WORDS = [b"red E", b"ND", b"! blue", b"\xf0\x9f"]
+BOS, EOS = 260, 261
+LIMITS = Limits(vocab_size=270, max_model_len=1 << 17, pool_tokens=1 << 16)
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}"
+    "{{ raise_exception('system comes first') }}{% endif %}"
+    "[{{ message.role }}]{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
+)
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """One that starts a text with BOS, as does the template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    character = bytes_to_unicode()
+    pieces = [bytes([byte]) for byte in range(256)] + WORDS
+    vocabulary = {"".join(character[byte] for byte in piece): index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def tokens_of(*parts):
+    """An id stands for itself, one of `WORDS` for its token, and any other text for its bytes."""
+    tokens = []
+    for part in parts:
+        raw = part.encode() if isinstance(part, str) else part
+        tokens += [raw] if isinstance(raw, int) else [256 + WORDS.index(raw)] if raw in WORDS else raw
+    return tokens
+
+
+def say(*parts):
+    return f"say {','.join(map(str, tokens_of(*parts)))};"
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def events(response):
+    """The JSON events of a stream, which must end properly."""
+    assert response.status_code == 200
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(chunk.startswith("data: ") for chunk in chunks)
+    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
+
+
+def client_of(server):
+    return httpx.Client(base_url=server.url, trust_env=False, timeout=30)
+
+
+def launched_scripted(folder, *flags):
+    return launched(folder, "--served-model-name", "scripted", *flags, module="tests.support.scripted")
+
+
+class ScriptedSource:
+    def __init__(self, folder, revision=None):
+        self.name = folder
+
+    def spec(self):
+        """The scripted engine has no shapes."""
+
+    def tokenizer_folder(self):
+        return Path(self.name)
+
+
+class ScriptedEngine:
+    limits = LIMITS
+
+    def __init__(self, source, config):
+        folder = source.tokenizer_folder()
+        if (folder / "fail").exists():
+            raise StartupError((folder / "fail").read_text())
+        while (folder / "loading").exists():
+            time.sleep(0.02)
+        self.config = config
+        self.running = {}
+        self.waiting = set()
+        self.steps = 0
+        self.closed = False
+
+    def add(self, request_id, prompt, params):
+        text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
+        orders = re.findall(r"(say|tell|forever|queue|prefill|refuse|crash) ?([\d,]*);", text)
+        order, argument = orders[-1] if orders else ("forever", "")
+        if order == "refuse":
+            raise RequestError("the engine refuses", param="prompt")
+        if order == "queue":
+            self.waiting.add(request_id)
+        else:
+            self.running[request_id] = _events(request_id, order, argument, prompt, params)
+
+    def abort(self, request_id):
+        self.running.pop(request_id, None)
+        self.waiting.discard(request_id)
+
+    def step(self, emit):
+        if not self.running:
+            return False
+        self.steps += 1
+        emitted = [event for script in self.running.values() if (event := next(script))]
+        for event in emitted:
+            if event.finish_reason:
+                del self.running[event.request_id]
+        if emitted:
+            emit(emitted)
+        return True
+
+    def stats(self):
+        return EngineStats(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            kv_usage=0.25,
+            pool_bytes={holder: 1024 * index for index, holder in enumerate(HOLDERS)},
+            steps=self.steps,
+            preemptions=3,
+            expert_uses={lane: 10 * index for index, lane in enumerate(LANES)},
+            busy_seconds={"step": 1.5},
+        )
+
+    def close(self):
+        self.closed = True
+
+
+def _events(request_id, order, argument, prompt, params):
+    """One event, or None, for each step."""
+    while order == "prefill":
+        time.sleep(0.002)
+        yield None
+    if order == "crash":
+        yield TokenEvent(request_id, ord("a"), None, None)
+        raise RuntimeError("scripted crash")
+    if order == "say":
+        script = map(int, filter(None, argument.split(",")))
+    elif order == "tell":
+        script = json.dumps({"prompt": prompt, **dataclasses.asdict(params)}).encode()
+    else:
+        script = itertools.repeat(ord("a"))
+    ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
+    for count, token in enumerate(itertools.chain(script, itertools.repeat(EOS)), start=1):
+        top = [(ord("x"), -0.25), (token, -2.0), (LIMITS.vocab_size - 1, -math.inf)]
+        logprobs = None if params.logprobs is None else Logprobs(-2.0, 2, top[: params.logprobs])
+        reason = "stop" if token in ends else "length" if count == params.max_tokens else None
+        if params.max_tokens is None or params.max_tokens > 10_000:
+            time.sleep(0.0002)  # a reply without end would otherwise flood the test
+        yield TokenEvent(request_id, token, logprobs, reason)
+
+
+if __name__ == "__main__":
+    from rimuru.cli import main, serve
+    from tests.support import scripted  # under its own name, by which the engine's process finds the classes
+
+    serve.open_source, serve.open_engine = scripted.ScriptedSource, scripted.ScriptedEngine
+    sys.exit(main.main())

@@ -1,0 +1,32 @@
+import pytest
+
+from rimuru.config import EngineConfig
+from rimuru.errors import StartupError
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"device": "gpu"}, "--device"),
+        ({"dtype": "int4"}, "--dtype"),
+        ({"memory_policy": "best"}, "--memory-policy"),
+        ({"expert_loading": None}, "--expert-loading"),
+        ({"pool_memory": 0}, "--pool-memory"),
+        ({"device_memory": 1.5}, "--device-memory"),
+        ({"max_model_len": 1}, "--max-model-len"),
+        ({"max_num_seqs": True}, "--max-num-seqs"),
+        ({"cpu_threads": -1}, "--cpu-threads"),
+        ({"seed": 1 << 64}, "--seed"),
+        ({"memory_policy": "fixed"}, "--resident-experts"),
+        ({"resident_experts": 8}, "--memory-policy fixed"),
+        ({"memory_policy": "resident", "expert_offload_limit": 4}, "--expert-offload-limit"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_its_flag(settings, flag):
+    with pytest.raises(StartupError, match=flag):
+        EngineConfig(**settings)
+
+
+def test_zero_is_a_value_and_not_a_default():
+    config = EngineConfig(cpu_threads=0, expert_offload_limit=0, seed=0, device="cuda:0")
+    assert (config.cpu_threads, config.expert_offload_limit, config.seed) == (0, 0, 0)
