@@ -1,1 +1,19 @@
 """Rimuru serves Mixture-of-Experts models on GPUs that are too small for them."""
+
+from typing import TYPE_CHECKING
+
+from rimuru.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from rimuru.engine.llm import LLM
+
+__all__ = ["LLM", "SamplingParams"]
+
+
+def __getattr__(name: str) -> "type[LLM]":
+    """`LLM` is imported on first use, because it takes seconds and most commands never need it."""
+    if name != "LLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from rimuru.engine.llm import LLM
+
+    return LLM

@@ -1,0 +1,118 @@
+"""`rimuru serve`."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import os
+import resource
+import sys
+
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
+from rimuru.engine.interface import open_engine
+from rimuru.engine.logs import log_to_stderr
+from rimuru.errors import StartupError
+from rimuru.units import parse_size
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+MAX_NAME_LENGTH = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--served-model-name", metavar="NAME", help="the name in the API (default: MODEL)")
+    parser.add_argument(
+        "--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--port", type=_port, default=DEFAULT_PORT, help="0 takes a free one (default: %(default)s)"
+    )
+
+    # An absent flag leaves the default to `EngineConfig`, which also checks every value.
+    engine = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    for field, parse, metavar, text in (
+        ("device", str, "DEVICE", "auto (the default), cpu, cuda or cuda:N"),
+        ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
+        ("device_memory", _size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
+        ("pool_memory", _size, "SIZE", "the size of the pool that experts and requests share"),
+        ("max_model_len", int, "N", "the most tokens in a prompt and its reply together"),
+        ("max_num_seqs", int, "N", "the most requests that run at once (default: as the pool allows)"),
+        ("max_num_batched_tokens", int, "N", "the most tokens in one step"),
+        ("memory_policy", str, "POLICY", f"how the pool is divided: {', '.join(MEMORY_POLICIES)}"),
+        ("resident_experts", int, "N", "the experts that the policy 'fixed' keeps on the device"),
+        ("expert_offload_limit", int, "N", "the most experts that may be off the device (default: all)"),
+        ("expert_loading", str, "MODE", f"how missing experts are loaded: {', '.join(EXPERT_LOADINGS)}"),
+        ("cpu_threads", int, "N", "host threads that compute missing experts; 0 for none"),
+        ("seed", int, "N", "seeds the requests that bring no seed of their own"),
+    ):
+        engine.add_argument(flag(field), type=parse, metavar=metavar, help=text)
+    engine.add_argument(flag("enforce_eager"), action="store_true", help="use no CUDA graphs")
+
+
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    fields = (field.name for field in dataclasses.fields(EngineConfig))
+    return EngineConfig(**{name: getattr(args, name) for name in fields if name in args})
+
+
+def open_source(model: str, revision: str | None) -> ModelSource:
+    if not model.startswith("standin:"):
+        from rimuru.checkpoint.checkpoint import Checkpoint
+
+        return Checkpoint(model, revision)
+    if revision is not None:
+        raise StartupError("A stand-in model has no revisions: drop --revision")
+    from rimuru.bench.standin import StandIn
+
+    return StandIn(model)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = engine_config(args)
+    name = args.model if args.served_model_name is None else args.served_model_name
+    if not (1 <= len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+        raise StartupError(
+            f"{name[:100]!r} cannot name the model in the API: "
+            f"give --served-model-name 1 to {MAX_NAME_LENGTH} printable characters"
+        )
+    log_to_stderr()
+    _keep_torch_out()
+    _allow_many_connections()
+
+    from rimuru.engine.wire import Launch
+    from rimuru.server.run import serve
+
+    launch = Launch(functools.partial(open_source, args.model, args.revision), open_engine, config)
+    serve(launch, name, args.host, args.port)
+    return 0
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch wherever it finds it, at a cost of hundreds of MiB. This process needs none.
+
+    The engine's process is a fresh interpreter, and is not affected.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that torch is missing
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port: use a number from 0 to 65535")
+    return int(text)

@@ -1,0 +1,34 @@
+"""The engine as its drivers see it. Importing this does not import torch."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import EngineConfig
+from rimuru.records import EngineStats, Limits, TokenEvent
+from rimuru.sampling import SamplingParams
+
+
+class SteppingEngine(Protocol):
+    """All calls come from one thread."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None: ...
+
+    def abort(self, request_id: str) -> None:
+        """The request may have finished already."""
+
+    def step(self, emit: Callable[[list[TokenEvent]], None]) -> bool:
+        """False once nothing is left to do. `emit` must not call the engine. Any exception is fatal."""
+
+    def stats(self) -> EngineStats: ...
+
+    def close(self) -> None: ...
+
+
+def open_engine(source: ModelSource, config: EngineConfig) -> SteppingEngine:
+    from rimuru.engine.engine import Engine
+
+    return Engine(source, config)

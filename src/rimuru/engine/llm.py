@@ -1,0 +1,213 @@
+"""The offline API: the engine in the caller's own process, with vLLM's method names."""
+
+import dataclasses
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.config import EngineConfig
+from rimuru.engine.interface import SteppingEngine, open_engine
+from rimuru.engine.outputs import CompletionOutput, RequestOutput
+from rimuru.errors import EngineError, StartupError
+from rimuru.records import TokenEvent
+from rimuru.sampling import SamplingParams, refusal
+from rimuru.text.prompts import Prompt, Prompter, split_batch
+from rimuru.text.reply import Piece, Reply
+from rimuru.text.tokenizer import Tokenizer
+from rimuru.units import parse_size
+
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+ParamsInput = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclasses.dataclass
+class _Request:
+    prompt: Prompt
+    params: SamplingParams
+    reply: Reply
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
+
+
+class LLM:
+    """A loaded model. Calls from several threads take turns."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, revision: str | None = None, **settings: Any
+    ) -> None:
+        """`settings` are the fields of `EngineConfig`. A size is bytes, or a string such as "24GiB"."""
+        config = _config(settings)
+        source = Checkpoint(os.fspath(model), revision)
+        source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
+        self._tokenizer = Tokenizer(source.tokenizer_folder())
+        engine = open_engine(source, config)
+        self._engine: SteppingEngine | None = engine
+        self._prompter = Prompter(self._tokenizer, engine.limits)
+        self._ids = map(str, itertools.count())
+        self._turn = threading.RLock()
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. Every prompt is checked before any is run."""
+        checked = [self._prompter.completion(_unwrap(prompt)) for prompt in split_batch(prompts)]
+        return self._run(checked, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One result for each conversation, in order."""
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[object] = messages if is_batch else [messages]
+        checked = [self._prompter.chat(each, chat_template_kwargs or {}) for each in conversations]
+        return self._run(checked, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer."""
+        return self._tokenizer.pretrained
+
+    def close(self) -> None:
+        """Gives back the model's memory."""
+        with self._turn:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[Prompt], given: ParamsInput, use_tqdm: bool) -> list[RequestOutput]:
+        with self._turn:
+            if self._engine is None:
+                raise EngineError("This LLM is closed, or its engine has failed: make a new one")
+            requests = {}
+            for prompt, params in zip(prompts, _params_for_each(given, len(prompts)), strict=True):
+                self._prompter.check(params)
+                reply = Reply(self._tokenizer.vocabulary, prompt, params)
+                requests[next(self._ids)] = _Request(prompt, params, reply)
+            with tqdm(
+                total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm
+            ) as progress:
+                self._complete(self._engine, requests, progress)
+        return [self._output(request_id, request) for request_id, request in requests.items()]
+
+    def _complete(self, engine: SteppingEngine, requests: dict[str, _Request], progress: tqdm) -> None:
+        """However this ends, the engine is left with none of these requests."""
+        unfinished: set[str] = set()
+        try:
+            for request_id, request in requests.items():
+                with _interrupt_deferred():
+                    engine.add(request_id, request.prompt.tokens, request.params)
+                    unfinished.add(request_id)
+            while unfinished:
+                with _interrupt_deferred():
+                    for event in self._step(engine):
+                        if event.request_id in unfinished and _take(
+                            event, requests[event.request_id], engine
+                        ):
+                            unfinished.remove(event.request_id)
+                            progress.update()
+        finally:
+            if self._engine is not None:
+                with _interrupt_deferred():
+                    for request_id in unfinished:
+                        engine.abort(request_id)
+
+    def _step(self, engine: SteppingEngine) -> list[TokenEvent]:
+        events: list[TokenEvent] = []
+        try:
+            engine.step(events.extend)
+        except BaseException:
+            self.close()  # a step that was cut short leaves the engine in no known state
+            raise
+        return events
+
+    def _output(self, request_id: str, request: _Request) -> RequestOutput:
+        last = request.pieces[-1]
+        by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
+        stop_reason = request.reply.stop_string or (last.token if by_token else None)
+        completion = CompletionOutput.from_pieces(request.pieces, stop_reason, self._tokenizer.vocabulary)
+        return RequestOutput(request_id, request.prompt.text, request.prompt.tokens, [completion])
+
+
+def _take(event: TokenEvent, request: _Request, engine: SteppingEngine) -> bool:
+    """Returns whether the request has finished."""
+    piece = request.reply.add(event)
+    request.pieces.append(piece)
+    if piece.finish_reason and not event.finish_reason:
+        engine.abort(event.request_id)
+    return piece.finish_reason is not None
+
+
+def _config(settings: dict[str, Any]) -> EngineConfig:
+    known = [field.name for field in dataclasses.fields(EngineConfig)]
+    for name, value in settings.items():
+        if name not in known:
+            raise StartupError(f"LLM has no setting {name!r}: it takes revision, {', '.join(known)}")
+        if name.endswith("_memory") and isinstance(value, str):
+            try:
+                settings[name] = parse_size(value)
+            except ValueError as error:
+                raise StartupError(f"{name}: {error}") from None
+    return EngineConfig(**settings)
+
+
+def _unwrap(prompt: object) -> object:
+    if not isinstance(prompt, Mapping):
+        return prompt
+    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+        raise refusal("prompt", prompt, 'either {"prompt": text} or {"prompt_token_ids": ids}')
+    return next(iter(prompt.values()))
+
+
+def _params_for_each(given: ParamsInput, count: int) -> list[SamplingParams]:
+    """Copies, which checks again any field that was assigned after construction."""
+    if given is None:
+        given = SamplingParams()
+    each = list(given) if isinstance(given, Sequence) else [given] * count
+    if len(each) != count or not all(isinstance(params, SamplingParams) for params in each):
+        raise refusal(
+            "sampling_params", given, f"one SamplingParams, or a list of {count}, one for each prompt"
+        )
+    return [dataclasses.replace(params) for params in each]
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Holds Ctrl-C until the block ends, so that it never lands inside the engine. A second one does."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    held = []
+
+    def hold(number: int, _frame: object) -> None:
+        held.append(number)
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if held:
+        signal.raise_signal(signal.SIGINT)

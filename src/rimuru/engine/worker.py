@@ -1,0 +1,75 @@
+"""The main loop of the engine's process."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+
+from tqdm import tqdm
+
+from rimuru.engine.interface import SteppingEngine
+from rimuru.engine.logs import log_to_stderr
+from rimuru.engine.wire import Abort, Channel, Command, Launch, Ready, Refused, ServerGone
+from rimuru.errors import EngineError, RequestError, RimuruError
+
+logger = logging.getLogger(__name__)
+
+
+def main(connection: socket.socket, launch: Launch) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_stderr()
+    tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
+    channel = Channel(connection)
+    try:
+        source = launch.open_source()
+        source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
+        channel.send(source.tokenizer_folder())
+        engine = launch.open_engine(source, launch.config)
+        gc.freeze()  # or each full collection walks everything that was imported, in the middle of a step
+        channel.send(Ready(engine.limits, engine.stats()))
+        _serve(engine, channel)
+    except Exception as error:
+        if not isinstance(error, RimuruError):
+            logger.exception("The engine failed")
+            error = EngineError(f"The engine failed with {type(error).__name__}: {error}")
+        channel.send(error)
+        channel.flush()
+        sys.exit(1)
+    engine.close()
+
+
+def _serve(engine: SteppingEngine, channel: Channel) -> None:
+    """Returns when the server closes its end."""
+    busy = True
+    while True:
+        try:
+            commands = channel.receive(wait=not busy)
+        except ServerGone:
+            return
+        for command in commands:
+            _apply(command, engine, channel)
+        if commands:
+            channel.send(engine.stats())  # the step ahead may be long
+        busy = engine.step(channel.send)
+        channel.send(engine.stats())
+
+
+def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
+    if isinstance(command, Abort):
+        engine.abort(command.request_id)
+        return
+    try:
+        engine.add(command.request_id, command.prompt, command.params)
+    except RequestError as error:
+        channel.send(Refused(command.request_id, str(error), error.param, error.code))
+
+
+def _exit_with_parent() -> None:
+    """The loop would notice only between steps, and loading may take minutes."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,29 @@
+"""The socket that the server listens on."""
+
+import errno
+import socket
+
+from rimuru.errors import StartupError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        # A name with both kinds of address, such as localhost, gets its IPv4 one.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} on {host} is in use: stop what listens there, or choose another with --port"
+            ) from None
+        raise StartupError(
+            f"Cannot listen on {host!r}, port {port} ({error}): check --host and --port"
+        ) from None
+    # Connections inherit this. Without it a token may wait 40 ms for the one before to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"

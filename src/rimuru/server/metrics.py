@@ -1,0 +1,113 @@
+"""Prometheus metrics. Those that vLLM has too keep its names and labels, so that its dashboards work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rimuru.records import EngineStats, FinishReason
+
+_LABELS = ("model_name", "engine")
+_SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2, 3, 5, 7.5)][:-2]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+@dataclass(slots=True)
+class Progress:
+    """Of one prompt's reply. Times are `time.monotonic`'s."""
+
+    prompt_tokens: int
+    arrived: float
+    tokens: int = 0
+    first_token: float = 0.0
+    last_token: float = 0.0
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, stats: EngineStats) -> None:
+        self.stats = stats  # the engine's latest
+        self._labels = (model_name, "0")
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+        def counter(name: str, text: str) -> Any:
+            return Counter(f"vllm:{name}", text, _LABELS, registry=self._registry).labels(*self._labels)
+
+        def histogram(name: str, text: str) -> Any:
+            buckets = _SECONDS if name.endswith("_seconds") else _TOKENS
+            family = Histogram(f"vllm:{name}", text, _LABELS, registry=self._registry, buckets=buckets)
+            return family.labels(*self._labels)
+
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that have been computed.")
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        successes = Counter(
+            "vllm:request_success",
+            "Finished requests.",
+            (*_LABELS, "finished_reason"),
+            registry=self._registry,
+        )
+        self._successes = {
+            reason: successes.labels(*self._labels, reason) for reason in get_args(FinishReason)
+        }
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._between_tokens = histogram("inter_token_latency_seconds", "From one token to the next.")
+        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._token_time = histogram("request_time_per_output_token_seconds", "Mean time between tokens.")
+        self._prompt_length = histogram("request_prompt_tokens", "Tokens in a finished request's prompt.")
+        self._reply_length = histogram("request_generation_tokens", "Tokens in a finished request's reply.")
+
+    def count_token(self, progress: Progress, now: float) -> None:
+        if progress.tokens:
+            self._between_tokens.observe(now - progress.last_token)
+        else:
+            progress.first_token = now
+            self._first_token.observe(now - progress.arrived)
+            self._prompt_tokens.inc(progress.prompt_tokens)
+        progress.tokens += 1
+        progress.last_token = now
+        self._generation_tokens.inc()
+
+    def count_finish(self, progress: Progress, reason: FinishReason) -> None:
+        decode_time = progress.last_token - progress.first_token
+        self._successes[reason].inc()
+        self._latency.observe(progress.last_token - progress.arrived)
+        self._decode_time.observe(decode_time)
+        if progress.tokens > 1:
+            self._token_time.observe(decode_time / (progress.tokens - 1))
+        self._prompt_length.observe(progress.prompt_tokens)
+        self._reply_length.observe(progress.tokens)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """The metrics that the engine keeps."""
+        stats, gauge, counter = self.stats, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, text, value in (
+            (gauge, "num_requests_running", "Requests being computed.", stats.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (
+                gauge,
+                "kv_cache_usage_perc",
+                "KV in use, from 0 to 1 of what the pool can hold.",
+                stats.kv_usage,
+            ),
+            (counter, "num_preemptions", "Requests put back in the queue.", stats.preemptions),
+        ):
+            family = kind(f"vllm:{name}", text, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+        for kind, name, text, label, values in (
+            (gauge, "pool_bytes", "The pool, by what holds it.", "holder", stats.pool_bytes),
+            (counter, "expert_uses", "Experts needed, by how they were served.", "lane", stats.expert_uses),
+            (counter, "busy_seconds", "Time for which each part was busy.", "part", stats.busy_seconds),
+        ):
+            family = kind(f"rimuru:{name}", text, labels=[label])
+            for key, amount in values.items():
+                family.add_metric([key], amount)
+            yield family
+        yield counter("rimuru:steps", "Steps that the engine has run.", stats.steps)

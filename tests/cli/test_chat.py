@@ -1,0 +1,55 @@
+import io
+import json
+import socket
+
+import pytest
+
+from rimuru.cli.main import main
+from tests.support.scripted import launched_scripted, save_tokenizer, say
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with launched_scripted(save_tokenizer(tmp_path_factory.mktemp("scripted"))) as server:
+        yield server.wait_until_healthy().url
+
+
+@pytest.fixture
+def chat(monkeypatch, capsys):
+    def chat(url, typed=""):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        return main(["chat", "--url", url]), *capsys.readouterr()
+
+    return chat
+
+
+def test_each_turn_carries_the_history(chat, url):
+    status, out, _ = chat(f"{url}/v1/", f"\ufeff{say('Nile')}\r\n\r\ntell;\r\n")
+    first, second = out.splitlines()
+    assert (status, first) == (0, "Nile")
+    prompt = bytes(json.loads(second)["prompt"][1:]).decode()
+    assert prompt == f"[user]{say('Nile')}\n[assistant]Nile\n[user]tell;\n[assistant]"
+
+
+def test_a_refused_turn_is_reported_and_left_out_of_the_history(chat, url):
+    status, out, err = chat(url, "refuse;\ntell;\n")
+    assert (status, err) == (1, "rimuru: error: the engine refuses\n")
+    assert bytes(json.loads(out)["prompt"][1:]) == b"[user]tell;\n[assistant]"
+
+
+def test_a_reply_cannot_command_the_terminal(chat, url):
+    assert chat(url, say("\x1b[2Jé\n"))[1] == "\\x1b[2Jé\n\n"
+
+
+def test_no_server_is_a_clear_error(chat):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        status, _, err = chat(f"http://127.0.0.1:{silent.getsockname()[1]}")
+    assert status == 1
+    assert "start one with `rimuru serve MODEL`" in err
+
+
+def test_a_url_without_a_scheme_is_explained(chat, url):
+    status, _, err = chat(url.removeprefix("http://"))
+    assert status == 1
+    assert "give one such as http://" in err

@@ -1,0 +1,90 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from rimuru.cli.main import build_parser, main
+from rimuru.cli.serve import engine_config, open_source
+from rimuru.config import EngineConfig, flag
+from rimuru.errors import StartupError
+from rimuru.units import GIB
+from tests.support.serving import ROOT
+
+
+def parse(*flags):
+    return build_parser().parse_args(["serve", "model", *flags])
+
+
+def test_the_defaults_are_the_engines_own_on_loopback():
+    args = parse()
+    assert (args.host, args.port, engine_config(args)) == ("127.0.0.1", 8000, EngineConfig())
+
+
+def test_every_setting_has_a_flag():
+    expected = EngineConfig(
+        device="cpu",
+        dtype="float32",
+        device_memory=24 * GIB,
+        pool_memory=GIB,
+        max_model_len=100,
+        max_num_seqs=2,
+        max_num_batched_tokens=3,
+        memory_policy="fixed",
+        resident_experts=4,
+        expert_offload_limit=5,
+        expert_loading="stream",
+        cpu_threads=0,
+        enforce_eager=True,
+        seed=-1,
+    )
+    flags = []
+    for name, value in dataclasses.asdict(expected).items():
+        flags += [flag(name)] if value is True else [flag(name), f"{value}{'B' * name.endswith('_memory')}"]
+    assert engine_config(parse(*flags)) == expected
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (ROOT / "docs/flags.md").read_text()
+    names = {*vars(parse()), *(field.name for field in dataclasses.fields(EngineConfig))} - {
+        "command",
+        "model",
+    }
+    assert [name for name in names if f"`{flag(name)}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--port", "70000"], "0 to 65535"),
+        (["--device-memory", "24"], "such as 512MiB"),
+        (["--max-model", "100"], "unrecognized arguments"),
+    ],
+)
+def test_a_malformed_flag_is_explained(capsys, flags, cause):
+    with pytest.raises(SystemExit, match="2"):
+        parse(*flags)
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--dtype", "int4"], ["--served-model-name", "a\nb"]])
+def test_a_refused_setting_is_one_line(capsys, flags):
+    assert main(["serve", "model", "--port", "0", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("rimuru: error: ")
+    assert flags[0] in line
+
+
+def test_a_stand_in_is_picked_by_its_name():
+    assert type(open_source("standin:qwen3-30b-a3b", None)).__name__ == "StandIn"
+    with pytest.raises(StartupError, match="drop --revision"):
+        open_source("standin:qwen3-30b-a3b", "main")
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "rimuru", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "{serve,chat,bench}" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "fastapi", "httpx", "numpy"}

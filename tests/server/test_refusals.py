@@ -1,0 +1,133 @@
+import codecs
+import json
+
+import pytest
+
+from rimuru.server.requests import MAX_BODY_BYTES
+from tests.support.scripted import LIMITS, say, user
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def error_of(response, status=400):
+    assert response.status_code == status
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    assert len(error["message"]) < 600
+    return error
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (COMPLETIONS, "n", 2),
+        (COMPLETIONS, "echo", True),
+        (COMPLETIONS, "best_of", 3),
+        (COMPLETIONS, "suffix", "end"),
+        (COMPLETIONS, "presence_penalty", 0.5),
+        (COMPLETIONS, "repetition_penalty", 1.1),
+        (COMPLETIONS, "logit_bias", {"1": 5}),
+        (COMPLETIONS, "temprature", 0),
+        (COMPLETIONS, "temperature", -1),
+        (COMPLETIONS, "temperature", 10**400),
+        (COMPLETIONS, "seed", 10**30),
+        (COMPLETIONS, "max_tokens", 0),
+        (COMPLETIONS, "max_tokens", 10**30),
+        (COMPLETIONS, "logprobs", 21),
+        (COMPLETIONS, "stop", ["a" * 100_000]),
+        (COMPLETIONS, "stop_token_ids", [LIMITS.vocab_size]),
+        (COMPLETIONS, "stream", "yes"),
+        (COMPLETIONS, "stream_options", {"continuous_usage_stats": True}),
+        (COMPLETIONS, "model", 3),
+        (COMPLETIONS, "prompt", None),
+        (COMPLETIONS, "prompt", []),
+        (COMPLETIONS, "prompt", [[]]),
+        (COMPLETIONS, "prompt", 5),
+        (COMPLETIONS, "prompt", {"prompt": "a"}),
+        (COMPLETIONS, "prompt", [1, "a"]),
+        (COMPLETIONS, "prompt", ["a", 1]),
+        (COMPLETIONS, "prompt", [1, 2.5]),
+        (COMPLETIONS, "prompt", [True]),
+        (COMPLETIONS, "prompt", [-1]),
+        (COMPLETIONS, "prompt", [LIMITS.vocab_size]),
+        (COMPLETIONS, "prompt", [10**30]),
+        (COMPLETIONS, "prompt", ["a"] * 1025),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}]),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "reasoning_effort", "low"),
+        (CHAT, "max_completion_tokens", -1),
+        (CHAT, "logprobs", 3),
+        (CHAT, "top_logprobs", 3),
+        (CHAT, "chat_template_kwargs", {"chat_template": "x"}),
+        (CHAT, "messages", None),
+        (CHAT, "messages", "hi"),
+        (CHAT, "messages", [*user("a"), {"role": "system", "content": "b"}]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_an_unusable_field_is_refused_by_name(client, path, name, value):
+    body = {"prompt": "a"} if path == COMPLETIONS else {"messages": user(say("a"))}
+    error = error_of(client.post(path, json=body | {name: value}))
+    assert error["param"].partition(".")[0] == name
+    assert name in error["message"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b'{"prompt": "\xff"}',
+        rb'{"prompt": "\ud800"}',
+        rb'{"prompt": "a", "\udc00": 1}',
+        b'{"prompt": "a", "temperature": NaN}',
+        b'{"prompt": "a", "top_p": -Infinity}',
+        b'{"prompt": "a", "temperature": 1e999}',
+        b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}",
+        b'{"prompt": ' + b"[" * 100_000,
+    ],
+    ids=lambda body: str(body[:40]),
+)
+def test_a_malformed_body_is_the_clients_error(client, body):
+    error_of(client.post(COMPLETIONS, content=body))
+
+
+def test_a_body_saved_with_a_mark_and_crlf_is_read(client):
+    body = codecs.BOM_UTF8 + json.dumps({"prompt": say("a")}, indent=1).replace("\n", "\r\n").encode()
+    assert client.post(COMPLETIONS, content=body).json()["choices"][0]["text"] == "a"
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_body_over_the_limit_is_refused(client, declared):
+    body = b" " * (MAX_BODY_BYTES + 1)
+    response = client.post(COMPLETIONS, content=body if declared else iter([body]))
+    assert "8.00 MiB" in error_of(response, 413)["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_can_never_fit_is_refused_at_once_and_the_next_is_served(client, stream):
+    too_long = [1] * LIMITS.pool_tokens
+    for path, body in (
+        (COMPLETIONS, {"prompt": too_long}),
+        (COMPLETIONS, {"prompt": [[1], too_long]}),
+        (CHAT, {"messages": user("a " * 1_000_000)}),
+    ):
+        error = error_of(client.post(path, json=body | {"stream": stream}))
+        assert error["code"] == "context_length_exceeded"
+        assert f"{LIMITS.pool_tokens} tokens" in error["message"]
+    assert client.post(COMPLETIONS, json={"prompt": too_long[1:], "stream": stream}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_engines_own_refusal_is_a_400(client, stream):
+    error = error_of(client.post(COMPLETIONS, json={"prompt": "refuse;", "stream": stream}))
+    assert (error["message"], error["param"]) == ("the engine refuses", "prompt")
+
+
+def test_a_wrong_route_or_method_gets_the_same_shape_of_error(client):
+    assert "/v1/embeddings" in error_of(client.post("/v1/embeddings"), 404)["message"]
+    assert "GET" in error_of(client.get(COMPLETIONS), 405)["message"]

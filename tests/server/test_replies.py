@@ -1,0 +1,173 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.scripted import BOS, EOS, events, say, user
+
+CRAB = [b"\xf0\x9f", b"\xa6", b"\x80"]
+
+
+class Completions:
+    path = "/v1/completions"
+
+    def body(self, order, **fields):
+        return {"prompt": order, **fields}
+
+    def text(self, choice):
+        return choice["text"]
+
+
+class Chat:
+    path = "/v1/chat/completions"
+
+    def body(self, order, **fields):
+        return {"messages": user(order), **fields}
+
+    def text(self, choice):
+        return (choice.get("delta") or choice["message"])["content"]
+
+
+both_routes = pytest.mark.parametrize("route", [Completions(), Chat()], ids=["completions", "chat"])
+
+
+def told(client, route, **fields):
+    """What the engine was given."""
+    answer = client.post(route.path, json=route.body("tell;", **{"max_tokens": 1000, **fields})).json()
+    return json.loads(route.text(answer["choices"][0]))
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("script", "fields", "pieces", "reason"),
+    [
+        (["hi"], {}, ["h", "i", ""], "stop"),
+        ([], {}, [""], "stop"),
+        (["hi"], {"max_tokens": 1}, ["h"], "length"),
+        (["red E", "ND", "! blue"], {"stop": ["END!"]}, ["red ", "", ""], "stop"),
+        (["red E", "ND"], {"stop": "END!", "max_tokens": 2}, ["red ", "END"], "length"),
+        (["red E", "ND"], {"stop": "END!"}, ["red ", "", "END"], "stop"),
+        (["red E", "ND"], {"stop": "END", "max_tokens": 2}, ["red ", ""], "stop"),
+        (["red E", "x"], {"stop": "END!"}, ["red ", "Ex", ""], "stop"),
+        (["abc"], {"stop_token_ids": [ord("b")]}, ["a", ""], "stop"),
+        (["a", EOS, "b"], {"ignore_eos": True, "max_tokens": 3}, ["a", "", "b"], "length"),
+        (CRAB, {}, ["", "", "\N{CRAB}", ""], "stop"),
+        (CRAB, {"max_tokens": 2}, ["", "\N{REPLACEMENT CHARACTER}"], "length"),
+        (["\N{LINE SEPARATOR}"], {}, ["", "", "\N{LINE SEPARATOR}", ""], "stop"),
+    ],
+)
+def test_a_stream_has_a_chunk_for_each_token_and_equals_the_whole_reply(
+    client, route, script, fields, pieces, reason
+):
+    response = client.post(route.path, json=route.body(say(*script), stream=True, **fields))
+    chunks = [chunk["choices"][0] for chunk in events(response)]
+    assert response.text.isascii()
+    assert list(map(route.text, chunks)) == pieces
+    assert [chunk["finish_reason"] for chunk in chunks] == [None] * (len(pieces) - 1) + [reason]
+
+    whole = client.post(route.path, json=route.body(say(*script), **fields)).json()
+    (choice,) = whole["choices"]
+    assert (route.text(choice), choice["finish_reason"]) == ("".join(pieces), reason)
+    assert whole["usage"]["completion_tokens"] == len(pieces)
+
+
+@both_routes
+def test_usage_comes_in_one_last_chunk_and_only_when_asked(client, route):
+    def stream(options):
+        return events(
+            client.post(route.path, json=route.body(say("hi"), stream=True, stream_options=options))
+        )
+
+    *tokens, last = stream({"include_usage": True})
+    assert [chunk["usage"] for chunk in tokens] == [None] * 3
+    assert last["choices"] == []
+    assert last["usage"] == client.post(route.path, json=route.body(say("hi"))).json()["usage"]
+    for options in ({}, None, {"include_usage": False}, {"include_usage": None}):
+        assert ["usage" in chunk for chunk in stream(options)] == [False] * 3
+
+
+@both_routes
+def test_sampling_fields_reach_the_engine(client, route):
+    fields = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 0, "stop": ["\n"], "stop_token_ids": [3]}
+    assert fields.items() <= told(client, route, **fields).items()
+
+
+@both_routes
+def test_null_and_neutral_values_mean_the_default(client, route):
+    nulls = dict.fromkeys(
+        ["stop", "temperature", "n", "tools", "logprobs", "stream", "model", "seed", "top_k"]
+    )
+    neutral = {"n": 1, "repetition_penalty": 1.0, "presence_penalty": 0, "logit_bias": {}, "user": "ann"}
+    assert told(client, route, **nulls) == told(client, route, **neutral) == told(client, route)
+
+
+def test_max_tokens_defaults_to_16_for_a_completion_and_to_no_ceiling_for_a_chat(client):
+    answer = client.post(Completions.path, json={"prompt": "forever;", "max_tokens": None}).json()
+    assert answer["choices"][0]["text"] == "a" * 16
+    assert told(client, Chat(), max_tokens=None)["max_tokens"] is None
+    assert told(client, Chat(), max_tokens=900, max_completion_tokens=800)["max_tokens"] == 800
+
+
+def test_prompts_reach_the_engine_with_one_bos_or_untouched(client):
+    assert told(client, Completions())["prompt"] == [BOS, *b"tell;"]
+    assert told(client, Completions(), prompt=list(b"tell;"))["prompt"] == list(b"tell;")
+    chat = told(client, Chat(), chat_template_kwargs={"opening": "So"})
+    assert chat["prompt"] == [BOS, *b"[user]tell;\n[assistant]So"]
+
+
+@pytest.mark.parametrize("encode", [str, lambda text: [BOS, *text.encode()]], ids=["text", "ids"])
+def test_each_of_several_prompts_gets_its_own_choice(client, encode):
+    orders = [say("long"), say("b")]
+    body = {"prompt": list(map(encode, orders))}
+    whole = client.post(Completions.path, json=body).json()
+    assert [(choice["index"], choice["text"]) for choice in whole["choices"]] == [(0, "long"), (1, "b")]
+    prompt_tokens = sum(1 + len(order) for order in orders)
+    assert whole["usage"] == {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": 7,
+        "total_tokens": prompt_tokens + 7,
+    }
+
+    texts = ["", ""]
+    for chunk in events(client.post(Completions.path, json=body | {"stream": True})):
+        (choice,) = chunk["choices"]
+        texts[choice["index"]] += choice["text"] + (choice["finish_reason"] or "")
+    assert texts == ["longstop", "bstop"]
+
+
+def test_chat_logprobs_carry_each_tokens_raw_bytes(client):
+    body = Chat().body(say(*CRAB), logprobs=True, top_logprobs=3, max_tokens=3)
+    entries = client.post(Chat.path, json=body).json()["choices"][0]["logprobs"]["content"]
+    assert [bytes(entry["bytes"]) for entry in entries] == CRAB
+    assert entries[0]["logprob"] == -2.0
+    assert [(other["token"], other["logprob"]) for other in entries[0]["top_logprobs"]] == [
+        ("x", -0.25),
+        (r"bytes:\xf0\x9f", -2.0),
+        ("token_id:269", -9999.0),
+    ]
+    chunks = events(client.post(Chat.path, json=body | {"stream": True}))
+    assert [entry for chunk in chunks for entry in chunk["choices"][0]["logprobs"]["content"]] == entries
+
+
+@pytest.mark.parametrize(("count", "others"), [(0, {}), (1, {"x": -0.25})])
+def test_completion_logprobs_always_hold_the_chosen_token(client, count, others):
+    answer = client.post(Completions.path, json={"prompt": say("red E", "ND"), "logprobs": count}).json()
+    tokens = ["red E", "ND", "</s>"]
+    assert answer["choices"][0]["logprobs"] == {
+        "tokens": tokens,
+        "token_logprobs": [-2.0] * 3,
+        "top_logprobs": [{**others, token: -2.0} for token in tokens],
+        "text_offset": [0, 5, 7],
+    }
+
+
+def test_streams_side_by_side_keep_their_own_text(client):
+    def stream(text):
+        body = {"prompt": say(text), "stream": True, "max_tokens": 500}
+        return "".join(
+            chunk["choices"][0]["text"] for chunk in events(client.post(Completions.path, json=body))
+        )
+
+    texts = [f"{index} é " * 20 for index in range(32)]
+    with ThreadPoolExecutor(len(texts)) as threads:
+        assert list(threads.map(stream, texts)) == texts
