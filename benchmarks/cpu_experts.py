@@ -18,7 +18,7 @@ from rimuru.units import GIB
 
 STORE_BYTES = 2 * GIB
 NUM_EXPERTS, TOP_K, MAX_TOKENS = 64, 8, 256
-SECONDS_PER_CASE = 0.08
+SECONDS_PER_CASE = 0.06
 TIMEOUT_SECONDS = 30
 # (experts, tokens each)
 CASES = [
@@ -47,7 +47,7 @@ def make_store() -> torch.Tensor:
 
 
 def time_case(mailbox: Mailbox, addresses: Iterator[int], experts: int, tokens_each: int) -> list[float]:
-    """Seconds from flag to flag, for each of at least three requests."""
+    """Seconds from flag to flag, for each of as many requests as there is time for."""
     request, done, table, ids = (
         view.numpy() for view in (mailbox.request, mailbox.done, mailbox.addresses, mailbox.ids)
     )
@@ -56,7 +56,7 @@ def time_case(mailbox: Mailbox, addresses: Iterator[int], experts: int, tokens_e
     ids.reshape(-1)[:assignments] = [index % experts for index in range(assignments)]
     request[1] = -(-assignments // TOP_K)
     times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS_PER_CASE:
+    while sum(times) < SECONDS_PER_CASE:
         table[:experts] = list(itertools.islice(addresses, experts))
         sequence = request[0] + 1
         start = time.perf_counter()
@@ -80,9 +80,13 @@ def main() -> None:
     store = make_store()
     page_bytes = 3 * args.hidden * args.width * torch.bfloat16.itemsize
     addresses = itertools.cycle(range(0, (STORE_BYTES - page_bytes) // 256, -(-page_bytes // 256)))
-    shape = dict(
-        hidden=args.hidden, num_experts=NUM_EXPERTS, top_k=TOP_K, max_tokens=MAX_TOKENS, dtype=torch.bfloat16
-    )
+    shape = {
+        "hidden": args.hidden,
+        "num_experts": NUM_EXPERTS,
+        "top_k": TOP_K,
+        "max_tokens": MAX_TOKENS,
+        "dtype": torch.bfloat16,
+    }
     mailbox = Mailbox(torch.zeros(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape)
     mailbox.x.normal_()
 

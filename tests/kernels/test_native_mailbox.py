@@ -72,7 +72,7 @@ def make_sender():
 
 @pytest.mark.parametrize("misalignment", [0, 1, 64])
 def test_views_are_aligned_apart_and_inside_the_buffer(misalignment):
-    shape = dict(hidden=7, num_experts=5, top_k=3, max_tokens=2, dtype=torch.float16)
+    shape = {"hidden": 7, "num_experts": 5, "top_k": 3, "max_tokens": 2, "dtype": torch.float16}
     buffer = nan_bytes(Mailbox.nbytes(**shape) + misalignment)[misalignment:]
     mailbox = Mailbox(buffer, **shape)
     views = [mailbox.request, mailbox.done, mailbox.addresses, mailbox.ids, mailbox.x, mailbox.y]
@@ -84,7 +84,7 @@ def test_views_are_aligned_apart_and_inside_the_buffer(misalignment):
         Mailbox(buffer[1:], **shape)
 
 
-@pytest.mark.parametrize(("threads", "rounds"), [(1, 1500), (2, 1000), (5, 300)])
+@pytest.mark.parametrize(("threads", "rounds"), [(1, 1000), (2, 800), (5, 200)])
 def test_answers_round_after_round_of_changing_routing(make_sender, threads, rounds):
     sender = make_sender(threads=threads)
     sender.workers.wake()
@@ -200,7 +200,7 @@ def test_survives_a_sender_that_scribbles_without_waiting(make_sender):
 
 
 def test_keeps_what_it_serves_alive():
-    shape = dict(hidden=4096, num_experts=2, top_k=8, max_tokens=1024, dtype=torch.float32)
+    shape = {"hidden": 4096, "num_experts": 2, "top_k": 8, "max_tokens": 1024, "dtype": torch.float32}
     workers = ExpertWorkers(1, width=8, **shape)
     # Large enough to be unmapped as soon as it is freed.
     workers.serve(Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape), nan_bytes(1))

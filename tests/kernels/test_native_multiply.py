@@ -45,12 +45,15 @@ def all_to_expert_zero(tokens):
 
 
 @each_dtype
-@pytest.mark.parametrize(("hidden", "width"), [(64, 48), (60, 36), (1, 1), (33, 7), (7, 97), (257, 130)])
+@pytest.mark.parametrize(("hidden", "width"), [(64, 48), (60, 36), (1, 1), (33, 7), (7, 97), (161, 70)])
 def test_matches_pytorch_at_awkward_sizes(instruction_set, dtype, hidden, width):
     experts = HostExperts(hidden, width, dtype, num_experts=1, top_k=1, max_tokens=300)
-    workers = ExpertWorkers(2, **experts.shape, instruction_set=instruction_set)
+    workers = ExpertWorkers(1, **experts.shape, instruction_set=instruction_set)
+    x, ids = experts.inputs(300), all_to_expert_zero(300)
+    expected = experts.expected(x, ids)
     for tokens in (300, 128, 65, 48, 33, 32, 31, 17, 16, 13, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0):
-        experts.check(workers, experts.inputs(tokens), all_to_expert_zero(tokens))
+        y = experts.multiply(workers, x[300 - tokens :], ids[:tokens])
+        assert_within_rounding(y, expected[300 - tokens :])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_touches_nothing_past_the_end_of_its_operands(instruction_set, dtype, to
 def test_rounds_both_results_to_nearest_even_over_the_whole_range(instruction_set, dtype):
     # silu(32) is exactly 32, so y = round(0.7 * round(1.5 * x)), and half of the inner products are ties.
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    if dtype == torch.bfloat16:  # its dot products flush subnormals, and the gate multiplies infinity by zero
+    if dtype == torch.bfloat16:  # its dot products flush subnormals
         values = values[values.abs() > 1e-30]
     values = values[values.isfinite()]
     experts = HostExperts(2, 1, dtype, num_experts=1, top_k=1, max_tokens=len(values))

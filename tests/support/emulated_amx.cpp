@@ -69,16 +69,18 @@ void store(int index, void* memory, int64_t stride) {
   }
 }
 
+float widen(uint32_t bits) { return rimuru::BFloat16::widen<float>(bits); }
+
 void multiply_add(int sums, int left, int right) {
   require(sums != left && sums != right && left != right, "the three tiles must differ");
   Tile &c = configured(sums), &a = configured(left), &b = configured(right);
-  require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows, "the shapes must agree");
+  require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows,
+          "the shapes must agree");
   for (int m = 0; m < c.rows; ++m) {
     for (int n = 0; n < c.row_bytes / 4; ++n) {
       float sum = c.get<float>(m, n);
       for (int k = 0; k < 2 * b.rows; ++k) {
-        sum += rimuru::BFloat16::widen(a.get<uint16_t>(m, k)) *
-               rimuru::BFloat16::widen(b.get<uint16_t>(k / 2, 2 * n + k % 2));
+        sum += widen(a.get<uint16_t>(m, k)) * widen(b.get<uint16_t>(k / 2, 2 * n + k % 2));
       }
       std::memcpy(c.data[m] + 4 * n, &sum, 4);
     }

@@ -16,9 +16,13 @@ class HostExperts:
     def __init__(self, hidden, width, dtype, num_experts=6, top_k=2, max_tokens=64):
         self.generator = torch.Generator().manual_seed(hidden * 1000 + width)
         self.hidden, self.width, self.dtype, self.top_k = hidden, width, dtype, top_k
-        self.mailbox_shape = dict(
-            hidden=hidden, num_experts=num_experts, top_k=top_k, max_tokens=max_tokens, dtype=dtype
-        )
+        self.mailbox_shape = {
+            "hidden": hidden,
+            "num_experts": num_experts,
+            "top_k": top_k,
+            "max_tokens": max_tokens,
+            "dtype": dtype,
+        }
         self.shape = dict(self.mailbox_shape, width=width)
         self.page_bytes = 3 * hidden * width * dtype.itemsize
         stride = self.page_bytes // 256 + 2

@@ -87,9 +87,11 @@ RIMURU_TARGET void configure(int rows, int panel) {
 }
 
 // `second_panel` may be null.
-RIMURU_TARGET __attribute__((always_inline)) inline void add_step(
-    const void* first_half, const void* second_half, int64_t row_bytes, const char* first_panel,
-    const char* second_panel, int64_t pair_row_bytes) {
+RIMURU_TARGET __attribute__((always_inline)) inline void add_step(const void* first_half,
+                                                                  const void* second_half, int64_t row_bytes,
+                                                                  const char* first_panel,
+                                                                  const char* second_panel,
+                                                                  int64_t pair_row_bytes) {
   _tile_loadd(6, first_panel, pair_row_bytes);
   _tile_stream_loadd(4, first_half, row_bytes);
   _tile_dpbf16ps(0, 4, 6);
@@ -112,7 +114,8 @@ RIMURU_TARGET void write_sums(const __m512i* tile, int tokens, float* sums) {
   }
 }
 
-RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* staged, int tokens, float* sums) {
+RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* staged, int tokens,
+                            float* sums) {
   const int panel = panel_tokens(tokens);
   const int whole_steps = block.length / kStepValues, steps = divide_up(block.length, kStepValues);
   const int64_t pair_row_bytes = panel * kPairBytes, step_bytes = kTile * pair_row_bytes;
@@ -144,7 +147,8 @@ RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* s
       const char* more_x = panels == 2 ? x + panel_bytes : nullptr;
       if (step < whole_steps) {
         const int64_t offset = int64_t{step} * kLineBytes;
-        add_step(block.halves[0] + offset, block.halves[1] + offset, block.row_bytes, x, more_x, pair_row_bytes);
+        add_step(block.halves[0] + offset, block.halves[1] + offset, block.row_bytes, x, more_x,
+                 pair_row_bytes);
       } else {
         add_step(tails[0], tails[1], kLineBytes, x, more_x, pair_row_bytes);
       }

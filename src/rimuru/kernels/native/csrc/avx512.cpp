@@ -48,7 +48,9 @@ struct Lanes<BFloat16> : Registers {
   using Staged = BFloat16;
   static constexpr int kValues = 32;
 
-  RIMURU_TARGET static __m512bh load_staged(const uint16_t* values) { return (__m512bh)_mm512_loadu_si512(values); }
+  RIMURU_TARGET static __m512bh load_staged(const uint16_t* values) {
+    return (__m512bh)_mm512_loadu_si512(values);
+  }
   RIMURU_TARGET static __m512bh load_weights(const uint16_t* values) { return load_staged(values); }
   RIMURU_TARGET static Sum accumulate(Sum sum, __m512bh weights, __m512bh inputs) {
     return _mm512_dpbf16_ps(sum, weights, inputs);

@@ -37,21 +37,23 @@ struct DotKernel {
       if constexpr (std::is_same_v<Weight, Staged>) {
         std::memcpy(row, input, length * sizeof(Staged));
       } else {
-        for (int i = 0; i < length; ++i) row[i] = Lanes::Weight::widen(input[i]);
+        for (int i = 0; i < length; ++i) row[i] = Lanes::Weight::template widen<float>(uint32_t{input[i]});
       }
       std::memset(row + length, 0, (stride - length) * sizeof(Staged));
     }
   }
 
   template <int kTokens>
-  RIMURU_TARGET __attribute__((always_inline)) static void add_line(
-      const Weight* const (&rows)[kRows], int column, const Staged* x, int64_t stride,
-      Sum (&sums)[kTokens][kRows]) {
+  RIMURU_TARGET __attribute__((always_inline)) static void add_line(const Weight* const (&rows)[kRows],
+                                                                    int64_t column, const Staged* x,
+                                                                    int64_t stride,
+                                                                    Sum (&sums)[kTokens][kRows]) {
 #pragma GCC unroll 1
-    for (int i = 0; i < kLineValues; i += Lanes::kValues) {
+    for (int64_t i = 0; i < kLineValues; i += Lanes::kValues) {
       decltype(Lanes::load_staged(x)) inputs[kTokens];
 #pragma GCC unroll 8
-      for (int token = 0; token < kTokens; ++token) inputs[token] = Lanes::load_staged(x + token * stride + i);
+      for (int token = 0; token < kTokens; ++token)
+        inputs[token] = Lanes::load_staged(x + token * stride + i);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         const auto weights = Lanes::load_weights(rows[row] + column + i);
@@ -65,15 +67,16 @@ struct DotKernel {
 
   // Four rows by the first min(tokens, kTokens) tokens of `x`. `tails` holds the rows' last, partial line.
   template <int kTokens>
-  RIMURU_TARGET static void multiply_tile(const Weight* const (&rows)[kRows], const Weight* const (&tails)[kRows],
-                                          int length, const Staged* x, int tokens, Ahead& ahead, float* out) {
+  RIMURU_TARGET static void multiply_tile(const Weight* const (&rows)[kRows],
+                                          const Weight* const (&tails)[kRows], int length, const Staged* x,
+                                          int tokens, Ahead& ahead, float* out) {
     if constexpr (kTokens > 1) {
       if (tokens < kTokens) return multiply_tile<kTokens - 1>(rows, tails, length, x, tokens, ahead, out);
     }
     const int64_t stride = staged_stride(length);
     Ahead in_registers = ahead;
     Sum sums[kTokens][kRows] = {};
-    int column = 0;
+    int64_t column = 0;
     for (; column + kLineValues <= length; column += kLineValues) {
       in_registers.step();
       add_line(rows, column, x + column, stride, sums);
@@ -82,7 +85,8 @@ struct DotKernel {
     ahead = in_registers;
 #pragma GCC unroll 8
     for (int token = 0; token < kTokens; ++token) {
-      Lanes::reduce(sums[token][0], sums[token][1], sums[token][2], sums[token][3], out + token * kDotBlockRows);
+      Lanes::reduce(sums[token][0], sums[token][1], sums[token][2], sums[token][3],
+                    out + token * kDotBlockRows);
     }
   }
 
@@ -117,8 +121,8 @@ struct DotKernel {
   }
 
   static Kernel describe() {
-    return {kDotBlockRows, Lanes::kTokens, stage, multiply, activate<kDotBlockRows>,
-            store<typename Lanes::Weight, kDotBlockRows>};
+    return {kDotBlockRows, Lanes::kTokens,          stage,
+            multiply,      activate<kDotBlockRows>, store<typename Lanes::Weight, kDotBlockRows>};
   }
 };
 

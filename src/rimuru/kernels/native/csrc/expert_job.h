@@ -93,7 +93,8 @@ class ExpertJob {
     for (int64_t offset = 0; progress_[task.group].rows_left.load(std::memory_order_acquire) > 0;) {
       if (offset >= half_bytes) backoff.wait();
       for (int i = 0; i < 16 && offset < half_bytes; ++i, offset += kLineBytes) {
-        for (const char* half : block.halves) __builtin_prefetch(half + offset, 0, static_cast<int>(Cache::kL2));
+        for (const char* half : block.halves)
+          __builtin_prefetch(half + offset, 0, static_cast<int>(Cache::kL2));
       }
     }
   }
@@ -138,15 +139,16 @@ class ExpertJob {
       kernel.store(desk.sums, tokens, block.rows, desk.outputs, row);
       block = next;
     }
-    if (!task.down) progress_[task.group].rows_left.fetch_sub(task.end - task.begin, std::memory_order_release);
+    if (!task.down)
+      progress_[task.group].rows_left.fetch_sub(task.end - task.begin, std::memory_order_release);
     return following;
   }
 
   Plan plan_;
   Request request_{};
   const int64_t activation_stride_;
-  const std::unique_ptr<Line[]> activations_;  // [wave_rows, width]
-  std::vector<Progress> progress_;             // by group
+  const std::unique_ptr<Line[]> activations_;    // [wave_rows, width]
+  std::vector<Progress> progress_;               // by group
   std::vector<std::unique_ptr<Line[]>> staged_;  // by thread
   Tickets tickets_;
 };

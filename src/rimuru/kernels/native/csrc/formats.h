@@ -16,10 +16,15 @@ inline To bit_cast(From from) {
   return to;
 }
 
-// Each `narrow` rounds to nearest even. The conversions only select, so loops over them vectorise.
+// `widen` converts the low half of a 32-bit word, or of each in a vector. `narrow` rounds to nearest even.
+// Both only select and never branch, so loops over them vectorise.
 struct BFloat16 {
   using Value = uint16_t;
-  static float widen(Value value) { return bit_cast<float>(uint32_t{value} << 16); }
+
+  template <class Real, class Bits>
+  static Real widen(Bits bits) {
+    return bit_cast<Real>(bits << 16);
+  }
   static Value narrow(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -30,12 +35,14 @@ struct Float16 {
   using Value = uint16_t;
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 
-  static float widen(Value value) {
-    const int32_t magnitude = value & 0x7fff;
-    const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
-    const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
-    const uint32_t is_subnormal = -uint32_t{magnitude < 0x400};
-    return bit_cast<float>((value & 0x8000u) << 16 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+  template <class Real, class Bits>
+  static Real widen(Bits bits) {
+    const Bits magnitude = bits & 0x7fff;
+    const Bits normal = (magnitude << 13) + kRebias;
+    // Read as 2^-14 * (1 + fraction), a subnormal is too large by just 2^-14.
+    const Bits subnormal = bit_cast<Bits>(bit_cast<Real>(normal + (1 << 23)) - 0x1p-14f);
+    const Bits wide = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal + kRebias;
+    return bit_cast<Real>((bits & 0x8000) << 16 | wide);
   }
   static Value narrow(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value) & 0x7fffffff;
@@ -51,7 +58,6 @@ struct Float16 {
 
 struct Float32 {
   using Value = float;
-  static float widen(Value value) { return value; }
   static Value narrow(float value) { return value; }
 };
 

@@ -68,7 +68,7 @@ class Prefetcher {
 
   __attribute__((always_inline)) void step() {
     if constexpr (kCache != Cache::kNone) {
-      for (due_ += step_bytes_; done_ < due_; done_ += kLineBytes) {
+      for (due_ += step_bytes_; done_ < due_; done_ += kPrefetchStride) {
         for (int stream = 0; stream < kStreams; ++stream) {
           __builtin_prefetch(first_ + stream * stream_bytes_ + done_, 0, static_cast<int>(kCache));
           __builtin_prefetch(second_ + stream * stream_bytes_ + done_, 0, static_cast<int>(kCache));

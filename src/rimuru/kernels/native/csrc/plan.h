@@ -89,7 +89,8 @@ class Plan {
       if (ids_[i] >= 0) assignments_[cursors_[ids_[i]]++] = i;
     }
     // Light groups go last: their tasks are the shortest.
-    std::sort(groups.begin(), groups.end(), [](const Group& a, const Group& b) { return a.tokens > b.tokens; });
+    std::sort(groups.begin(), groups.end(),
+              [](const Group& a, const Group& b) { return a.tokens > b.tokens; });
     return Verdict::kAccepted;
   }
 
@@ -135,7 +136,9 @@ class Plan {
   }
 
   // Time for a byte of the group's weights, where 1 is the time to read it.
-  int effort(const Group& group) const { return 1 + group.tokens / kernels.for_tokens(group.tokens).tokens_per_read; }
+  int effort(const Group& group) const {
+    return 1 + group.tokens / kernels.for_tokens(group.tokens).tokens_per_read;
+  }
 
   void add_tasks(bool down) {
     const Projection& matrix = projection(down);

@@ -1,30 +1,40 @@
-// Four lanes in the compiler's generic vectors, which become SSE2, NEON or scalar code.
+// The compiler's generic vectors, which become SSE2, NEON or scalar code.
 #define RIMURU_TARGET
 #include "dot_kernel.h"
 
 namespace rimuru {
 namespace {
 
+typedef float Floats __attribute__((vector_size(16)));
+typedef uint32_t Words __attribute__((vector_size(16)));
+
+// Weights and activations are loaded alike, so the order of values within an operand does not matter.
 template <class F>
 struct Lanes {
   using Weight = F;
-  using Staged = Float32;
-  typedef float Sum __attribute__((vector_size(16)));
-  static constexpr int kValues = 4;
+  using Staged = F;
+  using Sum = Floats;
+  struct Operand {
+    Floats first, second;
+  };
+  static constexpr int kValues = 8;
   static constexpr int kTokens = 2;
 
-  static Sum load_staged(const float* values) {
-    Sum vector;
-    std::memcpy(&vector, values, sizeof vector);
-    return vector;
+  static Operand load_staged(const typename F::Value* values) {
+    Words words;
+    std::memcpy(&words, values, sizeof words);
+    if constexpr (std::is_same_v<F, Float32>) {
+      Floats more;
+      std::memcpy(&more, values + 4, sizeof more);
+      return {bit_cast<Floats>(words), more};
+    } else {
+      return {F::template widen<Floats>(words), F::template widen<Floats>(words >> 16)};
+    }
   }
-  static Sum load_weights(const typename F::Value* values) {
-    float wide[kValues];
-#pragma GCC unroll 1  // left a loop, it is vectorised
-    for (int i = 0; i < kValues; ++i) wide[i] = F::widen(values[i]);
-    return load_staged(wide);
+  static Operand load_weights(const typename F::Value* values) { return load_staged(values); }
+  static Sum accumulate(Sum sum, Operand weights, Operand inputs) {
+    return sum + (weights.first * inputs.first + weights.second * inputs.second);
   }
-  static Sum accumulate(Sum sum, Sum weights, Sum inputs) { return sum + weights * inputs; }
   static float total(Sum sum) { return (sum[0] + sum[1]) + (sum[2] + sum[3]); }
   static void reduce(Sum a, Sum b, Sum c, Sum d, float* out) {
     out[0] = total(a), out[1] = total(b), out[2] = total(c), out[3] = total(d);

@@ -36,7 +36,9 @@ class Tickets {
   }
 
   // True for the one caller that ends the round.
-  bool finish(int64_t tickets) { return unfinished_.fetch_sub(tickets, std::memory_order_acq_rel) == tickets; }
+  bool finish(int64_t tickets) {
+    return unfinished_.fetch_sub(tickets, std::memory_order_acq_rel) == tickets;
+  }
 
  private:
   alignas(kApart) std::atomic<int64_t> unclaimed_{0};

@@ -13,6 +13,7 @@ constexpr Cache kDotPrefetch = Cache::kL2;
 constexpr int kDotStreams = 2;
 constexpr Cache kAmxPrefetch = Cache::kL2;
 constexpr int kAmxStreams = 2;
+constexpr int kPrefetchStride = 64;  // bytes; lines that this skips are left to the hardware's prefetchers
 
 // Rows in each half of a vector kernel's block, and so its prefetch distance. A multiple of four.
 constexpr int kDotBlockRows = 4;

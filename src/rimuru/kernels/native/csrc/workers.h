@@ -26,7 +26,8 @@ struct Team {
 // `serve`, `multiply`, `time_reads` and the destructor must not overlap each other.
 class Workers {
  public:
-  Workers(const Shape& shape, InstructionSet set, int threads) : count_(threads), experts_(shape, set, threads) {}
+  Workers(const Shape& shape, InstructionSet set, int threads)
+      : count_(threads), experts_(shape, set, threads) {}
 
   ~Workers() { stop(); }
 
@@ -64,7 +65,8 @@ class Workers {
 
   void start() {
     try {
-      while (std::ptrdiff_t(threads_.size()) < count_) threads_.emplace_back(&Workers::loop, this, threads_.size());
+      while (std::ptrdiff_t(threads_.size()) < count_)
+        threads_.emplace_back(&Workers::loop, this, threads_.size());
     } catch (...) {
       stop();
       throw;
@@ -123,7 +125,8 @@ class Workers {
         }
       }
     };
-    team.parallel([](void* argument) { (*static_cast<decltype(body)*>(argument))(); }, &body, team.threads, 0);
+    team.parallel([](void* argument) { (*static_cast<decltype(body)*>(argument))(); }, &body, team.threads,
+                  0);
   }
 
   void loop(int thread) {
