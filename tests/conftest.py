@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
 
+THREADS = torch.get_num_threads()
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -17,3 +19,10 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def torch_threads(request):
+    """Tiny tensors gain nothing from threads, and torch's spin badly on a busy machine."""
+    heavy = request.node.get_closest_marker("real_model") or request.node.get_closest_marker("gpu")
+    torch.set_num_threads(THREADS if heavy else 1)

@@ -1,0 +1,148 @@
+"""What a model needs of each kind of memory, and how large its pool can be. Arithmetic only."""
+
+import math
+from dataclasses import dataclass
+
+from rimuru.config import DTYPE_BYTES, EngineConfig
+from rimuru.errors import StartupError
+from rimuru.memory.geometry import Geometry, choose_geometry
+from rimuru.models.spec import ModelSpec
+from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
+from rimuru.units import GIB, MIB, format_size
+
+DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
+GROWTH_MARGIN = 128 * MIB  # for what CUDA loads lazily after the warm-up, and the allocator's rounding
+HOST_OVERHEAD = 1 * GIB  # that the process may still take besides weights and pool
+_CPU_KV_BYTES = 2 * GIB  # what a default pool on the CPU holds besides all experts
+_MAX_HUGE_PAGES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Needs:
+    dtype: str
+    geometry: Geometry
+    experts: ExpertCounts
+    least_experts: int  # that the policy keeps on the device
+    dense_bytes: int  # on the device
+    host_embedding_bytes: int  # 0 where the embedding is among the dense weights
+    max_model_len: int
+
+    @property
+    def store_bytes(self) -> int:
+        return self.experts.offloadable * self.geometry.expert_bytes
+
+    @property
+    def least_pool_bytes(self) -> int:
+        """With one page for requests."""
+        per_huge_page = self.geometry.huge_bytes // self.geometry.expert_bytes
+        return (math.ceil(self.least_experts / per_huge_page) + 1) * self.geometry.huge_bytes
+
+    def pool_problem(self) -> str:
+        return (
+            f"the pool needs at least {format_size(self.least_pool_bytes)}, for {self.least_experts} experts "
+            f"of {format_size(self.geometry.expert_bytes)} and one page of requests"
+        )
+
+    def offload_remedy(self) -> str:
+        if self.least_experts == self.experts.floor:
+            return "use a smaller model"
+        return (
+            "let more experts leave the device (--memory-policy, --resident-experts, --expert-offload-limit)"
+        )
+
+
+def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len}, but the model has {spec.max_positions} positions: "
+            "use that many or fewer"
+        )
+    if config.device_memory is not None and not on_gpu:
+        raise StartupError(
+            "--device-memory caps a GPU's memory, and this engine runs on the CPU: use --pool-memory"
+        )
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    size = DTYPE_BYTES[dtype]
+    limit = 0 if config.memory_policy == "resident" else config.expert_offload_limit
+    offloadable = spec.total_experts if limit is None else min(limit, spec.total_experts)
+    experts = ExpertCounts(spec.total_experts, offloadable, math.ceil(offloadable / len(spec.expert_layers)))
+    # A step reads one row of the embedding for each token, which the bus does as well as the card.
+    host_embedding = (
+        spec.vocab_size * spec.hidden_size * size if on_gpu and offloadable and not spec.tied_head else 0
+    )
+    return Needs(
+        dtype=dtype,
+        geometry=choose_geometry(
+            3 * spec.expert_width * spec.hidden_size * size, spec.kv_values_per_token * size
+        ),
+        experts=experts,
+        least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
+        dense_bytes=sum(map(math.prod, spec.dense_shapes().values())) * size - host_embedding,
+        host_embedding_bytes=host_embedding,
+        max_model_len=config.max_model_len or spec.max_positions,
+    )
+
+
+def pass_tokens(config: EngineConfig, room: int | None) -> int:
+    """The most tokens in a step. Activations grow with it, so it follows the room on the GPU, if any."""
+    if config.max_num_batched_tokens is not None:
+        return config.max_num_batched_tokens
+    if room is None:
+        return 2048
+    return 16384 if room >= 16 * GIB else 8192 if room >= 8 * GIB else 4096 if room >= 2 * GIB else 2048
+
+
+def huge_pages(needs: Needs, pool_bytes: int) -> int:
+    return min(pool_bytes // needs.geometry.huge_bytes, _MAX_HUGE_PAGES)
+
+
+def check_pool_memory(needs: Needs, config: EngineConfig) -> None:
+    if config.pool_memory is None:
+        return
+    if config.pool_memory < needs.least_pool_bytes:
+        raise StartupError(
+            f"--pool-memory is {format_size(config.pool_memory)}, but {needs.pool_problem()}: "
+            f"raise it, or {needs.offload_remedy()}"
+        )
+    if config.pool_memory > (most := _MAX_HUGE_PAGES * needs.geometry.huge_bytes):
+        raise StartupError(
+            f"--pool-memory is {format_size(config.pool_memory)}, but a pool has at most {_MAX_HUGE_PAGES} "
+            f"pages, which for this model is {format_size(most)}: lower it"
+        )
+
+
+def gpu_pool_bytes(needs: Needs, config: EngineConfig, used: int, free: int, coming: int) -> int:
+    """The pool's size if the process holds `used`, the card has `free`, and `coming` is yet to be taken."""
+    if config.device_memory is None:
+        headroom = DESKTOP_HEADROOM if config.pool_memory is None else 0
+        cap, remedy = used + free - headroom, "free some GPU memory"
+        source = f"the card can give {format_size(cap)}"
+    elif config.device_memory > used + free:
+        raise StartupError(
+            f"--device-memory is {format_size(config.device_memory)}, but the card can give this process "
+            f"{format_size(used + free)}: lower it, leave it out, or free some GPU memory"
+        )
+    else:
+        cap, remedy = config.device_memory, "raise --device-memory"
+        source = f"--device-memory allows {format_size(cap)}"
+    outside = used + coming + GROWTH_MARGIN
+    if config.pool_memory is None:
+        wanted, problem, other_remedy = needs.least_pool_bytes, needs.pool_problem(), needs.offload_remedy()
+    else:
+        wanted, other_remedy = config.pool_memory, "lower --pool-memory"
+        problem = f"--pool-memory asks for {format_size(wanted)}"
+    if outside + wanted > cap:
+        raise StartupError(
+            f"not enough GPU memory: {format_size(outside + wanted)} needed, and {source}. Dense weights "
+            f"({format_size(needs.dense_bytes)}), CUDA and activations take {format_size(outside)}, and "
+            f"{problem}; {remedy}, or {other_remedy}"
+        )
+    return config.pool_memory or cap - outside
+
+
+def cpu_pool_bytes(needs: Needs, config: EngineConfig, available: int) -> int:
+    """By default every expert and some requests, but no more than half of the RAM that would be left."""
+    left = available - needs.dense_bytes - needs.store_bytes - HOST_OVERHEAD
+    ample = needs.experts.total * needs.geometry.expert_bytes + _CPU_KV_BYTES
+    least = needs.least_pool_bytes + min(_CPU_KV_BYTES // 8, max(left - needs.least_pool_bytes, 0))
+    return config.pool_memory or max(min(ample, left // 2), least)

@@ -1,0 +1,135 @@
+"""The step loop. Each step is planned while the one before it runs."""
+
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import EngineConfig
+from rimuru.engine.runner import Launch
+from rimuru.engine.startup import Startup
+from rimuru.errors import EngineError, StartupError
+from rimuru.experts.cpu_lane import TIMEOUT_SECONDS
+from rimuru.kernels.operands import Tally
+from rimuru.records import LANES, EngineStats, Limits, TokenEvent
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.request import check_prompt
+
+Emit = Callable[[list[TokenEvent]], None]
+
+
+class Engine:
+    """Use it from one thread."""
+
+    def __init__(self, source: ModelSource, config: EngineConfig) -> None:
+        with ExitStack() as resources:
+            try:
+                parts = Startup(source, config, resources).assemble()
+            except torch.OutOfMemoryError as error:
+                raise StartupError(
+                    "the GPU ran out of memory while starting: stop other programs that use it, or lower "
+                    f"--max-num-batched-tokens. {str(error).partition(' Of the allocated')[0]}"
+                ) from error
+            self._end_tokens = source.end_tokens()
+            self._resources = resources.pop_all()
+        self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
+        self.limits = Limits(parts.vocab_size, parts.max_model_len, parts.scheduler.pool_tokens)
+        self._seeds = random.Random(config.seed)
+        self._in_flight: Launch | None = None
+        self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
+        self._tally = self._tally_at_start = parts.tally.tolist()
+        self._cpu_seconds_at_start = self._cpu_seconds()
+
+    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
+        check_prompt(prompt, self.limits)
+        end_tokens = frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else self._end_tokens
+        )
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        self._scheduler.add(request_id, prompt, params, seed, end_tokens)
+
+    def abort(self, request_id: str) -> None:
+        self._scheduler.abort(request_id)
+
+    def step(self, emit: Emit) -> bool:
+        """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
+        plan, runner = self._scheduler.schedule(), self._runner
+        runner.rearrange(plan)
+        if not plan.spans:
+            active = (
+                self._in_flight is not None
+                or self._scheduler.busy
+                or plan.revoked
+                or plan.moves
+                or plan.granted
+            )
+            self._finish(emit)
+            return bool(active) or runner.rest()
+        if not runner.is_one_launch(plan.spans):
+            self._finish(emit)  # queueing a long pass can take as long as running it
+        launch = runner.launch(plan)
+        try:
+            self._finish(emit)
+        finally:
+            self._in_flight = launch
+        return True
+
+    def stats(self) -> EngineStats:
+        scheduler, pool_bytes = self._scheduler, self._scheduler.pool_bytes()
+        if self._in_flight is not None:
+            staging = min(
+                self._in_flight.borrowed * self._runner.cache.store.page_bytes, pool_bytes["experts"]
+            )
+            pool_bytes.update(experts=pool_bytes["experts"] - staging, staging=staging)
+        tally = [now - start for now, start in zip(self._tally, self._tally_at_start, strict=True)]
+        return EngineStats(
+            running=scheduler.num_running,
+            waiting=scheduler.num_waiting,
+            kv_usage=scheduler.kv_usage,
+            pool_bytes=pool_bytes,
+            steps=self._steps,
+            preemptions=scheduler.preemptions,
+            expert_uses=dict(zip(LANES, tally, strict=False)),
+            busy_seconds={
+                "step": self._step_seconds,
+                "experts": tally[Tally.EXPERT_NS] / 1e9,
+                "bus": tally[Tally.BUS_NS] / 1e9 + self._stream_seconds,
+                "cpu": self._cpu_seconds() - self._cpu_seconds_at_start,
+            },
+        )
+
+    def close(self) -> None:
+        if not hasattr(self, "_runner"):
+            return
+        try:
+            if self._in_flight is not None:
+                self._in_flight.ended.wait()  # it may still need the CPU lane and the store
+        finally:
+            self._resources.close()
+            self._in_flight = self._cpu_lane = None
+            del self._runner
+            torch.cuda.empty_cache()
+
+    def _cpu_seconds(self) -> float:
+        return 0.0 if self._cpu_lane is None else self._cpu_lane.workers.busy_seconds
+
+    def _finish(self, emit: Emit) -> None:
+        """Waits for the step in flight, if any, and hands on its tokens."""
+        if (launch := self._in_flight) is None:
+            return
+        launch.ended.wait()
+        self._in_flight, self._tally = None, launch.tally.tolist()
+        if self._tally[Tally.CPU_STALLED]:
+            raise EngineError(
+                f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
+                "check that the process is not being paused or starved, or restart with --cpu-threads 0"
+            )
+        self._steps += 1
+        self._step_seconds += launch.ended.seconds_since(launch.started)
+        self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
+        logprobs = launch.samples.logprobs()
+        sampled = self._scheduler.commit(launch.plan, launch.samples.tokens.tolist())
+        if sampled:
+            emit([TokenEvent(s.request_id, s.token, logprobs.get(s.index), s.finish_reason) for s in sampled])

@@ -1,0 +1,146 @@
+"""Turns the scheduler's plans into work on the device, without waiting for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from rimuru.config import EngineConfig
+from rimuru.engine.graphs import DecodeGraphs
+from rimuru.engine.inputs import Shape, StepInputs
+from rimuru.engine.sampler import Sampler, Samples
+from rimuru.experts.cpu_lane import CpuLane
+from rimuru.experts.demand import DemandLanes
+from rimuru.experts.lanes import Lanes, Workbench
+from rimuru.experts.stream import StreamLanes
+from rimuru.layers.batch import Batch
+from rimuru.models.decoder import Decoder
+from rimuru.pool.transfer import Marker, download
+from rimuru.scheduler.plan import Span, StepPlan
+from rimuru.units import MIB
+
+# Streaming sends every missing expert, needed or not, but hides the compute behind the bus. That pays
+# from about this many tokens an expert; twice as many if the CPU lane would share the misses.
+_STREAM_TOKENS_PER_EXPERT = 128
+_IDLE_FILL_BYTES = 64 * MIB  # at a time, so that a request that arrives meanwhile hardly waits
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A step that is queued. Its tensors are on the host, and readable once `ended` is passed."""
+
+    plan: StepPlan
+    samples: Samples
+    tally: Tensor
+    started: Marker
+    ended: Marker
+    copies: list[tuple[Marker, Marker]]  # the stream lane's
+    borrowed: int  # slots that serve as loading buffers
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, bench: Workbench, cpu_lane: CpuLane | None, config: EngineConfig, max_rows: int
+    ) -> None:
+        self.cache = bench.cache
+        self._model, self._bench, self._cpu_lane = model, bench, cpu_lane
+        self._loading = config.expert_loading
+        self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
+        spec, pool = model.spec, bench.cache.pool
+        self._kv = pool.kv_layers(spec.num_layers, spec.num_kv_heads, spec.head_size, model.head.dtype)
+        max_pages = len(pool.bytes) // pool.geometry.kv_bytes
+        self._inputs = StepInputs(max_rows, max_pages, pool.geometry.kv_tokens, self._adaptive, pool.device)
+        self._sampler = Sampler(model, max_rows, bench.scratch)
+        self._hidden = model.head.new_empty(max_rows, spec.hidden_size)  # what a pass hands to the sampler
+        self._resident, self._demand, self._stream = (
+            Lanes(bench),
+            DemandLanes(bench, cpu_lane),
+            StreamLanes(bench),
+        )
+        self._graphs: dict[Lanes, DecodeGraphs] = {}
+
+    def rehearse(self, shape: Shape, samplers: list[Span]) -> None:
+        """Runs padding rows through every path, and samples as these one-token spans ask."""
+        self._inputs.write([], shape)
+        for lanes in self._lanes_in_graphs(may_be_complete=True):
+            self._forward(lanes, shape)
+        self._sampler.sample(self._hidden, samplers[: shape.rows])
+
+    def capture(self, sizes: list[int], may_be_complete: bool) -> None:
+        for lanes in self._lanes_in_graphs(may_be_complete):
+            self._graphs[lanes] = graphs = DecodeGraphs(partial(self._forward, lanes), sizes)
+            for size in sizes:  # a graph's first replay uploads it, which takes time and memory
+                self._inputs.write([], Shape.decode(size))
+                graphs.replay(size)
+
+    def rearrange(self, plan: StepPlan) -> None:
+        if plan.revoked:
+            self.cache.revoke(plan.revoked)
+        if plan.moves:
+            self.cache.pool.move_kv(plan.moves, self._bench.kernels)
+        if plan.granted:
+            self.cache.grant(plan.granted)
+
+    def is_one_launch(self, spans: list[Span]) -> bool:
+        """Whether `launch` will replay a graph, and so return at once."""
+        shape = Shape.of(spans)
+        return shape.rows == shape.decoding and self._preferred_lanes(shape) in self._graphs
+
+    def launch(self, plan: StepPlan) -> Launch:
+        """Comes after `rearrange`."""
+        shape, device = Shape.of(plan.spans), self.cache.pool.device
+        lanes = self._preferred_lanes(shape)
+        if lanes is self._stream and not self._stream.prepare():
+            lanes = self._demand
+        if lanes is self._demand and self._cpu_lane is not None:
+            self._cpu_lane.workers.wake()
+        graphs = self._graphs.get(lanes) if shape.rows == shape.decoding else None
+        if graphs is not None:
+            shape = Shape.decode(graphs.padded(shape.rows))
+        self._inputs.write(plan.spans, shape)
+        started = Marker(device)
+        if graphs is None:
+            self._forward(lanes, shape)
+        else:
+            graphs.replay(shape.rows)
+        samples = self._sampler.sample(self._hidden, plan.spans)
+        streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
+        return Launch(plan, samples, download(self._bench.tally), started, Marker(device), *streamed)
+
+    def rest(self) -> bool:
+        """Uses a moment in which no step is queued. Returns whether there is more to do."""
+        if self._cpu_lane is not None:
+            self._cpu_lane.workers.sleep()
+        if self.cache.maybe_empty:
+            self.cache.fill_empty(max(_IDLE_FILL_BYTES // self.cache.store.page_bytes, 1))
+            Marker(self.cache.pool.device).wait()
+        return self.cache.maybe_empty > 0
+
+    def _lanes_in_graphs(self, may_be_complete: bool) -> Iterator[Lanes]:
+        if may_be_complete:
+            yield self._resident
+        if self.cache.store.experts:
+            yield self._demand
+
+    def _preferred_lanes(self, shape: Shape) -> Lanes:
+        if self.cache.complete:
+            return self._resident
+        if self._loading != "auto":
+            return self._stream if self._loading == "stream" else self._demand
+        layout, lane = self.cache.layout, self._cpu_lane
+        enough = _STREAM_TOKENS_PER_EXPERT * (2 if lane is not None and shape.rows <= lane.max_tokens else 1)
+        prompt_rows = shape.rows - shape.decoding
+        return self._stream if prompt_rows * layout.top_k >= enough * layout.per_layer else self._demand
+
+    def _forward(self, lanes: Lanes, shape: Shape) -> None:
+        bench = self._bench
+        if self._adaptive:
+            self.cache.age()
+        lanes.begin(shape.rows)
+        batch = Batch(
+            *self._inputs.views(shape), self._sampler.sampled, self._kv, lanes, bench.kernels, bench.scratch
+        )
+        with bench.scratch.scope():
+            self._model.forward(batch, self._hidden[: shape.rows])
+        lanes.end()

@@ -1,0 +1,218 @@
+"""From a model's name to a runner and a scheduler: check the fit, load, measure, and size the pool."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rimuru.checkpoint.source import ModelSource, Weights
+from rimuru.config import EngineConfig
+from rimuru.engine import budget
+from rimuru.engine.device import CardMemory, choose_device
+from rimuru.engine.graphs import batch_sizes
+from rimuru.engine.inputs import Shape
+from rimuru.engine.loading import load_dense, load_experts
+from rimuru.engine.runner import Runner
+from rimuru.engine.warmup import SAMPLERS, rehearse
+from rimuru.errors import StartupError
+from rimuru.experts import cpu_lane
+from rimuru.experts.cache import ExpertCache
+from rimuru.experts.cpu_lane import CpuLane, mailbox_shape
+from rimuru.experts.lanes import SLICE_TOKENS, Workbench
+from rimuru.experts.layout import ExpertLayout
+from rimuru.experts.pinned import HostBuffer
+from rimuru.experts.rates import PROBE_TOKENS, measure_costs
+from rimuru.experts.store import HostStore
+from rimuru.host_cpus import usable_cpus
+from rimuru.host_memory import available_host_memory, require_host_memory
+from rimuru.kernels import native
+from rimuru.kernels.backend import Kernels, load_kernels
+from rimuru.kernels.cpu import cpu_kernels
+from rimuru.kernels.operands import Tally
+from rimuru.kernels.scratch import Scratch
+from rimuru.memory.allocator import Allocator
+from rimuru.models.decoder import Decoder
+from rimuru.pool.storage import Pool
+from rimuru.scheduler.adjuster import make_adjuster
+from rimuru.scheduler.scheduler import BatchLimits, Scheduler
+from rimuru.units import format_size
+
+logger = logging.getLogger(__name__)
+
+_CORES_FOR_SERVING = 2  # the engine's loop and the HTTP front end
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runner: Runner
+    scheduler: Scheduler
+    cpu_lane: CpuLane | None
+    tally: Tensor
+    vocab_size: int
+    max_model_len: int
+
+
+class Startup:
+    """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed."""
+
+    def __init__(self, source: ModelSource, config: EngineConfig, resources: ExitStack) -> None:
+        self._source, self._config, self._resources = source, config, resources
+        self._spec = spec = source.spec()
+        self._device = choose_device(config.device)
+        self._card = CardMemory(self._device) if self._device.type == "cuda" else None
+        self._needs = needs = budget.assess(spec, config, on_gpu=self._card is not None)
+        self._layout = ExpertLayout(
+            layers=len(spec.expert_layers),
+            per_layer=spec.num_experts,
+            top_k=spec.top_k,
+            hidden=spec.hidden_size,
+            width=spec.expert_width,
+            dtype=getattr(torch, needs.dtype),
+        )
+        self._lane_threads = self._choose_lane_threads()
+        self._pool_bytes = self._check_fit()  # on a GPU, an upper bound until the warm-up has run
+        self._max_rows = budget.pass_tokens(config, self._pool_bytes if self._card else None)
+        self._scratch = Scratch(self._device)
+        self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=self._device)
+
+    def assemble(self) -> Assembly:
+        needs, config = self._needs, self._config
+        self._kernels = self._choose_kernels()
+        with closing(self._source.open()) as weights:
+            self._load(weights)
+            self._lane = self._start_lane()
+            if self._card is not None:
+                self._pool_bytes = self._measure_room(self._card)
+                torch.cuda.empty_cache()
+            huge_pages = budget.huge_pages(needs, self._pool_bytes)
+            limits = BatchLimits(needs.max_model_len, self._max_rows, config.max_num_seqs)
+            allocator = Allocator(needs.geometry, huge_pages)
+            scheduler = Scheduler(allocator, needs.experts, make_adjuster(config, needs.experts), limits)
+            runner = self._runner(huge_pages)
+            self._fill_pool(runner.cache, scheduler, weights)
+        if self._graphed:
+            may_be_complete = len(scheduler.initial_slots) == needs.experts.offloadable
+            runner.capture(self._decode_sizes(scheduler.max_kv_pages), may_be_complete)
+        logger.info(
+            "Pool: %s on %s, holding %d of %d experts when idle, or a request of up to %d tokens",
+            format_size(huge_pages * needs.geometry.huge_bytes),
+            self._device,
+            needs.experts.permanent + scheduler.slot_count,
+            needs.experts.total,
+            min(scheduler.pool_tokens, needs.max_model_len),
+        )
+        return Assembly(
+            runner, scheduler, self._lane, self._tally, self._spec.vocab_size, needs.max_model_len
+        )
+
+    @property
+    def _graphed(self) -> bool:
+        return self._card is not None and not self._config.enforce_eager
+
+    def _decode_sizes(self, kv_pages: int) -> list[int]:
+        return batch_sizes(min(kv_pages, self._max_rows, self._config.max_num_seqs or self._max_rows))
+
+    def _check_fit(self) -> int:
+        needs, config = self._needs, self._config
+        budget.check_pool_memory(needs, config)
+        host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
+        what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
+        if self._card is not None:
+            pool = budget.gpu_pool_bytes(
+                needs, config, self._card.used(), self._card.free(), needs.dense_bytes
+            )
+            remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
+        else:
+            pool = budget.cpu_pool_bytes(needs, config, available_host_memory().available)
+            host += needs.dense_bytes + pool
+            what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
+            remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
+        require_host_memory(host, what, remedy)
+        return pool
+
+    def _choose_lane_threads(self) -> int:
+        asked, cores = self._config.cpu_threads, usable_cpus()
+        if asked == 0 or not self._needs.experts.offloadable:
+            return 0
+        if reason := native.unavailable_reason():
+            if asked:
+                raise StartupError(f"--cpu-threads is {asked}, but {reason}")
+            logger.warning(
+                "Experts are multiplied without the C++ kernel, at up to a third of the speed: %s", reason
+            )
+            return 0
+        if asked is None:  # without a GPU the cores are busy with the resident experts
+            return max(cores - _CORES_FOR_SERVING, 0) if self._card else 0
+        if asked > cores:
+            logger.warning(
+                "--cpu-threads is %d, but this process has %d cores: expect it to be slow", asked, cores
+            )
+        return asked
+
+    def _choose_kernels(self) -> Kernels:
+        if self._card is not None:
+            return load_kernels("gpu")
+        if native.unavailable_reason():
+            return load_kernels("reference")
+        threads = min(torch.get_num_threads(), usable_cpus())
+        shape = mailbox_shape(self._layout, min(self._max_rows, SLICE_TOKENS))
+        workers = native.ExpertWorkers(threads, width=self._layout.width, **shape)
+        return cpu_kernels(self._resources.enter_context(closing(workers)))
+
+    def _load(self, weights: Weights) -> None:
+        needs, spec, layout = self._needs, self._spec, self._layout
+        embedding = HostBuffer(needs.host_embedding_bytes) if needs.host_embedding_bytes else None
+        dense = load_dense(weights, spec, layout.dtype, self._device, embedding.bytes if embedding else None)
+        self._model = Decoder(spec, dense, needs.max_model_len)
+        self._store = store = HostStore(layout, needs.geometry.expert_bytes, needs.experts.offloadable)
+        load_experts(weights, spec, layout, store.experts, store.page)
+        for buffer in (embedding, store.buffer) if self._card is not None and store.experts else ():
+            if buffer is not None:
+                self._resources.enter_context(closing(buffer)).pin()
+
+    def _start_lane(self) -> CpuLane | None:
+        if not self._lane_threads:
+            return None
+        tokens = max(min(self._max_rows, cpu_lane.MAX_TOKENS), PROBE_TOKENS)
+        lane = CpuLane(self._layout, self._store, self._lane_threads, tokens, self._kernels, self._tally)
+        self._resources.enter_context(closing(lane))
+        lane.costs = measure_costs(lane, self._workbench(huge_pages=1))
+        return lane
+
+    def _workbench(self, huge_pages: int) -> Workbench:
+        pool = Pool(self._needs.geometry, huge_pages, self._device)
+        cache = ExpertCache(self._layout, self._store, pool, self._needs.experts.floor, self._kernels)
+        return Workbench(cache, self._kernels, self._scratch, self._tally)
+
+    def _runner(self, huge_pages: int) -> Runner:
+        return Runner(self._model, self._workbench(huge_pages), self._lane, self._config, self._max_rows)
+
+    def _measure_room(self, card: CardMemory) -> int:
+        """The pool's size: what is left after a probe has taken all that serving will take outside it."""
+        logger.info("Warming up; the first start also compiles the kernels")
+        needs, probe = self._needs, self._runner(huge_pages=1)
+        sizes = self._decode_sizes(self._pool_bytes // needs.geometry.kv_bytes)
+        rehearse(probe, sizes, self._max_rows)
+        torch.cuda.empty_cache()
+        self._scratch.reserve_peak()
+
+        if self._graphed:
+            probe.capture(
+                sizes, may_be_complete=self._pool_bytes >= needs.experts.total * needs.geometry.expert_bytes
+            )
+        probe.rehearse(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
+        torch.cuda.synchronize()
+        logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), self._scratch.nbytes)
+        return budget.gpu_pool_bytes(needs, self._config, card.used(), card.free(), coming=0)
+
+    def _fill_pool(self, cache: ExpertCache, scheduler: Scheduler, weights: Weights) -> None:
+        permanent = dict(zip(self._store.permanent, scheduler.permanent_pages, strict=True))
+        load_experts(
+            weights, self._spec, self._layout, list(permanent), lambda e: cache.pool.expert_page(permanent[e])
+        )
+        cache.fix(list(permanent), list(permanent.values()))
+        if scheduler.initial_slots:
+            cache.grant(scheduler.initial_slots)
+            cache.fill_empty(cache.slots)

@@ -1,0 +1,34 @@
+"""The set of kernels that an engine runs on. `reference` documents each one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Literal
+
+_MODULES = ("attention", "mailbox", "misses", "moe", "pages", "residual", "rope")
+
+Kernel = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    embed: Kernel
+    add_norm: Kernel
+    rope_and_store: Kernel
+    attend: Kernel
+    route: Kernel
+    expert_mlp: Kernel
+    combine: Kernel
+    plan_misses: Kernel
+    copy_pages: Kernel
+    fetch_pages: Kernel
+    post_to_cpu: Kernel
+    await_cpu: Kernel
+
+
+def load_kernels(package: Literal["gpu", "reference"]) -> Kernels:
+    """Imports on demand, since a machine without a GPU need not have Triton."""
+    found = {}
+    for module in _MODULES:
+        found.update(vars(import_module(f"rimuru.kernels.{package}.{module}")))
+    return Kernels(**{field.name: found[field.name] for field in fields(Kernels)})

@@ -1,0 +1,28 @@
+"""The back end where there is no GPU: the reference kernels, with the C++ kernel for the experts."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rimuru.kernels.backend import Kernels, load_kernels
+from rimuru.kernels.native import ExpertWorkers
+from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing
+from rimuru.kernels.scratch import Scratch
+
+
+def cpu_kernels(workers: ExpertWorkers) -> Kernels:
+    def expert_mlp(
+        x: Tensor,
+        routing: Routing,
+        placement: Placement,
+        lanes: tuple[Lane, ...],
+        pages: ExpertPages,
+        outputs: Tensor,
+        scratch: Scratch,
+    ) -> None:
+        served = (sum(1 << lane for lane in lanes) >> placement.lanes.numpy()) & 1 == 1
+        addresses = placement.pages.masked_fill(torch.from_numpy(~served), -1)
+        workers.multiply(pages.values.view(torch.uint8), addresses, x, routing.ids, outputs)
+
+    return replace(load_kernels("reference"), expert_mlp=expert_mlp)

@@ -1,0 +1,49 @@
+"""Constants and small device functions that the Triton kernels share.
+
+Token counts and layer numbers are never specialised on, so nothing is compiled once the engine is ready.
+"""
+
+import triton
+import triton.language as tl
+
+from rimuru.kernels.operands import Lane, Tally
+from rimuru.memory.geometry import PAGE_UNIT
+
+RESIDENT_LANE = tl.constexpr(Lane.RESIDENT.value)
+FETCH_LANE = tl.constexpr(Lane.FETCH.value)
+CPU_LANE = tl.constexpr(Lane.CPU.value)
+
+EXPERT_NS = tl.constexpr(Tally.EXPERT_NS.value)
+BUS_NS = tl.constexpr(Tally.BUS_NS.value)
+COPIES_PENDING = tl.constexpr(Tally.COPIES_PENDING.value)
+CPU_SENT = tl.constexpr(Tally.CPU_SENT.value)
+CPU_ANSWERED = tl.constexpr(Tally.CPU_ANSWERED.value)
+CPU_WRITERS = tl.constexpr(Tally.CPU_WRITERS.value)
+CPU_STALLED = tl.constexpr(Tally.CPU_STALLED.value)
+
+_UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def block_size(size: int) -> int:
+    """The power of two that covers `size`. Triton's own helper is slow enough to show in eager passes."""
+    return 1 << (size - 1).bit_length()
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+@triton.jit
+def page_pointer(base: tl.tensor, address: tl.tensor) -> tl.tensor:
+    """Widens before it multiplies: a pool of a few GiB overflows 32 bits."""
+    return base + address.to(tl.int64) * (_UNIT_BITS // base.dtype.element_ty.primitive_bitwidth)
+
+
+@triton.jit
+def clock_ns() -> tl.tensor:
+    if _INTERPRETED:
+        now = tl.full((), 0, tl.int64)
+    else:
+        now = tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+    return now

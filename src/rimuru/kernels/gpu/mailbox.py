@@ -1,0 +1,114 @@
+"""The device's side of the CPU lane: post one layer's work, then wait for the answer.
+
+Flags are plain release stores and acquire loads at system scope, since PCIe may offer no atomics.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rimuru.kernels.gpu.common import (
+    CPU_ANSWERED,
+    CPU_LANE,
+    CPU_SENT,
+    CPU_STALLED,
+    CPU_WRITERS,
+    block_size,
+    clock_ns,
+)
+from rimuru.kernels.gpu.residual import row_launch
+from rimuru.kernels.native import Mailbox
+
+_MAX_WRITERS = 32
+
+
+@triton.jit
+def _release(flag: tl.tensor, value: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+        " @first st.release.sys.global.b32 [$1], $2; }",
+        "=&r,l,r",
+        [flag.to(tl.int64, bitcast=True), value],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def _acquire(flag: tl.tensor) -> tl.tensor:
+    address = flag.to(tl.int64, bitcast=True)
+    return tl.inline_asm_elementwise(
+        "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [address], tl.int32, False, 1
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["lanes", "homes"])
+def _post(
+    x: tl.tensor,
+    ids: tl.tensor,
+    lanes: tl.tensor,
+    homes: tl.tensor,
+    request: tl.tensor,
+    posted_addresses: tl.tensor,
+    posted_ids: tl.tensor,
+    posted_x: tl.tensor,
+    tally: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert, choice, column = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK)
+    on_cpu = tl.load(lanes + expert, mask=expert < EXPERTS, other=0) == CPU_LANE
+    home = tl.load(homes + expert, mask=expert < EXPERTS)
+    stalled = tl.load(tally + CPU_STALLED)
+    if (tl.sum(on_cpu.to(tl.int32)) == 0) | (stalled != 0):
+        return
+    if tl.program_id(0) == 0:
+        tl.store(posted_addresses + expert, tl.where(on_cpu, home, -1), mask=expert < EXPERTS)
+        tl.store(request + 1, tokens)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        chosen = tl.load(ids + token * TOP_K + choice, mask=choice < TOP_K)
+        row = tl.load(x + token * HIDDEN + column, mask=column < HIDDEN)
+        tl.store(posted_ids + token * TOP_K + choice, chosen, mask=choice < TOP_K)
+        tl.store(posted_x + token * HIDDEN + column, row, mask=column < HIDDEN)
+
+    # The last writer raises the flag. Barrier, counter and release order every writer's rows before it.
+    tl.debug_barrier()
+    last = tl.num_programs(0) == 1
+    if not last:
+        last = tl.atomic_add(tally + CPU_WRITERS, 1, sem="acq_rel", scope="sys") == tl.num_programs(0) - 1
+    if last:
+        tl.store(tally + CPU_WRITERS, 0)
+        _release(request, (tl.atomic_add(tally + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
+
+
+@triton.jit
+def _await(done: tl.tensor, tally: tl.tensor, timeout_ns: tl.tensor) -> None:
+    sent = tl.load(tally + CPU_SENT)
+    if sent != tl.load(tally + CPU_ANSWERED):
+        deadline = clock_ns() + timeout_ns.to(tl.int64)
+        answered = _acquire(done) == sent.to(tl.int32)
+        while (not answered) & (clock_ns() < deadline):
+            answered = _acquire(done) == sent.to(tl.int32)
+        if not answered:
+            tl.store(tally + CPU_STALLED, 1)
+        tl.store(tally + CPU_ANSWERED, sent)
+
+
+def post_to_cpu(
+    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, mailbox: Mailbox, tally: Tensor
+) -> None:
+    (tokens, top_k), experts = ids.shape, len(lanes)
+    _post[(min(tokens, _MAX_WRITERS),)](
+        x, ids, lanes, homes, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x, tally, tokens,
+        experts, top_k, block_size(experts), block_size(top_k), **row_launch(x.shape[1]),
+    )  # fmt: skip
+
+
+def await_cpu(mailbox: Mailbox, timeout: float, tally: Tensor) -> None:
+    _await[(1,)](mailbox.done, tally, timeout * 1e9, num_warps=1)

@@ -1,0 +1,88 @@
+"""The per-head norms, RoPE and the KV write, in one pass over the fused projection."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
+from rimuru.kernels.operands import KVLayer, Rotary, Tokens
+
+_HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    kv_pages: tl.tensor,
+    table: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    eps: tl.tensor,
+    pool: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = SIZE // 2
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, keys, values
+    column = tl.arange(0, BLOCK_HALF)[None, :]
+    in_half = column < HALF
+    inside = in_half & (head < HEADS + 2 * KV_HEADS)
+    is_query = head < HEADS
+    source = qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
+    position = tl.load(positions + token)
+    page = tl.load(kv_pages + token)
+    raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    angles = table + position.to(tl.int64) * SIZE + column
+    cos = tl.load(angles, mask=in_half)
+    sin = tl.load(angles + HALF, mask=in_half)
+
+    low, high = raw_low, raw_high
+    if q_gain is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / SIZE + eps)
+        q_low, k_low = tl.load(q_gain + column, mask=in_half), tl.load(k_gain + column, mask=in_half)
+        q_high = tl.load(q_gain + HALF + column, mask=in_half)
+        k_high = tl.load(k_gain + HALF + column, mask=in_half)
+        low *= factor * tl.where(is_query, q_low, k_low).to(tl.float32)
+        high *= factor * tl.where(is_query, q_high, k_high).to(tl.float32)
+    rotates = head < HEADS + KV_HEADS
+    new_low = tl.where(rotates, low * cos - high * sin, raw_low)
+    new_high = tl.where(rotates, high * cos + low * sin, raw_high)
+
+    tl.store(source, new_low, mask=inside & is_query)
+    tl.store(source + HALF, new_high, mask=inside & is_query)
+    target = (
+        page_pointer(pool, page) + ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE + column
+    )
+    stored = inside & (head >= HEADS) & (page >= 0)
+    tl.store(target, new_low, mask=stored)
+    tl.store(target + HALF, new_high, mask=stored)
+
+
+def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
+    count, heads, size = qkv.shape
+    q_gain, eps = rotary.q_norm or (None, 0.0)
+    k_gain, _ = rotary.k_norm or (None, 0.0)
+    _rope_and_store[(count, blocks(heads, _HEADS_AT_ONCE))](
+        qkv,
+        tokens.positions,
+        tokens.kv_pages,
+        rotary.table,
+        q_gain,
+        k_gain,
+        eps,
+        kv.values,
+        HEADS=heads - 2 * kv.num_kv_heads,
+        KV_HEADS=kv.num_kv_heads,
+        SIZE=size,
+        PAGE_TOKENS=kv.page_tokens,
+        BLOCK_HEADS=_HEADS_AT_ONCE,
+        BLOCK_HALF=block_size(size // 2),
+        num_warps=2,
+    )

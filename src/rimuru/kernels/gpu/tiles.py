@@ -1,0 +1,46 @@
+"""Tile sizes. They are chosen by shape alone, never tuned at run time, and the same on every card.
+
+Each must fit the 99 KiB of shared memory that consumer cards give a block.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from rimuru.kernels.gpu.common import block_size
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int  # attention has none: it takes a whole head at once
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return Tile(32, 16, 0, 4, 2)
+    return Tile(128, 64, 0, 8, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
+
+
+def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
+    keys = 64 if head_size <= 128 else 32
+    return Tile(max(block_size(group), 16), 16 if dtype == torch.float32 else keys, 0, 4, 3)
+
+
+def expert_tiles(tokens_per_expert: float, dtype: torch.dtype) -> tuple[Tile, Tile]:
+    """For gate/up, whose `n` counts the rows of both, and for down."""
+    if dtype == torch.float32:
+        return Tile(16, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3)
+    if tokens_per_expert <= 0.25:
+        return Tile(16, 32, 256, 4, 4), Tile(16, 32, 256, 4, 3)
+    if tokens_per_expert <= 8:
+        return Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)
+    if tokens_per_expert <= 64:
+        return Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)
+    return Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3)

@@ -1,0 +1,148 @@
+"""The tensors that kernels take, grouped by what they describe.
+
+Shapes: T tokens, S sequences, E experts in a layer, K experts for each token, N experts in the model.
+Index tensors are int32. A page is named by its address: its offset from a base, in `PAGE_UNIT`s.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Lane(IntEnum):
+    """Who serves an expert in this step. The order is that of `records.LANES`."""
+
+    RESIDENT = 0
+    FETCH = 1
+    CPU = 2
+    STREAM = 3
+
+
+class Tally(IntEnum):
+    """Entries of the int64 counters that kernels keep on the device. The first four are uses by `Lane`."""
+
+    EXPERT_NS = 4
+    BUS_NS = 5
+    COPIES_PENDING = 6
+    CPU_SENT = 7  # the last sequence number posted to the CPU lane
+    CPU_ANSWERED = 8
+    CPU_WRITERS = 9  # programs that have written their part of the request being posted
+    CPU_STALLED = 10  # sticky
+    SIZE = 11
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Residual(NamedTuple):
+    """The residual stream, and its normalised form that the next block reads. Both are [T, hidden]."""
+
+    hidden: Tensor
+    normed: Tensor
+    scale: float  # of whatever is added to it
+
+    def rows(self, rows: slice) -> "Residual":
+        return Residual(self.hidden[rows], self.normed[rows], self.scale)
+
+
+class Tokens(NamedTuple):
+    """One entry for each row of the batch. Padding rows write no KV and use no expert."""
+
+    ids: Tensor  # negative: `~id` indexes the tokens that the step before sampled
+    positions: Tensor
+    kv_pages: Tensor  # where the token's key and value go; negative on padding
+    use_weights: Tensor  # float32: what the token adds to its experts' scores; negative on padding
+
+
+class Sequences(NamedTuple):
+    """The first `decoding` sequences have one row each. A padding sequence has length 0."""
+
+    row_starts: Tensor  # [S + 1]
+    lengths: Tensor  # [S], this step's tokens included
+    page_starts: Tensor  # [S], into `pages`
+    pages: Tensor
+    decoding: int
+
+
+class KVLayer(NamedTuple):
+    """From a page's address on, `values` holds [key or value, KV head, token, head size]."""
+
+    values: Tensor
+    page_tokens: int
+    num_kv_heads: int
+    head_size: int
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # float32 [position, head size]: cosines, then sines
+    q_norm: Norm | None
+    k_norm: Norm | None
+
+
+class ExpertPages(NamedTuple):
+    """From a page's address on, `values` holds gate [width, hidden], up likewise, down [hidden, width]."""
+
+    values: Tensor
+    hidden: int
+    width: int
+
+
+class Routing(NamedTuple):
+    """An assignment is one of a token's K choices, numbered `token * K + choice`."""
+
+    ids: Tensor  # [T, K]; negative on padding
+    weights: Tensor  # float32 [T, K]
+    counts: Tensor  # [E]; zero before `route`, and again after `combine`
+    members: Tensor  # [E, at least T]: each expert's assignments, in no set order
+
+
+class Placement(NamedTuple):
+    """Where one layer's experts are. Only the entries of the experts that the layer needs mean anything."""
+
+    pages: Tensor  # [E]
+    lanes: Tensor  # [E]
+
+
+class Mixture(NamedTuple):
+    """What `combine` adds up."""
+
+    outputs: Tensor  # [T * K, hidden], by assignment
+    cpu_outputs: Tensor | None  # the same, in host memory, for the experts on the CPU lane
+    shared: Tensor | None  # [T, hidden]
+
+
+class CacheTables(NamedTuple):
+    """Which expert is in which page. Expert page `i` has the address `i * page_units`.
+
+    Two pseudo-experts follow the N real ones, so that ranking pages needs no special cases: N occupies
+    empty slots and scores below all, and N + 1 occupies pages that are not slots and scores above all.
+    """
+
+    table: Tensor  # [N + 2]: an expert's page, or -1
+    scores: Tensor  # float32 [N + 2]
+    homes: Tensor  # [N]: an expert's address in the host store, or -1
+    occupants: Tensor  # [expert pages]
+    victims: Tensor  # int64 [expert pages]: page numbers, coldest first, as of the step's start
+    victim_scores: Tensor  # float32 [expert pages]
+    cursor: Tensor  # [2]: victims used up in this step; slots
+    page_units: int
+    floor: int  # the most experts that one layer can miss; there are never fewer slots
+
+
+class CpuCosts(NamedTuple):
+    """The CPU lane's times, in units of the time that the bus takes for one expert."""
+
+    latency: float
+    per_expert: float  # reading the weights
+    per_token: float  # an expert costs the larger of `per_expert` and this times its tokens
+
+
+class MissPlan(NamedTuple):
+    """A copy list is int32: a count, then that many (source, target) addresses."""
+
+    placement: Placement
+    fetches: Tensor  # copy list that this layer waits for
+    refills: Tensor  # copy list of experts on the CPU lane that are worth keeping; nothing waits for it

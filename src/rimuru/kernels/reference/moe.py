@@ -1,0 +1,71 @@
+"""The Mixture-of-Experts layer: routing, the experts' MLPs through a page table, and the weighted sum."""
+
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
+from rimuru.kernels.reference.residual import add_norm
+from rimuru.kernels.scratch import Scratch
+from rimuru.memory.geometry import PAGE_UNIT
+
+
+def route(
+    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, tally: Tensor
+) -> None:
+    """Chooses each token's experts, likeliest first and the lower on a tie, and adds to their `scores`."""
+    tally[Tally.EXPERT_NS] -= time.perf_counter_ns()
+    top_k, logits = routing.ids.shape[1], logits.float()
+    ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    weights = logits.gather(1, ids).softmax(-1) if renormalise else logits.softmax(-1).gather(1, ids)
+    live = (use_weights >= 0)[:, None]
+    routing.ids.copy_(torch.where(live, ids, -1))
+    routing.weights.copy_(weights)
+
+    experts, assignments = routing.ids.flatten().sort(stable=True)
+    experts, assignments = experts[experts >= 0], assignments[experts >= 0]
+    places = torch.arange(len(experts), device=experts.device) - torch.searchsorted(experts, experts)
+    routing.members[experts, places] = assignments.int()
+    routing.counts.add_(experts.bincount(minlength=len(routing.counts)))
+    scores.index_add_(0, experts, use_weights[assignments // top_k])
+
+
+def expert_mlp(
+    x: Tensor,
+    routing: Routing,
+    placement: Placement,
+    lanes: tuple[Lane, ...],
+    pages: ExpertPages,
+    outputs: Tensor,
+    scratch: Scratch,
+) -> None:
+    """Fills the rows of `outputs` [T * K, hidden] whose experts are on one of `lanes`, and no others."""
+    size = pages.width * pages.hidden
+    for expert, (count, page, lane) in enumerate(
+        zip(routing.counts.tolist(), placement.pages.tolist(), placement.lanes.tolist(), strict=True)
+    ):
+        if count == 0 or lane not in lanes:
+            continue
+        start = page * PAGE_UNIT // x.itemsize
+        gate_up, down = pages.values[start : start + 3 * size].split([2 * size, size])
+        assignments = routing.members[expert, :count]
+        rows = x[assignments // routing.ids.shape[1]]
+        gate, up = F.linear(rows, gate_up.view(-1, pages.hidden)).float().chunk(2, dim=-1)
+        outputs[assignments] = F.linear((F.silu(gate) * up).to(x.dtype), down.view(pages.hidden, -1))
+
+
+def combine(
+    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, tally: Tensor
+) -> None:
+    """Adds the weighted outputs to the stream, tallies the experts by lane and clears their counts."""
+    outputs = mixture.outputs.view(*routing.ids.shape, -1)
+    if mixture.cpu_outputs is not None:
+        from_cpu = mixture.cpu_outputs[: len(mixture.outputs)].view_as(outputs).to(outputs.device)
+        outputs = torch.where((placement.lanes[routing.ids] == Lane.CPU)[..., None], from_cpu, outputs)
+    total = torch.where(routing.ids[:, :1] >= 0, (outputs * routing.weights[..., None]).sum(1), 0.0)
+    add_norm(total if mixture.shared is None else total + mixture.shared, stream, norm)
+    tally.index_add_(0, placement.lanes, (routing.counts > 0).long())
+    routing.counts.zero_()
+    tally[Tally.EXPERT_NS] += time.perf_counter_ns()

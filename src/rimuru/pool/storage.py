@@ -1,0 +1,33 @@
+"""The one device allocation, and the tensor layouts that are laid over its pages."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rimuru.kernels.backend import Kernels
+from rimuru.kernels.operands import KVLayer
+from rimuru.memory.geometry import PAGE_UNIT, Geometry
+from rimuru.pool.transfer import upload
+
+
+class Pool:
+    """Never cleared: a page's bytes mean nothing until its present owner has written them."""
+
+    def __init__(self, geometry: Geometry, huge_pages: int, device: torch.device) -> None:
+        self.geometry = geometry
+        self.device = device
+        self.bytes = torch.empty(huge_pages * geometry.huge_bytes, dtype=torch.uint8, device=device)
+
+    def expert_page(self, address: int) -> Tensor:
+        start = address * PAGE_UNIT
+        return self.bytes[start : start + self.geometry.expert_bytes]
+
+    def kv_layers(self, layers: int, num_kv_heads: int, head_size: int, dtype: torch.dtype) -> list[KVLayer]:
+        """A KV page is [layer, key or value, KV head, token, head size]."""
+        tokens, values = self.geometry.kv_tokens, self.bytes.view(dtype)
+        stride = 2 * num_kv_heads * tokens * head_size
+        return [KVLayer(values[layer * stride :], tokens, num_kv_heads, head_size) for layer in range(layers)]
+
+    def move_kv(self, moves: list[tuple[int, int]], kernels: Kernels) -> None:
+        copies = upload(np.append(len(moves), moves).astype(np.int32), self.device)
+        kernels.copy_pages(self.bytes, self.bytes, copies, self.geometry.kv_bytes)

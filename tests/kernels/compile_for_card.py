@@ -1,0 +1,83 @@
+"""Compiles every kernel configuration for a compute capability, with no GPU, and prints their shared memory.
+
+It is a program of its own because a process that has loaded the interpreter cannot compile.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from rimuru.kernels import operands as o
+from rimuru.kernels.backend import load_kernels
+from rimuru.kernels.gpu.tiles import expert_tiles
+from rimuru.kernels.native import Mailbox
+from rimuru.kernels.scratch import Scratch
+
+HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
+KERNELS, SCRATCH = load_kernels("gpu"), Scratch(torch.device("cpu"))
+INTS, FLOATS, LONGS = (
+    torch.empty(EXPERTS, dtype=dtype) for dtype in (torch.int32, torch.float32, torch.int64)
+)
+
+
+def routing(tokens):
+    return o.Routing(INTS.new_empty(tokens, TOP_K), FLOATS, INTS, INTS.new_empty(EXPERTS, 8192))
+
+
+def launch_tiled(dtype):
+    values = torch.empty(1, dtype=dtype)
+    for size in (64, 128, 256):
+        query, kv = values.new_empty(4, 32, size), o.KVLayer(values, 16, 2, size)
+        KERNELS.attend(query, o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, query, SCRATCH)
+    by_tiles = {expert_tiles((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
+    for tokens in by_tiles.values():
+        x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
+        pages = o.ExpertPages(values, HIDDEN, WIDTH)
+        KERNELS.expert_mlp(
+            x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
+        )
+
+
+def launch_the_rest(dtype):
+    x = torch.empty(2, HIDDEN, dtype=dtype)
+    stream, norm, placement = o.Residual(x, x, 1.0), o.Norm(x, 1e-6), o.Placement(INTS, INTS)
+    KERNELS.embed(INTS, LONGS, x, 1.0, stream, norm)
+    KERNELS.add_norm(x, stream, norm)
+    tokens, rotary = o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(FLOATS, norm, norm)
+    KERNELS.rope_and_store(x.view(2, -1, 128), tokens, rotary, o.KVLayer(x, 16, 4, 128))
+    KERNELS.route(x[:, :EXPERTS], FLOATS, True, routing(2), FLOATS, LONGS)
+    KERNELS.combine(o.Mixture(x, x, x), routing(2), placement, stream, norm, LONGS)
+    cache = o.CacheTables(INTS, FLOATS, INTS, INTS, LONGS, FLOATS, INTS, 36864, EXPERTS)
+    KERNELS.plan_misses(INTS, 0, cache, None, 0, o.MissPlan(placement, INTS, INTS), LONGS)
+    KERNELS.copy_pages(INTS, INTS, INTS, 256)
+    KERNELS.fetch_pages(INTS, INTS, INTS, 256, LONGS)
+    shape = {"hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K, "max_tokens": 2, "dtype": dtype}
+    mailbox = Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape)
+    KERNELS.post_to_cpu(x, routing(2).ids, INTS, INTS, mailbox, LONGS)
+    KERNELS.await_cpu(mailbox, 1.0, LONGS)
+
+
+def compile_all(capability):
+    compiled, run = [], JITFunction.run
+
+    def compile_only(self, *arguments, **options):
+        compiled.append(run(self, *arguments, **options | {"warmup": True}))
+
+    card = mock.Mock(
+        get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)
+    )
+    triton.runtime.driver.set_active(card)
+    with mock.patch.object(JITFunction, "run", compile_only):
+        launch_the_rest(torch.bfloat16)
+        for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles
+            launch_tiled(dtype)
+    return compiled
+
+
+if __name__ == "__main__":
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compile_all(int(sys.argv[1]))]))

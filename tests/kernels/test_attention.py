@@ -1,0 +1,108 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from rimuru.kernels.gpu import attention
+from rimuru.kernels.operands import KVLayer, Norm, Rotary, Sequences, Tokens
+from rimuru.kernels.scratch import Scratch
+from rimuru.layers.attention import rotary_table
+from rimuru.memory.geometry import PAGE_UNIT
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    FAR,
+    REFERENCE,
+    TRITON,
+    assert_near,
+    far_pool,
+    ints,
+    nans,
+    random,
+)
+
+# heads, KV heads, head size, tokens in a page
+SHAPES = [(4, 2, 64, 16), (6, 2, 20, 11), (8, 1, 128, 1), (2, 2, 256, 14)]
+
+
+class Context:
+    """Sequences whose pages lie shuffled, far into a pool of NaN."""
+
+    def __init__(self, shape, lengths, dtype):
+        self.heads, kv_heads, self.size, page_tokens = shape
+        self.lengths, self.dtype = lengths, dtype
+        self.units = -(-2 * kv_heads * page_tokens * self.size * dtype.itemsize // PAGE_UNIT)
+        counts = [-(-length // page_tokens) for length in lengths]
+        self.page_starts = [0, *accumulate(counts)][:-1]
+        self.pages = (FAR + torch.randperm(sum(counts) + 2) * self.units)[2:]
+        self.pool = far_pool((sum(counts) + 2) * self.units * PAGE_UNIT)
+        self.kv = KVLayer(self.pool.view(dtype), page_tokens, kv_heads, self.size)
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        first_page = torch.tensor(self.page_starts).repeat_interleave(torch.tensor(lengths))
+        self.tokens = Tokens(
+            None, ints(positions), ints(self.pages[first_page + positions // page_tokens]), None
+        )
+        self.qkv = random(len(positions), self.heads + 2 * kv_heads, self.size, dtype=dtype)
+        self.angles = rotary_table(max(lengths), self.size, 1e4).to(DEVICE)
+
+    def stored(self):
+        return self.pool[FAR * PAGE_UNIT :].view(self.dtype)
+
+    def attend(self, kernels, rows, decoding):
+        sequences = Sequences(
+            ints([0, *accumulate(rows)]),
+            ints(self.lengths),
+            ints(self.page_starts),
+            ints(self.pages),
+            decoding,
+        )
+        torch.manual_seed(1)
+        query = random(sum(rows), *self.qkv.shape[1:], dtype=self.dtype, scale=2)[:, : self.heads]
+        out = nans(*query.shape, dtype=self.dtype)
+        kernels.attend(query, sequences, self.kv, self.size**-0.5, out, Scratch(DEVICE))
+        return out
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shape", "normed"), list(zip(SHAPES, [True, True, False, False], strict=True)))
+def test_rope_and_store_writes_only_live_tokens(shape, normed, dtype):
+    context = Context(shape, [17, 3], dtype)
+    context.tokens.kv_pages[-1] = -1
+    norms = [Norm(random(context.size, dtype=dtype), 1e-6) if normed else None for _ in range(2)]
+    queries, stored = [], []
+    for kernels in (TRITON, REFERENCE):
+        context.stored().fill_(torch.nan)
+        qkv = context.qkv.clone()
+        kernels.rope_and_store(qkv, context.tokens, Rotary(context.angles, *norms), context.kv)
+        queries.append(qkv[:, : context.heads])
+        stored.append(context.stored().clone())
+    assert_near(*queries, dtype)
+    assert torch.equal(stored[0].isnan(), stored[1].isnan())
+    assert stored[0].isfinite().sum() == 19 * 2 * context.kv.num_kv_heads * context.size
+    assert_near(stored[0].nan_to_num(), stored[1].nan_to_num(), dtype)
+
+
+def check_attention(shape, dtype, lengths, rows, decoding):
+    context = Context(shape, lengths, dtype)
+    REFERENCE.rope_and_store(context.qkv, context.tokens, Rotary(context.angles, None, None), context.kv)
+    live = torch.tensor(lengths).repeat_interleave(torch.tensor(rows)) > 0
+    actual, expected = (context.attend(kernels, rows, decoding)[live] for kernels in (TRITON, REFERENCE))
+    assert_near(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_streams_padding_and_prompt_chunks_in_one_batch(shape, dtype):
+    check_attention(shape, dtype, [1, 17, 0, 150, 63, 2, 139], [1, 1, 1, 1, 63, 2, 37], decoding=4)
+
+
+@pytest.mark.parametrize("programs", [1, 12])
+def test_decode_with_few_splits(programs, monkeypatch):
+    monkeypatch.setattr(attention, "_DECODE_PROGRAMS", programs)
+    check_attention(SHAPES[0], torch.float16, [333, 64], [1, 1], decoding=2)
+
+
+@pytest.mark.gpu
+def test_long_contexts_at_real_widths():
+    lengths = [30_001, 4096, 9000, 2500]
+    check_attention((32, 4, 128, 16), torch.bfloat16, lengths, [1, 1, 1111, 2500], decoding=2)

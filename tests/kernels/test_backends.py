@@ -1,0 +1,33 @@
+import inspect
+import json
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tests.support.kernels import REFERENCE, TRITON
+
+CONSUMER_SHARED_MEMORY = 101_376
+
+
+def test_each_kernel_has_its_references_signature():
+    for field in fields(TRITON):
+        assert inspect.signature(getattr(TRITON, field.name)) == inspect.signature(
+            getattr(REFERENCE, field.name)
+        )
+
+
+@pytest.mark.parametrize("capability", [86, 89, 120])
+def test_every_configuration_fits_consumer_cards(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    program = Path(__file__).with_name("compile_for_card.py")
+    result = subprocess.run(
+        [sys.executable, program, str(capability)], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout)
+    assert len({name for name, _ in kernels}) == 13
+    assert [kernel for kernel in kernels if kernel[1] > CONSUMER_SHARED_MEMORY] == []

@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
+from rimuru.kernels.scratch import Scratch
+from rimuru.memory.geometry import PAGE_UNIT
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    FAR,
+    REFERENCE,
+    TRITON,
+    assert_near,
+    far_pool,
+    ints,
+    nans,
+    random,
+)
+
+
+def new_tally():
+    return torch.zeros(Tally.SIZE, dtype=torch.int64, device=DEVICE)
+
+
+def routed(kernels, logits, top_k, use_weights=None, renormalise=True):
+    tokens, experts = logits.shape
+    routing = Routing(
+        ints(torch.full((tokens, top_k), -7)),
+        nans(tokens, top_k, dtype=torch.float32),
+        ints(torch.zeros(experts)),
+        ints(torch.full((experts, tokens), -7)),
+    )
+    scores = torch.zeros(experts, device=DEVICE)
+    use_weights = torch.ones(tokens, device=DEVICE) if use_weights is None else use_weights
+    kernels.route(logits, use_weights, renormalise, routing, scores, new_tally())
+    return routing, scores
+
+
+@pytest.mark.parametrize("renormalise", [True, False])
+@pytest.mark.parametrize(("experts", "top_k"), [(60, 3), (128, 8)])
+def test_route_with_ties_and_padding(experts, top_k, renormalise):
+    logits = (random(13, experts) * 4).round().half() / 2
+    use_weights = torch.tensor([1, 0, 0.5] * 4 + [-1], device=DEVICE)
+    (actual, scores), (expected, expected_scores) = (
+        routed(kernels, logits, top_k, use_weights, renormalise) for kernels in (TRITON, REFERENCE)
+    )
+    assert torch.equal(actual.ids, expected.ids)
+    assert torch.equal(actual.counts, expected.counts)
+    assert torch.equal(actual.members.sort().values, expected.members.sort().values)
+    assert torch.equal(scores, expected_scores)
+    assert_near(actual.weights, expected.weights, torch.float32)
+    assert actual.counts.sum() == 12 * top_k
+    assert scores.sum() == 6 * top_k
+
+
+def test_route_stays_in_range_whatever_the_logits():
+    logits = torch.tensor(
+        [[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, torch.nan, 0, 1, 2, 3]], device=DEVICE
+    )
+    for ids in routed(TRITON, logits, 4)[0].ids.tolist():
+        assert len(set(ids)) == 4
+        assert set(ids) <= set(range(6))
+
+
+def check_experts(tokens, experts, top_k, hidden, width, dtype):
+    size = 3 * hidden * width
+    units = -(-size * dtype.itemsize // PAGE_UNIT) + 1  # leaves NaN between pages
+    pool = far_pool(experts * units * PAGE_UNIT).view(dtype)
+    placement = Placement(ints(FAR + torch.randperm(experts) * units), ints(torch.arange(experts) % 3))
+    for address in placement.pages.tolist():
+        pool[address * PAGE_UNIT // dtype.itemsize :][:size] = random(size, dtype=dtype, scale=hidden**-0.5)
+    routing, _ = routed(TRITON, random(tokens, experts) + random(experts), top_k)
+    x, results = random(tokens, hidden, dtype=dtype), []
+    for kernels in (TRITON, REFERENCE):
+        results.append(nans(tokens * top_k, hidden, dtype=dtype))
+        lanes = (Lane.RESIDENT, Lane.FETCH)
+        kernels.expert_mlp(
+            x, routing, placement, lanes, ExpertPages(pool, hidden, width), results[-1], Scratch(DEVICE)
+        )
+    served = placement.lanes[routing.ids.flatten()] != Lane.CPU
+    assert results[0][~served].isnan().all()
+    assert_near(results[0][served], results[1][served], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 12), (19, 12), (63, 6), (190, 4)])
+def test_expert_mlp_at_awkward_sizes(tokens, experts, dtype):
+    check_experts(tokens, experts, 3, 72, 60, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 500, 4096])
+def test_expert_mlp_at_real_widths(tokens):
+    check_experts(tokens, 128, 8, 2048, 768, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("extras", [False, True])
+def test_combine(extras, dtype):
+    tokens, experts, top_k, hidden = 5, 6, 3, 60
+    logits, use_weights = random(tokens, experts), torch.tensor([1.0, 1, 1, 1, -1], device=DEVICE)
+    placement = Placement(None, ints([0, 1, 3, 0, 2, 2] if extras else [0, 1, 3, 0, 0, 0]))
+    ids = routed(REFERENCE, logits, top_k, use_weights)[0].ids.flatten()
+    outputs, on_cpu = random(tokens * top_k, hidden, dtype=dtype), (placement.lanes[ids] == Lane.CPU)[:, None]
+    outputs[ids < 0] = torch.nan
+    mixture = Mixture(outputs, None, None)
+    if extras:
+        shared = random(tokens, hidden, dtype=dtype)
+        mixture = Mixture(
+            outputs.masked_fill(on_cpu, torch.nan), outputs.masked_fill(~on_cpu, torch.nan), shared
+        )
+    before, norm = random(tokens, hidden, dtype=dtype), Norm(random(hidden, dtype=dtype), 1e-6)
+    streams, uses = [], []
+    for kernels in (TRITON, REFERENCE):
+        routing, tally = routed(REFERENCE, logits, top_k, use_weights)[0], new_tally()
+        stream = Residual(before.clone(), nans(tokens, hidden, dtype=dtype), 0.5)
+        kernels.combine(mixture, routing, placement, stream, norm, tally)
+        assert not routing.counts.any()
+        streams.append(torch.stack(stream[:2]))
+        uses.append(tally[: len(Lane)].tolist())
+    assert_near(*streams, dtype)
+    assert uses[0] == uses[1]
+    assert sum(uses[0]) == len(ids[ids >= 0].unique())

@@ -1,0 +1,112 @@
+"""Engines under the worst conditions that they must be exact in, and the comparison with transformers."""
+
+from collections import defaultdict
+from contextlib import closing, contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.config import EngineConfig
+from rimuru.engine import startup
+from rimuru.engine.budget import assess
+from rimuru.engine.engine import Engine
+from rimuru.memory.allocator import Allocator
+from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.pool.storage import Pool
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.adjuster import make_adjuster
+from tests.support.restless import Restless
+
+
+class PoisonedPool(Pool):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.bytes.fill_(0xFF)
+
+
+def pool_memory(folder, kv_tokens, slots=None, **settings):
+    """A pool for the experts that the policy must keep (or `slots` experts) and about `kv_tokens` more."""
+    needs = assess(Checkpoint(str(folder)).spec(), EngineConfig(**settings), on_gpu=False)
+    geometry = needs.geometry
+    tokens_per_page = geometry.expert_bytes // geometry.kv_bytes * geometry.kv_tokens
+    return ((slots or needs.least_experts) - (-kv_tokens // tokens_per_page)) * geometry.expert_bytes
+
+
+@contextmanager
+def harsh_engine(folder, restless=True, **settings):
+    """Highest pages first, resized at every step, and every page NaN whenever it changes hands."""
+    adjuster = (lambda *arguments: Restless(make_adjuster(*arguments), seed=0)) if restless else make_adjuster
+    allocator = partial(Allocator, highest_first=True)
+    with mock.patch.multiple(startup, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
+        engine = Engine(Checkpoint(str(folder)), EngineConfig(**{"cpu_threads": 0} | settings))
+    runner, cache, pool = engine._runner, engine._runner.cache, engine._runner.cache.pool
+
+    def poisoning(change):
+        def changed(addresses):
+            change(addresses)
+            for address in addresses:
+                pool.expert_page(address).fill_(0xFF)
+
+        return changed
+
+    def launch(plan, launch=runner.launch):
+        engine._scheduler.check()
+        for span in plan.spans:
+            for address in span.pages[-(-span.start // pool.geometry.kv_tokens) :]:
+                pool.bytes[address * PAGE_UNIT :][: pool.geometry.kv_bytes].fill_(0xFF)
+        return launch(plan)
+
+    with (
+        closing(engine),
+        mock.patch.multiple(cache, grant=poisoning(cache.grant), revoke=poisoning(cache.revoke)),
+        mock.patch.object(runner, "launch", launch),
+    ):
+        yield engine
+
+
+def random_prompts(lengths, vocab=290, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+def full_logprobs(max_tokens, **settings):
+    """Asks for the whole distribution, which is more than users may."""
+    params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings, max_tokens=max_tokens)
+    params.logprobs = 1 << 20
+    return params
+
+
+def run(engine, prompts, params, each_step=None):
+    """One request arrives at each step. Returns every request's events."""
+    events, arrivals = defaultdict(list), list(enumerate(prompts))
+
+    def emit(batch):
+        for event in batch:
+            events[int(event.request_id)].append(event)
+
+    busy = True
+    while busy or arrivals:
+        if arrivals:
+            index, prompt = arrivals.pop(0)
+            engine.add(str(index), prompt, params[index] if isinstance(params, list) else params)
+        busy = engine.step(emit)
+        if each_step:
+            each_step()
+    return [events[index] for index in range(len(prompts))]
+
+
+def logprob_table(events):
+    """[generated token, vocabulary]"""
+    return torch.tensor([[value for _, value in sorted(event.logprobs.top)] for event in events])
+
+
+def oracle_errors(oracle, prompts, replies):
+    """For each generated token, the largest difference from the teacher-forced log-probabilities."""
+    errors = []
+    for prompt, events in zip(prompts, replies, strict=True):
+        tokens = torch.tensor([prompt + [event.token for event in events[:-1]]], device=oracle.device)
+        expected = oracle(tokens).logits[0, len(prompt) - 1 :].float().log_softmax(-1).cpu()
+        errors.append((logprob_table(events) - expected).abs().amax(-1))
+    return torch.cat(errors).nan_to_num(torch.inf)
