@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rimuru.errors import RequestError
 from rimuru.records import Limits
 from rimuru.sampling import SamplingParams, refusal
-from rimuru.scheduler.request import check_prompt
+from rimuru.scheduler.request import check_length, check_prompt
 from rimuru.text.messages import plain_messages
 from rimuru.text.tokenizer import Tokenizer
 
@@ -28,11 +28,14 @@ class Prompter:
         self._limits = limits
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
 
-    def completion(self, prompt: object) -> Prompt:
+    def completion(self, prompt: Any) -> Prompt:
         """Text gets the tokenizer's special tokens. Token ids are left as they are."""
         if isinstance(prompt, str):
             return Prompt(self._encode(prompt, add_special_tokens=True), prompt, is_chat=False)
-        if not isinstance(prompt, list | tuple) or not all(map(_is_integer, set(map(type, prompt)))):
+        is_list = isinstance(prompt, list | tuple)
+        if is_list:  # before any pass over millions of ids, which would hold the GIL
+            check_length(len(prompt), self._limits.max_model_len, self._limits.pool_tokens)
+        if not is_list or not all(map(_is_integer, set(map(type, prompt)))):
             raise refusal("prompt", prompt, "a string or a list of token ids")
         tokens = list(map(int, prompt))
         check_prompt(tokens, self._limits)
