@@ -36,15 +36,14 @@ class ReadJob {
 
  private:
   static constexpr int64_t kTaskBytes = 1 << 20;
-  static constexpr int kStreams = 8;  // one alone leaves the hardware prefetchers underused
 
   // One load brings in a whole line.
   static void read(const volatile char* start, int64_t bytes) {
-    const int64_t stream_bytes = bytes / (kStreams * kLineBytes) * kLineBytes;
+    const int64_t stream_bytes = bytes / (kReadStreams * kLineBytes) * kLineBytes;
     for (int64_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
-      for (int stream = 0; stream < kStreams; ++stream) start[stream * stream_bytes + offset];
+      for (int stream = 0; stream < kReadStreams; ++stream) start[stream * stream_bytes + offset];
     }
-    for (int64_t offset = kStreams * stream_bytes; offset < bytes; offset += kLineBytes) start[offset];
+    for (int64_t offset = kReadStreams * stream_bytes; offset < bytes; offset += kLineBytes) start[offset];
   }
 
   const char* buffer_ = nullptr;
