@@ -21,6 +21,7 @@ FAR = 9 * (1 << 30) // PAGE_UNIT  # an address whose offset overflows 32 bits in
 
 def far_pool(nbytes):
     """A pool whose bytes from `FAR` on are NaN in every float type. The CPU never touches the rest."""
+    torch.cuda.empty_cache()
     pool = torch.empty(FAR * PAGE_UNIT + nbytes, dtype=torch.uint8, device=DEVICE)
     pool[FAR * PAGE_UNIT :] = 0xFF
     return pool

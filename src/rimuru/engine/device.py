@@ -24,8 +24,8 @@ def choose_device(name: str) -> torch.device:
         )
     if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_CAPABILITY:
         raise StartupError(
-            f"{torch.cuda.get_device_name(index)} has compute capability {capability[0]}.{capability[1]}, and "
-            "the kernels need 8.0 (Ampere) or later: use a newer card, or --device cpu"
+            f"{torch.cuda.get_device_name(index)} has compute capability {capability[0]}.{capability[1]}, "
+            "and the kernels need 8.0 (Ampere) or later: use a newer card, or --device cpu"
         )
     return torch.device("cuda", index)
 

@@ -1,4 +1,4 @@
-"""A step's spans as tensors. They lie in one device buffer, so they take one copy and graphs can read them."""
+"""A step's spans as tensors. One device buffer holds them, so they take one copy and graphs can read them."""
 
 from itertools import accumulate, chain
 from typing import NamedTuple

@@ -49,7 +49,7 @@ class CpuLane:
         self._kernels.post_to_cpu(x, ids, lanes, homes, self._mailbox, self._tally)
 
     def collect(self) -> Tensor:
-        """The outputs by assignment, for kernels queued after this. `Tally.CPU_STALLED` says if they failed."""
+        """The outputs by assignment, for kernels queued after this, unless `Tally.CPU_STALLED` is set."""
         self._kernels.await_cpu(self._mailbox, TIMEOUT_SECONDS, self._tally)
         return self._mailbox.y
 

@@ -245,6 +245,6 @@ def attend(
         tile = prefill_tile(padded_size, query.dtype)
         tiles = blocks((rows - decoding) * group, tile.m) + prompts
         _prefill[(tiles * kv.num_kv_heads,)](
-            query, out, kv.values, row_starts, lengths, page_starts, pages, scale, decoding, len(lengths), *shape,
-            tile.m, tile.n, **tile.options,
+            query, out, kv.values, row_starts, lengths, page_starts, pages, scale, decoding, len(lengths),
+            *shape, tile.m, tile.n, **tile.options,
         )  # fmt: skip

@@ -105,7 +105,7 @@ def _plan_misses(
     expert, tokens, score = _order_misses(missing, count, score, BLOCK)
     home = tl.load(homes + first + expert)
     split = _fetch_count(tokens, misses, pending, (latency, per_expert, per_token), BLOCK)
-    room = tl.where(used_up + 2 * FLOOR <= slots, tl.maximum(refill_limit - pending, 0), 0)
+    room = tl.where((split == 0) & (used_up + 2 * FLOOR <= slots), tl.maximum(refill_limit - pending, 0), 0)
     bar = tl.load(victim_scores + tl.minimum(used_up + 2 * tl.minimum(split + room, misses), slots - 1))
     worthy = (index < misses) & (score > bar)
     fetched = index < split

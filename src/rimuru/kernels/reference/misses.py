@@ -11,7 +11,7 @@ from rimuru.kernels.operands import CacheTables, CpuCosts, Lane, MissPlan, Tally
 def _fetch_count(tokens: list[int], costs: CpuCosts, pending: int) -> int:
     """How many of the misses, taken in order, the bus should serve for both lanes to end soonest."""
     each = [max(costs.per_expert, costs.per_token * count) for count in tokens]
-    cpu_time = [costs.latency + rest for rest in accumulate(reversed(each))][::-1] + [0.0]
+    cpu_time = [*(costs.latency + rest for rest in list(accumulate(reversed(each)))[::-1]), 0.0]
     # Earlier refills that are still on the bus take half of it.
     return min(range(len(tokens), -1, -1), key=lambda n: max(n + min(n, pending), cpu_time[n]))
 
@@ -37,7 +37,7 @@ def plan_misses(
     slot up for this step; any other leaves it for the next layer to take again. So a step that touches
     more experts than there are slots does not flush the cache.
 
-    Refills are planned only while fewer than `refill_limit` are pending.
+    Refills use the bus only where the layer does not, and while fewer than `refill_limit` are pending.
     """
     first = layer * len(counts)
     tokens = dict(enumerate(counts.tolist(), first))
@@ -58,7 +58,7 @@ def plan_misses(
     window = cache.occupants[cache.victims[cursor : cursor + cache.floor]].tolist()
     usable = [rank for rank, occupant in enumerate(window, cursor) if not tokens.get(occupant)]
     # A refill's slot must be used up, since a later layer's copy into it could overtake the refill.
-    room = max(refill_limit - pending, 0) if cursor + 2 * cache.floor <= slots else 0
+    room = max(refill_limit - pending, 0) if not fetched and cursor + 2 * cache.floor <= slots else 0
     # Using slots up pushes the next layer's victims as far again, so that is the score to beat.
     bar = float(cache.victim_scores[min(cursor + 2 * min(split + room, len(misses)), slots - 1)])
     refilled = [expert for expert in on_cpu if score[expert] > bar][:room]
