@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from rimuru.kernels import operands as o
 from rimuru.kernels.backend import load_kernels
-from rimuru.kernels.gpu.tiles import expert_tiles
+from rimuru.kernels.gpu.tiles import expert_tile
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.scratch import Scratch
 
@@ -34,7 +34,7 @@ def launch_tiled(dtype):
     for size in (64, 128, 256):
         query, kv = values.new_empty(4, 32, size), o.KVLayer(values, 16, 2, size)
         KERNELS.attend(query, o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, query, SCRATCH)
-    by_tiles = {expert_tiles((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
+    by_tiles = {expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
     for tokens in by_tiles.values():
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
         pages = o.ExpertPages(values, HIDDEN, WIDTH)

@@ -83,13 +83,13 @@ def check_experts(tokens, experts, top_k, hidden, width, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 12), (19, 12), (63, 6), (190, 4)])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 12), (19, 12), (63, 6), (100, 4), (190, 4)])
 def test_expert_mlp_at_awkward_sizes(tokens, experts, dtype):
     check_experts(tokens, experts, 3, 72, 60, dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 500, 4096])
+@pytest.mark.parametrize("tokens", [1, 100, 500, 2048, 4096])
 def test_expert_mlp_at_real_widths(tokens):
     check_experts(tokens, 128, 8, 2048, 768, torch.bfloat16)
 

@@ -69,7 +69,8 @@ class ExpertCache:
     def wanted(self, count: int) -> tuple[Tensor, Tensor]:
         """Scores and numbers of the best missing experts. A score is negative where none is left."""
         total = self.layout.total
-        scores = torch.where(self.tables.table[:total] < 0, self.tables.scores[:total], -1.0)
+        missing = (self.tables.table[:total] < 0) & (self.tables.homes >= 0)
+        scores = torch.where(missing, self.tables.scores[:total], -1.0)
         best, experts = scores.sort(descending=True, stable=True)
         return best[:count], experts[:count]
 

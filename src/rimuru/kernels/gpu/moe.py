@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
 from rimuru.kernels.gpu.residual import row_launch, store_stream
-from rimuru.kernels.gpu.tiles import expert_tiles
+from rimuru.kernels.gpu.tiles import expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
 
@@ -230,15 +230,10 @@ def expert_mlp(
     assignments, top_k, experts = routing.ids.numel(), routing.ids.shape[1], len(routing.counts)
     lookup = (routing.counts, routing.members, *placement, sum(1 << lane for lane in lanes))
     layout = (routing.members.stride(0), experts, block_size(experts))
+    tile = expert_tile(assignments / experts, x.dtype)
     with scratch.scope():
         inner = scratch.take(x.dtype, assignments, pages.width)
-        for gated, source, target, tile in zip(
-            (True, False),
-            (x, inner),
-            (inner, outputs),
-            expert_tiles(assignments / experts, x.dtype),
-            strict=True,
-        ):
+        for gated, source, target in ((True, x, inner), (False, inner, outputs)):
             n, k = target.shape[1], source.shape[1]
             column_blocks = blocks(n, tile.n // 2 if gated else tile.n)
             most_tiles = min(assignments, experts + assignments // tile.m)

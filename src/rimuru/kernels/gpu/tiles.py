@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 def prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(32, 16, 0, 4, 2)
-    return Tile(128, 64, 0, 8, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
+    return Tile(64, 64, 0, 4, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
 
 
 def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
@@ -33,14 +33,16 @@ def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
     return Tile(max(block_size(group), 16), 16 if dtype == torch.float32 else keys, 0, 4, 3)
 
 
-def expert_tiles(tokens_per_expert: float, dtype: torch.dtype) -> tuple[Tile, Tile]:
-    """For gate/up, whose `n` counts the rows of both, and for down."""
+def expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
+    """In gate/up, `n` counts the rows of both."""
     if dtype == torch.float32:
-        return Tile(16, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3)
-    if tokens_per_expert <= 0.25:
-        return Tile(16, 32, 256, 4, 4), Tile(16, 32, 256, 4, 3)
-    if tokens_per_expert <= 8:
-        return Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)
-    if tokens_per_expert <= 64:
-        return Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)
-    return Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3)
+        return Tile(16, 64, 32, 4, 3)
+    for most_tokens, tile in (
+        (2, Tile(16, 32, 128, 2, 5)),
+        (16, Tile(32, 64, 128, 4, 4)),
+        (64, Tile(64, 128, 64, 4, 3)),
+        (128, Tile(128, 128, 64, 8, 3)),
+    ):
+        if tokens_per_expert <= most_tokens:
+            return tile
+    return Tile(128, 256, 64, 8, 3)

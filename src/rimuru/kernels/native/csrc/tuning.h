@@ -10,9 +10,9 @@ enum class Cache { kNone = -1, kL3 = 1, kL2 = 2, kL1 = 3 };
 
 // While a kernel multiplies one block it prefetches the next, each half in this many parallel streams.
 constexpr Cache kDotPrefetch = Cache::kL1;
-constexpr int kDotStreams = 1;
-constexpr Cache kAmxPrefetch = Cache::kL2;
-constexpr int kAmxStreams = 2;
+constexpr int kDotStreams = 4;
+constexpr Cache kAmxPrefetch = Cache::kL1;
+constexpr int kAmxStreams = 4;
 constexpr int kPrefetchStride = 64;  // bytes; lines that this skips are left to the hardware's prefetchers
 
 // Parallel streams in each thread's plain reads, which stand for the limit of the machine's memory.
