@@ -123,9 +123,10 @@ def main():
         graphs += [capture(each, repeats) for each in runs]
         plain, table, buffer = (time / LAYERS / repeats for time in median_microseconds(graphs, 30))
         used = sum(int((routing.counts > 0).sum()) for routing in routings) / LAYERS
+        terabytes, teraflops = (count * 2 * PAGE_VALUES / table / 1e6 for count in (used, tokens * TOP_K))
         print(
             f"{tokens:6} {plain:14.1f} {table:10.1f}  {table / plain - 1:+12.2%} {buffer / table - 1:+16.2%} "
-            f"{used * 2 * PAGE_VALUES / table / 1e6:8.2f} {tokens * TOP_K * 2 * PAGE_VALUES / table / 1e6:8.0f}"
+            f"{terabytes:8.2f} {teraflops:8.0f}"
         )
 
 

@@ -66,5 +66,5 @@ class EngineConfig:
             )
         if self.memory_policy == "resident" and self.expert_offload_limit:
             raise StartupError(
-                "--memory-policy resident offloads nothing: drop --expert-offload-limit, or use another policy"
+                "--memory-policy resident offloads nothing: drop --expert-offload-limit, or change the policy"
             )

@@ -75,11 +75,11 @@ class StepInputs:
         ages = (starts + sizes + unread - 1)[owner] - positions
         weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
 
-        fields = (  # values, and what pads them
+        fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
             (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),
             (positions, 0),
             (pages[first_pages[owner] + positions // self._page_tokens], -1),
-            (weights.astype(np.float32).view(np.int32), np.float32(-1).view(np.int32)),
+            (weights.astype(np.float32).view(np.int32), int(np.float32(-1).view(np.int32))),
             (first_rows, rows),
             (starts + sizes, 0),
             (first_pages, 0),
