@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and the benchmarks of docs/performance.md. It needs no network and installs nothing.
+# Usage: scripts/gpu_check.sh [PART...]. Results go to $RESULTS; wheels in $WHEELS are put on the path.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+PYTHON=${PYTHON:-python3} RESULTS=${RESULTS:-build/results} WHEELS=${WHEELS:-wheels}
+MODEL=standin:qwen3-30b-a3b
+DECODE=decode-1,decode-4,decode-16,decode-64,decode-256
+
+site=$(mktemp -d)
+trap 'rm -r "$site"' EXIT
+for wheel in "$WHEELS"/*.whl; do
+    [[ -e $wheel ]] && "$PYTHON" -m zipfile -e "$wheel" "$site"
+done
+export PYTHONPATH=$PWD/src:$site PYTHONUNBUFFERED=1
+mkdir -p "$RESULTS"
+"$PYTHON" setup.py -q build_ext --inplace
+
+bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
+
+part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,engine,checkpoint,bench}; }
+part_kernel() { "$PYTHON" benchmarks/moe_kernel.py; }
+part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,$DECODE; }
+part_cpu() {
+    bench cpu $MODEL --device-memory 32GiB --cases prefill-100,prefill-8192,prefill-32768,pause-30000,$DECODE
+}
+part_resident() { bench resident $MODEL --cases prefill-8192,decode-1,decode-4,decode-16; }
+part_threads() {
+    for threads in 0 2 4; do
+        bench threads-$threads $MODEL:12 --pool-memory 7GiB --max-num-batched-tokens 16384 --no-rates \
+            --cpu-threads $threads --cases prefill-100,prefill-8192,$DECODE || return
+    done
+}
+
+parts=("$@")
+[[ $# -gt 0 ]] || parts=(tests kernel bus cpu resident threads)
+status=0
+for part in "${parts[@]}"; do
+    if ! declare -F "part_$part" >/dev/null; then
+        echo "There is no part '$part': choose from $(compgen -A function part_ | sed 's/part_//' | xargs)" >&2
+        exit 2
+    fi
+    "part_$part" 2>&1 | tee "$RESULTS/$part.log" || status=1
+done
+exit $status
