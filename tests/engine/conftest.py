@@ -25,6 +25,7 @@ def tiny(tmp_path_factory):
 def even_split(monkeypatch):
     """Tiny experts cost less than the handshake, so measured costs would never give the CPU lane any."""
     monkeypatch.setattr(startup, "measure_costs", lambda lane, bench: CpuCosts(0.1, 0.5, 0.05))
+    monkeypatch.setattr(cpu_lane.Pace, "observe", lambda *counters: False)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import time
 
 import pytest
 
-from rimuru.engine import engine as engine_module
 from rimuru.errors import EngineError
 from rimuru.experts import cpu_lane
 from rimuru.kernels import native
@@ -18,8 +17,7 @@ def lane_engine(folder):
 
 
 def test_a_stalled_worker_gives_an_error_and_no_token(tiny, even_split, monkeypatch):
-    for module in (cpu_lane, engine_module):
-        monkeypatch.setattr(module, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(cpu_lane, "TIMEOUT_SECONDS", 0.3)
     with lane_engine(tiny()[0]) as engine:
         monkeypatch.setattr(engine._cpu_lane.workers, "wake", lambda: None)
         engine.add("0", list(range(12)), full_logprobs(5))

@@ -63,6 +63,7 @@ def test_plans_agree_and_never_harm_a_needed_expert(experts, slots, costs):
     for _ in range(6):
         triton.begin_step()
         reference.begin_step()
+        triton.tally[Tally.CPU_SLOWDOWN] = reference.tally[Tally.CPU_SLOWDOWN] = rng.choice([-512, 0, 1024])
         density, refilling = rng.choice([0.2, 0.5, 1.0]), set()
         for layer in range(layers):
             counts = [rng.choice([1, 1, 2, 9]) * (rng.random() < density) for _ in range(experts)]

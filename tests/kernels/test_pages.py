@@ -22,3 +22,4 @@ def test_pages_come_from_the_host_and_move_on(kernels):
     expected = torch.cat((store[2], store[0], untouched, store[0], untouched))
     assert torch.equal(pool[FAR * PAGE_UNIT :].cpu(), expected)
     assert tally[Tally.COPIES_PENDING] == -2
+    assert tally[Tally.COPIES_DONE] == 2

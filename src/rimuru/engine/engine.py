@@ -10,8 +10,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.runner import Launch
 from rimuru.engine.startup import Startup
-from rimuru.errors import EngineError, StartupError
-from rimuru.experts.cpu_lane import TIMEOUT_SECONDS
+from rimuru.errors import StartupError
 from rimuru.kernels.operands import Tally
 from rimuru.records import LANES, EngineStats, Limits, TokenEvent
 from rimuru.sampling import SamplingParams
@@ -121,11 +120,8 @@ class Engine:
             return
         launch.ended.wait()
         self._in_flight, self._tally = None, launch.tally.tolist()
-        if self._tally[Tally.CPU_STALLED]:
-            raise EngineError(
-                f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
-                "check that the process is not being paused or starved, or restart with --cpu-threads 0"
-            )
+        if self._cpu_lane is not None:
+            self._cpu_lane.review(self._tally)
         self._steps += 1
         self._step_seconds += launch.ended.seconds_since(launch.started)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)

@@ -2,12 +2,14 @@
 
 from torch import Tensor
 
+from rimuru.errors import EngineError
 from rimuru.experts.layout import ExpertLayout
+from rimuru.experts.pace import Pace
 from rimuru.experts.pinned import HostBuffer
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.native import ExpertWorkers, Mailbox
-from rimuru.kernels.operands import CpuCosts
+from rimuru.kernels.operands import FIXED_ONE, CpuCosts, Tally
 
 TIMEOUT_SECONDS = 10.0
 MAX_TOKENS = 4096  # in a step; larger ones do without the lane
@@ -37,6 +39,7 @@ class CpuLane:
     ) -> None:
         self.max_tokens, self._kernels, self._tally = max_tokens, kernels, tally
         self.costs = CpuCosts(0.0, 1.0, 1.0)  # until `rates.measure_costs` has replaced them
+        self._pace: Pace | None = None
         shape = mailbox_shape(layout, max_tokens)
         self._buffer = HostBuffer(Mailbox.nbytes(**shape))
         if tally.is_cuda:
@@ -52,6 +55,18 @@ class CpuLane:
         """The outputs by assignment, for kernels queued after this, unless `Tally.CPU_STALLED` is set."""
         self._kernels.await_cpu(self._mailbox, TIMEOUT_SECONDS, self._tally)
         return self._mailbox.y
+
+    def review(self, tally: list[int]) -> None:
+        """Takes the counters of a step that has ended, before its tokens leave."""
+        if tally[Tally.CPU_STALLED]:
+            raise EngineError(
+                f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
+                "check that the process is not being paused or starved, or restart with --cpu-threads 0"
+            )
+        if self._pace is None:
+            self._pace = Pace(tally, self.workers.busy_seconds)
+        elif self._pace.observe(tally, self.workers.busy_seconds):
+            self._tally[Tally.CPU_SLOWDOWN].fill_(round((self._pace.value - 1) * FIXED_ONE))
 
     def close(self) -> None:
         self.workers.close()

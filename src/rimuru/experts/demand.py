@@ -11,7 +11,6 @@ from rimuru.experts.lanes import Lanes, Workbench
 from rimuru.kernels.operands import Lane, MissPlan, Placement, Routing
 from rimuru.pool.transfer import SideStream
 
-_BRANCH_TOKENS = 2  # below this, a branch in the graph costs more than overlapping the fetch gains
 _MAX_REFILLS = 4  # pending at once
 _LAYERS_PER_REFILL = 4  # the step waits for its refills at the end, so its last layers start fewer
 
@@ -49,21 +48,15 @@ class DemandLanes(Lanes):
         costs = cpu.costs if cpu else None
         self._kernels.plan_misses(routing.counts, layer, tables, costs, refill_limit, plan, self._tally)
 
-        branch = len(x) >= _BRANCH_TOKENS
-        if branch:
-            with self._fetch_stream.fork():
-                self._fetch(plan.fetches)
+        with self._fetch_stream.fork():
+            self._fetch(plan.fetches)
         if cpu:
             cpu.post(x, routing.ids, plan.placement.lanes, self._cache.of_layer(tables.homes, layer))
             with self._refill_stream.fork():
                 self._fetch(plan.refills)
-        if branch:
-            self._multiply(x, routing, plan.placement, outputs, Lane.RESIDENT)
-            self._fetch_stream.join()
-            self._multiply(x, routing, plan.placement, outputs, Lane.FETCH)
-        else:
-            self._fetch(plan.fetches)
-            self._multiply(x, routing, plan.placement, outputs, Lane.RESIDENT, Lane.FETCH)
+        self._multiply(x, routing, plan.placement, outputs, Lane.RESIDENT)
+        self._fetch_stream.join()
+        self._multiply(x, routing, plan.placement, outputs, Lane.FETCH)
         return plan.placement, cpu.collect() if cpu else None
 
     def _fetch(self, copies: Tensor) -> None:

@@ -11,6 +11,7 @@ import torch
 from rimuru.errors import StartupError
 from rimuru.experts.cpu_lane import TIMEOUT_SECONDS, CpuLane
 from rimuru.experts.lanes import Workbench
+from rimuru.experts.pace import HANDSHAKE_SECONDS
 from rimuru.kernels.operands import CpuCosts, Lane, Tally
 from rimuru.pool.transfer import Marker, SideStream, upload
 
@@ -19,7 +20,6 @@ logger = logging.getLogger(__name__)
 PROBE_TOKENS = 64  # the most that one trial posts
 _BUSY_EXPERT_TOKENS = 32
 _SECONDS_PER_CASE = 0.15
-_HANDSHAKE_SECONDS = 10e-6  # the flags' round trip and the payload, which the workers' clock does not see
 
 
 class _Trials:
@@ -93,6 +93,6 @@ def measure_costs(lane: CpuLane, bench: Workbench) -> CpuCosts:
         layout.nbytes / max(per_expert, 1e-9) / 1e9,
         layout.nbytes / fetch / 1e9,
     )
-    costs = CpuCosts((latency + _HANDSHAKE_SECONDS) / fetch, per_expert / fetch, per_token / fetch)
+    costs = CpuCosts((latency + HANDSHAKE_SECONDS) / fetch, per_expert / fetch, per_token / fetch)
     logger.debug("%s", costs)
     return costs

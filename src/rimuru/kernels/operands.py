@@ -29,7 +29,13 @@ class Tally(IntEnum):
     CPU_ANSWERED = 8
     CPU_WRITERS = 9  # programs that have written their part of the request being posted
     CPU_STALLED = 10  # sticky
-    SIZE = 11
+    COPIES_DONE = 11
+    CPU_PLANNED = 12  # the work given to the CPU lane, by its `CpuCosts`; fixed point
+    CPU_SLOWDOWN = 13  # set by the host: the CPU takes 1 + this times its costs; fixed point
+    SIZE = 14
+
+
+FIXED_ONE = 1024
 
 
 class Norm(NamedTuple):

@@ -6,7 +6,7 @@ Token counts and layer numbers are never specialised on, so nothing is compiled 
 import triton
 import triton.language as tl
 
-from rimuru.kernels.operands import Lane, Tally
+from rimuru.kernels.operands import FIXED_ONE, Lane, Tally
 from rimuru.memory.geometry import PAGE_UNIT
 
 RESIDENT_LANE = tl.constexpr(Lane.RESIDENT.value)
@@ -20,6 +20,10 @@ CPU_SENT = tl.constexpr(Tally.CPU_SENT.value)
 CPU_ANSWERED = tl.constexpr(Tally.CPU_ANSWERED.value)
 CPU_WRITERS = tl.constexpr(Tally.CPU_WRITERS.value)
 CPU_STALLED = tl.constexpr(Tally.CPU_STALLED.value)
+COPIES_DONE = tl.constexpr(Tally.COPIES_DONE.value)
+CPU_PLANNED = tl.constexpr(Tally.CPU_PLANNED.value)
+CPU_SLOWDOWN = tl.constexpr(Tally.CPU_SLOWDOWN.value)
+ONE = tl.constexpr(FIXED_ONE)
 
 _UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -7,7 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rimuru.kernels.gpu.common import COPIES_PENDING, CPU_LANE, FETCH_LANE, RESIDENT_LANE, block_size
+from rimuru.kernels.gpu.common import (
+    COPIES_PENDING,
+    CPU_LANE,
+    CPU_PLANNED,
+    CPU_SLOWDOWN,
+    FETCH_LANE,
+    ONE,
+    RESIDENT_LANE,
+    block_size,
+)
 from rimuru.kernels.operands import CacheTables, CpuCosts, MissPlan
 
 _NO_CPU = CpuCosts(1e9, 0.0, 0.0)
@@ -28,20 +37,25 @@ def _order_misses(missing: tl.tensor, count: tl.tensor, score: tl.tensor, BLOCK:
 
 
 @triton.jit
-def _fetch_count(
-    tokens: tl.tensor, misses: tl.tensor, pending: tl.tensor, costs: tl.tuple, BLOCK: tl.constexpr
-) -> tl.tensor:
+def _divide(
+    tokens: tl.tensor,
+    misses: tl.tensor,
+    pending: tl.tensor,
+    costs: tl.tuple,
+    pace: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
     latency, per_expert, per_token = costs
     n = tl.arange(0, BLOCK)
     each = tl.where(n < misses, tl.maximum(per_expert, per_token * tokens), 0.0)
-    cpu_time = latency + tl.sum(each) - tl.cumsum(each, 0) + each
-    time = tl.where(
-        n < misses, tl.maximum((n + tl.minimum(n, pending)).to(tl.float32), cpu_time), float("inf")
-    )
+    cpu_work = tl.where(n < misses, latency + tl.sum(each) - tl.cumsum(each, 0) + each, 0.0)
+    bus_time = (n + tl.minimum(n, pending)).to(tl.float32)
+    time = tl.where(n < misses, tl.maximum(bus_time, cpu_work * pace), float("inf"))
     best = tl.min(time)
-    return tl.where(
+    split = tl.where(
         misses + tl.minimum(misses, pending) <= best, misses, tl.max(tl.where(time == best, n, 0))
     )
+    return split, tl.sum(tl.where(n == split, cpu_work, 0.0))
 
 
 @triton.jit
@@ -83,6 +97,7 @@ def _plan_misses(
     page = tl.load(table + first + index, mask=inside, other=0)
     score = tl.load(scores + first + index, mask=inside, other=0.0)
     used_up, slots = tl.load(cursor), tl.load(cursor + 1)
+    pace = 1 + tl.load(tally + CPU_SLOWDOWN).to(tl.float32) / ONE
     tl.store(pages + index, page, mask=inside)
     tl.store(lanes + index, RESIDENT_LANE, mask=inside)
     missing = (count > 0) & (page < 0)
@@ -104,7 +119,7 @@ def _plan_misses(
     # From here on, `index` numbers the ordered misses.
     expert, tokens, score = _order_misses(missing, count, score, BLOCK)
     home = tl.load(homes + first + expert)
-    split = _fetch_count(tokens, misses, pending, (latency, per_expert, per_token), BLOCK)
+    split, cpu_work = _divide(tokens, misses, pending, (latency, per_expert, per_token), pace, BLOCK)
     room = tl.where((split == 0) & (used_up + 2 * FLOOR <= slots), tl.maximum(refill_limit - pending, 0), 0)
     bar = tl.load(victim_scores + tl.minimum(used_up + 2 * tl.minimum(split + room, misses), slots - 1))
     worthy = (index < misses) & (score > bar)
@@ -136,6 +151,7 @@ def _plan_misses(
     passed = tl.max(tl.where(usable & (victim_place < keeps), index + 1, 0))
     tl.store(cursor, tl.minimum(used_up + passed, slots - FLOOR))
     tl.atomic_add(tally + COPIES_PENDING, (split + refill_count).to(tl.int64), sem="relaxed")
+    tl.atomic_add(tally + CPU_PLANNED, (cpu_work * ONE).to(tl.int64), sem="relaxed")
 
 
 def plan_misses(

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rimuru.kernels.gpu.common import BUS_NS, COPIES_PENDING, clock_ns, page_pointer
+from rimuru.kernels.gpu.common import BUS_NS, COPIES_DONE, COPIES_PENDING, clock_ns, page_pointer
 from rimuru.memory.geometry import PAGE_UNIT
 
 _UNIT_WORDS = tl.constexpr(PAGE_UNIT // 4)
@@ -37,6 +37,7 @@ def _copy(
             if tl.program_id(0) == 0:
                 tl.atomic_add(tally + BUS_NS, clock_ns() - started, sem="relaxed")
                 tl.atomic_add(tally + COPIES_PENDING, -1, sem="relaxed")
+                tl.atomic_add(tally + COPIES_DONE, 1, sem="relaxed")
 
 
 def _launch(

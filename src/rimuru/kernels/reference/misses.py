@@ -1,19 +1,20 @@
 """Divides one layer's missing experts between the bus and the CPU, and finds pages for them."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
-from rimuru.kernels.operands import CacheTables, CpuCosts, Lane, MissPlan, Tally
+from rimuru.kernels.operands import FIXED_ONE, CacheTables, CpuCosts, Lane, MissPlan, Tally
 
 
-def _fetch_count(tokens: list[int], costs: CpuCosts, pending: int) -> int:
-    """How many of the misses, taken in order, the bus should serve for both lanes to end soonest."""
+def _divide(tokens: list[int], costs: CpuCosts | None, pace: float, pending: int) -> tuple[int, float]:
+    """How many of the misses, in order, the bus serves for both lanes to end soonest; and the CPU's work."""
+    if costs is None:
+        return len(tokens), 0.0
     each = [max(costs.per_expert, costs.per_token * count) for count in tokens]
-    cpu_time = [*(costs.latency + rest for rest in list(accumulate(reversed(each)))[::-1]), 0.0]
+    cpu_work = [*(costs.latency + sum(each[n:]) for n in range(len(each))), 0.0]
     # Earlier refills that are still on the bus take half of it.
-    return min(range(len(tokens), -1, -1), key=lambda n: max(n + min(n, pending), cpu_time[n]))
+    split = min(range(len(tokens), -1, -1), key=lambda n: max(n + min(n, pending), cpu_work[n] * pace))
+    return split, cpu_work[split]
 
 
 def _write_list(copies: Tensor, pairs: list[tuple[int, int]]) -> None:
@@ -50,8 +51,8 @@ def plan_misses(
         return
     score = dict(zip(misses, cache.scores[misses].tolist(), strict=True))
     misses.sort(key=lambda expert: (tokens[expert], score[expert], expert), reverse=True)
-    pending = int(tally[Tally.COPIES_PENDING])
-    split = len(misses) if costs is None else _fetch_count([tokens[e] for e in misses], costs, pending)
+    pending, pace = int(tally[Tally.COPIES_PENDING]), 1 + int(tally[Tally.CPU_SLOWDOWN]) / FIXED_ONE
+    split, cpu_work = _divide([tokens[expert] for expert in misses], costs, pace, pending)
     fetched, on_cpu = misses[:split], misses[split:]
 
     cursor, slots = cache.cursor.tolist()
@@ -80,3 +81,4 @@ def plan_misses(
     _write_list(plan.fetches, [(int(cache.homes[expert]), target[expert]) for expert in fetched])
     _write_list(plan.refills, [(int(cache.homes[expert]), target[expert]) for expert in refilled])
     tally[Tally.COPIES_PENDING] += len(target)
+    tally[Tally.CPU_PLANNED] += int(cpu_work * FIXED_ONE)

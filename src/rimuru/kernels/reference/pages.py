@@ -21,3 +21,4 @@ def fetch_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int,
         copy_pages(source, target, copies, page_bytes)
         tally[Tally.BUS_NS] += time.perf_counter_ns() - started
         tally[Tally.COPIES_PENDING] -= count
+        tally[Tally.COPIES_DONE] += count

@@ -1,0 +1,70 @@
+"""How much each lane moves. What they compute is the subject of test_exactness."""
+
+import pytest
+import torch
+
+from rimuru.engine.inputs import Shape
+from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts, run
+
+EXPERTS = 3 * 32
+
+
+@pytest.fixture
+def folder(tiny):
+    return tiny(num_experts=32)[0]
+
+
+def offloading(folder, resident, **settings):
+    fixed = {"memory_policy": "fixed", "resident_experts": resident}
+    return harsh_engine(
+        folder, restless=False, pool_memory=pool_memory(folder, 4200, **fixed), **fixed, **settings
+    )
+
+
+def test_one_token_fetches_only_the_experts_that_it_routes_to(folder):
+    with offloading(folder, EXPERTS // 2) as engine:
+        run(engine, [[5]], full_logprobs(1))
+        uses = engine.stats().expert_uses
+    assert uses["resident"] + uses["fetch"] == sum(uses.values()) == 3 * 2
+
+
+def test_a_long_prompt_is_streamed_in_one_pass_through_borrowed_buffers(folder):
+    staging = []
+    with offloading(folder, 80, max_num_batched_tokens=4096) as engine:
+        run(
+            engine,
+            random_prompts([4000]),
+            full_logprobs(1),
+            lambda: staging.append(engine.stats().pool_bytes["staging"]),
+        )
+        stats, page = engine.stats(), engine._runner.cache.store.page_bytes
+    assert stats.steps == 1
+    assert stats.expert_uses["fetch"] == 0
+    assert 0 < stats.expert_uses["stream"] <= EXPERTS - 80 + max(staging) // page
+    assert max(staging) > 0 == staging[-1]
+
+
+def test_without_room_for_two_buffers_a_long_prompt_is_fetched(folder):
+    with offloading(folder, 33, max_num_batched_tokens=4096) as engine:
+        run(engine, random_prompts([4000]), full_logprobs(1))
+        uses = engine.stats().expert_uses
+    assert uses["stream"] == 0 < uses["fetch"]
+
+
+def test_a_prompt_scores_no_more_than_one_streams_history(folder):
+    with offloading(folder, 80) as engine:
+        run(engine, random_prompts([3000]), full_logprobs(1))
+        per_choice = engine._runner.cache.tables.scores[:EXPERTS].sum() / (3 * 2)
+    assert per_choice == pytest.approx(1 / (1 - 0.5 ** (1 / 16)), rel=0.01)
+
+
+def test_padding_rows_write_nothing_and_use_no_expert(folder, monkeypatch):
+    with offloading(folder, 40) as engine:
+        runner = engine._runner
+        run(engine, random_prompts([9, 9, 9, 9]), full_logprobs(6))  # leaves real rows in the input buffer
+        tables, pool = runner.cache.tables, runner.cache.pool
+        monkeypatch.setattr(runner.cache, "age", lambda: None)
+        watched = (pool.bytes, tables.table[:EXPERTS], tables.scores, runner._bench.tally[:4])
+        before = [tensor.clone() for tensor in watched]
+        runner.rehearse(Shape.decode(4), [])
+        assert all(map(torch.equal, before, watched))

@@ -1,0 +1,58 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from rimuru.engine import sampler
+from rimuru.engine.sampler import draw
+from rimuru.sampling import SamplingParams
+from tests.support.engines import harsh_engine, pool_memory, random_prompts, run
+
+LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+
+
+def shares(temperature=1.0, top_k=4, top_p=1.0):
+    uniform = [sampler._uniform(7, position) for position in range(4000)]
+    settings = torch.tensor([(temperature, top_k, top_p, number) for number in uniform])
+    counts = Counter(draw(LOGITS.expand(len(uniform), -1), settings).tolist())
+    return [counts[token] / len(uniform) for token in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"top_k": 3}, [0, 4, 2, 3]),
+        ({"top_p": 0.6}, [0, 4, 0, 3]),
+        ({"top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"temperature": 1e-4}, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, weights):
+    found = shares(**settings)
+    assert found == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
+    assert [share == 0 for share in found] == [weight == 0 for weight in weights]
+
+
+def test_a_seed_gives_the_same_tokens_alone_among_others_and_after_preemption(tiny, monkeypatch):
+    monkeypatch.setattr(sampler, "LOGIT_ROWS", 3)
+    folder, prompts = tiny()[0], random_prompts([6] * 8)
+
+    def seeded(seed, **settings):
+        return SamplingParams(seed=seed, max_tokens=40, ignore_eos=True, **settings)
+
+    def tokens(events):
+        return [event.token for event in events]
+
+    with harsh_engine(folder, pool_memory=pool_memory(folder, 120), max_num_batched_tokens=32) as engine:
+        alone = [run(engine, prompts[-1:], seeded(seed, logprobs=2))[0] for seed in (0, 1)]
+        others = [seeded(None, temperature=1e-40), seeded(3, top_k=2, logprobs=0)] * 3 + [seeded(None)]
+        crowded = run(engine, prompts, [*others, seeded(0, logprobs=2)])
+        assert engine.stats().preemptions > 0
+    assert tokens(crowded[-1]) == tokens(alone[0]) != tokens(alone[1])
+    for actual, expected in zip(crowded[-1], alone[0], strict=True):
+        assert actual.logprobs.chosen == pytest.approx(expected.logprobs.chosen, abs=1e-3)
+    assert {event.logprobs for event in crowded[0]} == {None}
+    assert {event.logprobs.rank for event in crowded[1]} == {1, 2}
