@@ -62,5 +62,5 @@ def test_greedy_tokens_equal_transformers_on_real_prompts(url):
         if tokenizer.eos_token_id in reply:
             reply = reply[: reply.index(tokenizer.eos_token_id) + 1]
         assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (mask.sum(), len(reply))
-        tokens = [entry.token for entry in answer.choices[0].logprobs.content]
+        tokens = [bytes(entry.bytes).decode(errors="replace") for entry in answer.choices[0].logprobs.content]
         assert tokens == [tokenizer.decode([token]) for token in reply]
