@@ -47,6 +47,8 @@ class EngineConfig:
     expert_offload_limit: int | None = None
     expert_loading: str = "auto"
     cpu_threads: int | None = None
+    enable_prefix_caching: bool = True
+    kv_offloading_size: float | None = None  # of the host tier, in GiB
     enforce_eager: bool = False
     seed: int | None = None
 

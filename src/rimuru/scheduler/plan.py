@@ -21,10 +21,20 @@ class Span:
     pages: "array[int]"  # the request's KV pages in order, typecode "i", covering at least this span
     params: SamplingParams
     seed: int
+    # A hybrid's state, typecode "i": an SSM page for each recurrent layer, then a conv page for each. It is
+    # updated in place. If `start` is 0 its old bytes mean nothing, and the state begins at zero.
+    state: "array[int] | None" = None
+    # (position, pages laid out as `state`), ascending, with start < position <= start + len(tokens): the step
+    # also leaves there the state as it stands after `position` tokens. Only spans of several tokens have any.
+    snapshots: tuple[tuple[int, "array[int]"], ...] = ()
 
     @property
     def samples(self) -> bool:
         return self.unread == 0
+
+
+# (from, to) pairs by kind of page: "kv", "ssm" or "conv". No page is both read and written, or written twice.
+Copies = dict[str, list[tuple[int, int]]]
 
 
 @dataclass(slots=True)
@@ -32,7 +42,9 @@ class StepPlan:
     """The runner applies the fields in this order, after every earlier step."""
 
     revoked: list[int] = field(default_factory=list)  # expert slots taken away
-    moves: list[tuple[int, int]] = field(default_factory=list)  # KV pages (from, to); no page appears twice
+    saves: Copies = field(default_factory=dict)  # from the pool to the host tier
+    moves: Copies = field(default_factory=dict)  # within the pool
+    restores: Copies = field(default_factory=dict)  # from the host tier to the pool
     granted: list[int] = field(default_factory=list)  # new, empty expert slots
     spans: list[Span] = field(default_factory=list)  # those of a single token come first
 
