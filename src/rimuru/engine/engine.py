@@ -15,6 +15,7 @@ from rimuru.experts.cpu_lane import TIMEOUT_SECONDS
 from rimuru.kernels.operands import Tally
 from rimuru.records import LANES, EngineStats, Limits, TokenEvent
 from rimuru.sampling import SamplingParams
+from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.request import check_prompt
 
 Emit = Callable[[list[TokenEvent]], None]
@@ -58,15 +59,9 @@ class Engine:
         plan, runner = self._scheduler.schedule(), self._runner
         runner.rearrange(plan)
         if not plan.spans:
-            active = (
-                self._in_flight is not None
-                or self._scheduler.busy
-                or plan.revoked
-                or plan.moves
-                or plan.granted
-            )
+            active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
-            return bool(active) or runner.rest()
+            return active or runner.rest()
         if not runner.is_one_launch(plan.spans):
             self._finish(emit)  # queueing a long pass can take as long as running it
         launch = runner.launch(plan)

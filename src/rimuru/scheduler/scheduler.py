@@ -50,7 +50,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, allocator: Allocator, experts: ExpertCounts, adjuster: Adjuster, limits: BatchLimits
+        self,
+        allocator: Allocator,
+        experts: ExpertCounts,
+        adjuster: Adjuster,
+        limits: BatchLimits,
+        *,
+        recurrent_layers: int = 0,
+        prefix_caching: bool = False,
+        host: Allocator | None = None,
     ) -> None:
         self._allocator = allocator
         self._limits = limits
@@ -65,6 +73,10 @@ class Scheduler:
         self.initial_slots = list(self._slots.slots)
         self.max_kv_pages = self._slots.max_kv_pages
         self.pool_tokens = self.max_kv_pages * self._page_tokens
+        self.max_running = min(
+            self.max_kv_pages, limits.max_num_batched_tokens, limits.max_num_seqs or self.max_kv_pages
+        )
+        self.max_step_pages = self.max_kv_pages
         self.preemptions = 0
 
     @property
@@ -226,7 +238,7 @@ class Scheduler:
         fresh = iter(self._slots.take_kv(sum(batch.new_pages.values()), plan, busy=bool(self._running)))
         for request, pages in batch.new_pages.items():
             request.pages = request.pages + array("i", islice(fresh, pages))
-        if moved := dict(plan.moves):
+        if moved := dict(plan.moves.get("kv", ())):
             for request in self._running:
                 if not moved.keys().isdisjoint(request.pages):
                     request.pages = array("i", [moved.get(page, page) for page in request.pages])

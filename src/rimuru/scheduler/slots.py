@@ -52,7 +52,8 @@ class ExpertSlots:
 
     def _grant(self, count: int, plan: StepPlan) -> None:
         if (scattered := count - self._allocator.available("expert")) > 0:
-            plan.moves = self._allocator.move_stragglers(scattered, MAX_MOVES)
+            moves = self._allocator.move_stragglers(scattered, MAX_MOVES)
+            plan.moves = {"kv": moves} if moves else {}
         plan.granted = self._take_expert_pages(min(count, self._allocator.available("expert")))
         self.slots += plan.granted
         self.slots.sort()
