@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.errors import StartupError
-from rimuru.memory.geometry import Geometry, choose_geometry
+from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
 from rimuru.models.spec import ModelSpec
 from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
 from rimuru.units import GIB, MIB, format_size
@@ -14,6 +14,7 @@ DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
 GROWTH_MARGIN = 128 * MIB  # for what CUDA loads lazily after the warm-up, and the allocator's rounding
 HOST_OVERHEAD = 1 * GIB  # that the process may still take besides weights and pool
 _CPU_KV_BYTES = 2 * GIB  # what a default pool on the CPU holds besides all experts
+_HOST_TIER_BYTES = 4 * GIB
 _MAX_HUGE_PAGES = 1 << 18
 
 
@@ -146,3 +147,23 @@ def cpu_pool_bytes(needs: Needs, config: EngineConfig, available: int) -> int:
     ample = needs.experts.total * needs.geometry.expert_bytes + _CPU_KV_BYTES
     least = needs.least_pool_bytes + min(_CPU_KV_BYTES // 8, max(left - needs.least_pool_bytes, 0))
     return config.pool_memory or max(min(ample, left // 2), least)
+
+
+def asked_host_tier_bytes(needs: Needs, config: EngineConfig) -> int:
+    """What --kv-offloading-size comes to in whole huge pages; 0 if it is not given."""
+    if not (asked := config.kv_offloading_size):
+        return 0
+    page = needs.geometry.huge_bytes
+    most = min(_MAX_HUGE_PAGES * page, (1 << 31) * PAGE_UNIT)  # addresses have 31 bits
+    if not page <= asked * GIB <= most:
+        raise StartupError(
+            f"--kv-offloading-size is {asked:g} GiB, but this model's host tier holds from "
+            f"{format_size(page)} to {format_size(most)}: use a size in that range, or 0 for no tier"
+        )
+    return int(asked * GIB) // page * page
+
+
+def default_host_tier_bytes(needs: Needs, pool_bytes: int, available: int) -> int:
+    """On a GPU. `available` is the RAM that is left once the weights are loaded."""
+    size = min(_HOST_TIER_BYTES, 2 * pool_bytes, max(available - HOST_OVERHEAD, 0) // 4)
+    return huge_pages(needs, size) * needs.geometry.huge_bytes

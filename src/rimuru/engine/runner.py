@@ -41,15 +41,22 @@ class Launch:
 
 class Runner:
     def __init__(
-        self, model: Decoder, bench: Workbench, cpu_lane: CpuLane | None, config: EngineConfig, max_rows: int
+        self,
+        model: Decoder,
+        bench: Workbench,
+        cpu_lane: CpuLane | None,
+        config: EngineConfig,
+        max_rows: int,
+        max_pages: int,
+        host_tier: Tensor,
     ) -> None:
-        self.cache = bench.cache
+        """A step has at most `max_rows` tokens, and its spans list at most `max_pages` KV pages."""
+        self.cache, self.host_tier = bench.cache, host_tier
         self._model, self._bench, self._cpu_lane = model, bench, cpu_lane
         self._loading = config.expert_loading
         self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
         spec, pool = model.spec, bench.cache.pool
         self._kv = pool.kv_layers(spec.num_layers, spec.num_kv_heads, spec.head_size, model.head.dtype)
-        max_pages = len(pool.bytes) // pool.geometry.kv_bytes
         self._inputs = StepInputs(max_rows, max_pages, pool.geometry.kv_tokens, self._adaptive, pool.device)
         self._sampler = Sampler(model, max_rows, bench.scratch)
         self._hidden = model.head.new_empty(max_rows, spec.hidden_size)  # what a pass hands to the sampler
@@ -77,8 +84,10 @@ class Runner:
     def rearrange(self, plan: StepPlan) -> None:
         if plan.revoked:
             self.cache.revoke(plan.revoked)
-        if plan.moves:
-            self.cache.pool.move_kv(plan.moves, self._bench.kernels)
+        pool, kernels = self.cache.pool, self._bench.kernels
+        pool.copy(pool.bytes, self.host_tier, plan.saves, kernels)
+        pool.copy(pool.bytes, pool.bytes, plan.moves, kernels)
+        pool.copy(self.host_tier, pool.bytes, plan.restores, kernels)
         if plan.granted:
             self.cache.grant(plan.granted)
 

@@ -89,12 +89,22 @@ class Startup:
             huge_pages = budget.huge_pages(needs, self._pool_bytes)
             limits = BatchLimits(needs.max_model_len, self._max_rows, config.max_num_seqs)
             allocator = Allocator(needs.geometry, huge_pages)
-            scheduler = Scheduler(allocator, needs.experts, make_adjuster(config, needs.experts), limits)
-            runner = self._runner(huge_pages)
+            host_tier = self._host_tier()
+            host_pages = len(host_tier) // needs.geometry.huge_bytes
+            scheduler = Scheduler(
+                allocator,
+                needs.experts,
+                make_adjuster(config, needs.experts),
+                limits,
+                recurrent_layers=self._spec.num_layers - len(self._spec.attention_layers),
+                prefix_caching=config.enable_prefix_caching,
+                host=Allocator(needs.geometry, host_pages) if host_pages else None,
+            )
+            runner = self._runner(huge_pages, scheduler.max_step_pages, host_tier)
             self._fill_pool(runner.cache, scheduler, weights)
         if self._graphed:
             may_be_complete = len(scheduler.initial_slots) == needs.experts.offloadable
-            runner.capture(self._decode_sizes(scheduler.max_kv_pages), may_be_complete)
+            runner.capture(self._decode_sizes(scheduler.max_running), may_be_complete)
         logger.info(
             "Pool: %s on %s, holding %d of %d experts when idle, or a request of up to %d tokens",
             format_size(huge_pages * needs.geometry.huge_bytes),
@@ -111,8 +121,8 @@ class Startup:
     def _graphed(self) -> bool:
         return self._card is not None and not self._config.enforce_eager
 
-    def _decode_sizes(self, kv_pages: int) -> list[int]:
-        return batch_sizes(min(kv_pages, self._max_rows, self._config.max_num_seqs or self._max_rows))
+    def _decode_sizes(self, max_running: int) -> list[int]:
+        return batch_sizes(min(max_running, self._max_rows, self._config.max_num_seqs or self._max_rows))
 
     def _check_fit(self) -> int:
         needs, config = self._needs, self._config
@@ -129,8 +139,25 @@ class Startup:
             host += needs.dense_bytes + pool
             what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
             remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
+        if tier := budget.asked_host_tier_bytes(needs, config):
+            host += tier
+            what = f"the host tier ({format_size(tier)}), {what}"
+            remedy = f"lower --kv-offloading-size, {remedy}"
         require_host_memory(host, what, remedy)
         return pool
+
+    def _host_tier(self) -> Tensor:
+        size = budget.asked_host_tier_bytes(self._needs, self._config)
+        if self._config.kv_offloading_size is None and self._card is not None:
+            available = available_host_memory().available
+            size = budget.default_host_tier_bytes(self._needs, self._pool_bytes, available)
+        try:
+            buffer = self._resources.enter_context(closing(HostBuffer(size)))
+            if size and self._card is not None:
+                buffer.pin()
+        except StartupError as error:
+            raise StartupError(f"{error}, or a lower --kv-offloading-size") from error
+        return buffer.bytes
 
     def _choose_lane_threads(self) -> int:
         asked, cores = self._config.cpu_threads, usable_cpus()
@@ -186,13 +213,14 @@ class Startup:
         cache = ExpertCache(self._layout, self._store, pool, self._needs.experts.floor, self._kernels)
         return Workbench(cache, self._kernels, self._scratch, self._tally)
 
-    def _runner(self, huge_pages: int) -> Runner:
-        return Runner(self._model, self._workbench(huge_pages), self._lane, self._config, self._max_rows)
+    def _runner(self, huge_pages: int, max_pages: int, host_tier: Tensor) -> Runner:
+        bench = self._workbench(huge_pages)
+        return Runner(self._model, bench, self._lane, self._config, self._max_rows, max_pages, host_tier)
 
     def _measure_room(self, card: CardMemory) -> int:
         """The pool's size: what is left after a probe has taken all that serving will take outside it."""
         logger.info("Warming up; the first start also compiles the kernels")
-        needs, probe = self._needs, self._runner(huge_pages=1)
+        needs, probe = self._needs, self._runner(1, self._max_rows, HostBuffer(0).bytes)
         sizes = self._decode_sizes(self._pool_bytes // needs.geometry.kv_bytes)
         rehearse(probe, sizes, self._max_rows)
         torch.cuda.empty_cache()

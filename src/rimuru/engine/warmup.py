@@ -21,7 +21,7 @@ def rehearse(runner: Runner, decode_sizes: list[int], max_rows: int) -> None:
     for rows in {min(1 << power, max_rows) for power in range(1, max_rows.bit_length() + 1)}:
         decoding = min(rows // 2, decode_sizes[-1], 32)
         runner.rehearse(Shape(rows, decoding + 1, decoding), [])
-    runner.rearrange(StepPlan(moves=[(0, 0)]))
+    runner.rearrange(StepPlan(moves={"kv": [(0, 0)]}))
     if runner.cache.store.experts:
         runner.rearrange(StepPlan(granted=[0]))
         runner.rest()

@@ -8,6 +8,7 @@ from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
 from rimuru.pool.transfer import upload
+from rimuru.scheduler.plan import Copies
 
 
 class Pool:
@@ -28,6 +29,9 @@ class Pool:
         stride = 2 * num_kv_heads * tokens * head_size
         return [KVLayer(values[layer * stride :], tokens, num_kv_heads, head_size) for layer in range(layers)]
 
-    def move_kv(self, moves: list[tuple[int, int]], kernels: Kernels) -> None:
-        copies = upload(np.append(len(moves), moves).astype(np.int32), self.device)
-        kernels.copy_pages(self.bytes, self.bytes, copies, self.geometry.kv_bytes)
+    def copy(self, source: Tensor, target: Tensor, copies: Copies, kernels: Kernels) -> None:
+        """Each of `source` and `target` is this pool's bytes or the host tier's."""
+        for kind, pairs in copies.items():
+            if pairs:
+                listed = upload(np.append(len(pairs), pairs).astype(np.int32), self.device)
+                kernels.copy_pages(source, target, listed, getattr(self.geometry, f"{kind}_bytes"))
