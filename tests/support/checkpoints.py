@@ -1,5 +1,7 @@
 """Tiny random checkpoints of every family, with the transformers model that is their oracle."""
 
+import copy
+import inspect
 import string
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +28,31 @@ _COMMON = {
     "max_position_embeddings": 4096,
     "bos_token_id": None,
     "eos_token_id": END_TOKEN,
+}
+_GRANITE = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 8,
+    "intermediate_size": 48,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.0625,
+    "logits_scaling": 6.0,
+}
+_GATED_DELTA = {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_theta": 50_000.0,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "num_experts": 8,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 112,
 }
 _CONFIGS = {
     "qwen3_moe": {
@@ -55,19 +82,23 @@ _CONFIGS = {
         "num_local_experts": 8,
         "intermediate_size": 48,
     },
-    "granitemoe": {
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "num_local_experts": 8,
-        "intermediate_size": 48,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "attention_multiplier": 0.0625,
-        "logits_scaling": 6.0,
+    "granitemoe": _GRANITE,
+    "qwen3_5_moe": _GATED_DELTA,
+    "qwen3_next": _GATED_DELTA
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "intermediate_size": 80},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "num_hidden_layers": 4,
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 112,
+        "mamba_n_heads": 8,  # of hidden_size / 4 values each
+        "mamba_n_groups": 2,
+        "mamba_d_state": 32,
+        "mamba_chunk_size": 32,
     },
 }
 FAMILIES = tuple(_CONFIGS)
+HYBRIDS = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid")
 
 _LOGIT_SPREAD = 2.0  # standard deviation of the router's logits and of the model's
 _VALUES_PER_DRAW = 1 << 22
@@ -78,20 +109,42 @@ def save_tiny(family, folder, *, seed=0, fused=False, **config_overrides):
 
     `fused` stores a layer's experts as two 3-D tensors, where the default is the family's published layout.
     With `dtype="bfloat16"` or `"float16"` the files hold that type, and the model holds the same values.
+    A hybrid's even layers are recurrent, unless `layer_types` is given. Qwen3.5 has the published nesting
+    of its config and names, though one matrix an expert by default, and the model is its text part.
     """
     stored = getattr(torch, config_overrides.pop("dtype", "float32"))
-    config = AutoConfig.for_model(family, **_COMMON | _CONFIGS[family] | config_overrides)
+    settings = _COMMON | _CONFIGS[family] | config_overrides
+    if family in HYBRIDS:
+        kinds = ["linear_attention", "full_attention"] * settings["num_hidden_layers"]
+        settings.setdefault("layer_types", kinds[: settings["num_hidden_layers"]])
+    nested = family == "qwen3_5_moe"
+    config = AutoConfig.for_model(family + "_text" * nested, **copy.deepcopy(settings))
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    use_plain_pytorch(model)
     model.tie_weights()
     model.eval().requires_grad_(False)
     _randomise(model, seed)
     _cast_weights(model, stored)
-    model.save_pretrained(folder, save_original_format=not fused)
+    prefix = "model.language_model." if nested else "model."
+    weights = {name.replace("model.", prefix, 1): weight for name, weight in model.state_dict().items()}
+    model.save_pretrained(folder, state_dict=weights, save_original_format=not fused)
+    del weights
+    if nested:
+        outer = {"text_config": model.config.to_dict(), "tie_word_embeddings": config.tie_word_embeddings}
+        AutoConfig.for_model(family, **outer).save_pretrained(folder)
     _cast_weights(model, torch.float32)
     model.config.dtype = torch.float32
     _tokenizer().save_pretrained(folder)
     return model
+
+
+def use_plain_pytorch(model):
+    """transformers takes fla's kernels wherever they are installed. The oracle must share none with us."""
+    module = inspect.getmodule(type(model))
+    for name, function in list(vars(module).items()):
+        if name.startswith(("torch_chunk_", "torch_recurrent_", "causal_conv1d_", "mamba2_")):
+            setattr(module, name, inspect.unwrap(function))
 
 
 def _cast_weights(model, dtype):
@@ -122,12 +175,20 @@ def _distribution(name, weight, config):
     embedding = 1 / getattr(config, "embedding_multiplier", 1.0)
     branch = 1 / getattr(config, "residual_multiplier", 1.0)
     unit = weight.shape[-1] ** -0.5
+    added = float(config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name)
     if name == "model.norm.weight":
         # Mixed signs, or a tied head would always predict the token that it has just read.
         head = embedding if config.tie_word_embeddings else unit
-        return 0.0, _LOGIT_SPREAD * getattr(config, "logits_scaling", 1.0) * unit / head
+        return 0.0 - added, _LOGIT_SPREAD * getattr(config, "logits_scaling", 1.0) * unit / head
     if name.endswith("norm.weight"):
-        return 1.0, 0.2
+        return 1.0 - added, 0.2
+    # With these two, a typical head's state fades by a thirtieth a token.
+    if name.endswith(".A_log"):
+        return -2.5, 0.7
+    if name.endswith(".dt_bias"):
+        return -1.0, 0.5
+    if name.endswith(".D"):
+        return 1.0, 0.3
     if name.endswith(".bias"):
         return 0.0, 0.3
     if name.endswith("embed_tokens.weight"):
@@ -139,7 +200,7 @@ def _distribution(name, weight, config):
         return 0.0, unit * head_size**-0.5 / config.attention_multiplier
     if name.endswith("experts.down_proj"):
         return 0.0, 1.5 * branch * unit
-    if name.endswith(("o_proj.weight", "down_proj.weight")):
+    if name.endswith(("o_proj.weight", "down_proj.weight", "out_proj.weight", "output_linear.weight")):
         return 0.0, branch * unit
     return 0.0, unit
 

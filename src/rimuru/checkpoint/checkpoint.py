@@ -3,6 +3,7 @@
 import os
 import reprlib
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -16,7 +17,9 @@ from rimuru.checkpoint.layout import is_unused, plan_layout
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.families import read_spec
+from rimuru.models.overrides import apply_overrides
 from rimuru.models.spec import ModelSpec
 
 
@@ -24,9 +27,12 @@ class Checkpoint:
     """A `ModelSource`. Making one finds the model and reads its config.
 
     That fixes the folder and the commit, so every process that gets a copy reads the same files.
+    `overrides` are merged into the config.
     """
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+    ) -> None:
         self._name = model
         self._snapshot = None
         if os.path.isdir(folder := os.path.expanduser(model)):
@@ -39,7 +45,10 @@ class Checkpoint:
             self._folder = self._snapshot.folder
         if not os.path.lexists(self._folder / CONFIG):
             raise no_config(model)
-        self._spec = read_spec(read_object(self._folder / CONFIG))
+        config = apply_overrides(read_object(self._folder / CONFIG), {} if overrides is None else overrides)
+        self._spec = read_spec(config)
+        self._config_end = ConfigValues(config).get("eos_token_id")
+        config.require_all_read()
 
     @property
     def name(self) -> str:
@@ -49,7 +58,7 @@ class Checkpoint:
         return self._spec
 
     def end_tokens(self) -> frozenset[int]:
-        return read_end_tokens(self._folder, self._spec.vocab_size)
+        return read_end_tokens(self._folder, self._config_end, self._spec.vocab_size)
 
     def tokenizer_folder(self) -> Path:
         if not has_vocabulary(self._folder):

@@ -16,9 +16,10 @@ from rimuru.checkpoint.file_names import (
 from rimuru.checkpoint.json_files import damaged, read_object
 
 
-def read_end_tokens(folder: Path, vocab_size: int) -> frozenset[int]:
-    configs = (folder / CONFIG, folder / GENERATION_CONFIG)
-    named = [(path, read_object(path).get("eos_token_id")) for path in configs]
+def read_end_tokens(folder: Path, config_end: Any, vocab_size: int) -> frozenset[int]:
+    """`config_end` is the language model's `eos_token_id`."""
+    generation = folder / GENERATION_CONFIG
+    named = [(folder / CONFIG, config_end), (generation, read_object(generation).get("eos_token_id"))]
     tokens: set[int] = set()
     for path, value in (*named, _tokenizer_end(folder)):
         ids = [] if value is None else value if isinstance(value, list) else [value]

@@ -3,15 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
 from rimuru.checkpoint.shards import share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.models.families import FAMILIES, ExpertNames
-from rimuru.models.spec import ModelSpec
+from rimuru.models.families import FAMILIES
+from rimuru.models.spec import ModelSpec, RecurrentSpec
+from rimuru.models.tensor_names import PLAIN_MLP, ExpertNames
 
 _HEAD = "lm_head.weight"
 _NESTED_PREFIX = "model.language_model."
@@ -21,6 +22,8 @@ _UNUSED = re.compile(
     r"|model\.(language_model\.)?(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
 _NAMES_SHOWN = 5
+
+_Part = tuple[int, int]  # (heads, rows in each): ranks share out whole heads
 
 
 def is_unused(name: str) -> bool:
@@ -42,6 +45,7 @@ class Weight:
 
     blocks: tuple[Block, ...]
     shape: tuple[int, ...]
+    add_one: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class _Planner:
     def __init__(self, spec: ModelSpec, shard: Shard, stored: Mapping[str, StoredTensor]) -> None:
         self.expected: dict[str, tuple[int, ...]] = {}
         self._spec = spec
+        self._family = FAMILIES[spec.family]
         self._shard = shard
         self._stored = stored
         self._shapes = spec.dense_shapes()
@@ -91,7 +96,7 @@ class _Planner:
         elif _HEAD in self._stored and embedding != _HEAD:
             spare_head = self._take(_HEAD, self._shapes["embedding"])
 
-        names = max(FAMILIES[spec.family].layouts, key=self._tensors_present)
+        names = max(self._family.layouts, key=self._tensors_present)
         experts: dict[tuple[int, int], tuple[Weight, Weight]] = {}
         for layer in range(spec.num_layers):
             dense |= {f"layers.{layer}.{name}": weight for name, weight in self._layer(layer, names).items()}
@@ -99,6 +104,9 @@ class _Planner:
             experts |= {
                 (layer, index): self._expert(layer, index, names) for index in range(spec.num_experts)
             }
+        if self._family.norms_add_one:
+            norms = [name for name in dense if name.endswith("_norm") and not name.endswith("recurrent_norm")]
+            dense |= {name: replace(dense[name], add_one=True) for name in norms}
         return Layout(dense, experts, spare_head)
 
     def _base(self, layer: int) -> str:
@@ -127,47 +135,85 @@ class _Planner:
             for name, stored in unsplit.items()
             if (shape := self._shapes.get(f"layers.{layer}.{name}"))
         }
-        weights["qkv"] = self._qkv(base + "self_attn.{}_proj.weight", spec.hidden_size)
-        if spec.qkv_bias:
-            weights["qkv_bias"] = self._qkv(base + "self_attn.{}_proj.bias")
-        weights["attention_out"] = self._take(
-            base + "self_attn.o_proj.weight",
-            self._shapes[f"layers.{layer}.attention_out"],
-            columns=share(self._shard, spec.num_heads, spec.head_size),
-        )
+        if spec.recurrent is not None and layer in spec.recurrent.layers:
+            weights |= self._recurrent(base, spec.recurrent)
+        else:
+            weights |= self._attention(base + "self_attn.")
         if down_shape := self._shapes.get(f"layers.{layer}.mlp_down"):
-            block = base + ("mlp.shared_expert." if layer in spec.expert_layers else "mlp.")
-            gate, up, down = (f"{block}{name}_proj.weight" for name in ("gate", "up", "down"))
-            weights["mlp_gate_up"], weights["mlp_down"] = self._mlp(gate, up, down, width=down_shape[1])
+            mlp = self._family.shared if layer in spec.expert_layers else PLAIN_MLP
+            weights["mlp_gate_up"], weights["mlp_down"] = self._mlp(
+                [base + name for name in mlp.gate_up], base + mlp.down, width=down_shape[1]
+            )
         return weights
 
-    def _qkv(self, template: str, *columns: int) -> Weight:
+    def _attention(self, base: str) -> dict[str, Weight]:
         spec = self._spec
-        return _stack(
-            *(
-                self._take(
-                    template.format(letter),
-                    (heads * spec.head_size, *columns),
-                    rows=share(self._shard, heads, spec.head_size),
-                )
-                for letter, heads in (
-                    ("q", spec.num_heads),
-                    ("k", spec.num_kv_heads),
-                    ("v", spec.num_kv_heads),
-                )
-            )
-        )
+        heads, kv_heads = (spec.num_heads, spec.head_size), (spec.num_kv_heads, spec.head_size)
 
-    def _mlp(self, gate: str, up: str, down: str, width: int) -> tuple[Weight, Weight]:
-        hidden, mine = self._spec.hidden_size, share(self._shard, width)
-        gate_up = _stack(*(self._take(name, (width, hidden), rows=mine) for name in (gate, up)))
-        return gate_up, self._take(down, (hidden, width), columns=mine)
+        def qkv(kind: str, *columns: int) -> Weight:
+            parts, groups = ([heads, heads], spec.num_heads) if spec.attention_gate else ([heads], 1)
+            query, *gate = self._split(f"{base}q_proj.{kind}", parts, columns, groups)
+            key, value = (self._heads(f"{base}{letter}_proj.{kind}", kv_heads, *columns) for letter in "kv")
+            return _stack(query, key, value, *gate)
+
+        weights = {
+            "qkv": qkv("weight", spec.hidden_size),
+            "attention_out": self._output(base + "o_proj.weight", heads),
+        }
+        return weights | ({"qkv_bias": qkv("bias")} if spec.qkv_bias else {})
+
+    def _recurrent(self, base: str, recurrent: RecurrentSpec) -> dict[str, Weight]:
+        hidden, delta = (self._spec.hidden_size,), recurrent.kind == "gated_delta"
+        base += "linear_attn." if delta else "mamba."
+        keys = (recurrent.key_heads, recurrent.key_size)
+        values, scalars = (recurrent.value_heads, recurrent.value_size), (recurrent.value_heads, 1)
+
+        def channels(name: str, *columns: int) -> Weight:
+            if delta:
+                return _stack(*self._split(base + name, [keys, keys, values], columns))
+            return _stack(*reversed(self._split(base + name, [values, keys, keys], columns)))  # x, B, C
+
+        if not delta:
+            z, x, b, c, dt = self._split(
+                base + "in_proj.weight", [values, values, keys, keys, scalars], hidden
+            )
+            rows = [c, b, x, z, dt]
+        elif self._family.grouped_by_key_head:
+            groups = recurrent.key_heads
+            b, a = self._split(base + "in_proj_ba.weight", [scalars, scalars], hidden, groups)
+            qkvz = self._split(base + "in_proj_qkvz.weight", [keys, keys, values, values], hidden, groups)
+            rows = [*qkvz, a, b]
+        else:
+            rows = [channels("in_proj_qkv.weight", *hidden)] + [
+                self._heads(f"{base}in_proj_{letter}.weight", part, *hidden)
+                for letter, part in (("z", values), ("a", scalars), ("b", scalars))
+            ]
+        weights = {
+            "recurrent_in": _stack(*rows),
+            "conv": channels("conv1d.weight", 1, recurrent.conv_taps),
+            "decay_log": self._heads(base + "A_log", scalars),
+            "step_bias": self._heads(base + "dt_bias", scalars),
+            "recurrent_norm": self._heads(
+                base + "norm.weight", (1, recurrent.value_size) if delta else values
+            ),
+            "recurrent_out": self._output(base + "out_proj.weight", values),
+        }
+        if recurrent.conv_bias:
+            weights["conv_bias"] = channels("conv1d.bias")
+        if not delta:
+            weights["skip"] = self._heads(base + "D", scalars)
+        return weights
+
+    def _mlp(self, gate_up: list[str], down: str, width: int) -> tuple[Weight, Weight]:
+        parts = [(width, 1)] * (2 // len(gate_up))
+        halves = (half for name in gate_up for half in self._split(name, parts, (self._spec.hidden_size,)))
+        return _stack(*halves), self._output(down, (width, 1))
 
     def _expert(self, layer: int, expert: int, names: ExpertNames) -> tuple[Weight, Weight]:
         experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
         *gate_up, down = (self._base(layer) + name.format(expert) for name in (*names.gate_up, names.down))
         if len(gate_up) == 2:
-            return self._mlp(gate_up[0], gate_up[1], down, width)
+            return self._mlp(gate_up, down, width)
         mine = share(self._shard, width)
         halves = (
             self._take(
@@ -177,6 +223,29 @@ class _Planner:
         )
         rows = range(expert * hidden, (expert + 1) * hidden)
         return _stack(*halves), self._take(down, (experts, hidden, width), rows=rows, columns=mine)
+
+    def _output(self, name: str, part: _Part) -> Weight:
+        return self._take(name, (self._spec.hidden_size, math.prod(part)), columns=share(self._shard, *part))
+
+    def _heads(self, name: str, part: _Part, *columns: int) -> Weight:
+        return self._split(name, [part], columns)[0]
+
+    def _split(
+        self, name: str, parts: list[_Part], columns: tuple[int, ...], groups: int = 1
+    ) -> list[Weight]:
+        """The rank's rows of each part, where each of `groups` runs of rows holds its piece of every part."""
+        total = sum(map(math.prod, parts))
+        weights, offset = [], 0
+        for part in parts:
+            mine, piece = share(self._shard, *part), math.prod(part) // groups
+            blocks = []
+            for group in range(mine.start // piece, -(-mine.stop // piece)):
+                first, top = group * piece, group * total // groups + offset
+                rows = range(top, top + piece)[max(0, mine.start - first) : mine.stop - first]
+                blocks.append(self._take(name, (total, *columns), rows=rows))
+            weights.append(_stack(*blocks))
+            offset += piece
+        return weights
 
     def _take(
         self, name: str, shape: tuple[int, ...], rows: range | None = None, columns: range | None = None

@@ -65,6 +65,8 @@ class FileWeights:
             for first, piece in self._pieces(block):
                 # Converted on the host, so that the device needs no memory beyond the target.
                 target[first : first + len(piece)].copy_(_convert(piece, target.dtype, block.tensor))
+        if weight.add_one:
+            out.detach().add_(1)
 
     def _pieces(self, block: Block) -> Iterator[tuple[int, Tensor]]:
         """Yields (first row, values), each valid until the next."""

@@ -9,16 +9,21 @@ def check_shard(spec: ModelSpec, shard: Shard) -> None:
     if not 0 <= shard.rank < shard.size:
         raise ValueError(f"{shard} has a rank outside its size")
     widths = [width for width in (spec.expert_width, spec.shared_width, spec.dense_width) if width]
+    divided, repeatable = {"query heads": spec.num_heads}, {"KV heads": spec.num_kv_heads}
+    if spec.recurrent is not None:
+        divided["recurrent value heads"] = spec.recurrent.value_heads
+        repeatable["recurrent key heads"] = spec.recurrent.key_heads
     sizes = [
         size
         for size in range(1, spec.num_heads + 1)
-        if all(total % size == 0 for total in (spec.num_heads, *widths))
-        and (spec.num_kv_heads % size == 0 or size % spec.num_kv_heads == 0)
+        if all(total % size == 0 for total in (*divided.values(), *widths))
+        and all(total % size == 0 or size % total == 0 for total in repeatable.values())
     ]
     if shard.size not in sizes:
+        heads = ", ".join(f"{count} {name}" for name, count in (divided | repeatable).items())
         raise StartupError(
-            f"{spec.num_heads} query heads, {spec.num_kv_heads} KV heads and MLP widths of {widths} do not "
-            f"split {shard.size} ways: use one of {', '.join(map(str, sizes))}"
+            f"{heads} and MLP widths of {widths} do not split {shard.size} ways: "
+            f"use one of {', '.join(map(str, sizes))}"
         )
 
 

@@ -4,50 +4,45 @@ import logging
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rimuru.config import DTYPE_BYTES
 from rimuru.errors import StartupError
-from rimuru.models.config_values import ConfigValues
+from rimuru.models import positions, recurrence, tensor_names
+from rimuru.models.config_values import (
+    MAX_HEAD_SIZE,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    ConfigValues,
+    text_config,
+)
 from rimuru.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-_MAX_LAYERS = 512
 _MAX_EXPERTS = 2048
-_MAX_HEADS = 1024
-_MAX_HEAD_SIZE = 256
-_MAX_WIDTH = 1 << 20
 _MAX_VOCAB = 1 << 24
-_MAX_POSITIONS = (1 << 31) - 1
-
-
-class ExpertNames(NamedTuple):
-    """One way to store a layer's router and experts, by the names that follow `model.layers.N.`.
-
-    Names with `{}` for the expert's index are one matrix an expert, and `gate_up` has two of them.
-    Names without are 3-D tensors that stack all the layer's experts, and `gate_up` has one, gate rows first.
-    """
-
-    router: str
-    gate_up: tuple[str, ...]
-    down: str
 
 
 @dataclass(frozen=True)
 class Family:
     defaults: Mapping[str, Any]  # transformers' values for the keys that a config leaves out
     fields: Callable[[ConfigValues], dict[str, Any]]  # the `ModelSpec` fields in which families differ
-    window: Callable[[ConfigValues], bool]  # whether any layer attends to `sliding_window` tokens only
-    layouts: tuple[ExpertNames, ...]  # the published one first
+    layouts: tuple[tensor_names.ExpertNames, ...]
+    shared: tensor_names.MlpNames = tensor_names.QWEN_SHARED
+    rope: Callable[[ConfigValues, int], dict[str, Any]] = positions.whole_rope  # given the head size
+    window: Callable[[ConfigValues], bool] | None = None  # whether a layer sees `sliding_window` tokens only
+    norms_add_one: bool = False  # a norm's gain is 1 + w, except in a recurrent layer
+    grouped_by_key_head: bool = False  # the order of the rows in Gated DeltaNet's input projections
 
 
 def _qwen_fields(config: ConfigValues) -> dict[str, Any]:
-    layers = range(config.count("num_hidden_layers", _MAX_LAYERS))
+    layers = range(config.count("num_hidden_layers", MAX_LAYERS))
     plain = config.get("mlp_only_layers") if config.is_set("mlp_only_layers") else []
     if not isinstance(plain, list) or any(type(index) is not int or index < 0 for index in plain):
         raise config.invalid("mlp_only_layers", "a list of layer numbers")
-    step = config.count("decoder_sparse_step", _MAX_LAYERS)
+    step = config.count("decoder_sparse_step", MAX_LAYERS)
     routed = tuple(index for index in layers if index not in plain and (index + 1) % step == 0)
     if not routed:
         raise StartupError(
@@ -59,8 +54,8 @@ def _qwen_fields(config: ConfigValues) -> dict[str, Any]:
     return {
         "expert_layers": routed,
         "num_experts": config.count(experts, _MAX_EXPERTS),
-        "expert_width": config.count("moe_intermediate_size", _MAX_WIDTH),
-        "dense_width": config.count("intermediate_size", _MAX_WIDTH) if len(routed) < len(layers) else 0,
+        "expert_width": config.count("moe_intermediate_size", MAX_WIDTH),
+        "dense_width": config.count("intermediate_size", MAX_WIDTH) if len(routed) < len(layers) else 0,
         "renormalise": config.switch("norm_topk_prob"),
     }
 
@@ -72,8 +67,23 @@ def _qwen3_fields(config: ConfigValues) -> dict[str, Any]:
 def _qwen2_fields(config: ConfigValues) -> dict[str, Any]:
     return _qwen_fields(config) | {
         "qkv_bias": config.switch("qkv_bias"),
-        "shared_width": config.count("shared_expert_intermediate_size", _MAX_WIDTH),
+        "shared_width": config.count("shared_expert_intermediate_size", MAX_WIDTH),
     }
+
+
+def _qwen3_next_fields(config: ConfigValues) -> dict[str, Any]:
+    return _qwen3_fields(config) | {
+        "attention_gate": True,
+        "recurrent": recurrence.gated_delta(config),
+        "shared_width": config.count("shared_expert_intermediate_size", MAX_WIDTH),
+    }
+
+
+def _qwen3_5_fields(config: ConfigValues) -> dict[str, Any]:
+    if config.get("attn_output_gate") is False:
+        raise config.invalid("attn_output_gate", "true, as in every model of this family")
+    fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
+    return _qwen3_next_fields(config.under(fixed))
 
 
 def _qwen2_window(config: ConfigValues) -> bool:
@@ -81,14 +91,14 @@ def _qwen2_window(config: ConfigValues) -> bool:
         return False
     if isinstance(kinds := config.get("layer_types"), list):
         return "sliding_attention" in kinds
-    return config.count("max_window_layers", _MAX_LAYERS, least=0) > 0
+    return config.count("max_window_layers", MAX_LAYERS, least=0) > 0
 
 
 def _mixtral_fields(config: ConfigValues) -> dict[str, Any]:
     return {
-        "expert_layers": tuple(range(config.count("num_hidden_layers", _MAX_LAYERS))),
+        "expert_layers": tuple(range(config.count("num_hidden_layers", MAX_LAYERS))),
         "num_experts": config.count("num_local_experts", _MAX_EXPERTS),
-        "expert_width": config.count("intermediate_size", _MAX_WIDTH),
+        "expert_width": config.count("intermediate_size", MAX_WIDTH),
         "renormalise": True,
     }
 
@@ -105,26 +115,34 @@ def _granite_fields(config: ConfigValues) -> dict[str, Any]:
     }
 
 
+def _granite_hybrid_fields(config: ConfigValues) -> dict[str, Any]:
+    if config.get("num_local_experts") == 0:
+        raise StartupError(
+            "num_local_experts in config.json is 0, so this Granite is a dense model: "
+            "use a Mixture-of-Experts checkpoint, such as granite-4.0-h-tiny"
+        )
+    return _granite_fields(config) | {
+        "recurrent": recurrence.mamba2(config),
+        "shared_width": config.count("shared_intermediate_size", MAX_WIDTH),
+        "shared_gated": False,
+    }
+
+
+def _granite_hybrid_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
+    if (kind := config.get("position_embedding_type")) not in ("rope", "nope", None):
+        raise config.invalid("position_embedding_type", "'rope' or 'nope'")
+    return (positions.whole_rope if kind == "rope" else positions.no_rope)(config, head_size)
+
+
 def _attention_biases(config: ConfigValues) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "attention_out_bias"), config.switch("attention_bias"))
-
-
-def _per_expert(block: str, gate: str, up: str, down: str) -> ExpertNames:
-    gate, up, down = (f"{block}.experts.{{}}.{name}.weight" for name in (gate, up, down))
-    return ExpertNames(f"{block}.gate.weight", (gate, up), down)
-
-
-def _fused(block: str, router: str) -> ExpertNames:
-    return ExpertNames(
-        f"{block}.{router}.weight", (f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj"
-    )
 
 
 _DEFAULTS = {
     "hidden_act": "silu",
     "num_attention_heads": 32,
     "rms_norm_eps": 1e-6,
-    "rope_theta": 10_000.0,
+    "rope_theta": positions.DEFAULT_THETA,
     "tie_word_embeddings": False,
     "attention_bias": False,
 }
@@ -145,7 +163,33 @@ _MIXTRAL_DEFAULTS = _DEFAULTS | {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
-_QWEN_LAYOUTS = (_per_expert("mlp", "gate_proj", "up_proj", "down_proj"), _fused("mlp", "gate"))
+_GRANITE_DEFAULTS = _MIXTRAL_DEFAULTS | {
+    "intermediate_size": 11_008,
+    "max_position_embeddings": 2048,
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+}
+_QWEN_NEXT_DEFAULTS = _QWEN_DEFAULTS | {
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+    "moe_intermediate_size": 512,
+    "intermediate_size": 5632,
+    "shared_expert_intermediate_size": 512,
+}
 
 FAMILIES = {
     "qwen3_moe": Family(
@@ -159,7 +203,7 @@ FAMILIES = {
         },
         fields=_qwen3_fields,
         window=lambda config: config.switch("use_sliding_window"),
-        layouts=_QWEN_LAYOUTS,
+        layouts=tensor_names.QWEN_EXPERTS,
     ),
     "qwen2_moe": Family(
         defaults={
@@ -176,7 +220,7 @@ FAMILIES = {
         },
         fields=_qwen2_fields,
         window=_qwen2_window,
-        layouts=_QWEN_LAYOUTS,
+        layouts=tensor_names.QWEN_EXPERTS,
     ),
     "mixtral": Family(
         defaults={
@@ -189,35 +233,57 @@ FAMILIES = {
         },
         fields=_mixtral_fields,
         window=lambda config: True,
-        layouts=(_per_expert("block_sparse_moe", "w1", "w3", "w2"), _fused("mlp", "gate")),
+        layouts=tensor_names.MIXTRAL_EXPERTS,
     ),
-    "granitemoe": Family(
+    "granitemoe": Family(_GRANITE_DEFAULTS, _granite_fields, tensor_names.GRANITE_EXPERTS),
+    "qwen3_5_moe": Family(
         defaults={
-            **_MIXTRAL_DEFAULTS,
-            "intermediate_size": 11_008,
-            "max_position_embeddings": 2048,
-            "attention_multiplier": 1.0,
-            "embedding_multiplier": 1.0,
-            "residual_multiplier": 1.0,
-            "logits_scaling": 1.0,
+            **_QWEN_NEXT_DEFAULTS,
+            "vocab_size": 248_320,
+            "num_hidden_layers": 40,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
         },
-        fields=_granite_fields,
-        window=lambda config: False,
-        layouts=(
-            ExpertNames(
-                "block_sparse_moe.router.layer.weight",
-                ("block_sparse_moe.input_linear.weight",),
-                "block_sparse_moe.output_linear.weight",
-            ),
-            _fused("block_sparse_moe", "router"),
-        ),
+        fields=_qwen3_5_fields,
+        layouts=tensor_names.QWEN_EXPERTS,
+        rope=positions.partial_rope,
+        norms_add_one=True,
+    ),
+    "qwen3_next": Family(
+        defaults=_QWEN_NEXT_DEFAULTS,
+        fields=_qwen3_next_fields,
+        layouts=tensor_names.QWEN_EXPERTS,
+        rope=positions.partial_rope,
+        norms_add_one=True,
+        grouped_by_key_head=True,
+    ),
+    "granitemoehybrid": Family(
+        defaults={
+            **_GRANITE_DEFAULTS,
+            "shared_intermediate_size": 1024,
+            "mamba_n_heads": 128,
+            "mamba_n_groups": 1,
+            "mamba_d_state": 256,
+            "mamba_d_head": "auto",
+            "mamba_d_conv": 4,
+            "mamba_expand": 2,
+            "mamba_conv_bias": True,
+            "mamba_proj_bias": False,
+        },
+        fields=_granite_hybrid_fields,
+        layouts=tensor_names.GRANITE_EXPERTS,
+        shared=tensor_names.GRANITE_SHARED,
+        rope=_granite_hybrid_rope,
     ),
 }
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     """`config` is a parsed config.json. Raises `StartupError` for a model that cannot be served exactly."""
-    name = config.get("model_type")
+    config = text_config(config)
+    name = ConfigValues(config).get("model_type")
+    if name == "qwen3_5_moe_text":  # the language model, saved without the vision tower
+        name = "qwen3_5_moe"
     if not isinstance(name, str) or name not in FAMILIES:
         cause = (
             "config.json has no model_type"
@@ -231,14 +297,16 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     if values.get("hidden_act") not in ("silu", "swish"):
         raise values.invalid("hidden_act", "'silu', the only activation supported")
     fields = _attention_fields(values) | family.fields(values)
+    fields |= family.rope(values, fields["head_size"])
+    if family.window and family.window(values):
+        fields["max_positions"] = positions.within_window(values, fields["max_positions"])
     return ModelSpec(
         family=name,
         dtype=_dtype(values),
         vocab_size=values.count("vocab_size", _MAX_VOCAB),
-        max_positions=_max_positions(values, family),
         tied_head=values.switch("tie_word_embeddings"),
-        hidden_size=values.count("hidden_size", _MAX_WIDTH),
-        num_layers=values.count("num_hidden_layers", _MAX_LAYERS),
+        hidden_size=values.count("hidden_size", MAX_WIDTH),
+        num_layers=values.count("num_hidden_layers", MAX_LAYERS),
         norm_eps=values.scale("rms_norm_eps"),
         top_k=values.count("num_experts_per_tok", fields["num_experts"]),
         **fields,
@@ -266,57 +334,16 @@ def _dtype(config: ConfigValues) -> str:
 
 
 def _attention_fields(config: ConfigValues) -> dict[str, Any]:
-    heads = config.count("num_attention_heads", _MAX_HEADS)
-    kv_heads = config.count("num_key_value_heads", heads) if config.is_set("num_key_value_heads") else heads
-    if heads % kv_heads:
-        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    heads = config.count("num_attention_heads", MAX_HEADS)
+    key = "num_key_value_heads"
+    kv_heads = config.divisor(key, heads, "num_attention_heads") if config.is_set(key) else heads
     if config.is_set("head_dim"):
-        size, origin = config.count("head_dim", _MAX_WIDTH), "head_dim"
+        size, origin = config.count("head_dim", MAX_WIDTH), "head_dim"
     else:
-        size, origin = config.count("hidden_size", _MAX_WIDTH) // heads, "hidden_size / num_attention_heads"
-    if size % 2 or not 2 <= size <= _MAX_HEAD_SIZE:
+        size, origin = config.count("hidden_size", MAX_WIDTH) // heads, "hidden_size / num_attention_heads"
+    if size % 2 or not 2 <= size <= MAX_HEAD_SIZE:
         raise StartupError(
             f"a head size of {size} ({origin} in config.json) is not supported: "
-            f"use a checkpoint whose head size is even and at most {_MAX_HEAD_SIZE}"
+            f"use a checkpoint whose head size is even and at most {MAX_HEAD_SIZE}"
         )
-    return {
-        "num_heads": heads,
-        "num_kv_heads": kv_heads,
-        "head_size": size,
-        "attention_scale": size**-0.5,
-        "rope_theta": _rope_theta(config),
-    }
-
-
-def _rope_theta(config: ConfigValues) -> float:
-    key = "rope_scaling" if config.mapping("rope_scaling") else "rope_parameters"
-    settings = config.mapping(key)
-    kind = settings.get("rope_type", settings.get("type", "default"))
-    if kind != "default":
-        raise StartupError(
-            f"RoPE scaling of type {reprlib.repr(kind)} ({key} in config.json) is not supported: use a "
-            "checkpoint with plain RoPE, or remove the scaling if it was added to lengthen the context"
-        )
-    if any(isinstance(value, dict) for value in settings.values()):
-        raise config.invalid(key, "the same for every layer")
-    rope = ConfigValues(
-        settings, {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    )
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise rope.invalid("partial_rotary_factor", "1, since RoPE on part of a head is not supported")
-    return rope.scale("rope_theta")
-
-
-def _max_positions(config: ConfigValues, family: Family) -> int:
-    positions = config.count("max_position_embeddings", _MAX_POSITIONS, least=2)
-    if not (family.window(config) and config.is_set("sliding_window")):
-        return positions
-    window = config.count("sliding_window", _MAX_POSITIONS, least=2)
-    if window < positions:
-        logger.warning(
-            "The model attends to a sliding window, so its context is limited to that window: "
-            "%d tokens instead of %d",
-            window,
-            positions,
-        )
-    return min(window, positions)
+    return {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": size, "attention_scale": size**-0.5}
