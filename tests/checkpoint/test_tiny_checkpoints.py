@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.checkpoints import END_TOKEN, FAMILIES, save_tiny
+from tests.support.checkpoints import END_TOKEN, FAMILIES, HYBRIDS, save_tiny
 
 TOKENS = torch.randint(300, (1, 64), generator=torch.Generator().manual_seed(0))
 
@@ -32,6 +32,18 @@ def test_the_returned_model_is_the_saved_one(saved, family):
         checkpoint.folder, dtype=torch.float32, attn_implementation="eager"
     )
     torch.testing.assert_close(loaded(TOKENS).logits, checkpoint.model(TOKENS).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_recurrent_state_matters_thirty_tokens_later(saved, family):
+    model = saved(family).model
+    logits = []
+    for kept in (1, 0):
+        cache = model(TOKENS[:, :32], use_cache=True).past_key_values
+        cache.layers[0].recurrent_states[0].mul_(kept)
+        logits.append(model(TOKENS[:, 32:], past_key_values=cache).logits[0])
+    torch.testing.assert_close(logits[0], model(TOKENS).logits[0, 32:], rtol=0, atol=1e-3)
+    assert (logits[0] - logits[1])[-2:].abs().max() > 0.3
 
 
 def test_the_seed_decides_the_weights(saved, tmp_path):

@@ -9,38 +9,86 @@ import psutil
 import pytest
 import torch
 from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rimuru.checkpoint import reader
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.errors import StartupError
 from rimuru.units import MIB
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, HYBRIDS
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 
 
+def gain(norm):
+    """Of the module's output, so that it includes any 1 that the family adds."""
+    return norm(torch.full_like(norm.weight, 2.0**20))
+
+
+def attention_weights(attention):
+    def qkv(kind):
+        query, key, value = (getattr(getattr(attention, f"{letter}_proj"), kind) for letter in "qkv")
+        heads = attention.config.num_attention_heads
+        query, *gate = query.unflatten(0, (heads, -1, attention.head_dim)).unbind(1)
+        return torch.cat([query.flatten(0, 1), key, value, *(rows.flatten(0, 1) for rows in gate)])
+
+    own = {"qkv": qkv("weight"), "attention_out": attention.o_proj.weight}
+    if attention.q_proj.bias is not None:
+        own["qkv_bias"] = qkv("bias")
+    if attention.o_proj.bias is not None:
+        own["attention_out_bias"] = attention.o_proj.bias
+    if hasattr(attention, "q_norm"):
+        own |= {"q_norm": gain(attention.q_norm), "k_norm": gain(attention.k_norm)}
+    return own
+
+
+def recurrent_weights(mixer):
+    own = {
+        "conv": mixer.conv1d.weight[:, 0],
+        "decay_log": mixer.A_log,
+        "step_bias": mixer.dt_bias,
+        "recurrent_norm": mixer.norm.weight,
+        "recurrent_out": mixer.out_proj.weight,
+    }
+    if hasattr(mixer, "in_proj_qkv"):
+        rows = [getattr(mixer, f"in_proj_{name}").weight for name in ("qkv", "z", "a", "b")]
+    elif hasattr(mixer, "in_proj_qkvz"):
+        parts = mixer.fix_query_key_value_ordering(
+            mixer.in_proj_qkvz.weight.T[None], mixer.in_proj_ba.weight.T[None]
+        )
+        *qkvz, b, a = (part[0].flatten(1).T for part in parts)
+        rows = [*qkvz, a, b]
+    else:
+        keys = mixer.n_groups * mixer.ssm_state_size
+        x, b, c = torch.arange(mixer.conv_dim).split([mixer.intermediate_size, keys, keys])
+        order = torch.cat([c, b, x])
+        z, channels, dt = mixer.in_proj.weight.split(
+            [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
+        )
+        rows = [channels[order], z, dt]
+        own |= {"conv": own["conv"][order], "skip": mixer.D}
+        if mixer.conv1d.bias is not None:
+            own["conv_bias"] = mixer.conv1d.bias[order]
+    return own | {"recurrent_in": torch.cat(rows)}
+
+
 def oracle(model):
     """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
-    weights = {"embedding": model.model.embed_tokens.weight, "final_norm": model.model.norm.weight}
+    text = getattr(model.model, "language_model", model.model)
+    weights = {"embedding": text.embed_tokens.weight, "final_norm": gain(text.norm)}
     if not model.config.tie_word_embeddings:
         weights["head"] = model.lm_head.weight
-    for index, layer in enumerate(model.model.layers):
-        attention = layer.self_attn
-        qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
+    for index, layer in enumerate(text.layers):
         own = {
-            "attention_norm": layer.input_layernorm.weight,
-            "mlp_norm": layer.post_attention_layernorm.weight,
-            "qkv": torch.cat([projection.weight for projection in qkv]),
-            "attention_out": attention.o_proj.weight,
+            "attention_norm": gain(layer.input_layernorm),
+            "mlp_norm": gain(layer.post_attention_layernorm),
         }
-        if attention.q_proj.bias is not None:
-            own["qkv_bias"] = torch.cat([projection.bias for projection in qkv])
-        if attention.o_proj.bias is not None:
-            own["attention_out_bias"] = attention.o_proj.bias
-        if hasattr(attention, "q_norm"):
-            own |= {"q_norm": attention.q_norm.weight, "k_norm": attention.k_norm.weight}
+        mixer = getattr(layer, "linear_attn", None) or getattr(layer, "mamba", None)
+        own |= recurrent_weights(mixer) if mixer else attention_weights(layer.self_attn)
+        if shared := getattr(layer, "shared_mlp", None):
+            own |= {"mlp_gate_up": shared.input_linear.weight, "mlp_down": shared.output_linear.weight}
         block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
         if hasattr(block, "experts"):
             own["router"] = (block.gate if hasattr(block, "gate") else block.router).weight
@@ -65,6 +113,11 @@ def read_all(path, shard=WHOLE, **placement):
         num_kv_heads=max(1, whole.num_kv_heads // shard.size),
         **{field: getattr(whole, field) // shard.size for field in divided},
     )
+    if recurrent := whole.recurrent:
+        heads = {
+            name: max(1, getattr(recurrent, name) // shard.size) for name in ("key_heads", "value_heads")
+        }
+        spec = replace(spec, recurrent=replace(recurrent, **heads))
     shapes = spec.dense_shapes()
     experts = [(layer, expert) for layer in spec.expert_layers for expert in range(spec.num_experts)]
     for key in experts:
@@ -112,6 +165,9 @@ def test_every_parameter_is_delivered_once(saved, family, fused):
         ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True, "decoder_sparse_step": 2}),
         ("qwen2_moe", {"qkv_bias": False}),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("qwen3_5_moe", {"attention_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("qwen3_next", {"decoder_sparse_step": 2, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 3}),
+        ("granitemoehybrid", {"mamba_conv_bias": False, "mamba_n_groups": 1, "tie_word_embeddings": False}),
     ],
 )
 def test_optional_weights_follow_the_config(saved, family, options):
@@ -153,6 +209,39 @@ def test_a_nested_language_model_loads_without_its_extras(saved, fused):
         "model.language_model.layers.1.self_attn.rotary_emb.inv_freq",
     )
     checkpoint.store(tensors | {name: torch.zeros(64, dtype=torch.int64) for name in extras})
+    assert_reads_as_saved(checkpoint)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_qwen3_5_loads_as_published_and_misses_no_expert(saved, fused):
+    checkpoint = saved("qwen3_5_moe", dtype="bfloat16")
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    config.vision_config.update(
+        {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    )
+    whole = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    whole.model.language_model, whole.lm_head = checkpoint.model.model, checkpoint.model.lm_head
+    whole.save_pretrained(checkpoint.folder, save_original_format=not fused)
+    tensors = {
+        name: tensor if name.endswith(("A_log", "linear_attn.norm.weight")) else tensor.bfloat16()
+        for name, tensor in checkpoint.tensors().items()
+    }
+    tensors["mtp.layers.0.mlp.experts.0.down_proj.weight"] = torch.zeros(64, 48)
+    assert "model.visual.blocks.0.attn.qkv.weight" in tensors
+    checkpoint.store(tensors)
+    assert_reads_as_saved(checkpoint)
+
+    lost = "model.language_model.layers.2.mlp.experts." + ("down_proj" if fused else "5.down_proj.weight")
+    del tensors[lost]
+    checkpoint.store(tensors | {lost.replace("model.language_model", "mtp"): torch.zeros(1)})
+    with pytest.raises(StartupError, match=f"1 missing: '{lost}'"):
+        Checkpoint(checkpoint.path).open()
+
+
+def test_qwen3_5_loads_as_a_text_model_too(saved):
+    checkpoint = saved("qwen3_5_moe")
+    checkpoint.model.save_pretrained(checkpoint.folder)
+    assert '"model_type": "qwen3_5_moe_text"' in (checkpoint.folder / "config.json").read_text()
     assert_reads_as_saved(checkpoint)
 
 
@@ -261,6 +350,38 @@ def test_the_ranks_slices_make_up_the_whole(saved, small_pieces, family, fused, 
     ranks = [read_all(checkpoint.path, Shard(rank, size)) for rank in range(size)]
     whole = {key: reassemble(key, [rank[key] for rank in ranks], spec) for key in ranks[0]}
     torch.testing.assert_close(whole, oracle(checkpoint.model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key_heads", [1, 4])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_rank_gets_its_own_heads_of_a_hybrid(saved, family, key_heads):
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": 8}
+    checkpoint = saved(family, **{"mamba_n_groups": key_heads} if family == "granitemoehybrid" else heads)
+    spec, whole = Checkpoint(checkpoint.path).spec(), oracle(checkpoint.model)
+    found = read_all(checkpoint.path, Shard(1, 2))
+    delta, keys = spec.recurrent.kind == "gated_delta", key_heads * spec.recurrent.key_size
+    values, queries, kv = spec.recurrent.value_width, 4 * spec.head_size, 2 * spec.head_size
+    for name, parts in {
+        "layers.0.recurrent_in": [keys, keys, values, values, 8] + [8] * delta,
+        "layers.0.conv": [keys, keys, values],
+        "layers.0.decay_log": [8],
+        "layers.1.qkv": [queries, kv, kv] + [queries] * delta,
+        "layers.1.mlp_gate_up": [112, 112],
+    }.items():
+        repeated = 2 if key_heads == 1 and name.endswith(("recurrent_in", "conv")) else 0
+        pieces = whole[name].split(parts)
+        assert torch.equal(
+            found[name], torch.cat([*pieces[:repeated], *(p.chunk(2)[1] for p in pieces[repeated:])])
+        )
+    assert torch.equal(found["layers.0.recurrent_out"], whole["layers.0.recurrent_out"].chunk(2, dim=1)[1])
+    assert torch.equal(
+        found["layers.0.recurrent_norm"], whole["layers.0.recurrent_norm"].chunk(2 - delta)[-1]
+    )
+
+
+def test_recurrent_heads_limit_a_split(saved):
+    with pytest.raises(StartupError, match=r"6 recurrent value heads.* 4 ways: use one of 1, 2$"):
+        Checkpoint(saved("qwen3_next").path).open(Shard(0, 4))
 
 
 def test_a_split_that_does_not_divide_lists_those_that_do(saved):

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 from pathlib import Path
@@ -7,9 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rimuru.errors import StartupError
 from rimuru.models.families import FAMILIES, read_spec
+from rimuru.models.spec import Yarn
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
@@ -47,10 +50,28 @@ def test_published_models_have_their_published_sizes(name, count, top_k, renorma
 
 
 @pytest.mark.parametrize(
+    ("name", "count", "attention_layers", "rotated", "state_mib"),
+    [
+        ("Qwen3.5-35B-A3B", 34_660_610_688, range(3, 40, 4), 64, 61.4),
+        ("Qwen3.5-122B-A10B", 122_111_526_912, range(3, 48, 4), 64, 146.5),
+        ("Qwen3-Next-80B-A3B", 79_674_391_296, range(3, 48, 4), 64, 73.7),
+        ("granite-4.0-h-tiny", 6_939_037_248, range(5, 40, 10), 0, 54.7),
+    ],
+)
+def test_published_hybrids_have_their_published_sizes(name, count, attention_layers, rotated, state_mib):
+    spec = read_spec(published(name))
+    assert (parameters(spec), spec.attention_layers) == (count, tuple(attention_layers))
+    assert (spec.dtype, spec.renormalise, spec.head_size - spec.unrotated) == ("bfloat16", True, rotated)
+    state = len(spec.recurrent.layers) * (spec.recurrent.ssm_bytes + 2 * spec.recurrent.conv_values)
+    assert round(state / 2**20, 1) == state_mib
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [
         ("Qwen3-30B-A3B-FP8", "quantised with 'fp8'"),
         ("Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4", "quantised with 'gptq'"),
+        ("Qwen3.5-122B-A10B-FP8", "quantised with 'fp8'"),
         ("DeepSeek-V2-Lite", "the architecture 'deepseek_v2'"),
     ],
 )
@@ -65,13 +86,15 @@ def test_published_models_that_cannot_be_served_are_refused(name, message):
     [
         {},
         {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3], "num_key_value_heads": 2},
-        {"num_hidden_layers": 2, "attention_bias": True, "qkv_bias": False, "tie_word_embeddings": True},
-        {"num_hidden_layers": 2, "head_dim": 256, "rope_theta": 5e5, "rms_norm_eps": 1e-3},
+        {"num_hidden_layers": 4, "attention_bias": True, "qkv_bias": False, "tie_word_embeddings": True},
+        {"num_hidden_layers": 4, "head_dim": 256, "rope_theta": 5e5, "rms_norm_eps": 1e-3},
     ],
     ids=["defaults", "plain layers", "biases", "heads"],
 )
 def test_a_config_means_what_it_means_to_transformers(family, config):
-    theirs = AutoConfig.for_model(family, **config)
+    if family == "granitemoehybrid":  # its default has no attention layer
+        config = config | {"layer_types": ["mamba", "attention"] * (config.get("num_hidden_layers", 32) // 2)}
+    theirs = AutoConfig.for_model(family.replace("qwen3_5_moe", "qwen3_5_moe_text"), **config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     spec = spec_of(family, **config)
@@ -79,7 +102,50 @@ def test_a_config_means_what_it_means_to_transformers(family, config):
     assert parameters(spec) == model.num_parameters()
     layers = model.model.layers
     assert spec.expert_layers == tuple(i for i, layer in enumerate(layers) if "Experts" in repr(layer))
-    assert spec.attention_scale == layers[0].self_attn.scaling
+    assert spec.attention_layers == tuple(i for i, layer in enumerate(layers) if "q_proj" in repr(layer))
+    assert spec.attention_scale == layers[spec.attention_layers[0]].self_attn.scaling
+    rotary = model.model.rotary_emb
+    assert spec.head_size - spec.unrotated == (2 * len(rotary.inv_freq) if rotary else 0)
+
+
+QWEN_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("settings", "positions"),
+    [
+        (QWEN_YARN, 131_072),
+        ({"type": "yarn", "factor": 2}, 81_920),
+        (QWEN_YARN | {"factor": None}, 40_960),
+        (QWEN_YARN | {"factor": 1.0}, 40_960),
+        (QWEN_YARN | {"attention_factor": 1.5}, 131_072),
+        (QWEN_YARN | {"mscale": 0.707, "mscale_all_dim": 1.0}, 131_072),
+        (QWEN_YARN | {"mscale": 0.707, "mscale_all_dim": 0}, 131_072),
+    ],
+)
+def test_yarn_lengthens_the_context_and_scales_attention_as_transformers_does(key, settings, positions):
+    config = {"max_position_embeddings": 40_960, key: settings}
+    theirs = AutoConfig.for_model("qwen3_moe", **copy.deepcopy(config))
+    spec = spec_of(**config)
+    assert spec.max_positions == positions
+    assert spec.yarn.attention_factor == pytest.approx(ROPE_INIT_FUNCTIONS["yarn"](theirs)[1])
+    assert spec.yarn.original_positions == theirs.rope_parameters["original_max_position_embeddings"]
+
+
+def test_yarns_ramp_is_read():
+    settings = QWEN_YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "attention_factor": 1}
+    assert spec_of(rope_scaling=settings).yarn == Yarn(
+        factor=4, original_positions=32_768, beta_fast=16, beta_slow=2, truncate=False, attention_factor=1
+    )
+
+
+GRANITE_4 = {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+
+
+def test_granite_4_has_rope_only_if_it_says_so():
+    assert spec_of(**GRANITE_4).unrotated == 128
+    assert spec_of(**GRANITE_4, position_embedding_type="rope").unrotated == 0
 
 
 def test_granites_multipliers():
@@ -141,7 +207,22 @@ def test_only_a_window_that_is_in_use_limits_the_context(family, config, capped,
         ({"model_type": None}, "has no model_type: .* qwen3_moe"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'.* unquantised release"),
         ({"quantization": {"bits": 4}}, "quantised with"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, r"RoPE scaling of type 'yarn' \(rope_scaling"),
+        ({"rope_scaling": {"type": "llama3", "factor": 4.0}}, r"type 'llama3' \(rope_scaling"),
+        ({"rope_scaling": {"type": "yarn"}}, "factor .* is missing"),
+        ({"rope_scaling": QWEN_YARN | {"factor": 0.5}}, "factor .* is 0.5, but must be from 1 to"),
+        ({"rope_scaling": QWEN_YARN | {"factor": 1e9}}, "factor .* must be from 1 to 65535"),
+        ({"model_type": "qwen3_next", "partial_rotary_factor": 0.1}, "partial_rotary_factor .* even"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "a divisor of linear_num_value_heads"),
+        ({"model_type": "qwen3_next", "layer_types": ["full_attention"]}, "layer_types .* a list of 48"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"attn_output_gate": False}}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_moe", "text_config": 3}, "text_config .* an object"),
+        (GRANITE_4 | {"layer_types": ["mamba", "sliding_attention"]}, "layer_types .* a list of 2"),
+        (GRANITE_4 | {"layer_types": ["mamba", "mamba"]}, "no attention layer"),
+        (GRANITE_4 | {"mamba_proj_bias": True}, "mamba_proj_bias .* not supported"),
+        (GRANITE_4 | {"time_step_limit": [0.0, 100.0]}, "time_step_limit .* not supported"),
+        (GRANITE_4 | {"mamba_d_head": 32}, r"mamba_d_head .* \(64\)"),
+        (GRANITE_4 | {"num_local_experts": 0}, "is a dense model"),
+        (GRANITE_4 | {"position_embedding_type": "alibi"}, "'rope' or 'nope'"),
         ({"rope_parameters": {"rope_type": "linear"}}, r"RoPE scaling of type 'linear' \(rope_parameters"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "the same for every layer"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor .* is 0.5"),
@@ -177,6 +258,8 @@ KEYS = sorted(
         "rope_scaling",
         "mlp_only_layers",
         "layer_types",
+        "text_config",
+        "time_step_limit",
         "quantization_config",
     }
 )
@@ -187,7 +270,7 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_fr
 @given(st.sampled_from(list(FAMILIES)), st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
 def test_any_config_gives_a_usable_spec_or_a_message(family, config):
     try:
-        spec = spec_of(family, **config)
+        spec = spec_of(family, **(GRANITE_4 if family == GRANITE_4["model_type"] else {}) | config)
     except StartupError as error:
         assert "config.json" in str(error)
     else:

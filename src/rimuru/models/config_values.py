@@ -78,5 +78,5 @@ class ConfigValues:
         found = reprlib.repr(self.get(key)) if self.is_set(key) else "missing or null"
         return StartupError(
             f"{key} in config.json is {found}, but must be {wanted}: "
-            "correct the file, or use another checkpoint"
+            "correct the file or --hf-overrides, or use another checkpoint"
         )

@@ -8,6 +8,7 @@ from rimuru.errors import StartupError
 from rimuru.models.config_values import text_config
 
 _MAX_DEPTH = 8
+_MAX_SHOWN = 500  # characters
 
 
 class Overridden(dict[str, Any]):
@@ -30,8 +31,8 @@ class Overridden(dict[str, Any]):
     def require_all_read(self) -> None:
         if idle := sorted(self._idle_keys()):
             raise StartupError(
-                f"--hf-overrides sets {reprlib.repr(idle)[1:-1]}, which would have no effect on this model: "
-                "check the spelling and the nesting against its config.json, or leave that out"
+                f"--hf-overrides sets {', '.join(map(repr, idle))[:_MAX_SHOWN]}, which would have no effect "
+                "on this model: check spelling and nesting against its config.json, or leave that out"
             )
 
     def _idle_keys(self) -> Iterator[str]:
