@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import random
 import socket
 from itertools import pairwise
 
 import psutil
 import pytest
 
+from rimuru.bench import cases
 from rimuru.bench.errors import BenchError
 from rimuru.cli import bench as command
 from rimuru.errors import RimuruError
@@ -42,7 +44,7 @@ def test_the_cases_send_the_fixed_workloads(bench, capsys):
     assert shapes(server) == [(256, 256)] * 8 + [(100, 1)] * 5 + [(9000, 1)]
     for request in server.requests:
         assert (request["model"], request["temperature"], request["ignore_eos"]) == ("served", 0, True)
-        assert all((token + 1) % VOCAB_SIZE == after for token, after in pairwise(request["prompt"]))
+        assert all((token + 1) % VOCAB_SIZE == after for token, after in pairwise(request["prompt"][1:]))
     assert len({request["prompt"][0] for request in server.requests}) == len(server.requests)
 
     assert (status, result["version"], result["finished"], result["tokens_checked"]) == (0, 1, True, True)
@@ -73,11 +75,51 @@ def test_a_pause_case_sends_its_prompt_among_eight_streams(bench):
 
 def test_a_cases_prompts_are_the_same_in_every_run(bench):
     prompts = []
-    for cases in ("prefill-9", "prefill-5,prefill-9"):
+    for names in ("prefill-9", "prefill-5,prefill-9"):
         with MockServer() as server:
-            bench("--url", server.url, "--cases", cases)
-        prompts.append([request["prompt"] for request in server.requests[-5:]])
+            bench("--url", server.url, "--cases", names)
+        prompts.append([request["prompt"][1:] for request in server.requests[-5:]])
     assert prompts[0] == prompts[1]
+
+
+@pytest.fixture
+def no_settling(monkeypatch):
+    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
+
+
+def test_a_prefix_case_times_three_continuations_of_one_prompt(bench, no_settling, capsys):
+    with MockServer() as server:
+        status, result = bench("--url", server.url, "--cases", "prefix-3000")
+    assert (status, shapes(server)) == (0, [(3000, 1)] + [(3100, 1)] * 3)
+    (case,) = result["cases"]
+    assert (case["figure"], case["unit"], case["limit"]) == (sorted(case["runs"])[1], "s", None)
+    # The mock's prefixes grow by 10 KiB a scrape, and a request lies between two scrapes.
+    assert case["prefix"] == [{"cached_tokens": 3000, "pool_bytes": n * 10240} for n in (1, 3, 5)]
+    assert "cached tokens 3,000 | prefixes in the pool just before: 30" in capsys.readouterr().out
+
+
+def test_what_a_server_does_not_say_of_its_cache_is_not_made_up(bench, no_settling):
+    with MockServer(metrics=False) as server:
+        server.cached = lambda prompt: None
+        _, result = bench("--url", server.url, "--cases", "prefix-9")
+    assert result["cases"][0]["prefix"] == [{"cached_tokens": None, "pool_bytes": None}] * 3
+
+
+def test_no_prompt_repeats_even_in_a_second_run_on_one_server(bench, monkeypatch):
+    entropy = random.Random(0)
+    monkeypatch.setattr(random, "SystemRandom", lambda: entropy)
+    with MockServer() as server:
+        for _ in range(2):
+            assert bench("--url", server.url, "--cases", "prefill-50,decode-4,prefill-50")[0] == 0
+    assert len({tuple(request["prompt"][:2]) for request in server.requests}) == len(server.requests)
+
+
+def test_a_prefill_that_came_from_the_cache_gives_no_figure(bench):
+    with MockServer() as server:
+        server.cached = lambda prompt: len(prompt) - 1
+        status, result = bench("--url", server.url, "--cases", "prefill-50")
+    assert status == 1
+    assert "had 49 tokens of a new prompt cached" in result["cases"][0]["error"]
 
 
 def test_a_wrong_token_ends_the_run_and_keeps_the_cases_before_it(bench, output):

@@ -107,7 +107,15 @@ def test_a_step_is_split_by_the_counters_growth_within_the_windows():
 
 def test_weight_sizes_are_the_real_models():
     assert (QWEN3.expert, QWEN3.all_experts) == (9 * MIB, 54 * GIB)
-    assert QWEN3.dense == 2 * (30_532_122_624 - 151_936 * 2048) - 54 * GIB
+    norms = 2048 + 48 * 2 * (2048 + 128)  # in float32
+    assert (QWEN3.dense, QWEN3.state) == (2 * (30_532_122_624 - 151_936 * 2048 + norms) - 54 * GIB, 0)
+
+
+def test_a_hybrids_step_reads_and_writes_every_requests_state():
+    sizes = WeightSizes.of(StandIn("standin:qwen3.5-35b-a3b").spec(), "bfloat16")
+    assert (sizes.all_experts, sizes.state) == (60 * GIB, 30 * (2 * MIB + 3 * 16 * 1024))
+    found = limit(two_steps(), 2 * 256, sizes, H100, requests=256)
+    assert found.figure == pytest.approx(256 * 3e12 / (sizes.dense + 512 * sizes.state))
 
 
 def two_steps(**uses):

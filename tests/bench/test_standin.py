@@ -34,7 +34,9 @@ def expert(weights, spec, layer, index, dtype=torch.bfloat16, device="cpu"):
     return pair
 
 
-@pytest.mark.parametrize("model", ["Qwen3-30B-A3B", "Qwen1.5-MoE-A2.7B"])
+@pytest.mark.parametrize(
+    "model", ["Qwen3-30B-A3B", "Qwen1.5-MoE-A2.7B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B"]
+)
 def test_shapes_are_the_published_models(model):
     if not CONFIGS.is_dir():
         pytest.skip("needs the published configs")
@@ -44,6 +46,13 @@ def test_shapes_are_the_published_models(model):
 def test_a_suffix_sets_the_layers_and_survives_pickling():
     spec = pickle.loads(pickle.dumps(StandIn("standin:qwen3-30b-a3b:12"))).spec()
     assert (spec.num_layers, spec.total_experts) == (12, 12 * 128)
+
+
+def test_a_shortened_hybrid_keeps_its_pattern_and_an_attention_layer():
+    spec = StandIn("standin:qwen3.5-35b-a3b:10").spec()
+    assert (spec.recurrent.layers, spec.attention_layers) == ((0, 1, 2, 4, 5, 6, 8, 9), (3, 7))
+    with pytest.raises(StartupError, match="from 4 to 40"):
+        StandIn("standin:qwen3.5-35b-a3b:3")
 
 
 @pytest.mark.parametrize("name", ["", "huge", "tiny:", "tiny:0", "tiny:5", "tiny:-1", "tiny:2:2"])
@@ -120,7 +129,9 @@ def test_weights_do_not_depend_on_the_order_or_the_device(device):
     first.close()
 
 
-@pytest.mark.parametrize("name", ["standin:qwen3-30b-a3b", "standin:qwen1.5-moe-a2.7b"])
+@pytest.mark.parametrize(
+    "name", ["standin:qwen3-30b-a3b", "standin:qwen1.5-moe-a2.7b", "standin:qwen3.5-35b-a3b"]
+)
 def test_all_layers_together_change_the_residual_by_under_five_percent(name):
     """At the worst: a first token, whose attention averages nothing, with one expert at full weight."""
     spec = replace(StandIn(name).spec(), vocab_size=8)
@@ -133,13 +144,25 @@ def test_all_layers_together_change_the_residual_by_under_five_percent(name):
         gate, up = (state @ gate_up.T).chunk(2, dim=1)
         return (torch.nn.functional.silu(gate) * up) @ down.T
 
-    state = start = read("embedding")
-    for layer in range(spec.num_layers):
-        values = state @ read(f"layers.{layer}.qkv")[-spec.num_kv_heads * spec.head_size :].T
+    def attention(layer):
+        first = (spec.num_heads + spec.num_kv_heads) * spec.head_size
+        values = state @ read(f"layers.{layer}.qkv")[first:][: spec.num_kv_heads * spec.head_size].T
         heads = values.view(8, spec.num_kv_heads, -1).repeat_interleave(
             spec.num_heads // spec.num_kv_heads, 1
         )
-        state = state + heads.flatten(1) @ read(f"layers.{layer}.attention_out").T
+        return heads.flatten(1) @ read(f"layers.{layer}.attention_out").T
+
+    def recurrent(layer):
+        """Whatever the state holds, the norm leaves values of size one to the gate."""
+        first, width = spec.recurrent.conv_channels, spec.recurrent.value_width
+        values, gate = (state @ read(f"layers.{layer}.recurrent_in")[first - width : first + width].T).chunk(
+            2, 1
+        )
+        return (values.sign() * torch.nn.functional.silu(gate)) @ read(f"layers.{layer}.recurrent_out").T
+
+    state = start = read("embedding")
+    for layer in range(spec.num_layers):
+        state = state + (attention if layer in spec.attention_layers else recurrent)(layer)
         state = state + mlp(*expert(weights, spec, layer, 0, torch.float32))
         if spec.shared_width:
             state = state + mlp(read(f"layers.{layer}.mlp_gate_up"), read(f"layers.{layer}.mlp_down"))

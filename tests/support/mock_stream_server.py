@@ -4,6 +4,8 @@ import json
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
+from operator import eq
 from time import sleep
 
 VOCAB_SIZE = 8192
@@ -22,7 +24,12 @@ class MockServer(ThreadingHTTPServer):
         self.barrier = threading.Barrier(together, timeout=30)
         self.requests = []
         self.scrapes = 0
+        self.cached = self._shared_with_earlier
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def _shared_with_earlier(self, prompt):
+        earlier = [request["prompt"] for request in self.requests if request["prompt"] is not prompt]
+        return max((sum(takewhile(bool, map(eq, prompt, other))) for other in earlier), default=0)
 
     def __exit__(self, *_):
         self.shutdown()
@@ -34,6 +41,7 @@ def metrics_text(steps):
     """After `steps` steps of 4 ms, 3 of them in expert layers."""
     lines = [f'rimuru:steps_total{{model_name="a, \\"b\\""}} {steps}', 'rimuru:pool_bytes{holder="kv"} 4096']
     lines += [f'rimuru:expert_uses_total{{lane="{lane}"}} {n * steps}' for lane, n in USES_A_STEP.items()]
+    lines.append(f'rimuru:pool_bytes{{holder="prefix"}} {1024 * steps}')
     for part, ms in {"step": 4, "experts": 3, "bus": 2, "cpu": 1}.items():
         lines.append(f'rimuru:busy_seconds_total{{model_name="m",part="{part}"}} {ms * steps / 1000}')
     return "\n".join(lines) + "\n"
@@ -71,7 +79,11 @@ class _Handler(BaseHTTPRequestHandler):
                     self.server.barrier.wait()
                 sleep(0.002 if count > 256 else 0.2 if index == 0 and count > 8 else 0)
         if self.server.ending:
-            self._event(json.dumps({"choices": [], "usage": {"completion_tokens": count}}))
+            usage = {
+                "completion_tokens": count,
+                "prompt_tokens_details": {"cached_tokens": self.server.cached(prompt)},
+            }
+            self._event(json.dumps({"choices": [], "usage": usage}))
             self._event("[DONE]")
 
     def _event(self, data):

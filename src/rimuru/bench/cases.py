@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rimuru.bench.client import Endpoint, Flight
-from rimuru.bench.counters import Activity, Scrapes, activity
+from rimuru.bench.counters import Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
 
-_LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20}
+_LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20, "prefix": 1 << 20}
 
 _DECODE_PROMPT = 256
 _WARM_UP_SECONDS = 2.0
@@ -21,6 +21,9 @@ _COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _PAUSE_STREAMS = 8
 _PAUSE_REPLY = 2048  # more than a pause case uses: its streams are cancelled
 _PAUSE_MARGIN = 8  # chunks that every stream receives before the long prompt, and again after its token
+_NEW_TOKENS = 100  # after a prefix
+_PREFIX_RUNS = 3
+_SETTLE_SECONDS = 1.0  # for an idle server to put a prefix where it would keep it
 
 
 class Case(NamedTuple):
@@ -43,6 +46,14 @@ def parse_cases(text: str) -> list[Case]:
 
 
 @dataclass(frozen=True)
+class PrefixUse:
+    """Of one request. Each is None if the server does not say."""
+
+    cached_tokens: int | None
+    pool_bytes: float | None  # that all prefixes held just before
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A case's figure, and the span of time that `activity` describes."""
 
@@ -52,12 +63,20 @@ class Measurement:
     activity: Activity | None = None
     seconds: float = 0.0
     tokens: float = 0.0  # decoded or read in that span
+    requests: int = 1  # in each of its steps
+    prefix: list[PrefixUse] | None = None  # for each of `runs`
 
 
 class Load:
-    """Runs cases against one server, and never starts two prompts with the same token."""
+    """Runs cases against one server. Outside a prefix case, no two prompts start with the same token.
 
-    def __init__(self, endpoint: Endpoint, vocab_size: int, checked: bool, decode_steps: int | None) -> None:
+    A server that is not `fresh` may have cached an earlier run's prompts. Then all first tokens move by one
+    random distance, which leaves the work the same.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, vocab_size: int, checked: bool, decode_steps: int | None, fresh: bool
+    ) -> None:
         self._endpoint = endpoint
         self._model = endpoint.served_model()
         self._vocab_size = vocab_size
@@ -65,6 +84,7 @@ class Load:
         self._decode_steps = decode_steps
         self._starts: set[int] = set()
         self._random = random.Random("warm-up")
+        self._shift = 0 if fresh else random.SystemRandom().randrange(vocab_size)
 
     def warm_up(self) -> None:
         with self._flight(16, prompt=32, reply=64) as flight:
@@ -73,10 +93,14 @@ class Load:
 
     def run(self, case: Case) -> Measurement:
         self._random.seed(str(case))  # so that a case's prompts do not depend on the cases before it
+        kinds = {
+            "decode": self._decode,
+            "prefill": self._prefill,
+            "pause": self._pause,
+            "prefix": self._prefix,
+        }
         try:
-            return {"decode": self._decode, "prefill": self._prefill, "pause": self._pause}[case.kind](
-                case.size
-            )
+            return kinds[case.kind](case.size)
         except CaseError:
             self._drain()
             raise
@@ -98,6 +122,7 @@ class Load:
             activity=done,
             seconds=tokens / statistics.harmonic_mean(rates),
             tokens=tokens,
+            requests=count,
         )
 
     def _decode_once(self, count: int, reply: int) -> tuple[list[Stream], Scrapes]:
@@ -136,8 +161,35 @@ class Load:
         gap = longest_gap(flight.streams, since=newcomer.sent)
         return Measurement(figure=gap, runs=[gap], ttft_seconds=newcomer.ttft)
 
+    def _prefix(self, length: int) -> Measurement:
+        prefix = self._first_token(length).prompt
+        runs, uses = [], []
+        for _ in range(_PREFIX_RUNS):
+            before = self._scrape(_SETTLE_SECONDS)
+            stream = self._alone(prefix + self._new_prompt(_NEW_TOKENS))
+            runs.append((stream.ttft, (before, self._scrape(_COUNTER_LAG_SECONDS))))
+            uses.append(PrefixUse(stream.cached_tokens, held_by_prefixes(before)))
+        ttft, window = sorted(runs)[len(runs) // 2]
+        return Measurement(
+            figure=ttft,
+            runs=[seconds for seconds, _ in runs],
+            ttft_seconds=ttft,
+            activity=activity([window]),
+            seconds=ttft,
+            prefix=uses,
+        )
+
     def _first_token(self, length: int) -> Stream:
-        with self._flight(1, length, reply=1) as flight:
+        stream = self._alone(self._new_prompt(length))
+        if (stream.cached_tokens or 0) > 1:  # another run's prompt may share the first by chance
+            raise CaseError(
+                f"The server had {stream.cached_tokens} tokens of a new prompt cached, so its time would "
+                "mislead: run the case again, or restart the server"
+            )
+        return stream
+
+    def _alone(self, prompt: list[int]) -> Stream:
+        with Flight(self._endpoint, self._model, [self._stream(prompt, reply=1)]) as flight:
             flight.finish()
         return flight.streams[0]
 
@@ -150,12 +202,18 @@ class Load:
         return self._endpoint.get("/metrics") or ""
 
     def _flight(self, count: int, prompt: int, reply: int) -> Flight:
-        streams = []
-        for _ in range(count):
-            start = self._fresh_start()
-            run = [(start + n) % self._vocab_size for n in range(prompt + reply)]
-            streams.append(Stream(run[:prompt], reply, run[prompt:] if self._checked else None))
+        streams = [self._stream(self._new_prompt(prompt), reply) for _ in range(count)]
         return Flight(self._endpoint, self._model, streams)
+
+    def _stream(self, prompt: list[int], reply: int) -> Stream:
+        return Stream(prompt, reply, self._run_from(prompt[-1] + 1, reply) if self._checked else None)
+
+    def _new_prompt(self, length: int) -> list[int]:
+        start = self._fresh_start()
+        return self._run_from(start + self._shift, 1) + self._run_from(start + 1, length - 1)
+
+    def _run_from(self, start: int, length: int) -> list[int]:
+        return [(start + n) % self._vocab_size for n in range(length)]
 
     def _fresh_start(self) -> int:
         if len(self._starts) == self._vocab_size:

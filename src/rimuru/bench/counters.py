@@ -48,6 +48,11 @@ def activity(windows: Iterable[Scrapes]) -> Activity | None:
     )
 
 
+def held_by_prefixes(scrape: str) -> float | None:
+    """Bytes of the pool. None if the server does not say."""
+    return _samples(scrape).get(("rimuru:pool_bytes", "prefix"))
+
+
 def _samples(text: str) -> Counter[tuple[str, str]]:
     """Values by metric and telling label, summed over all other labels."""
     values: Counter[tuple[str, str]] = Counter()

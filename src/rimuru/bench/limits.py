@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rimuru.bench.counters import Activity
 from rimuru.bench.rates import Rates
 from rimuru.config import DTYPE_BYTES
-from rimuru.models.spec import ModelSpec
+from rimuru.models.spec import ModelSpec, is_float32
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,21 @@ class WeightSizes:
     expert: int
     all_experts: int
     dense: int  # what every step reads besides routed experts
+    state: int = 0  # one request's, in all recurrent layers
 
     @classmethod
     def of(cls, spec: ModelSpec, dtype: str) -> "WeightSizes":
-        values = {name: math.prod(shape) for name, shape in spec.dense_shapes().items()}
+        width = DTYPE_BYTES[dtype]
+        dense = {
+            name: math.prod(shape) * (DTYPE_BYTES["float32"] if is_float32(name) else width)
+            for name, shape in spec.dense_shapes().items()
+        }
         if not spec.tied_head:
-            del values["embedding"]  # a step reads only its own tokens' rows
-        expert = 3 * spec.hidden_size * spec.expert_width * DTYPE_BYTES[dtype]
-        return cls(expert, expert * spec.total_experts, sum(values.values()) * DTYPE_BYTES[dtype])
+            del dense["embedding"]  # a step reads only its own tokens' rows
+        expert, state = 3 * spec.hidden_size * spec.expert_width * width, 0
+        if recurrent := spec.recurrent:
+            state = len(recurrent.layers) * (recurrent.ssm_bytes + recurrent.conv_values * width)
+        return cls(expert, expert * spec.total_experts, sum(dense.values()), state)
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,13 @@ class Limit:
     set_by: str
 
 
-def limit(activity: Activity, tokens: float, sizes: WeightSizes, rates: Rates) -> Limit | None:
-    """None where a rate that it needs was not measured."""
+def limit(
+    activity: Activity, tokens: float, sizes: WeightSizes, rates: Rates, requests: int = 1
+) -> Limit | None:
+    """None where a rate that it needs was not measured. A step reads and writes `requests` states."""
     uses = activity.expert_uses
     used = sum(uses.values()) * sizes.expert
-    dense = activity.steps * sizes.dense
+    dense = activity.steps * (sizes.dense + 2 * requests * sizes.state)
     if rates.bus is None or rates.device_memory is None:
         return Limit(tokens * rates.cpu / (dense + used), "host memory") if rates.cpu else None
     path, rate = ("bus and CPU", rates.bus_and_cpu) if uses["cpu"] else ("bus", rates.bus)

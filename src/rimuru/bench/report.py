@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from rimuru.bench.cases import PrefixUse
 from rimuru.bench.errors import BenchError
 from rimuru.bench.footprint import Peaks
 from rimuru.bench.limits import Limit, Step
@@ -28,6 +29,7 @@ class CaseResult:
     limit: Limit | None
     step: Step | None
     pool_bytes: dict[str, float] | None
+    prefix: list[PrefixUse] | None
 
 
 @dataclass(frozen=True)
@@ -90,15 +92,13 @@ def describe_case(result: CaseResult | CaseFailure) -> str:
     name = result.case.ljust(len(_INDENT) - 1)
     if isinstance(result, CaseFailure):
         return f"{name} FAILED: {result.error}"
-    figure = f"{result.figure:.3f} s longest gap" if result.unit == SECONDS else f"{result.figure:,.1f} tok/s"
-    parts = [figure, f"TTFT {result.ttft_seconds:.3f} s"]
-    if limit := result.limit:
-        parts.insert(
-            1, f"{result.figure / limit.figure:.0%} of the limit {limit.figure:,.0f} ({limit.set_by})"
-        )
-    if len(result.runs) > 1:
-        parts.append(f"{len(result.runs)} runs, {min(result.runs):,.1f} to {max(result.runs):,.1f}")
-    lines = [f"{name} {' | '.join(parts)}"]
+    if result.prefix is None:
+        lines = [f"{name} {_describe_figure(result)}"]
+    else:
+        lines = [
+            f"{name} {result.figure:.3f} s to the first token",
+            *map(_describe_prefix, result.runs, result.prefix),
+        ]
     if step := result.step:
         misses = {lane: uses for lane, uses in step.expert_uses.items() if lane != "resident"}
         lines += [
@@ -110,6 +110,24 @@ def describe_case(result: CaseResult | CaseFailure) -> str:
             + _describe_pool(result.pool_bytes or {}),
         ]
     return f"\n{_INDENT}".join(lines)
+
+
+def _describe_figure(result: CaseResult) -> str:
+    figure = f"{result.figure:.3f} s longest gap" if result.unit == SECONDS else f"{result.figure:,.1f} tok/s"
+    parts = [figure, f"TTFT {result.ttft_seconds:.3f} s"]
+    if limit := result.limit:
+        parts.insert(
+            1, f"{result.figure / limit.figure:.0%} of the limit {limit.figure:,.0f} ({limit.set_by})"
+        )
+    if len(result.runs) > 1:
+        parts.append(f"{len(result.runs)} runs, {min(result.runs):,.1f} to {max(result.runs):,.1f}")
+    return " | ".join(parts)
+
+
+def _describe_prefix(seconds: float, use: PrefixUse) -> str:
+    cached = "not reported" if use.cached_tokens is None else f"{use.cached_tokens:,}"
+    held = "not reported" if use.pool_bytes is None else format_size(use.pool_bytes)
+    return f"{seconds:.3f} s | cached tokens {cached} | prefixes in the pool just before: {held}"
 
 
 def _describe_pool(pool_bytes: dict[str, float]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
-from rimuru.models.spec import ModelSpec
+from rimuru.models.spec import ModelSpec, RecurrentSpec
 
 PREFIX = "standin:"
 
@@ -34,9 +34,50 @@ _QWEN3 = ModelSpec(
     renormalise=True,
 )
 
+_DELTA = RecurrentSpec(
+    kind="gated_delta",
+    layers=tuple(index for index in range(48) if index % 4 != 3),
+    key_heads=16,
+    value_heads=32,
+    key_size=128,
+    value_size=128,
+    conv_taps=4,
+)
+_QWEN3_5 = replace(
+    _QWEN3,
+    family="qwen3_5_moe",
+    vocab_size=248320,
+    max_positions=262144,
+    num_heads=16,
+    num_kv_heads=2,
+    head_size=256,
+    rope_theta=1e7,
+    attention_scale=256**-0.5,
+    unrotated=192,
+    attention_gate=True,
+    recurrent=_DELTA,
+    num_experts=256,
+    expert_width=512,
+    shared_width=512,
+)
+_TINY = replace(
+    _QWEN3,
+    vocab_size=8192,
+    hidden_size=256,
+    num_heads=2,
+    num_kv_heads=1,
+    head_size=64,
+    attention_scale=64**-0.5,
+    num_experts=16,
+    top_k=2,
+    expert_width=64,
+)
+
 
 def _with_layers(spec: ModelSpec, count: int) -> ModelSpec:
-    return replace(spec, num_layers=count, expert_layers=tuple(range(count)))
+    if recurrent := spec.recurrent:
+        recurrent = replace(recurrent, layers=tuple(index for index in recurrent.layers if index < count))
+    return replace(spec, num_layers=count, expert_layers=tuple(range(count)), recurrent=recurrent)
 
 
 _FITTED = "qwen3-30b-a3b"
@@ -56,17 +97,23 @@ _SPECS = {
         renormalise=False,
         shared_width=5632,
     ),
-    "tiny": replace(
-        _with_layers(_QWEN3, 4),
-        vocab_size=8192,
-        hidden_size=256,
-        num_heads=2,
-        num_kv_heads=1,
-        head_size=64,
-        attention_scale=64**-0.5,
-        num_experts=16,
-        top_k=2,
-        expert_width=64,
+    "qwen3.5-35b-a3b": _with_layers(_QWEN3_5, 40),
+    "qwen3.5-122b-a10b": replace(
+        _QWEN3_5,
+        hidden_size=3072,
+        num_heads=32,
+        recurrent=replace(_DELTA, value_heads=64),
+        expert_width=1024,
+        shared_width=1024,
+    ),
+    "tiny": _with_layers(_TINY, 4),
+    "tiny-hybrid": replace(
+        _with_layers(_TINY, 4),
+        family=_QWEN3_5.family,
+        unrotated=48,
+        attention_gate=True,
+        recurrent=replace(_DELTA, layers=(0, 1, 2), key_heads=2, value_heads=4, key_size=32, value_size=32),
+        shared_width=64,
     ),
 }
 
@@ -91,8 +138,11 @@ class StandIn:
             )
         full = _SPECS[match[1]]
         layers = int(match[2] or full.num_layers)
-        if not 1 <= layers <= full.num_layers:
-            raise StartupError(f"{name} asks for {layers} layers: use a number from 1 to {full.num_layers}")
+        least = full.attention_layers[0] + 1
+        if not least <= layers <= full.num_layers:
+            raise StartupError(
+                f"{name} asks for {layers} layers: use a number from {least} to {full.num_layers}"
+            )
         self.name = name
         self.routing_is_fitted = match[1] == _FITTED
         self._spec = _with_layers(full, layers)

@@ -20,7 +20,11 @@ _POPULAR_BIAS, _UNPOPULAR_BIAS = 0.52, 0.65
 # Every other weight has a random sign and a magnitude in [2**e, 2**(e + 1)): never zero, and a normal number
 # in every dtype, -14 being float16's least exponent.
 _INPUT_EXPONENT, _OUTPUT_EXPONENT = -7, -14
-_OUTPUT_PROJECTIONS = ("attention_out", "attention_out_bias", "mlp_down")
+_EXPONENTS = {
+    **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
+    "conv": -2,  # a few taps must keep their input's size
+}
+_DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
 
 _CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
 
@@ -69,8 +73,10 @@ class StandInWeights:
             out.copy_(self._router(layer=int(name.split(".")[1])))
         elif kind.endswith("norm"):
             out.fill_(1)
+        elif kind == "decay_log":
+            out.copy_(torch.linspace(*_DECAY_LOGS, len(out), device="cpu"))
         else:
-            self._fill(out, number, _OUTPUT_EXPONENT if kind in _OUTPUT_PROJECTIONS else _INPUT_EXPONENT)
+            self._fill(out, number, _EXPONENTS.get(kind, _INPUT_EXPONENT))
 
     def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
         number = layer * self._spec.num_experts + expert

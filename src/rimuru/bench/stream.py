@@ -1,6 +1,7 @@
 """One streamed completion, as the client saw it."""
 
 import json
+import operator
 from collections.abc import Sequence
 
 from rimuru.bench.errors import BenchError
@@ -16,6 +17,7 @@ class Stream:
         self.sent = 0.0
         self.times: list[float] = []  # of the chunks that brought tokens
         self.done = False
+        self.cached_tokens: int | None = None
         self._expected = None if expected is None else " ".join(map(word, expected))
         self._text = ""
         self._words: list[int] = []  # received up to each of `times`
@@ -42,6 +44,8 @@ class Stream:
             chunk = json.loads(data)
             if chunk.get("usage"):
                 self._usage = chunk["usage"]["completion_tokens"]
+                cached = (chunk["usage"].get("prompt_tokens_details") or {}).get("cached_tokens")
+                self.cached_tokens = None if cached is None else operator.index(cached)
             for choice in chunk["choices"]:
                 self._add(choice["text"], now)
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -82,7 +82,13 @@ class Suite:
         with ExitStack() as stack:
             try:
                 endpoint = self._running or self._start_server(stack)
-                load = Load(endpoint, self._spec.vocab_size, report.tokens_checked, report.decode_steps)
+                load = Load(
+                    endpoint,
+                    self._spec.vocab_size,
+                    report.tokens_checked,
+                    report.decode_steps,
+                    fresh=not self._running,
+                )
                 load.warm_up()
                 for case in self._cases:
                     report.cases.append(self._run_case(load, case))
@@ -142,12 +148,15 @@ class Suite:
         return CaseResult(
             case=str(case),
             figure=measured.figure,
-            unit=SECONDS if case.kind == "pause" else TOKENS_A_SECOND,
+            unit=SECONDS if case.kind in ("pause", "prefix") else TOKENS_A_SECOND,
             runs=measured.runs,
             ttft_seconds=measured.ttft_seconds,
-            limit=limit(activity, measured.tokens, self._sizes, rates) if activity and rates else None,
+            limit=limit(activity, measured.tokens, self._sizes, rates, measured.requests)
+            if activity and rates and measured.tokens
+            else None,
             step=mean_step(activity, measured.seconds) if activity else None,
             pool_bytes=activity.pool_bytes if activity else None,
+            prefix=measured.prefix,
         )
 
     def _save(self) -> None:

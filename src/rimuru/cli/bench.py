@@ -24,7 +24,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases",
         default=_DEFAULT_CASES,
-        help="decode-N, prefill-L and pause-L, separated by commas (default: %(default)s)",
+        help="decode-N, prefill-L, pause-L and prefix-L, separated by commas (default: %(default)s)",
     )
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="rewritten after each case")
     parser.add_argument("--url", help="time the server that runs there, instead of starting one")
