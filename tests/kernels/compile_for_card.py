@@ -9,10 +9,13 @@ from unittest import mock
 
 import torch
 import triton
+import triton.language as tl
+from fla.ops.gated_delta_rule import chunk_fwd
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rimuru.kernels import operands as o
+from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.gpu.tiles import expert_tile
 from rimuru.kernels.native import Mailbox
@@ -43,13 +46,34 @@ def launch_tiled(dtype):
         )
 
 
+def launch_recurrent(dtype):
+    """At the widths of Qwen3.5-35B and of granite-4.0-h-tiny."""
+    state = r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
+    segments, packing = INTS.view(2, -1), r.Packing(INTS, INTS, INTS, INTS)
+    for key_heads, heads, size, skip in ((16, 32, 128, None), (1, 48, 64, FLOATS)):
+        conv = torch.empty(4, 256 * key_heads + heads * size, dtype=dtype)
+        bias, norm = (None, size) if skip is None else (conv, heads * size)
+        layer = r.Recurrence(
+            key_heads, heads, 128, size, conv, bias, FLOATS, FLOATS, skip, o.Norm(torch.empty(norm), 1e-6)
+        )
+        projected, out = conv.new_empty(2, layer.step_column + 2 * heads), conv.new_empty(512, heads, size)
+        mixed = r.Heads(out, out, out)
+        for round_ in (r.Round(segments, 2), r.Round(segments, 512, packing)):
+            KERNELS.convolve(projected, round_, layer, state, mixed)
+            KERNELS.recur(projected, mixed, round_, layer, state, out, SCRATCH)
+            KERNELS.gate_and_norm(projected, out, out, round_, layer, out.flatten(1))
+
+
 def launch_the_rest(dtype):
     x = torch.empty(2, HIDDEN, dtype=dtype)
-    stream, norm, placement = o.Residual(x, x, 1.0), o.Norm(x, 1e-6), o.Placement(INTS, INTS)
+    stream, norm, placement = o.Residual(x, x, 1.0), o.Norm(FLOATS, 1e-6), o.Placement(INTS, INTS)
     KERNELS.embed(INTS, LONGS, x, 1.0, stream, norm)
     KERNELS.add_norm(x, stream, norm)
-    tokens, rotary = o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(FLOATS, norm, norm)
-    KERNELS.rope_and_store(x.view(2, -1, 128), tokens, rotary, o.KVLayer(x, 16, 4, 128))
+    for size, rotated in ((128, 128), (256, 64), (128, 0)):
+        tokens, rotary = o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, rotated), norm, norm)
+        KERNELS.rope_and_store(x.view(2, -1, size), tokens, rotary, o.KVLayer(x, 16, 2, size))
+    KERNELS.sigmoid_gate(x, x)
+    KERNELS.swiglu(x, x, x, x[:, :512])
     KERNELS.route(x[:, :EXPERTS], FLOATS, True, routing(2), FLOATS, LONGS)
     KERNELS.combine(o.Mixture(x, x, x), routing(2), placement, stream, norm, LONGS)
     cache = o.CacheTables(INTS, FLOATS, INTS, INTS, LONGS, FLOATS, INTS, 36864, EXPERTS)
@@ -72,8 +96,10 @@ def compile_all(capability):
         get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)
     )
     triton.runtime.driver.set_active(card)
+    chunk_fwd.SOLVE_TRIL_DOT_PRECISION = tl.constexpr("tf32")  # as fla sets it when it finds a card
     with mock.patch.object(JITFunction, "run", compile_only):
         launch_the_rest(torch.bfloat16)
+        launch_recurrent(torch.bfloat16)
         for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles
             launch_tiled(dtype)
     return compiled

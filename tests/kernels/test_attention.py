@@ -6,8 +6,8 @@ import torch
 from rimuru.kernels.gpu import attention
 from rimuru.kernels.operands import KVLayer, Norm, Rotary, Sequences, Tokens
 from rimuru.kernels.scratch import Scratch
-from rimuru.layers.attention import rotary_table
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.models.rotary import rotary_table
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -64,15 +64,17 @@ class Context:
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("shape", "normed"), list(zip(SHAPES, [True, True, False, False], strict=True)))
-def test_rope_and_store_writes_only_live_tokens(shape, normed, dtype):
+@pytest.mark.parametrize("rotated", [1, 0.25, 0])
+@pytest.mark.parametrize(("shape", "normed"), list(zip(SHAPES, [True, True, False, True], strict=True)))
+def test_rope_and_store_writes_only_live_tokens(shape, normed, rotated, dtype):
     context = Context(shape, [17, 3], dtype)
+    context.angles = rotary_table(17, int(context.size * rotated) // 2 * 2, 1e4).to(DEVICE)
     context.tokens.kv_pages[-1] = -1
-    norms = [Norm(random(context.size, dtype=dtype), 1e-6) if normed else None for _ in range(2)]
+    norms = [Norm(random(context.size), 1e-6) if normed else None for _ in range(2)]
     queries, stored = [], []
     for kernels in (TRITON, REFERENCE):
         context.stored().fill_(torch.nan)
-        qkv = context.qkv.clone()
+        qkv = context.qkv.repeat(1, 2, 1)[:, : context.qkv.shape[1]]  # as if a gate followed
         kernels.rope_and_store(qkv, context.tokens, Rotary(context.angles, *norms), context.kv)
         queries.append(qkv[:, : context.heads])
         stored.append(context.stored().clone())
@@ -103,6 +105,7 @@ def test_decode_with_few_splits(programs, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_long_contexts_at_real_widths():
+@pytest.mark.parametrize("shape", [(32, 4, 128, 16), (16, 2, 256, 16)])
+def test_long_contexts_at_real_widths(shape):
     lengths = [30_001, 4096, 9000, 2500]
-    check_attention((32, 4, 128, 16), torch.bfloat16, lengths, [1, 1, 1111, 2500], decoding=2)
+    check_attention(shape, torch.bfloat16, lengths, [1, 1, 1111, 2500], decoding=2)

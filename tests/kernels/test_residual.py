@@ -9,7 +9,7 @@ from tests.support.kernels import DEVICE, DTYPES, REFERENCE, TRITON, assert_near
 @pytest.mark.parametrize("hidden", [60, 2048])
 def test_embed_then_add(dtype, hidden):
     table, delta = random(50, hidden, dtype=dtype), random(4, hidden, dtype=dtype)
-    norm, sampled = Norm(random(hidden, dtype=dtype), 1e-5), torch.tensor([9, 49, 0], device=DEVICE)
+    norm, sampled = Norm(random(hidden), 1e-5), torch.tensor([9, 49, 0], device=DEVICE)
     results = []
     for kernels in (TRITON, REFERENCE):
         stream = Residual(nans(4, hidden, dtype=dtype), nans(4, hidden, dtype=dtype), 0.22)

@@ -19,6 +19,8 @@ from rimuru.sampling import SamplingParams
 from rimuru.scheduler.adjuster import make_adjuster
 from tests.support.restless import Restless
 
+_DEFAULTS = {"cpu_threads": 0, "kv_offloading_size": 0}  # the same with and without a GPU
+
 
 class PoisonedPool(Pool):
     def __init__(self, *arguments):
@@ -26,12 +28,17 @@ class PoisonedPool(Pool):
         self.bytes.fill_(0xFF)
 
 
-def pool_memory(folder, kv_tokens, slots=None, **settings):
-    """A pool for the experts that the policy must keep (or `slots` experts) and about `kv_tokens` more."""
+def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
+    """A pool for the experts that the policy must keep (or `slots` experts) and about `kv_tokens` more.
+
+    A hybrid's also holds `states` requests' states.
+    """
     needs = assess(Checkpoint(str(folder)).spec(), EngineConfig(**settings), on_gpu=False)
     geometry = needs.geometry
     tokens_per_page = geometry.expert_bytes // geometry.kv_bytes * geometry.kv_tokens
-    return ((slots or needs.least_experts) - (-kv_tokens // tokens_per_page)) * geometry.expert_bytes
+    pages = (slots or needs.least_experts, -(-kv_tokens // tokens_per_page))
+    huge_pages = sum(-(-count // geometry.experts_per_huge) for count in pages)
+    return huge_pages * geometry.huge_bytes + states * needs.state_pool_bytes
 
 
 @contextmanager
@@ -40,8 +47,9 @@ def harsh_engine(folder, restless=True, **settings):
     adjuster = (lambda *arguments: Restless(make_adjuster(*arguments), seed=0)) if restless else make_adjuster
     allocator = partial(Allocator, highest_first=True)
     with mock.patch.multiple(startup, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
-        engine = Engine(Checkpoint(str(folder)), EngineConfig(**{"cpu_threads": 0} | settings))
+        engine = Engine(Checkpoint(str(folder)), EngineConfig(**_DEFAULTS | settings))
     runner, cache, pool = engine._runner, engine._runner.cache, engine._runner.cache.pool
+    runner.host_tier.fill_(0xFF)
 
     def poisoning(change):
         def changed(addresses):
@@ -51,11 +59,18 @@ def harsh_engine(folder, restless=True, **settings):
 
         return changed
 
+    def poison(kind, addresses):
+        for address in addresses:
+            pool.bytes[address * PAGE_UNIT :][: getattr(pool.geometry, f"{kind}_bytes")].fill_(0xFF)
+
     def launch(plan, launch=runner.launch):
         engine._scheduler.check()
         for span in plan.spans:
-            for address in span.pages[-(-span.start // pool.geometry.kv_tokens) :]:
-                pool.bytes[address * PAGE_UNIT :][: pool.geometry.kv_bytes].fill_(0xFF)
+            poison("kv", span.pages[-(-span.start // pool.geometry.kv_tokens) :])
+            unwritten = [span.state] if span.state and span.start == 0 else []
+            for state in unwritten + [pages for _, pages in span.snapshots]:
+                poison("ssm", state[: len(state) // 2])
+                poison("conv", state[len(state) // 2 :])
         return launch(plan)
 
     with (

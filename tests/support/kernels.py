@@ -39,8 +39,8 @@ def ints(values):
     return torch.as_tensor(values, dtype=torch.int32).to(DEVICE)
 
 
-def assert_near(actual, expected, dtype):
+def assert_near(actual, expected, dtype, slack=1):
     """Row by row, relative to the row's length. NaN never passes."""
     actual, expected = actual.float(), expected.float()
     error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
-    assert error.max() < _TOLERANCE[dtype]
+    assert error.max() < slack * _TOLERANCE[dtype]

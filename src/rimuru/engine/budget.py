@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.errors import StartupError
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
-from rimuru.models.spec import ModelSpec
+from rimuru.models.spec import ModelSpec, is_float32
 from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
 from rimuru.units import GIB, MIB, format_size
 
@@ -24,24 +24,42 @@ class Needs:
     geometry: Geometry
     experts: ExpertCounts
     least_experts: int  # that the policy keeps on the device
-    dense_bytes: int  # on the device
+    dense_bytes: int  # on the device, with the rotary table
     host_embedding_bytes: int  # 0 where the embedding is among the dense weights
     max_model_len: int
+    recurrent_layers: int
 
     @property
     def store_bytes(self) -> int:
         return self.experts.offloadable * self.geometry.expert_bytes
 
     @property
+    def state_pool_bytes(self) -> int:
+        """The huge pages that one request's SSM and conv state take."""
+        geometry, layers = self.geometry, self.recurrent_layers
+        if not layers:
+            return 0
+        ssm = math.ceil(layers / (geometry.huge_bytes // geometry.ssm_bytes))
+        conv = math.ceil(layers / (geometry.expert_bytes // geometry.conv_bytes * geometry.experts_per_huge))
+        return (ssm + conv) * geometry.huge_bytes
+
+    @property
     def least_pool_bytes(self) -> int:
-        """With one page for requests."""
-        per_huge_page = self.geometry.huge_bytes // self.geometry.expert_bytes
-        return (math.ceil(self.least_experts / per_huge_page) + 1) * self.geometry.huge_bytes
+        """With one request's state, and one page for its keys and values."""
+        experts = math.ceil(self.least_experts / self.geometry.experts_per_huge)
+        return (experts + 1) * self.geometry.huge_bytes + self.state_pool_bytes
+
+    def most_requests(self, pool_bytes: int) -> int:
+        """No more than this can run at once."""
+        return pool_bytes // max(self.geometry.kv_bytes, self.recurrent_layers * self.geometry.ssm_bytes)
 
     def pool_problem(self) -> str:
+        state = (
+            f", one request's state ({format_size(self.state_pool_bytes)})" if self.recurrent_layers else ""
+        )
         return (
             f"the pool needs at least {format_size(self.least_pool_bytes)}, for {self.least_experts} experts "
-            f"of {format_size(self.geometry.expert_bytes)} and one page of requests"
+            f"of {format_size(self.geometry.expert_bytes)}{state} and one page of requests"
         )
 
     def offload_remedy(self) -> str:
@@ -71,16 +89,23 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     host_embedding = (
         spec.vocab_size * spec.hidden_size * size if on_gpu and offloadable and not spec.tied_head else 0
     )
+    max_model_len, recurrent = config.max_model_len or spec.max_positions, spec.recurrent
+    dense = sum(
+        math.prod(shape) * (4 if is_float32(name) else size) for name, shape in spec.dense_shapes().items()
+    )
+    rotary_table = 4 * max_model_len * (spec.head_size - spec.unrotated)
+    states = () if recurrent is None else (recurrent.ssm_bytes, recurrent.conv_values * size)
     return Needs(
         dtype=dtype,
         geometry=choose_geometry(
-            3 * spec.expert_width * spec.hidden_size * size, spec.kv_values_per_token * size
+            3 * spec.expert_width * spec.hidden_size * size, spec.kv_values_per_token * size, *states
         ),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
-        dense_bytes=sum(map(math.prod, spec.dense_shapes().values())) * size - host_embedding,
+        dense_bytes=dense + rotary_table - host_embedding,
         host_embedding_bytes=host_embedding,
-        max_model_len=config.max_model_len or spec.max_positions,
+        max_model_len=max_model_len,
+        recurrent_layers=spec.num_layers - len(spec.attention_layers),
     )
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rimuru.engine.rounds import fullest_prompts, prompt_rounds, segment_table
 from rimuru.experts.cache import SCORE_DECAY
 from rimuru.kernels.operands import Sequences, Tokens
+from rimuru.kernels.recurrent_operands import Round, Segment
 from rimuru.pool.transfer import staged
 from rimuru.scheduler.plan import Span
 
@@ -30,9 +32,12 @@ class Shape(NamedTuple):
     def decode(cls, size: int) -> "Shape":
         return cls(size, size, size)
 
-    def sections(self) -> tuple[list[slice], int]:
-        """The fields of `Tokens`, then the first three of `Sequences`; and where the page lists begin."""
+    def sections(self, segment_width: int) -> tuple[list[slice], int]:
+        """The fields of `Tokens`, the first three of `Sequences`, and the decoding rows' segments; then where
+        the page lists begin.
+        """
         sizes = [self.rows] * 4 + [self.sequences + 1, self.sequences, self.sequences]
+        sizes.append(self.decoding * segment_width)
         starts = [
             0,
             *accumulate(size + -size % 4 for size in sizes),
@@ -42,20 +47,38 @@ class Shape(NamedTuple):
 
 class StepInputs:
     def __init__(
-        self, max_rows: int, max_pages: int, page_tokens: int, scored: bool, device: torch.device
+        self,
+        max_rows: int,
+        max_pages: int,
+        page_tokens: int,
+        state_pages: int,
+        scored: bool,
+        device: torch.device,
     ) -> None:
-        """Unless `scored`, tokens add nothing to their experts' scores."""
+        """A request has `state_pages`. Unless `scored`, tokens add nothing to their experts' scores."""
         self._page_tokens, self._scored = page_tokens, scored
-        _, header = Shape.decode(max_rows).sections()
+        self._state_pages = state_pages
+        self._segment_width = state_pages and Segment.PAGES + state_pages
+        self._prompt_rounds: list[Round] = []  # no graph reads them, so they lie outside the buffer
+        _, header = Shape.decode(max_rows).sections(self._segment_width)
         self._buffer = torch.zeros(header + max_pages, dtype=torch.int32, device=device)
 
-    def views(self, shape: Shape) -> tuple[Tokens, Sequences]:
-        sections, header = shape.sections()
-        ids, positions, kv_pages, use_weights, row_starts, lengths, page_starts = (
+    def views(self, shape: Shape) -> tuple[Tokens, Sequences, list[Round]]:
+        sections, header = shape.sections(self._segment_width)
+        ids, positions, kv_pages, use_weights, row_starts, lengths, page_starts, segments = (
             self._buffer[s] for s in sections
         )
         tokens = Tokens(ids, positions, kv_pages, use_weights.view(torch.float32))
-        return tokens, Sequences(row_starts, lengths, page_starts, self._buffer[header:], shape.decoding)
+        sequences = Sequences(row_starts, lengths, page_starts, self._buffer[header:], shape.decoding)
+        rounds = [Round(segments.view(shape.decoding, -1), shape.decoding)] if len(segments) else []
+        return tokens, sequences, rounds + self._prompt_rounds
+
+    def write_rehearsal(self, shape: Shape) -> None:
+        """Padding rows. Unless all of them decode, they overwrite the state in the pool's first page."""
+        self.write([], shape)
+        if self._state_pages and shape.rows > shape.decoding:
+            spans = fullest_prompts(shape.rows, self._state_pages)
+            self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device)
 
     def write(self, spans: list[Span], shape: Shape) -> None:
         """Takes effect after the steps already queued."""
@@ -75,6 +98,13 @@ class StepInputs:
         ages = (starts + sizes + unread - 1)[owner] - positions
         weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
 
+        segments = np.empty(0, np.int32)
+        if self._state_pages:
+            streams = slice(shape.decoding)
+            if spans[streams]:
+                segments = segment_table(spans[streams], first_rows[streams], sizes[streams], starts[streams])
+            self._prompt_rounds = prompt_rounds(spans[shape.decoding :], shape.decoding, self._buffer.device)
+
         fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
             (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),
             (positions, 0),
@@ -83,8 +113,9 @@ class StepInputs:
             (first_rows, rows),
             (starts + sizes, 0),
             (first_pages, 0),
+            (segments.ravel(), 0),
         )
-        sections, header = shape.sections()
+        sections, header = shape.sections(self._segment_width)
         packed = np.empty(header + len(pages), dtype=np.int32)
         for section, (values, padding) in zip(sections, fields, strict=True):
             packed[section] = padding

@@ -12,9 +12,9 @@ from tqdm import tqdm
 from rimuru.checkpoint.source import Weights
 from rimuru.experts.layout import ExpertLayout
 from rimuru.host_cpus import usable_cpus
-from rimuru.models.spec import ModelSpec
+from rimuru.models.spec import ModelSpec, is_float32
 
-_ALIGNMENT = 256  # values
+_ALIGNMENT = 512  # bytes
 _MAX_READERS = 16
 
 Item = TypeVar("Item")
@@ -42,11 +42,12 @@ def load_dense(
     shapes, tensors = spec.dense_shapes(), {}
     if host_embedding is not None:
         tensors["embedding"] = host_embedding.view(dtype).view(shapes.pop("embedding"))
-    sizes = [math.prod(shape) for shape in shapes.values()]
+    types = {name: torch.float32 if is_float32(name) else dtype for name in shapes}
+    sizes = [math.prod(shape) * types[name].itemsize for name, shape in shapes.items()]
     padded = [size + -size % _ALIGNMENT for size in sizes]
-    parts = torch.empty(sum(padded), dtype=dtype, device=device).split(padded)
+    parts = torch.empty(sum(padded), dtype=torch.uint8, device=device).split(padded)
     for (name, shape), size, part in zip(shapes.items(), sizes, parts, strict=True):
-        tensors[name] = part[:size].view(shape)
+        tensors[name] = part[:size].view(types[name]).view(shape)
     _read_all("dense weights", list(tensors), lambda name: weights.read_dense(name, tensors[name]))
     return tensors
 

@@ -56,8 +56,12 @@ class Runner:
         self._loading = config.expert_loading
         self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
         spec, pool = model.spec, bench.cache.pool
-        self._kv = pool.kv_layers(spec.num_layers, spec.num_kv_heads, spec.head_size, model.head.dtype)
-        self._inputs = StepInputs(max_rows, max_pages, pool.geometry.kv_tokens, self._adaptive, pool.device)
+        attention_layers = len(spec.attention_layers)
+        self._kv = pool.kv_layers(attention_layers, spec.num_kv_heads, spec.head_size, model.head.dtype)
+        self._states = pool.state_layers(spec.num_layers - attention_layers)
+        self._inputs = StepInputs(
+            max_rows, max_pages, pool.geometry.kv_tokens, 2 * len(self._states), self._adaptive, pool.device
+        )
         self._sampler = Sampler(model, max_rows, bench.scratch)
         self._hidden = model.head.new_empty(max_rows, spec.hidden_size)  # what a pass hands to the sampler
         self._resident, self._demand, self._stream = (
@@ -68,8 +72,11 @@ class Runner:
         self._graphs: dict[Lanes, DecodeGraphs] = {}
 
     def rehearse(self, shape: Shape, samplers: list[Span]) -> None:
-        """Runs padding rows through every path, and samples as these one-token spans ask."""
-        self._inputs.write([], shape)
+        """Runs padding rows through every path, and samples as these one-token spans ask.
+
+        It may write to the pool, so it is for a runner that will serve nothing.
+        """
+        self._inputs.write_rehearsal(shape)
         for lanes in self._lanes_in_graphs(may_be_complete=True):
             self._forward(lanes, shape)
         self._sampler.sample(self._hidden, samplers[: shape.rows])
@@ -147,9 +154,9 @@ class Runner:
         if self._adaptive:
             self.cache.age()
         lanes.begin(shape.rows)
-        batch = Batch(
-            *self._inputs.views(shape), self._sampler.sampled, self._kv, lanes, bench.kernels, bench.scratch
-        )
+        tokens, sequences, rounds = self._inputs.views(shape)
+        sampled, kv, states = self._sampler.sampled, self._kv, self._states
+        batch = Batch(tokens, sequences, sampled, kv, states, rounds, lanes, bench.kernels, bench.scratch)
         with bench.scratch.scope():
             self._model.forward(batch, self._hidden[: shape.rows])
         lanes.end()

@@ -96,7 +96,7 @@ class Startup:
                 needs.experts,
                 make_adjuster(config, needs.experts),
                 limits,
-                recurrent_layers=self._spec.num_layers - len(self._spec.attention_layers),
+                recurrent_layers=needs.recurrent_layers,
                 prefix_caching=config.enable_prefix_caching,
                 host=Allocator(needs.geometry, host_pages) if host_pages else None,
             )
@@ -221,7 +221,7 @@ class Startup:
         """The pool's size: what is left after a probe has taken all that serving will take outside it."""
         logger.info("Warming up; the first start also compiles the kernels")
         needs, probe = self._needs, self._runner(1, self._max_rows, HostBuffer(0).bytes)
-        sizes = self._decode_sizes(self._pool_bytes // needs.geometry.kv_bytes)
+        sizes = self._decode_sizes(needs.most_requests(self._pool_bytes))
         rehearse(probe, sizes, self._max_rows)
         torch.cuda.empty_cache()
         self._scratch.reserve_peak()

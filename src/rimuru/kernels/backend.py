@@ -5,7 +5,18 @@ from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Literal
 
-_MODULES = ("attention", "mailbox", "misses", "moe", "pages", "residual", "rope")
+_MODULES = (
+    "attention",
+    "conv",
+    "gates",
+    "mailbox",
+    "misses",
+    "moe",
+    "pages",
+    "recurrent",
+    "residual",
+    "rope",
+)
 
 Kernel = Callable[..., None]
 
@@ -16,6 +27,11 @@ class Kernels:
     add_norm: Kernel
     rope_and_store: Kernel
     attend: Kernel
+    sigmoid_gate: Kernel
+    convolve: Kernel
+    recur: Kernel
+    gate_and_norm: Kernel
+    swiglu: Kernel
     route: Kernel
     expert_mlp: Kernel
     combine: Kernel

@@ -77,7 +77,7 @@ class KVLayer(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    table: Tensor  # float32 [position, head size]: cosines, then sines
+    table: Tensor  # float32 [position, rotated values at the start of a head]: cosines, then sines
     q_norm: Norm | None
     k_norm: Norm | None
 

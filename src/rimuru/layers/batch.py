@@ -8,6 +8,7 @@ from torch import Tensor
 from rimuru.experts.lanes import Lanes
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer, Sequences, Tokens
+from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.kernels.scratch import Scratch
 
 
@@ -17,6 +18,8 @@ class Batch:
     sequences: Sequences
     sampled: Tensor  # the tokens that the step before chose
     kv: list[KVLayer]
+    states: list[StateLayer]
+    rounds: list[Round]
     experts: Lanes
     kernels: Kernels
     scratch: Scratch

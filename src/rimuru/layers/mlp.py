@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rimuru.kernels.operands import Norm, Residual
@@ -14,12 +13,14 @@ from rimuru.layers.batch import Batch
 class SwiGLU:
     gate_up: Tensor
     down: Tensor
+    scale_row: Tensor | None = None  # a shared expert's gate
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         out = batch.scratch.take(x.dtype, *x.shape)
         with batch.scratch.scope():
-            gate, up = batch.linear(x, self.gate_up).chunk(2, dim=1)
-            return torch.mm(F.silu(gate, inplace=True).mul_(up), self.down.T, out=out)
+            inner = batch.scratch.take(x.dtype, len(x), self.down.shape[1])
+            batch.kernels.swiglu(batch.linear(x, self.gate_up), x, self.scale_row, inner)
+            return torch.mm(inner, self.down.T, out=out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +39,9 @@ class RoutedMLP:
     router: Tensor
     renormalise: bool
     shared: SwiGLU | None
-    shared_gate: Tensor | None
 
     def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
         shared = None if self.shared is None else self.shared(batch, stream.normed)
-        if shared is not None and self.shared_gate is not None:
-            shared.mul_(batch.linear(stream.normed, self.shared_gate).sigmoid_())
         logits = batch.linear(stream.normed, self.router)
         batch.experts.mix(
             self.expert_layer, logits, batch.tokens.use_weights, self.renormalise, shared, stream, next_norm

@@ -6,42 +6,79 @@ import torch
 from torch import Tensor
 
 from rimuru.kernels.operands import Norm, Residual, Rotary
-from rimuru.layers.attention import Attention, rotary_table
+from rimuru.kernels.recurrent_operands import Recurrence
+from rimuru.layers.attention import Attention
 from rimuru.layers.batch import Batch
 from rimuru.layers.mlp import PlainMLP, RoutedMLP, SwiGLU
-from rimuru.models.spec import ModelSpec
+from rimuru.layers.recurrent import Recurrent
+from rimuru.models.rotary import rotary_table
+from rimuru.models.spec import ModelSpec, RecurrentSpec
 
 # A block reads the normalised stream and adds its output. It then applies the next block's norm, so that
 # the sum and the norm are one kernel.
-Block = Attention | PlainMLP | RoutedMLP
+Block = Attention | Recurrent | PlainMLP | RoutedMLP
 
 
-def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Tensor], angles: Tensor) -> list[Block]:
-    prefix = f"layers.{index}."
-    own = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-    norms = {name: Norm(tensor, spec.norm_eps) for name, tensor in own.items() if name.endswith("_norm")}
-    attention = Attention(
-        norm=norms["attention_norm"],
-        layer=index,
+def _attention(spec: ModelSpec, index: int, own: Mapping[str, Tensor], angles: Tensor) -> Attention:
+    head_norms = [Norm(own[name], spec.norm_eps) if spec.qk_norm else None for name in ("q_norm", "k_norm")]
+    return Attention(
+        norm=Norm(own["attention_norm"], spec.norm_eps),
+        layer=spec.attention_layers.index(index),
         num_heads=spec.num_heads,
         scale=spec.attention_scale,
-        rotary=Rotary(angles, norms.get("q_norm"), norms.get("k_norm")),
+        gated=spec.attention_gate,
+        rotary=Rotary(angles, *head_norms),
         qkv=own["qkv"],
         qkv_bias=own.get("qkv_bias"),
         out=own["attention_out"],
         out_bias=own.get("attention_out_bias"),
     )
+
+
+def _recurrent(spec: RecurrentSpec, index: int, own: Mapping[str, Tensor], eps: float) -> Recurrent:
+    recurrence = Recurrence(
+        key_heads=spec.key_heads,
+        value_heads=spec.value_heads,
+        key_size=spec.key_size,
+        value_size=spec.value_size,
+        conv=own["conv"].T.contiguous(),
+        conv_bias=own.get("conv_bias"),
+        decay_log=own["decay_log"],
+        step_bias=own["step_bias"],
+        skip=own.get("skip"),
+        norm=Norm(own["recurrent_norm"], eps),
+    )
+    return Recurrent(
+        norm=Norm(own["attention_norm"], eps),
+        layer=spec.layers.index(index),
+        recurrence=recurrence,
+        project=own["recurrent_in"],
+        out=own["recurrent_out"],
+    )
+
+
+def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Tensor]) -> PlainMLP | RoutedMLP:
+    norm = Norm(own["mlp_norm"], spec.norm_eps)
     if index not in spec.expert_layers:
-        return [attention, PlainMLP(norm=norms["mlp_norm"], mlp=SwiGLU(own["mlp_gate_up"], own["mlp_down"]))]
-    routed = RoutedMLP(
-        norm=norms["mlp_norm"],
+        return PlainMLP(norm=norm, mlp=SwiGLU(own["mlp_gate_up"], own["mlp_down"]))
+    shared = (
+        SwiGLU(own["mlp_gate_up"], own["mlp_down"], own.get("shared_gate")) if spec.shared_width else None
+    )
+    return RoutedMLP(
+        norm=norm,
         expert_layer=spec.expert_layers.index(index),
         router=own["router"],
         renormalise=spec.renormalise,
-        shared=SwiGLU(own["mlp_gate_up"], own["mlp_down"]) if spec.shared_width else None,
-        shared_gate=own.get("shared_gate"),
+        shared=shared,
     )
-    return [attention, routed]
+
+
+def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Tensor], angles: Tensor) -> list[Block]:
+    prefix = f"layers.{index}."
+    own = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+    if spec.recurrent is not None and index in spec.recurrent.layers:
+        return [_recurrent(spec.recurrent, index, own, spec.norm_eps), _mlp(spec, index, own)]
+    return [_attention(spec, index, own, angles), _mlp(spec, index, own)]
 
 
 class Decoder:
@@ -50,7 +87,8 @@ class Decoder:
         self.spec = spec
         self._embedding = weights["embedding"]
         self.head = weights["embedding" if spec.tied_head else "head"]
-        angles = rotary_table(max_positions, spec.head_size, spec.rope_theta).to(self.head.device)
+        rotated = spec.head_size - spec.unrotated
+        angles = rotary_table(max_positions, rotated, spec.rope_theta, spec.yarn).to(self.head.device)
         self._blocks = [
             block for index in range(spec.num_layers) for block in _blocks(spec, index, weights, angles)
         ]

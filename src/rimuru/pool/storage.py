@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer
+from rimuru.kernels.recurrent_operands import StateLayer
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
 from rimuru.pool.transfer import upload
 from rimuru.scheduler.plan import Copies
@@ -28,6 +29,10 @@ class Pool:
         tokens, values = self.geometry.kv_tokens, self.bytes.view(dtype)
         stride = 2 * num_kv_heads * tokens * head_size
         return [KVLayer(values[layer * stride :], tokens, num_kv_heads, head_size) for layer in range(layers)]
+
+    def state_layers(self, layers: int) -> list[StateLayer]:
+        sizes = (self.geometry.ssm_bytes, self.geometry.conv_bytes)
+        return [StateLayer(self.bytes, layer, layers + layer, *sizes) for layer in range(layers)]
 
     def copy(self, source: Tensor, target: Tensor, copies: Copies, kernels: Kernels) -> None:
         """Each of `source` and `target` is this pool's bytes or the host tier's."""

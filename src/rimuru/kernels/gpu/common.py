@@ -41,6 +41,11 @@ def page_pointer(base: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
 def clock_ns() -> tl.tensor:
     if _INTERPRETED:
         now = tl.full((), 0, tl.int64)

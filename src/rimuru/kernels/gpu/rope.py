@@ -20,9 +20,11 @@ def _rope_and_store(
     k_gain: tl.tensor,
     eps: tl.tensor,
     pool: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -30,39 +32,42 @@ def _rope_and_store(
     HALF: tl.constexpr = SIZE // 2
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, keys, values
-    column = tl.arange(0, BLOCK_HALF)[None, :]
-    in_half = column < HALF
+    # A head is taken as pairs of columns. Those that RoPE leaves alone are paired too, and turn by zero.
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    in_half, turns = pair < HALF, pair < ROTATED // 2
+    column, partner = pair, pair + HALF
+    if ROTATED < SIZE:
+        column = pair + tl.where(turns, 0, ROTATED // 2)
+        partner = pair + tl.where(turns, ROTATED // 2, HALF)
     inside = in_half & (head < HEADS + 2 * KV_HEADS)
     is_query = head < HEADS
-    source = qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
+    source = qkv + token.to(tl.int64) * STRIDE + head * SIZE
     position = tl.load(positions + token)
     page = tl.load(kv_pages + token)
-    raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
-    angles = table + position.to(tl.int64) * SIZE + column
-    cos = tl.load(angles, mask=in_half)
-    sin = tl.load(angles + HALF, mask=in_half)
+    raw_low = tl.load(source + column, mask=inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + partner, mask=inside, other=0.0).to(tl.float32)
+    angles = table + position.to(tl.int64) * ROTATED + pair
+    cos = tl.load(angles, mask=turns, other=1.0)
+    sin = tl.load(angles + ROTATED // 2, mask=turns, other=0.0)
 
     low, high = raw_low, raw_high
     if q_gain is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / SIZE + eps)
         q_low, k_low = tl.load(q_gain + column, mask=in_half), tl.load(k_gain + column, mask=in_half)
-        q_high = tl.load(q_gain + HALF + column, mask=in_half)
-        k_high = tl.load(k_gain + HALF + column, mask=in_half)
+        q_high = tl.load(q_gain + partner, mask=in_half)
+        k_high = tl.load(k_gain + partner, mask=in_half)
         low *= factor * tl.where(is_query, q_low, k_low).to(tl.float32)
         high *= factor * tl.where(is_query, q_high, k_high).to(tl.float32)
     rotates = head < HEADS + KV_HEADS
     new_low = tl.where(rotates, low * cos - high * sin, raw_low)
     new_high = tl.where(rotates, high * cos + low * sin, raw_high)
 
-    tl.store(source, new_low, mask=inside & is_query)
-    tl.store(source + HALF, new_high, mask=inside & is_query)
-    target = (
-        page_pointer(pool, page) + ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE + column
-    )
+    tl.store(source + column, new_low, mask=inside & is_query)
+    tl.store(source + partner, new_high, mask=inside & is_query)
+    target = page_pointer(pool, page) + ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
     stored = inside & (head >= HEADS) & (page >= 0)
-    tl.store(target, new_low, mask=stored)
-    tl.store(target + HALF, new_high, mask=stored)
+    tl.store(target + column, new_low, mask=stored)
+    tl.store(target + partner, new_high, mask=stored)
 
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
@@ -78,9 +83,11 @@ def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> 
         k_gain,
         eps,
         kv.values,
+        STRIDE=qkv.stride(0),
         HEADS=heads - 2 * kv.num_kv_heads,
         KV_HEADS=kv.num_kv_heads,
         SIZE=size,
+        ROTATED=rotary.table.shape[1],
         PAGE_TOKENS=kv.page_tokens,
         BLOCK_HEADS=_HEADS_AT_ONCE,
         BLOCK_HALF=block_size(size // 2),

@@ -1,0 +1,108 @@
+"""The causal conv of a recurrent layer. A program takes a key head's worth of channels of a few tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rimuru.kernels.gpu.common import block_size, blocks, page_pointer, silu
+from rimuru.kernels.gpu.segments import read_segment
+from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, L2_EPS, Heads, Recurrence, Round, StateLayer
+
+_L2_EPS = tl.constexpr(L2_EPS)
+_PROMPT_TOKENS, _PROMPT_WARPS = 16, 2
+
+
+@triton.jit
+def _inputs(
+    new: tl.tensor,
+    old: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    resumed: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """Tokens before the segment have negative numbers, and `old` points just past their rows."""
+    fresh = tl.load(new + token * STRIDE, mask=wanted & (token >= 0), other=0.0)
+    kept = tl.load(old + token * CHANNELS, mask=wanted & (token < 0) & resumed, other=0.0)
+    return tl.where(token >= 0, fresh, kept)
+
+
+@triton.jit(do_not_specialize=["page_index"])
+def _convolve(
+    projected: tl.tensor,
+    segments: tl.tensor,
+    chunks: tl.tensor,
+    pool: tl.tensor,
+    page_index: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    STRIDE: tl.constexpr,
+    ENTRY: tl.constexpr,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    UNIT_LENGTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_KEPT: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (CHANNELS + SIZE - 1) // SIZE
+    KEY_WIDTH: tl.constexpr = KEY_HEADS * SIZE
+    segment, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    first = 0
+    if chunks is not None:
+        first = (tl.load(chunks + 2 * segment + 1) * tl.num_programs(1) + tl.program_id(1)) * BLOCK_T
+        segment = tl.load(chunks + 2 * segment)
+    row, start, count, resumed, page = read_segment(segments + segment * ENTRY, page_index)
+    column = tl.arange(0, BLOCK_SIZE)[None, :]
+    channel = part * SIZE + column
+    inside = (column < SIZE) & (channel < CHANNELS) & (first < count)
+    new = projected + row * STRIDE + channel
+    old = page_pointer(pool, page) + (TAPS - 1) * CHANNELS + channel
+
+    token = first + tl.arange(0, BLOCK_T)[:, None]
+    live = inside & (token < count)
+    total = tl.zeros((BLOCK_T, BLOCK_SIZE), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + channel, mask=inside, other=0.0).to(tl.float32)
+    for tap in tl.static_range(TAPS):
+        inputs = _inputs(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
+        weight = tl.load(weights + tap * CHANNELS + channel, mask=inside, other=0.0)
+        total += inputs.to(tl.float32) * weight.to(tl.float32)
+
+    if first == 0:  # no other block reads the page, so this one may overwrite it
+        back = tl.arange(0, BLOCK_KEPT)[:, None] + (1 - TAPS)
+        latest = _inputs(new, old, count + back, inside & (back < 0), resumed, STRIDE, CHANNELS)
+        tl.debug_barrier()
+        tl.store(old + back * CHANNELS, latest, mask=inside & (back < 0))
+
+    total = silu(total)
+    if part < 2 * KEY_HEADS:
+        if UNIT_LENGTH:
+            total *= tl.rsqrt(tl.sum(total * total, 1)[:, None] + _L2_EPS)
+        entry = (start + token) * KEY_WIDTH + channel
+        tl.store(queries + entry, total, mask=live & (part < KEY_HEADS))
+        tl.store(keys + entry - KEY_WIDTH, total, mask=live & (part >= KEY_HEADS))
+    else:
+        entry = (start + token) * (CHANNELS - 2 * KEY_WIDTH) + channel
+        tl.store(values + entry - 2 * KEY_WIDTH, total, mask=live)
+
+
+def convolve(projected: Tensor, round_: Round, layer: Recurrence, state: StateLayer, out: Heads) -> None:
+    (taps, channels), size = layer.conv.shape, layer.key_size
+    parts, kept = blocks(channels, size), block_size(taps - 1)
+    if round_.packing is None:
+        chunks, tokens, warps, grid = None, 1, 1, (round_.tokens * parts, 1)
+    else:
+        chunks, tokens, warps = round_.packing.chunks, max(_PROMPT_TOKENS, kept), _PROMPT_WARPS
+        grid = (len(chunks) * parts, CHUNK_TOKENS // tokens)
+    _convolve[grid](
+        projected, round_.segments, chunks, state.pool.view(projected.dtype), state.conv_index, layer.conv,
+        layer.conv_bias, *out, projected.stride(0), round_.segments.stride(0), taps, channels,
+        layer.key_heads, size, layer.delta, block_size(size), kept, tokens, num_warps=warps,
+    )  # fmt: skip

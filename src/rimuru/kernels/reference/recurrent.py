@@ -1,0 +1,78 @@
+"""The recurrence of a Gated DeltaNet or Mamba2 layer and the gated norm after it, for one round.
+
+`projected` has the batch's rows. States are updated in place, and padding rows of results are undefined.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Heads, Recurrence, Round, StateLayer
+from rimuru.kernels.reference.residual import rms_norm
+from rimuru.kernels.reference.segments import live_segments
+from rimuru.kernels.scratch import Scratch
+
+
+def _advance(
+    memory: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, delta: bool
+) -> Tensor:
+    """Takes a chunk of tokens at once. All but `memory` are [value head, token, size or 1].
+
+    Token by token this is: `memory *= exp(decay)`; `memory += outer(written, key)`; yield `memory @ query`.
+    `written` is `strength * value`, less `strength * memory @ key` under the delta rule.
+    """
+    faded = decay.double().cumsum(1)  # differences of long sums lose too much in float32
+    between = (faded - faded.mT).float().exp().tril()  # what is left at token i of a write at token j
+    kept = faded.float().exp()
+    written = strength * value
+    if delta:
+        written = torch.linalg.solve_triangular(
+            strength * between * (key @ key.mT),
+            written - strength * kept * (key @ memory.mT),
+            upper=False,
+            unitriangular=True,
+        )
+    out = kept * (query @ memory.mT) + (between * (query @ key.mT)) @ written
+    memory.mul_(kept[:, -1:]).baddbmm_(written.mT * between[:, -1:], key)
+    return out
+
+
+def recur(
+    projected: Tensor,
+    heads: Heads,
+    round_: Round,
+    layer: Recurrence,
+    state: StateLayer,
+    out: Tensor,
+    scratch: Scratch,
+) -> None:
+    """`out` is shaped as `heads.value`."""
+    count = layer.value_heads
+    pages = live_segments(round_, state.pool, state.ssm_index, torch.float32, *out.shape[1:], layer.key_size)
+    for rows, packed, memory in pages:
+        gates = projected[rows, layer.step_column :].float()
+        step = F.softplus(gates[:, :count] + layer.step_bias)
+        strength = gates[:, count:].sigmoid() if layer.delta else step
+        query, key = (part[packed].repeat_interleave(count // layer.key_heads, 1) for part in heads[:2])
+        decay = -layer.decay_log.exp() * step
+        parts = (query, key, heads.value[packed], decay[..., None], strength[..., None])
+        for target, *chunk in zip(*(part.split(CHUNK_TOKENS) for part in (out[packed], *parts)), strict=True):
+            query, key, value, decay, strength = (part.float().transpose(0, 1) for part in chunk)
+            result = _advance(memory, query * layer.query_scale, key, value, decay, strength, layer.delta)
+            target.copy_(result.transpose(0, 1))
+
+
+def gate_and_norm(
+    projected: Tensor, recalled: Tensor, value: Tensor, round_: Round, layer: Recurrence, out: Tensor
+) -> None:
+    """From `recur`'s result to the batch's rows of `out` [T, value heads * value size].
+
+    Gated DeltaNet normalises each head and then gates. Mamba2 gates and then normalises all heads as one.
+    """
+    rows = slice(round_.tokens) if round_.packing is None else round_.packing.rows
+    gate = F.silu(projected[rows, layer.gate_column : layer.step_column].float())
+    if layer.skip is None:
+        result = rms_norm(recalled, layer.norm).flatten(1) * gate
+    else:
+        result = rms_norm((recalled + layer.skip[:, None] * value).flatten(1) * gate, layer.norm)
+    out[rows] = result.to(out.dtype)

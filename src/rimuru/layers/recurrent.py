@@ -1,0 +1,44 @@
+"""Gated DeltaNet and Mamba2, which differ only inside their kernels."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rimuru.kernels.operands import Norm, Residual
+from rimuru.kernels.recurrent_operands import Heads, Recurrence, Round
+from rimuru.layers.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent:
+    norm: Norm
+    layer: int  # counting only the recurrent layers
+    recurrence: Recurrence
+    project: Tensor
+    out: Tensor
+
+    def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
+        gated = batch.scratch.take(self.out.dtype, len(stream.normed), self.out.shape[1])
+        with batch.scratch.scope():
+            self.mix(batch, batch.linear(stream.normed, self.project), gated)
+        batch.kernels.add_norm(batch.linear(gated, self.out), stream, next_norm)
+
+    def mix(self, batch: Batch, projected: Tensor, gated: Tensor) -> None:
+        """All that lies between the two projections."""
+        for round_ in batch.rounds:
+            with batch.scratch.scope():
+                self._run(batch, round_, projected, gated)
+
+    def _run(self, batch: Batch, round_: Round, projected: Tensor, gated: Tensor) -> None:
+        layer, state, kernels = self.recurrence, batch.states[self.layer], batch.kernels
+        keys, values = (layer.key_heads, layer.key_size), (layer.value_heads, layer.value_size)
+        query, key, value, recalled = (
+            batch.scratch.take(gated.dtype, round_.tokens, *shape) for shape in (keys, keys, values, values)
+        )
+        heads = Heads(query, key, value)
+        kernels.convolve(projected, round_, layer, state, heads)
+        kernels.recur(projected, heads, round_, layer, state, recalled, batch.scratch)
+        kernels.gate_and_norm(projected, recalled, value, round_, layer, gated)
+        if round_.snapshots is not None:
+            kernels.copy_pages(state.pool, state.pool, round_.snapshots[state.ssm_index], state.ssm_bytes)
+            kernels.copy_pages(state.pool, state.pool, round_.snapshots[state.conv_index], state.conv_bytes)
