@@ -1,4 +1,3 @@
-from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -42,9 +41,9 @@ def availability(allocator):
 def test_pages_are_conserved_never_overlap_and_merge_back(geometry, huge_pages, highest_first, random):
     allocator = Allocator(geometry, huge_pages, highest_first)
     empty = availability(allocator)
-    references = {kind: Counter() for kind in KINDS}
+    held = {kind: set() for kind in KINDS}
     for _ in range(80):
-        action = random.choice(["allocate", "allocate", "free", "free", "share", "move"])
+        action = random.choice(["allocate", "allocate", "free", "free", "move"])
         if action == "allocate":
             wanted = {kind: random.randint(0, 5) for kind in random.sample(KINDS, random.randint(1, 4))}
             before = availability(allocator)
@@ -56,36 +55,34 @@ def test_pages_are_conserved_never_overlap_and_merge_back(geometry, huge_pages, 
                 assert availability(allocator) == before
                 continue
             for kind, taken in pages._asdict().items():
-                assert len(set(taken) - references[kind].keys()) == wanted.get(kind, 0)
-                references[kind].update(taken)
+                assert len(set(taken) - held[kind]) == wanted.get(kind, 0)
+                held[kind].update(taken)
         elif action == "move":
-            moves = dict(pairs := allocator.move_stragglers(random.randint(1, 3), random.randint(1, 4)))
-            assert len({*moves, *moves.values()}) == 2 * len(pairs)
-            references["kv"] = Counter(moves.get(page, page) for page in references["kv"].elements())
+            for kind, pairs in allocator.move_stragglers(random.randint(1, 3), random.randint(1, 4)).items():
+                moves = dict(pairs)
+                assert len({*moves, *moves.values()}) == 2 * len(pairs)
+                held[kind] = {moves.get(page, page) for page in held[kind]}
         else:
-            kind = "kv" if action == "share" else random.choice(KINDS)
-            chosen = [page for page in references[kind] if random.random() < 0.5]
-            if action == "share":
-                allocator.share(chosen)
-                references[kind] += Counter(chosen)
-            else:
-                allocator.free(kind, chosen)
-                references[kind] -= Counter(chosen)
+            kind = random.choice(KINDS)
+            chosen = [page for page in held[kind] if random.random() < 0.5]
+            allocator.free(kind, chosen)
+            held[kind] -= set(chosen)
         allocator.check()
-        assert all(allocator.held(kind) == references[kind].keys() for kind in KINDS)
+        assert all(allocator.held(kind) == held[kind] for kind in KINDS)
         assert_disjoint_and_aligned(allocator)
     for kind in KINDS:
-        allocator.free(kind, references[kind].elements())
+        allocator.free(kind, held[kind])
     assert availability(allocator) == empty
 
 
 def test_kinds_that_fit_one_by_one_are_refused_together():
-    allocator = Allocator(HYBRID, 1)
-    assert availability(allocator) == [3, 2, 9, 6]
-    assert allocator.allocate(kv=1, ssm=1) is None
-    assert allocator.allocate(expert=1, kv=4, conv=1) is None
-    assert availability(allocator) == [3, 2, 9, 6]
-    assert allocator.allocate(expert=1, kv=3, conv=2) is not None
+    allocator = Allocator(HYBRID, 3)
+    assert availability(allocator) == [9, 6, 27, 18]
+    assert allocator.allocate(kv=1, ssm=5) is None
+    assert allocator.allocate(expert=1, kv=10, conv=1) is None
+    assert allocator.lacking(expert=1, kv=10, conv=1, ssm=1) == 2
+    assert availability(allocator) == [9, 6, 27, 18]
+    assert allocator.allocate(expert=3, kv=9, conv=6) is not None
     assert availability(allocator) == [0, 0, 0, 0]
 
 
@@ -97,7 +94,7 @@ def test_free_bytes_are_not_pages_until_stragglers_move():
     assert len(allocator.held("kv")) == 3
     allocator.check()
 
-    assert len(allocator.move_stragglers(3, max_moves=10)) == 2
+    assert len(allocator.move_stragglers(3, max_moves=10)["kv"]) == 2
     assert allocator.allocate(ssm=4) is not None
     assert_disjoint_and_aligned(allocator)
 
@@ -114,21 +111,11 @@ def test_the_emptiest_pages_are_cleared_within_the_bound():
     allocator.allocate(kv=24)
     staying = {0, 1, 4, 8, 9, 12, 13, 16, 17, 20, 21}
     allocator.free("kv", set(range(24)) - staying)
-    assert [source for source, _ in allocator.move_stragglers(9, max_moves=2)] == [4]
-    assert len(allocator.move_stragglers(9, max_moves=1)) == 2  # a page is cleared whole, or never would be
-    assert len(allocator.move_stragglers(9, max_moves=9)) == 2
-    assert allocator.move_stragglers(9, max_moves=9) == []
+    assert [source for source, _ in allocator.move_stragglers(9, max_moves=2)["kv"]] == [4]
+    assert len(allocator.move_stragglers(9, max_moves=1)["kv"]) == 2  # cleared whole, or it never would be
+    assert len(allocator.move_stragglers(9, max_moves=9)["kv"]) == 2
+    assert allocator.move_stragglers(9, max_moves=9) == {}
     assert allocator.available("expert") == 3
-
-
-def test_a_shared_page_lives_until_its_last_holder_frees_it():
-    allocator = Allocator(PLAIN, 1)
-    pages = allocator.allocate(kv=1).kv
-    allocator.share(pages)
-    allocator.free("kv", pages)
-    assert allocator.allocate(expert=1) is None
-    allocator.free("kv", pages)
-    assert allocator.allocate(expert=1).expert == [0]
 
 
 def test_misuse_is_refused_and_changes_nothing():
@@ -137,7 +124,7 @@ def test_misuse_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="No expert page is held at address 0"):
         allocator.free("expert", [page])
     with pytest.raises(ValueError, match="No kv page is held at address 1"):
-        allocator.share([page + 1])
+        allocator.free("kv", [page + 1])
     with pytest.raises(ValueError, match="1 ssm pages"):
         allocator.allocate(kv=1, ssm=1)
     assert availability(allocator) == [1, 0, 7, 0]

@@ -1,20 +1,11 @@
-"""A scheduler's plans, run on a device that only remembers what each page holds."""
+"""A device that only remembers what each page holds, and fails where a real one would compute nonsense."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter
 
-from rimuru.config import EngineConfig
-from rimuru.memory.allocator import Allocator
-from rimuru.memory.geometry import PAGE_UNIT, Geometry
-from rimuru.records import HOLDERS
-from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
-from rimuru.scheduler.plan import StepPlan
-from rimuru.scheduler.scheduler import BatchLimits, Scheduler
-from tests.support.restless import Restless
+from rimuru.memory.allocator import KINDS
+from rimuru.memory.geometry import PAGE_UNIT
 
 VOCAB_SIZE = 23
-EXPERTS = ExpertCounts(total=12, offloadable=12, floor=4)
 
 
 def next_token(context, seed):
@@ -22,170 +13,112 @@ def next_token(context, seed):
     return hash((seed, *context)) % VOCAB_SIZE
 
 
-class FakeDevice:
-    def __init__(self, allocator, scheduler):
-        self._page_tokens = allocator.geometry.kv_tokens
-        self._kv_units = allocator.geometry.kv_bytes // PAGE_UNIT
-        self._expert_units = allocator.geometry.expert_bytes // PAGE_UNIT
-        self._end = allocator.total_bytes // PAGE_UNIT
-        self._permanent = set(scheduler.permanent_pages)
-        self.slots = set(scheduler.initial_slots)
-        self._kv = {}  # page -> [(seed, position, token)]
-        self._sampled = []
+class Memory:
+    """A page keeps its contents until any of its bytes is written as part of another."""
 
-    def run(self, plan):
-        """The sampled tokens. Fails if a span finds anything but its own past in its pages."""
+    def __init__(self, allocator):
+        self._sizes = {kind: allocator.page_bytes(kind) // PAGE_UNIT for kind in KINDS}
+        self._end = allocator.total_bytes // PAGE_UNIT
+        self._owners, self._contents = {}, {}
+        self.expert_units = set()
+
+    def units(self, kind, page):
+        units = range(page, page + self._sizes[kind])
+        assert 0 <= units.start < units.stop <= self._end and self.expert_units.isdisjoint(units)
+        return units
+
+    def read(self, kind, page):
+        return self._contents.get((kind, page))
+
+    def write(self, kind, page, contents):
+        for unit in self.units(kind, page):
+            self._contents.pop(self._owners.get(unit), None)
+            self._owners[unit] = kind, page
+        self._contents[kind, page] = contents
+
+
+def copy_pages(copies, source, destination):
+    """In any order, as one kernel would."""
+    pairs = [(kind, *pair) for kind, pairs in copies.items() for pair in pairs]
+    read = {unit for kind, page, _ in pairs for unit in source.units(kind, page)}
+    written = [unit for kind, _, page in pairs for unit in destination.units(kind, page)]
+    assert all(copies.values()) and len(set(written)) == len(written)
+    assert source is not destination or read.isdisjoint(written)
+    for kind, page, target in pairs:
+        destination.write(kind, target, source.read(kind, page))
+
+
+class FakeDevice:
+    """A KV row and a state hold the whole context that they were computed from."""
+
+    def __init__(self, allocator, host, scheduler, layers):
+        self._page_tokens = allocator.geometry.kv_tokens
+        self._state_kinds = ["ssm"] * layers + ["conv"] * layers
+        self._pool, self._host = Memory(allocator), host and Memory(host)
+        self._expert_units = allocator.geometry.expert_bytes // PAGE_UNIT
+        self._sampled = []
+        self.slots = set(scheduler.initial_slots)
+        for page in scheduler.permanent_pages + scheduler.initial_slots:
+            self._hold_expert(page)
+
+    def run(self, plan, contexts):
+        """The sampled tokens. `contexts` has, by seed, the tokens that each request must find."""
         for slot in plan.revoked:
             self.slots.remove(slot)
-        assert len({page for move in plan.moves for page in move}) == 2 * len(plan.moves)
-        for source, destination in plan.moves:
-            self._check_kv_page(source)
-            self._check_kv_page(destination)
-            self._kv[destination] = self._kv.pop(source, [])
+            self._pool.expert_units -= set(range(slot, slot + self._expert_units))
+        copy_pages(plan.saves, self._pool, self._host)
+        copy_pages(plan.moves, self._pool, self._pool)
+        copy_pages(plan.restores, self._host, self._pool)
         for slot in plan.granted:
-            assert slot % self._expert_units == 0 and 0 <= slot < self._end
-            assert slot not in self.slots and slot not in self._permanent
             self.slots.add(slot)
-            for page in range(slot, slot + self._expert_units, self._kv_units):
-                self._kv.pop(page, None)
+            self._hold_expert(slot)
         if not plan.spans:
             return []
-        pages = [page for span in plan.spans for page in span.pages]
-        assert len(set(pages)) == len(pages)
-        for page in pages:
-            self._check_kv_page(page)
-        contexts = [(span, self._run_span(span)) for span in plan.spans]
-        self._sampled = [next_token(context, span.seed) for span, context in contexts if span.samples]
+        users = Counter(page for span in plan.spans for page in (*span.pages, *self._state_pages(span)))
+        for span in plan.spans:
+            written = [*span.pages[span.start // self._page_tokens :], *self._state_pages(span)]
+            assert all(users[page] == 1 for page in written)
+        for span in plan.spans:  # a span that ran first would otherwise hide that it overwrites another's
+            self._write_kv(span, contexts[span.seed])
+            self._write_states(span, contexts[span.seed])
+        for span in plan.spans:
+            self._check_kv(span, contexts[span.seed])
+        self._sampled = [
+            next_token(contexts[span.seed][: span.start + len(span.tokens)], span.seed)
+            for span in plan.spans
+            if span.samples
+        ]
         return self._sampled
 
-    def _check_kv_page(self, page):
-        parent = page - page % self._expert_units
-        assert 0 <= page < self._end and parent not in self.slots and parent not in self._permanent
+    def _hold_expert(self, page):
+        assert page % self._expert_units == 0
+        self._pool.write("expert", page, None)
+        self._pool.expert_units.update(self._pool.units("expert", page))
 
-    def _run_span(self, span):
+    def _state_pages(self, span):
+        return [
+            page for state in (span.state or (), *(pages for _, pages in span.snapshots)) for page in state
+        ]
+
+    def _write_kv(self, span, context):
         for position, token in enumerate(span.tokens, span.start):
+            assert (self._sampled[~token] if token < 0 else token) == context[position]
             index, row = divmod(position, self._page_tokens)
-            rows = self._kv.setdefault(span.pages[index], [])
-            rows[row:] = [(span.seed, position, self._sampled[~token] if token < 0 else token)]
+            rows = self._pool.read("kv", span.pages[index]) or ()
+            self._pool.write("kv", span.pages[index], (*rows[:row], hash(context[: position + 1])))
+
+    def _check_kv(self, span, context):
         length = span.start + len(span.tokens)
-        rows = [row for page in span.pages for row in self._kv.get(page, [])][:length]
-        assert [row[:2] for row in rows] == [(span.seed, position) for position in range(length)]
-        return [token for _, _, token in rows]
+        rows = [row for page in span.pages for row in self._pool.read("kv", page) or ()]
+        assert rows[:length] == [hash(context[: position + 1]) for position in range(length)]
 
-
-@dataclass
-class Reply:
-    """`expected` is what the request gives alone: (token, finish reason) pairs."""
-
-    expected: list
-    received: list = field(default_factory=list)
-    first_step: int | None = None
-
-    @property
-    def complete(self):
-        return self.received == self.expected
-
-
-class Rig:
-    """A scheduler and a device, driven as the engine drives them and checked after every step."""
-
-    def __init__(
-        self,
-        huge_pages=16,
-        *,
-        experts=EXPERTS,
-        page_tokens=4,
-        kv_per_expert=4,
-        experts_per_huge=1,
-        max_model_len=4096,
-        budget=64,
-        max_num_seqs=None,
-        highest_first=False,
-        restless_seed=None,
-        **config,
-    ):
-        expert_bytes = (2 * kv_per_expert + 1) * PAGE_UNIT  # with a tail that no KV page covers
-        geometry = Geometry(experts_per_huge * expert_bytes, expert_bytes, 0, 2 * PAGE_UNIT, page_tokens, 0)
-        self.allocator = Allocator(geometry, huge_pages, highest_first)
-        self.limits = BatchLimits(max_model_len, budget, max_num_seqs)
-        adjuster = make_adjuster(EngineConfig(**config), experts)
-        if restless_seed is not None:
-            adjuster = Restless(adjuster, restless_seed)
-        self.scheduler = Scheduler(self.allocator, experts, adjuster, self.limits)
-        self.longest = min(max_model_len, self.scheduler.pool_tokens)
-        self.plans = []
-        self._device = FakeDevice(self.allocator, self.scheduler)
-        self._uncommitted = deque()
-        self._replies = {}
-        self._ends = {}  # by seed: the length that a request may not run up to
-
-    def add(self, request_id, length, max_tokens, end_tokens=()):
-        seed = len(self._ends)
-        context = [(seed + 7 * position) % VOCAB_SIZE for position in range(length)]
-        self.scheduler.add(
-            request_id, context, SamplingParams(max_tokens=max_tokens), seed, frozenset(end_tokens)
-        )
-        self._ends[seed] = end = min(self.longest, length + (max_tokens or self.longest))
-        expected, reason = [], None
-        while reason is None:
-            context.append(token := next_token(context, seed))
-            reason = "stop" if token in end_tokens else "length" if len(context) == end else None
-            expected.append((token, reason))
-        reply = self._replies[request_id] = Reply(expected)
-        return reply
-
-    def is_unfinished(self, request_id):
-        return request_id in self._replies
-
-    def abort(self, request_id):
-        self.scheduler.abort(request_id)
-        self._replies.pop(request_id, None)
-
-    def step(self):
-        """Plans and runs a step, then commits the one before."""
-        plan = self.plan()
-        self.commit(leave=1 if plan.spans else 0)
-        return plan
-
-    def plan(self):
-        scheduler = self.scheduler
-        self.commit(leave=1)
-        plan = scheduler.schedule()
-        self.plans.append(plan)
-        tokens = self._device.run(plan)
-        if plan.spans:
-            self._uncommitted.append((plan, tokens))
-        scheduler.check()
-        sizes = [len(span.tokens) for span in plan.spans]
-        assert all(sizes) and sum(sizes) <= self.limits.max_num_batched_tokens
-        assert sizes == sorted(sizes, key=lambda size: size > 1)
-        assert len(sizes) == scheduler.num_running <= (self.limits.max_num_seqs or len(sizes))
-        assert all(span.start + len(span.tokens) + span.unread < self._ends[span.seed] for span in plan.spans)
-        assert not (plan.revoked and (plan.granted or plan.moves))
-        assert len(self._device.slots) == scheduler.slot_count
-        assert scheduler.busy == bool(self._replies)
-        pool_bytes = scheduler.pool_bytes()
-        assert tuple(pool_bytes) == HOLDERS and min(pool_bytes.values()) >= 0
-        assert sum(pool_bytes.values()) == self.allocator.total_bytes
-        return plan
-
-    def commit(self, leave=0):
-        while len(self._uncommitted) > leave:
-            plan, tokens = self._uncommitted.popleft()
-            sampling = [span.request_id for span in plan.spans if span.samples]
-            for index, request_id, token, reason in self.scheduler.commit(plan, tokens):
-                assert (sampling[index], tokens[index]) == (request_id, token)
-                reply = self._replies[request_id]
-                assert (token, reason) == reply.expected[len(reply.received)]
-                reply.received.append((token, reason))
-                reply.first_step = reply.first_step or len(self.plans)
-                if reason:
-                    del self._replies[request_id]
-
-    def drain(self, max_steps=2000):
-        """Steps until every request has ended and a plan is empty."""
-        for _ in range(max_steps):
-            was_busy = self.scheduler.busy
-            if self.step() == StepPlan() and not was_busy:
-                return
-        raise AssertionError(f"Not idle after {max_steps} steps")
+    def _write_states(self, span, context):
+        stop = span.start + len(span.tokens)
+        positions = [position for position, _ in span.snapshots]
+        assert positions == sorted(set(positions)) and all(span.start < each <= stop for each in positions)
+        assert len(span.tokens) > 1 or not positions
+        for index, (kind, page) in enumerate(zip(self._state_kinds, span.state or (), strict=True)):
+            assert not span.start or self._pool.read(kind, page) == (index, context[: span.start])
+        for position, pages in (*span.snapshots, (stop, span.state or ())):
+            for index, (kind, page) in enumerate(zip(self._state_kinds, pages, strict=True)):
+                self._pool.write(kind, page, (index, context[:position]))

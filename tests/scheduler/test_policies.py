@@ -6,10 +6,9 @@ import pytest
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.scheduler.adjuster import ExpertCounts, Pressure, make_adjuster
-from rimuru.scheduler.slots import MAX_MOVES
-from tests.scheduler.fake_device import EXPERTS, Rig
+from rimuru.scheduler.supply import MAX_MOVES
+from tests.scheduler.rig import EXPERTS, MANY_EXPERTS, Rig
 
-MANY_EXPERTS = ExpertCounts(total=1000, offloadable=1000, floor=20)
 SOME_PERMANENT = ExpertCounts(total=12, offloadable=7, floor=2)
 ALL_PERMANENT = ExpertCounts(total=12, offloadable=0, floor=0)
 
@@ -115,7 +114,7 @@ def test_moves_are_spread_over_steps():
     for index in range(200):
         rig.add(str(index), 1, 12 if index % 2 else 20)
     rig.drain()
-    moves = sorted(len(plan.moves) for plan in rig.plans)
+    moves = sorted(len(plan.moves.get("kv", ())) for plan in rig.plans)
     assert moves[-1] <= MAX_MOVES < moves[-1] + moves[-2]
 
 

@@ -1,46 +1,63 @@
+from collections import Counter
+from random import Random
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from rimuru.config import MEMORY_POLICIES
+from rimuru.scheduler import scheduler, supply
 from rimuru.scheduler.adjuster import ExpertCounts
-from tests.scheduler.fake_device import VOCAB_SIZE, Rig
+from tests.scheduler.fake_device import VOCAB_SIZE
+from tests.scheduler.rig import Rig
+
+SEEDS = range(24)
 
 
-def random_rig(random, policy, restless):
+def random_rig(random, policy, hybrid, caching):
     offloadable = 0 if policy == "resident" else random.choice([0, 3, 12, 24, 24])
     experts = ExpertCounts(offloadable + random.randint(1, 3), offloadable, -(-offloadable // 8))
     resident = experts.permanent + experts.floor
     config = {"memory_policy": policy}
     if policy == "fixed":
         resident = config["resident_experts"] = random.randint(resident, experts.total)
-    experts_per_huge = random.choice([1, 1, 3])
+    experts_per_huge, layers = random.choice([1, 1, 3]), hybrid * random.choice([1, 1, 3])
+    for_requests = 2 + -(-random.randint(0, 40 if hybrid else 20) // experts_per_huge) + layers + hybrid
     return Rig(
-        -(-(resident + random.randint(2, 20)) // experts_per_huge),
+        -(-resident // experts_per_huge) + for_requests,
         experts=experts,
         experts_per_huge=experts_per_huge,
         page_tokens=random.choice([1, 1, 2, 5]),
         kv_per_expert=random.choice([1, 3, 4, 4]),
-        max_model_len=random.choice([20, 60]),
+        max_model_len=random.choice([20, 60, 60]),
         budget=random.choice([1, 3, 16, 16, 64, 64]),
-        max_num_seqs=random.choice([1, 3, None, None]),
+        max_num_seqs=random.choice([1, 3, None, None, None]),
         highest_first=random.random() < 0.5,
-        restless_seed=random.getrandbits(32) if restless else None,
+        restless_seed=random.choice([None, random.getrandbits(32)]),
+        layers=layers,
+        ssm_per_huge=random.choice([1, 2, 3]),
+        caching=caching,
+        host_pages=random.choice([0, 2, 7, 20, 200]),
         **config,
     )
 
 
 def run_random_load(rig, random):
-    """The replies of the requests that were not aborted. Ids are reused as soon as they are free."""
-    replies, latest = [], {}
-    for _ in range(300):
+    """The replies of the requests that were not aborted. Ids are reused as soon as they are free.
+
+    A prompt is part or all of an earlier prompt and its reply, and then some new tokens.
+    """
+    replies, latest, conversations = [], {}, [[]]
+    for _ in range(250):
         request_id = str(random.randrange(16))
         action = random.random()
         if action < 0.3 and not rig.is_unfinished(request_id):
-            length = min(rig.longest - 1, random.randint(1, random.choice([3, 10, 60])))
+            earlier = random.choice(conversations[-random.choice([2, 8, 99]) :])
+            new = random.choices(range(VOCAB_SIZE), k=random.randint(0, random.choice([3, 10, 40])))
+            prompt = (earlier[: random.choice([None, random.randint(0, 60)])] + new)[: rig.longest - 1] or [0]
             end_tokens = random.sample(range(VOCAB_SIZE), random.choice([0, 0, 1, 4]))
-            latest[request_id] = rig.add(request_id, length, random.choice([1, 2, 9, 25, None]), end_tokens)
+            latest[request_id] = rig.add(request_id, prompt, random.choice([1, 2, 9, 25, None]), end_tokens)
             replies.append(latest[request_id])
+            conversations.append(prompt + [token for token, _ in latest[request_id].expected])
+            del conversations[-1][random.choice([8, rig.longest - 5, 99]) :]
         elif 0.3 <= action < 0.4:
             if rig.is_unfinished(request_id):
                 replies = [reply for reply in replies if reply is not latest[request_id]]
@@ -53,22 +70,32 @@ def run_random_load(rig, random):
     return replies
 
 
-@pytest.mark.parametrize("restless", [False, True])
+@pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
+@pytest.mark.parametrize("hybrid", [False, True], ids=["plain", "hybrid"])
 @pytest.mark.parametrize("policy", MEMORY_POLICIES)
-def test_every_request_ends_with_the_reply_that_it_gives_alone(policy, restless):
-    preemptions, moves = [], []
-
-    @settings(max_examples=80)
-    @given(st.randoms(use_true_random=True))
-    def serve(random):
-        rig = random_rig(random, policy, restless)
-        assert all(reply.complete for reply in run_random_load(rig, random))
-        assert rig.scheduler.kv_usage == 0
-        regained = rig.scheduler.slot_count - len(rig.scheduler.initial_slots)
-        assert 0 <= regained <= (3 if policy == "threshold" else 0)  # that rule rests anywhere in a band
-        preemptions.append(rig.scheduler.preemptions)
-        moves.extend(move for plan in rig.plans for move in plan.moves)
-
-    serve()
-    assert any(preemptions)
-    assert bool(moves) == (policy in ("auto", "threshold"))
+def test_every_request_ends_with_the_reply_that_it_gives_alone(
+    small_snapshots, monkeypatch, policy, hybrid, caching
+):
+    seen = Counter()
+    for seed in SEEDS:
+        random = Random(f"{policy} {hybrid} {caching} {seed}")
+        monkeypatch.setattr(supply, "MAX_SAVE_BYTES", random.choice([1, 1 << 30]))
+        monkeypatch.setattr(scheduler, "MAX_SHARED_STEP_PAGES", random.choice([1, 1 << 22]))
+        rig = random_rig(random, policy, hybrid, caching)
+        replies = run_random_load(rig, random)
+        assert all(reply.complete for reply in replies)
+        held = rig.scheduler.pool_bytes()
+        assert held["kv"] == held["ssm"] == held["conv"] == rig.scheduler.kv_usage == 0
+        if not caching:
+            assert held["prefix"] == rig.scheduler.host_tier_bytes == 0
+            regained = rig.scheduler.slot_count - len(rig.scheduler.initial_slots)
+            assert 0 <= regained <= (3 if policy == "threshold" else 0)  # that rule rests anywhere in a band
+        seen["preemptions"] += rig.scheduler.preemptions
+        seen["hits"] += sum(reply.cached_tokens for reply in replies)
+        for plan in rig.plans:
+            seen.update(field for field in ("saves", "moves", "restores") if getattr(plan, field))
+            seen["snapshots"] += sum(len(span.snapshots) for span in plan.spans)
+    assert seen["preemptions"] and seen["saves"] and seen["restores"]
+    assert bool(seen["hits"]) == caching
+    assert bool(seen["snapshots"]) == (hybrid and caching)
+    assert bool(seen["moves"]) == (hybrid or policy in ("auto", "threshold"))

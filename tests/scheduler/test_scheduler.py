@@ -5,15 +5,11 @@ import pytest
 from rimuru.errors import RequestError
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Sampled, StepPlan
-from tests.scheduler.fake_device import Rig
+from tests.scheduler.rig import Rig
 
 
 def tokens_by_request(plan):
     return {span.request_id: len(span.tokens) for span in plan.spans}
-
-
-def tokens_run(rig):
-    return sum(len(span.tokens) for plan in rig.plans for span in plan.spans)
 
 
 def add(scheduler, request_id, prompt, max_tokens=9, end_tokens=()):
@@ -101,7 +97,7 @@ def test_a_prompt_near_the_ceiling_is_refused_or_read_once(policy, length):
     reply = rig.add("a", length, None)
     rig.drain(max_steps=25)
     assert reply.complete and len(reply.received) == 192 - length
-    assert tokens_run(rig) == 191
+    assert rig.tokens_run == 191
 
 
 def test_two_requests_that_outgrow_the_pool_take_turns():
@@ -143,7 +139,7 @@ def test_a_full_pool_computes_little_twice():
         rig.add(str(index), *shape)
     rig.drain()
     assert min(len(plan.spans) for plan in rig.plans[10:150]) > 12
-    assert tokens_run(rig) < 1.03 * sum(map(sum, shapes))
+    assert rig.tokens_run < 1.03 * sum(map(sum, shapes))
 
 
 def test_a_burst_fills_its_passes():

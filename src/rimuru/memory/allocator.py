@@ -1,10 +1,10 @@
 """Who holds which page of the pool. Addresses are in `PAGE_UNIT`s."""
 
-from collections.abc import Iterable, KeysView
+from collections.abc import Iterable, Set
 from typing import Literal, NamedTuple
 
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
-from rimuru.memory.levels import HugePages, SplitPages, require
+from rimuru.memory.levels import HugePages, SplitPages
 
 Kind = Literal["expert", "ssm", "kv", "conv"]
 KINDS: tuple[Kind, ...] = ("expert", "ssm", "kv", "conv")
@@ -18,83 +18,82 @@ class Pages(NamedTuple):
 
 
 class Allocator:
-    """Pages are handed out from the bottom of the pool, or from the top with `highest_first`."""
+    """Pages are handed out from the bottom of the pool, or from the top with `highest_first`.
+
+    A huge page holds one kind at a time. So experts can always yield whole huge pages, and a straggler only
+    ever moves into a gap among its own kind, which no other move reads.
+    """
 
     def __init__(self, geometry: Geometry, huge_pages: int, highest_first: bool = False) -> None:
         self.geometry = geometry
         self.huge_pages = huge_pages
-        self._huge = HugePages(geometry.huge_bytes // PAGE_UNIT, huge_pages, highest_first)
-        experts = SplitPages(geometry.expert_bytes // PAGE_UNIT, self._huge, highest_first)
-        self._levels: dict[Kind, SplitPages] = {"expert": experts}
-        optional: tuple[tuple[Kind, int, HugePages | SplitPages], ...] = (
-            ("ssm", geometry.ssm_bytes, self._huge),
-            ("kv", geometry.kv_bytes, experts),
-            ("conv", geometry.conv_bytes, experts),
-        )
-        for kind, size, above in optional:
-            if size:
-                self._levels[kind] = SplitPages(size // PAGE_UNIT, above, highest_first)
-        self._references: dict[Kind, dict[int, int]] = {kind: {} for kind in KINDS}
+        huge, expert = geometry.huge_bytes // PAGE_UNIT, geometry.expert_bytes // PAGE_UNIT
+        self._huge = HugePages(huge, huge_pages, highest_first)
+        self._levels: dict[Kind, SplitPages] = {}
+        for kind, tile in zip(KINDS, (huge, huge, expert, expert), strict=True):
+            if size := self.page_bytes(kind) // PAGE_UNIT:
+                offsets = (at + size * index for at in range(0, huge, tile) for index in range(tile // size))
+                self._levels[kind] = SplitPages(offsets, self._huge, highest_first)
+        self._held: dict[Kind, set[int]] = {kind: set() for kind in KINDS}
 
     @property
     def total_bytes(self) -> int:
         return self.huge_pages * self.geometry.huge_bytes
 
-    def held(self, kind: Kind) -> KeysView[int]:
-        return self._references[kind].keys()
+    def page_bytes(self, kind: Kind) -> int:
+        return getattr(self.geometry, f"{kind}_bytes")
+
+    def held(self, kind: Kind) -> Set[int]:
+        return self._held[kind]
 
     def held_bytes(self, kind: Kind) -> int:
-        pages = len(self.held(kind))
-        return pages and pages * self._levels[kind].size * PAGE_UNIT
+        return len(self._held[kind]) * self.page_bytes(kind)
 
     def available(self, kind: Kind) -> int:
         """The most pages of this kind alone that `allocate` would give now."""
         return self._levels[kind].available if kind in self._levels else 0
 
+    def packed(self, kind: Kind, count: int) -> int:
+        """The huge pages that `count` pages take when there are no gaps between them."""
+        return count and -(-count // self._levels[kind].per_parent)
+
+    def lacking(self, *, expert: int = 0, ssm: int = 0, kv: int = 0, conv: int = 0) -> int:
+        """The huge pages that must come free before `allocate` gives these pages."""
+        return max(0, sum(map(self._parents_needed, KINDS, (expert, ssm, kv, conv))) - self._huge.available)
+
     def allocate(self, *, expert: int = 0, ssm: int = 0, kv: int = 0, conv: int = 0) -> Pages | None:
         """All of these pages, or `None` and no change."""
-        expert_pages = expert + self._parents_needed("kv", kv) + self._parents_needed("conv", conv)
-        huge_pages = self._parents_needed("expert", expert_pages) + self._parents_needed("ssm", ssm)
-        if huge_pages > self._huge.available:
+        if self.lacking(expert=expert, ssm=ssm, kv=kv, conv=conv):
             return None
         return Pages(*map(self._take, KINDS, (expert, ssm, kv, conv)))
 
-    def share(self, kv_pages: Iterable[int]) -> None:
-        """Adds a reference to each KV page, which then takes one more `free`."""
-        for page in kv_pages:
-            self._references["kv"][page] = self._count_references("kv", page) + 1
-
     def free(self, kind: Kind, pages: Iterable[int]) -> None:
-        references = self._references[kind]
+        held = self._held[kind]
         for page in pages:
-            if self._count_references(kind, page) > 1:
-                references[page] -= 1
-            else:
-                del references[page]
-                self._levels[kind].give(page)
+            if page not in held:
+                raise ValueError(f"No {kind} page is held at address {page}")
+            held.remove(page)
+            self._levels[kind].give(page)
 
-    def move_stragglers(self, expert_pages: int, max_moves: int) -> list[tuple[int, int]]:
-        """Frees up to `expert_pages` by moving KV pages out of them, and returns the moves (from, to).
+    def move_stragglers(self, huge_pages: int, max_moves: float) -> dict[str, list[tuple[int, int]]]:
+        """Frees up to `huge_pages` by moving requests' pages out, and returns the moves (from, to) by kind.
 
         No page appears twice. The caller copies the bytes, and re-points every holder of a moved page.
-        `max_moves` is exceeded only where the first expert page alone needs more.
+        A kind exceeds `max_moves` only where its first huge page alone needs more.
         """
-        moves = self._levels["kv"].compact(expert_pages, max_moves)
-        references = self._references["kv"]
-        for source, destination in moves:
-            references[destination] = references.pop(source)
+        moves: dict[str, list[tuple[int, int]]] = {}
+        goal = self._huge.available + huge_pages
+        for kind, level in self._levels.items():
+            if kind != "expert" and (pairs := level.compact(goal - self._huge.available, max_moves)):
+                moves[kind] = pairs
+                self._held[kind].symmetric_difference_update(page for pair in pairs for page in pair)
         return moves
 
     def check(self) -> None:
         """Raises `AssertionError` unless every page is free or held once, and free pages are merged."""
         for kind, level in self._levels.items():
-            split = self._parents("kv", "conv") if kind == "expert" else []
-            level.check([*self.held(kind), *split])
-            require(all(count > 0 for count in self._references[kind].values()), "a held page has a holder")
-        self._huge.check(self._parents("expert", "ssm"))
-
-    def _parents(self, *kinds: Kind) -> list[int]:
-        return [page for kind in kinds if kind in self._levels for page in self._levels[kind].parents]
+            level.check(self._held[kind])
+        self._huge.check(page for level in self._levels.values() for page in level.parents)
 
     def _parents_needed(self, kind: Kind, count: int) -> int:
         if count == 0:
@@ -105,10 +104,5 @@ class Allocator:
 
     def _take(self, kind: Kind, count: int) -> list[int]:
         pages = self._levels[kind].take(count) if count else []
-        self._references[kind].update(dict.fromkeys(pages, 1))
+        self._held[kind].update(pages)
         return pages
-
-    def _count_references(self, kind: Kind, page: int) -> int:
-        if page not in self._references[kind]:
-            raise ValueError(f"No {kind} page is held at address {page}")
-        return self._references[kind][page]

@@ -1,4 +1,4 @@
-"""The allocator's levels. Each hands out pages of one size, and draws on the level above."""
+"""The allocator's levels: huge pages, and the pages of each kind that are cut from them."""
 
 from collections.abc import Iterable
 from heapq import heappop, heappush
@@ -38,13 +38,12 @@ class HugePages:
 
 
 class SplitPages:
-    """Pages cut from those of the level above, which go back as soon as all their children are free."""
+    """Pages at these offsets in huge pages, which go back as soon as all their children are free."""
 
-    def __init__(self, size: int, above: "HugePages | SplitPages", highest_first: bool) -> None:
-        self.size = size
+    def __init__(self, offsets: Iterable[int], above: HugePages, highest_first: bool) -> None:
+        self._offsets = sorted(offsets, reverse=not highest_first)
         self._above = above
-        self._per_parent = above.size // size
-        self._highest_first = highest_first
+        self.per_parent = len(self._offsets)
         self._holes: dict[int, list[int]] = {}  # each parent's free children, the next to go last
         self._hole_count = 0
         self._open: dict[int, dict[int, None]] = {}  # parents that have holes, by how many; no empty group
@@ -55,10 +54,10 @@ class SplitPages:
 
     @property
     def available(self) -> int:
-        return self._hole_count + self._above.available * self._per_parent
+        return self._hole_count + self._above.available * self.per_parent
 
     def parents_needed(self, count: int) -> int:
-        return max(0, -((self._hole_count - count) // self._per_parent))
+        return max(0, -((self._hole_count - count) // self.per_parent))
 
     def take(self, count: int) -> list[int]:
         """Fills the fullest parent first, so that the emptier ones can drain. `count` must be available."""
@@ -78,20 +77,20 @@ class SplitPages:
             self._close(len(holes), parent)
         holes.append(page)
         self._hole_count += 1
-        if len(holes) == self._per_parent:
+        if len(holes) == self.per_parent:
             self._merge(parent)
         else:
             self._reopen(parent)
 
-    def compact(self, parents: int, max_moves: int) -> list[tuple[int, int]]:
+    def compact(self, parents: int, max_moves: float) -> list[tuple[int, int]]:
         """Empties up to `parents` of the emptiest parents into the fullest, and returns the moves.
 
         The first is emptied even if that takes more than `max_moves`, or it would stay for ever.
         """
         stragglers: list[int] = []
-        for _ in range(min(parents, self._hole_count // self._per_parent)):
+        for _ in range(min(parents, self._hole_count // self.per_parent)):
             most_holes = max(self._open)
-            if stragglers and len(stragglers) + self._per_parent - most_holes > max_moves:
+            if stragglers and len(stragglers) + self.per_parent - most_holes > max_moves:
                 break
             parent = self._close(most_holes)
             holes = set(self._holes[parent])
@@ -107,18 +106,18 @@ class SplitPages:
         require(len(holes) == self._hole_count, "free pages are counted")
         groups: dict[int, dict[int, None]] = {}
         for parent, pages in self._holes.items():
-            require(len(pages) < self._per_parent, "a parent whose children are all free is merged")
+            require(len(pages) < self.per_parent, "a parent whose children are all free is merged")
             if pages:
                 groups.setdefault(len(pages), {})[parent] = None
         require(groups == self._open, "parents are grouped by their free children")
 
-    def _children(self, parent: int) -> range:
-        return range(parent, parent + self._per_parent * self.size, self.size)
+    def _children(self, parent: int) -> list[int]:
+        return [parent + offset for offset in self._offsets]
 
     def _split(self) -> int:
         (parent,) = self._above.take(1)
-        self._holes[parent] = sorted(self._children(parent), reverse=not self._highest_first)
-        self._hole_count += self._per_parent
+        self._holes[parent] = self._children(parent)
+        self._hole_count += self.per_parent
         return parent
 
     def _merge(self, parent: int) -> None:

@@ -56,3 +56,4 @@ class Sampled(NamedTuple):
     request_id: str
     token: int
     finish_reason: FinishReason | None
+    cached_tokens: int = 0  # of the request's prompt

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rimuru.errors import RequestError
 from rimuru.records import FinishReason, Limits
 from rimuru.sampling import SamplingParams
+from rimuru.scheduler.entries import Entry
 from rimuru.scheduler.plan import Span
 
 
@@ -22,10 +23,19 @@ class Request:
     limit: int  # of prompt and reply together
     # The prompt, and the reply as far as it is committed. The garbage collector would walk a list.
     tokens: "array[int]"
+    prompt_length: int
     known: int  # those tokens, and the ones still being sampled
     computed: int = 0  # tokens whose KV is in `pages` once the planned steps have run
     # Empty unless it is running. Replaced and never changed in place, since spans share it.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
+    state: "array[int] | None" = None  # a running hybrid's, as in `Span`, and likewise never changed
+    root: Entry  # of the cached prefixes that it may use
+    # The entries for its first pages. While it runs it pins them. While it waits, they may be evicted.
+    path: list[Entry] = field(default_factory=list)
+    cached_tokens: int | None = None  # of its prompt, when it was first admitted
+    snapshot_wishes: list[int] = field(default_factory=list)  # positions, ascending
+    last_snapshot: int = 0  # the position of the latest that it used or left
+    remainder: int = 0  # tokens that it would compute if admitted, as last estimated
     sample_index: int = 0  # among the sampling spans of the last step that sampled for it
     overtaken: int = 0  # tokens of younger requests that were admitted while it led the queue
 
@@ -40,7 +50,7 @@ class Request:
         if not unread:
             self.known += 1
             self.sample_index = sample_index
-        return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed)
+        return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed, self.state)
 
     def accept(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -2,19 +2,26 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, repeat
 
 from rimuru.errors import RequestError
-from rimuru.memory.allocator import Allocator
+from rimuru.memory.allocator import Allocator, Kind
 from rimuru.memory.levels import require
 from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.adjuster import Adjuster, ExpertCounts
+from rimuru.scheduler.entries import EntryStore
+from rimuru.scheduler.host_tier import HostTier
 from rimuru.scheduler.plan import Sampled, StepPlan
+from rimuru.scheduler.prefixes import PrefixCache
 from rimuru.scheduler.request import Request, check_length
 from rimuru.scheduler.slots import ExpertSlots
+from rimuru.scheduler.supply import Supply
 from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
+
+MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
+_REQUEST_KINDS: tuple[Kind, ...] = ("kv", "ssm", "conv")
 
 
 @dataclass(frozen=True)
@@ -26,13 +33,11 @@ class BatchLimits:
 
 @dataclass(slots=True)
 class _Batch:
-    """A step being put together. Its pages are only counted, until the adjuster has seen the total."""
+    """The tokens of a step that is being put together."""
 
     tokens_left: int
-    pages_left: int  # KV pages, once experts have yielded all they can
     singles: list[Request] = field(default_factory=list)  # each runs one token
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # each runs that many
-    new_pages: dict[Request, int] = field(default_factory=dict)
 
     def run(self, request: Request) -> None:
         tokens = min(request.known - request.computed, self.tokens_left)
@@ -60,12 +65,18 @@ class Scheduler:
         prefix_caching: bool = False,
         host: Allocator | None = None,
     ) -> None:
+        """`host` hands out the pages of the host tier."""
         self._allocator = allocator
         self._limits = limits
+        self._layers = layers = recurrent_layers
         self._page_tokens = allocator.geometry.kv_tokens
-        self._slots = ExpertSlots(allocator, experts, adjuster)
+        self._slots = ExpertSlots(allocator, experts, adjuster, layers)
+        self._store = EntryStore(allocator, HostTier(host or Allocator(allocator.geometry, 0)), layers)
+        self._supply = Supply(allocator, self._slots, self._store, layers)
+        self._prefixes = PrefixCache(allocator, self._store, self._supply, layers > 0, prefix_caching)
         self._requests: dict[str, Request] = {}  # the unfinished ones
         self._running: list[Request] = []  # oldest first
+        self._listed_pages = 0  # the total length of their `pages`
         self._waiting = WaitingQueue()
         self._uncommitted: deque[tuple[StepPlan, list[Request]]] = deque()  # with those they sample for
         self._arrivals = count()
@@ -73,10 +84,13 @@ class Scheduler:
         self.initial_slots = list(self._slots.slots)
         self.max_kv_pages = self._slots.max_kv_pages
         self.pool_tokens = self.max_kv_pages * self._page_tokens
-        self.max_running = min(
-            self.max_kv_pages, limits.max_num_batched_tokens, limits.max_num_seqs or self.max_kv_pages
-        )
+        most = min(self._slots.max_requests, limits.max_num_batched_tokens)
+        self.max_running = min(most, limits.max_num_seqs or most)
         self.max_step_pages = self.max_kv_pages
+        if prefix_caching:
+            longest = -(-min(limits.max_model_len, self.pool_tokens) // self._page_tokens)
+            shared = min(self.max_running * (longest + 1), MAX_SHARED_STEP_PAGES)
+            self.max_step_pages = max(self.max_kv_pages, shared)
         self.preemptions = 0
 
     @property
@@ -97,13 +111,21 @@ class Scheduler:
 
     @property
     def kv_usage(self) -> float:
-        return len(self._allocator.held("kv")) / self.max_kv_pages
+        return (len(self._allocator.held("kv")) - self._store.idle_kv) / self.max_kv_pages
+
+    @property
+    def host_tier_bytes(self) -> int:
+        return self._store.tier.held_bytes
 
     def pool_bytes(self) -> dict[str, int]:
-        """By `HOLDERS`. The tails that no page covers count as free."""
-        held = self._allocator.held_bytes
-        taken = {"experts": held("expert"), "kv": held("kv"), "ssm": held("ssm"), "conv": held("conv")}
-        return {**taken, "prefix": 0, "staging": 0, "free": self._allocator.total_bytes - sum(taken.values())}
+        """By `HOLDERS`. A cached page counts as KV while a request uses it, and tails count as free."""
+        allocator, store = self._allocator, self._store
+        taken = {"experts": allocator.held_bytes("expert")}
+        state_pages = store.idle_states * self._layers
+        for kind, idle in zip(_REQUEST_KINDS, (store.idle_kv, state_pages, state_pages), strict=True):
+            taken[kind] = allocator.held_bytes(kind) - idle * allocator.page_bytes(kind)
+        taken["prefix"] = store.idle_bytes
+        return {**taken, "staging": 0, "free": allocator.total_bytes - sum(taken.values())}
 
     def add(
         self,
@@ -127,10 +149,12 @@ class Scheduler:
             end_tokens=end_tokens,
             limit=limit,
             tokens=array("i", prompt),
+            prompt_length=len(prompt),
             known=len(prompt),
+            root=self._prefixes.root(),
         )
         self._requests[request_id] = request
-        self._waiting.push(request)
+        self._enqueue(request)
 
     def abort(self, request_id: str) -> None:
         if request := self._requests.get(request_id):
@@ -142,12 +166,15 @@ class Scheduler:
             raise RuntimeError("Two steps are uncommitted: commit the older before planning a third")
         for request in [request for request in self._running if request.known == request.limit]:
             self._release(request)  # its last token is on the way, and needs no KV
-        preemptions = self.preemptions
-        batch = self._make_room_for_running()
-        self._choose_tokens(batch, admit=self.preemptions == preemptions)
-        plan = StepPlan()
-        self._assign_pages(batch, plan)
+        plan, preemptions = StepPlan(), self.preemptions
+        self._grow_running(plan)
+        batch = self._choose_tokens(plan, admit=self.preemptions == preemptions and not plan.moves)
+        self._supply.trim()
+        slots = self._supply.wanted_slots(plan, busy=bool(self._running))
+        self._supply.tidy(slots, self._running, plan)
         self._write_spans(batch, plan)
+        self._slots.resize(slots, plan)
+        self._prefixes.finish_step(plan)
         return plan
 
     def commit(self, plan: StepPlan, tokens: list[int]) -> list[Sampled]:
@@ -162,18 +189,27 @@ class Scheduler:
             # By identity: the id of a request that has ended may already belong to a new one.
             if self._requests.get(request.request_id) is request:
                 reason = request.accept(token)
-                sampled.append(Sampled(index, request.request_id, token, reason))
+                sampled.append(Sampled(index, request.request_id, token, reason, request.cached_tokens or 0))
                 if reason:
                     self._finish(request)
         return sampled
 
     def check(self) -> None:
-        """Raises `AssertionError` unless the requests, the slots and the allocator agree."""
+        """Raises `AssertionError` unless the requests, the cache, the slots and the allocators agree."""
         self._allocator.check()
         self._slots.check()
-        pages = [page for request in self._requests.values() for page in request.pages]
-        require(sorted(pages) == sorted(self._allocator.held("kv")), "a KV page belongs to one request")
-        require(len(pages) <= self.max_kv_pages, "KV stays within the policy's share")
+        roots = {self._prefixes.root(), *(request.root for request in self._requests.values())}
+        entries = self._store.check(roots, Counter(e for request in self._running for e in request.path))
+        pages = [page for entry in entries for page in entry.pool]
+        for request in self._running:
+            shared = [entry.pool[0] for entry in request.path]
+            require(request.pages[: len(shared)].tolist() == shared, "a request reads the pages that it pins")
+            pages += [*request.pages[len(shared) :], *(request.state or ())]
+        held = [page for kind in _REQUEST_KINDS for page in self._allocator.held(kind)]
+        require(sorted(pages) == sorted(held), "a page belongs to one request or one cached entry")
+        require(self._supply.fits(0), "requests stay within the policy's share")
+        listed = sum(len(request.pages) for request in self._running)
+        require(listed == self._listed_pages <= self.max_step_pages, "page lists stay within their bound")
         unfinished = sorted(self._requests.values(), key=by_age)
         running = [request for request in unfinished if request.pages]
         waiting = [request for request in unfinished if not request.pages and request.known < request.limit]
@@ -183,28 +219,41 @@ class Scheduler:
             require(request.computed <= len(request.pages) * self._page_tokens, "computed tokens have pages")
             require(request.computed < request.known <= request.limit, "token counts are in order")
 
-    def _make_room_for_running(self) -> _Batch:
-        """Counts the pages that running requests have outgrown, and preempts until those fit."""
+    def _enqueue(self, request: Request) -> None:
+        self._waiting.push(request, request.known - self._prefixes.match(request).tokens)
+
+    def _grow_running(self, plan: StepPlan) -> None:
+        """Gives a page to each running request that has outgrown its own, and preempts until those fit."""
         page_tokens = self._page_tokens
         # Each knows one token more than at the last step, at most.
-        growing = {
-            request: 1 for request in self._running if request.known > len(request.pages) * page_tokens
-        }
-        while (pages_left := self.max_kv_pages - len(self._allocator.held("kv")) - len(growing)) < 0:
+        growing = [request for request in self._running if request.known > len(request.pages) * page_tokens]
+        while growing and not (self._supply.fits(len(growing)) and self._may_list(len(growing))):
             youngest = self._running[-1]
-            growing.pop(youngest, None)
-            self._release(youngest)
-            self._waiting.push(youngest)
+            if growing[-1] is youngest:
+                growing.pop()
+            self._release(youngest, preempted=True)
+            self._enqueue(youngest)
             self.preemptions += 1
-        return _Batch(self._limits.max_num_batched_tokens, pages_left, new_pages=growing)
+        if not growing:
+            return
+        if (fresh := self._supply.take(len(growing), 0, plan)) is None:
+            self._supply.tidy(0, self._running, plan)
+            fresh = self._supply.take(len(growing), 0, plan)
+        assert fresh is not None
+        for request, page in zip(growing, fresh.kv, strict=True):
+            request.pages = request.pages + array("i", [page])
+        self._listed_pages += len(growing)
 
-    def _choose_tokens(self, batch: _Batch, admit: bool) -> None:
+    def _may_list(self, pages: int) -> bool:
+        return self._listed_pages + pages <= self.max_step_pages
+
+    def _choose_tokens(self, plan: StepPlan, admit: bool) -> _Batch:
         """Streams first, then short prompts within their share, then prompts by age.
 
         A request is admitted only into a step with a token to spare, and only the step's last prompt is cut.
         So no more requests run than a step has tokens, and at most one is part of the way through its prompt.
         """
-        prefilling = []
+        batch, prefilling = _Batch(self._limits.max_num_batched_tokens), []
         for request in self._running:
             if request.known - request.computed == 1:
                 batch.singles.append(request)
@@ -213,52 +262,47 @@ class Scheduler:
         batch.tokens_left -= len(batch.singles)
         reserved = batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE
         while admit and (short := self._waiting.overtaker(batch.tokens_left - reserved)):
-            if not self._admit(short, batch):
+            if not self._admit(short, batch, plan, batch.tokens_left - reserved):
                 break
         for request in prefilling:
             batch.run(request)
         while admit and batch.tokens_left and self._waiting:
-            if not self._admit(self._waiting.oldest, batch):
+            if not self._admit(oldest := self._waiting.oldest, batch, plan, oldest.known):
                 break
+        return batch
 
-    def _admit(self, request: Request, batch: _Batch) -> bool:
-        pages = -(-request.known // self._page_tokens)
-        # A page stays free for each running request, or their next tokens would preempt the newcomer.
-        running = len(self._running)
-        if running == self._limits.max_num_seqs or pages + running > batch.pages_left:
+    def _admit(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
+        running, pages = len(self._running), -(-request.known // self._page_tokens)
+        if running == self.max_running or not self._may_list(pages + running):
+            return False
+        hit = self._prefixes.match(request)
+        if (remainder := request.known - hit.tokens) != request.remainder:
+            self._waiting.remove(request)
+            self._waiting.push(request, remainder)
+        if remainder > max_remainder or not self._prefixes.acquire(request, hit, running, plan):
             return False
         self._waiting.admit(request)
         insort(self._running, request, key=by_age)
-        batch.pages_left -= pages
-        batch.new_pages[request] = pages
+        self._listed_pages += pages
         batch.run(request)
         return True
-
-    def _assign_pages(self, batch: _Batch, plan: StepPlan) -> None:
-        fresh = iter(self._slots.take_kv(sum(batch.new_pages.values()), plan, busy=bool(self._running)))
-        for request, pages in batch.new_pages.items():
-            request.pages = request.pages + array("i", islice(fresh, pages))
-        if moved := dict(plan.moves.get("kv", ())):
-            for request in self._running:
-                if not moved.keys().isdisjoint(request.pages):
-                    request.pages = array("i", [moved.get(page, page) for page in request.pages])
 
     def _write_spans(self, batch: _Batch, plan: StepPlan) -> None:
         sampling: list[Request] = []
         for request, tokens in chain(zip(batch.singles, repeat(1)), batch.chunks):
             span = request.advance(tokens, len(sampling))
             plan.spans.append(span)
+            if tokens > 1:
+                self._prefixes.record(request, span, len(self._running), plan)
             if not span.unread:
                 sampling.append(request)
         if sampling:
             self._uncommitted.append((plan, sampling))
 
-    def _release(self, request: Request) -> None:
-        """Steps that are already planned may still use the pages: they run before any later owner's."""
+    def _release(self, request: Request, preempted: bool = False) -> None:
         del self._running[bisect_left(self._running, request.arrival, key=by_age)]
-        self._allocator.free("kv", request.pages)
-        request.pages = array("i")
-        request.computed = 0
+        self._listed_pages -= len(request.pages)
+        self._prefixes.release(request, preempted)
 
     def _finish(self, request: Request) -> None:
         del self._requests[request.request_id]
@@ -266,3 +310,4 @@ class Scheduler:
             self._release(request)
         elif request.known < request.limit:
             self._waiting.remove(request)
+        self._prefixes.forget(request)

@@ -10,11 +10,11 @@ from rimuru.scheduler.request import Request
 OVERTAKING_SHARE = 4
 
 by_age = attrgetter("arrival")
-_by_length = attrgetter("known", "arrival")  # `known` does not change while a request waits
+_by_length = attrgetter("remainder", "arrival")
 
 
 class WaitingQueue:
-    """Kept sorted both ways, so that no step scans it."""
+    """Kept sorted both ways, so that no step scans it. A length counts only tokens that are not cached."""
 
     def __init__(self) -> None:
         self._oldest_first: list[Request] = []
@@ -30,7 +30,8 @@ class WaitingQueue:
     def oldest(self) -> Request:
         return self._oldest_first[0]
 
-    def push(self, request: Request) -> None:
+    def push(self, request: Request, remainder: int) -> None:
+        request.remainder = remainder
         insort(self._oldest_first, request, key=by_age)
         insort(self._shortest_first, request, key=_by_length)
 
@@ -40,7 +41,7 @@ class WaitingQueue:
 
     def admit(self, request: Request) -> None:
         if request is not self.oldest:
-            self.oldest.overtaken += request.known
+            self.oldest.overtaken += request.remainder
         self.remove(request)
 
     def overtaker(self, max_tokens: int) -> Request | None:
@@ -51,6 +52,6 @@ class WaitingQueue:
         if not self._oldest_first:
             return None
         oldest, shortest = self.oldest, self._shortest_first[0]
-        may_pass = oldest.overtaken + shortest.known <= oldest.known // OVERTAKING_SHARE
+        may_pass = oldest.overtaken + shortest.remainder <= oldest.remainder // OVERTAKING_SHARE
         request = shortest if may_pass else oldest
-        return request if request.known <= max_tokens else None
+        return request if request.remainder <= max_tokens else None
