@@ -9,6 +9,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MEMORY_POLICIES = ("auto", "threshold", "fixed", "resident")
 EXPERT_LOADINGS = ("auto", "demand", "stream")
 
+_MAX_TIER_GIB = 512
 _CHOICES = {
     "dtype": ("auto", *DTYPE_BYTES),
     "memory_policy": MEMORY_POLICIES,
@@ -62,6 +63,14 @@ class EngineConfig:
             value = getattr(self, field)
             if value is not None and (type(value) is not int or not low <= value <= high):
                 raise StartupError(f"{flag(field)} is {value!r}: use a whole number from {low} to {high}")
+        for field in ("enable_prefix_caching", "enforce_eager"):
+            if type(value := getattr(self, field)) is not bool:
+                raise StartupError(f"{field} is {value!r}: use True or False")
+        tier = self.kv_offloading_size
+        if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
+            raise StartupError(
+                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no host tier) to {_MAX_TIER_GIB}"
+            )
         if (self.memory_policy == "fixed") != (self.resident_experts is not None):
             raise StartupError(
                 "--memory-policy fixed and --resident-experts go together: give both or neither"

@@ -24,6 +24,7 @@ class TokenEvent(NamedTuple):
     token: int
     logprobs: Logprobs | None
     finish_reason: FinishReason | None  # "stop": this token is an end token or one of `stop_token_ids`
+    cached_tokens: int = 0  # of the request's prompt: those that the prefix cache supplied
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class EngineStats:
     waiting: int
     kv_usage: float  # KV pages in use, as a share of the most that the pool can hold
     pool_bytes: dict[str, int]  # by `HOLDERS`; sums to the pool's size
+    host_tier_bytes: int  # in use
     steps: int
     preemptions: int
     expert_uses: dict[str, int]  # by `LANES`; an expert counts once in each step that needs it

@@ -35,6 +35,7 @@ def test_every_setting_has_a_flag():
         expert_offload_limit=5,
         expert_loading="stream",
         cpu_threads=0,
+        kv_offloading_size=0.5,
         enforce_eager=True,
         seed=-1,
     )
@@ -42,6 +43,13 @@ def test_every_setting_has_a_flag():
     for name, value in dataclasses.asdict(expected).items():
         flags += [flag(name)] if value is True else [flag(name), f"{value}{'B' * name.endswith('_memory')}"]
     assert engine_config(parse(*flags)) == expected
+
+
+def test_prefix_caching_is_on_unless_it_is_switched_off():
+    assert engine_config(parse()).enable_prefix_caching
+    assert not engine_config(parse("--no-enable-prefix-caching")).enable_prefix_caching
+    with pytest.raises(StartupError, match="use True or False"):
+        EngineConfig(enable_prefix_caching="false")
 
 
 def test_every_flag_is_in_the_manual():
@@ -59,6 +67,9 @@ def test_every_flag_is_in_the_manual():
         (["--port", "70000"], "0 to 65535"),
         (["--device-memory", "24"], "such as 512MiB"),
         (["--max-model", "100"], "unrecognized arguments"),
+        (["--hf-overrides", "{a: 1}"], "not JSON"),
+        (["--hf-overrides", "[" * 100_000], "not JSON"),
+        (["--hf-overrides", "[]"], "give a JSON object"),
     ],
 )
 def test_a_malformed_flag_is_explained(capsys, flags, cause):
@@ -67,7 +78,14 @@ def test_a_malformed_flag_is_explained(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", [["--dtype", "int4"], ["--served-model-name", "a\nb"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--dtype", "int4"],
+        ["--served-model-name", "a\nb"],
+        *(["--kv-offloading-size", size] for size in ("-1", "nan", "inf")),
+    ],
+)
 def test_a_refused_setting_is_one_line(capsys, flags):
     assert main(["serve", "model", "--port", "0", *flags]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -79,6 +97,8 @@ def test_a_stand_in_is_picked_by_its_name():
     assert type(open_source("standin:qwen3-30b-a3b", None)).__name__ == "StandIn"
     with pytest.raises(StartupError, match="drop --revision"):
         open_source("standin:qwen3-30b-a3b", "main")
+    with pytest.raises(StartupError, match="drop --hf-overrides"):
+        open_source("standin:qwen3-30b-a3b", None, {"vocab_size": 9})
 
 
 def test_help_imports_nothing_slow():

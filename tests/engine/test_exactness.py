@@ -1,13 +1,20 @@
 """Every family against transformers. On a machine with a GPU these run on it, with graphs on."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from rimuru.engine import startup
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.config import EngineConfig
+from rimuru.engine import rounds, startup
+from rimuru.engine.engine import Engine
+from rimuru.engine.inputs import Shape
+from rimuru.errors import StartupError
 from rimuru.experts import lanes
 from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny
 from tests.support.engines import (
     full_logprobs,
     harsh_engine,
@@ -37,26 +44,81 @@ KV_TOKENS = {"tight": 90, "roomy": 2000}
 needs_native = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
 
 
-def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, **settings):
+def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, **settings):
     folder, oracle = tiny(family)
     settings = {"max_num_batched_tokens": 32} | settings
-    with harsh_engine(folder, pool_memory=pool_memory(folder, kv_tokens, **settings), **settings) as engine:
+    size = pool_memory(folder, kv_tokens, states=states, **settings)
+    with harsh_engine(folder, pool_memory=size, **settings) as engine:
         events = run(engine, prompts, replies)
         stats = engine.stats()
     assert [len(reply) for reply in events] == [params.max_tokens for params in replies]
     assert oracle_errors(oracle, prompts, events).max() < TOLERANCE
-    assert stats.pool_bytes["kv"] == 0
+    assert [stats.pool_bytes[kind] for kind in ("kv", "ssm", "conv")] == [0, 0, 0]
     return stats
 
 
 @pytest.mark.parametrize("size", KV_TOKENS)
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
 def test_offloading(tiny, even_split, family, policy, lane, size):
     stats = check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane])
     if lane != "stream" or (policy == "auto" and size == "roomy"):  # elsewhere two buffers may never fit
         assert stats.expert_uses[lane] > 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "lane", "size"),
+    [
+        ("auto", "stream", "roomy"),
+        ("limited", "fetch", "tight"),
+        ("threshold", "fetch", "roomy"),
+        pytest.param("fixed", "cpu", "tight", marks=needs_native),
+    ],
+)
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_offloading_hybrids(tiny, even_split, family, policy, lane, size):
+    assert check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane]).expert_uses[lane] > 0
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 67, 256])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_hybrids_in_chunks_of_any_size(tiny, family, tokens):
+    """On dirty state pages, with first chunks of one token and chunks shorter than the conv."""
+    prompts = random_prompts([1, 135 if tokens > 3 else 14, 6])
+    check(tiny, family, 400, prompts, [full_logprobs(4)] * 3, max_num_batched_tokens=tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+def test_prompts_taken_in_rounds(tiny, monkeypatch, family):
+    monkeypatch.setattr(rounds, "ROUND_TOKENS", 11)
+    check(tiny, family, 400, max_num_batched_tokens=100)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+def test_padding_rows_touch_no_state(tiny, family):
+    with harsh_engine(tiny(family)[0], pool_memory=pool_memory(tiny(family)[0], 100)) as engine:
+        runner = engine._runner
+        before = runner.cache.pool.bytes.clone()
+        runner.rehearse(Shape.decode(4), [])
+        assert torch.equal(runner.cache.pool.bytes, before)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_the_least_pool_serves_a_hybrid_and_a_smaller_one_is_refused(tiny, family):
+    folder, _ = tiny(family)
+    check(tiny, family, 1, random_prompts([2, 1]), [full_logprobs(2)] * 2, states=1)
+    with pytest.raises(StartupError, match="one request's state"):
+        Engine(Checkpoint(str(folder)), EngineConfig(pool_memory=pool_memory(folder, 1, states=1) - 1))
+
+
+@pytest.mark.parametrize("truncate", [True, False])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_yarn_from_the_original_length_to_the_models_limit(tmp_path, family, truncate):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": truncate}
+    settings = {"rope_parameters": yarn | {"rope_theta": 100.0}, "max_position_embeddings": 256}
+    model = tmp_path, save_tiny(family, tmp_path, **settings)
+    check(lambda _: model, family, 300, random_prompts([60, 253]), [full_logprobs(9), full_logprobs(3)])
 
 
 @pytest.mark.parametrize("size", KV_TOKENS)
@@ -66,8 +128,11 @@ def test_resident(tiny, family, size):
     assert stats.expert_uses["resident"] == sum(stats.expert_uses.values()) > 0
 
 
-def test_preempted_requests(tiny):
-    stats = check(tiny, "qwen3_moe", 100, random_prompts([20] * 4), [full_logprobs(60)] * 4)
+@pytest.mark.parametrize("tier", [0, 0.01])
+@pytest.mark.parametrize("family", ["qwen3_moe", *HYBRIDS])
+def test_preempted_requests(tiny, family, tier):
+    prompts, replies = random_prompts([20] * 3), [full_logprobs(130)] * 3
+    stats = check(tiny, family, 150, prompts, replies, states=2, kv_offloading_size=tier)
     assert stats.preemptions > 0
 
 
@@ -117,11 +182,16 @@ def test_swapping_two_table_entries_is_noticed(tiny):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the Triton kernels")
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "qwen3_next", "granitemoehybrid"])
 def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     pytest.importorskip("triton")
     monkeypatch.setattr(startup.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
-    check(tiny, family, 60, random_prompts([9, 2]), [full_logprobs(3), full_logprobs(2)], max_num_seqs=2)
+    if family in HYBRIDS:  # the interpreter takes its time over every head
+        heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 8}
+        if family == "granitemoehybrid":
+            heads = {"mamba_n_groups": 1, "mamba_n_heads": 2, "mamba_expand": 1}
+        tiny = partial(tiny, num_hidden_layers=2, **heads)
+    check(tiny, family, 60, random_prompts([5, 2]), [full_logprobs(3), full_logprobs(2)], max_num_seqs=2)
 
 
 def test_without_the_native_kernel(tiny, monkeypatch, caplog):

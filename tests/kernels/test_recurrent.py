@@ -28,7 +28,7 @@ from tests.support.kernels import (
 )
 
 # delta rule, key heads, value heads, key size, value size, taps
-AWKWARD = [(True, 2, 4, 20, 12, 4), (False, 1, 3, 24, 10, 3)]
+AWKWARD = [(True, 2, 4, 20, 6, 4), (False, 1, 2, 24, 10, 3)]
 ALIGNED = [(True, 1, 2, 128, 64, 4), (False, 1, 2, 64, 32, 4)]
 REAL = [(True, 16, 32, 128, 128, 4), (False, 1, 48, 128, 64, 4)]
 

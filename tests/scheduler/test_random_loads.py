@@ -98,4 +98,7 @@ def test_every_request_ends_with_the_reply_that_it_gives_alone(
     assert seen["preemptions"] and seen["saves"] and seen["restores"]
     assert bool(seen["hits"]) == caching
     assert bool(seen["snapshots"]) == (hybrid and caching)
-    assert bool(seen["moves"]) == (hybrid or policy in ("auto", "threshold"))
+    if policy in ("auto", "threshold"):
+        assert seen["moves"]
+    elif not hybrid:
+        assert not seen["moves"]

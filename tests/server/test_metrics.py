@@ -1,5 +1,5 @@
 from rimuru.records import HOLDERS, LANES
-from tests.support.scripted import say
+from tests.support.scripted import CACHED_TOKENS, say
 from tests.support.serving import eventually, metric
 
 
@@ -10,6 +10,7 @@ def test_the_engines_figures_are_exported(server):
     assert metric(server.url, "rimuru:busy_seconds_total", part="step") == 1.5
     assert metric(server.url, "vllm:kv_cache_usage_perc", model_name="scripted", engine="0") == 0.25
     assert metric(server.url, "vllm:num_preemptions_total") == 3
+    assert metric(server.url, "rimuru:host_tier_bytes") == 4096
 
 
 def test_a_request_is_counted(server, client):
@@ -17,6 +18,8 @@ def test_a_request_is_counted(server, client):
     growth = {
         "rimuru:steps_total": 4,
         "vllm:prompt_tokens_total": len(prompt),
+        "vllm:prefix_cache_queries_total": len(prompt),
+        "vllm:prefix_cache_hits_total": CACHED_TOKENS,
         "vllm:generation_tokens_total": 4,
         "vllm:request_prompt_tokens_sum": len(prompt),
         "vllm:request_generation_tokens_sum": 4,

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.scripted import BOS, EOS, events, say, user
+from tests.support.scripted import CACHED_TOKENS, BOS, EOS, events, say, user
 
 CRAB = [b"\xf0\x9f", b"\xa6", b"\x80"]
 
@@ -126,6 +126,7 @@ def test_each_of_several_prompts_gets_its_own_choice(client, encode):
         "prompt_tokens": prompt_tokens,
         "completion_tokens": 7,
         "total_tokens": prompt_tokens + 7,
+        "prompt_tokens_details": {"cached_tokens": 2 * CACHED_TOKENS},
     }
 
     texts = ["", ""]

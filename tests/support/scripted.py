@@ -30,6 +30,7 @@ from tests.support.serving import launched
 # Ids 0 to 255 are the bytes, and the words follow. The ids after EOS are the model's padding.
 WORDS = [b"red E", b"ND", b"! blue", b"\xf0\x9f"]
 BOS, EOS = 260, 261
+CACHED_TOKENS = 2  # of every prompt
 LIMITS = Limits(vocab_size=270, max_model_len=1 << 17, pool_tokens=1 << 16)
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -97,7 +98,7 @@ def launched_scripted(folder, *flags):
 
 
 class ScriptedSource:
-    def __init__(self, folder, revision=None):
+    def __init__(self, folder, revision=None, overrides=None):
         self.name = folder
 
     def spec(self):
@@ -155,6 +156,7 @@ class ScriptedEngine:
             waiting=len(self.waiting),
             kv_usage=0.25,
             pool_bytes={holder: 1024 * index for index, holder in enumerate(HOLDERS)},
+            host_tier_bytes=4096,
             steps=self.steps,
             preemptions=3,
             expert_uses={lane: 10 * index for index, lane in enumerate(LANES)},
@@ -186,7 +188,7 @@ def _events(request_id, order, argument, prompt, params):
         reason = "stop" if token in ends else "length" if count == params.max_tokens else None
         if params.max_tokens is None or params.max_tokens > 10_000:
             time.sleep(0.0002)  # a reply without end would otherwise flood the test
-        yield TokenEvent(request_id, token, logprobs, reason)
+        yield TokenEvent(request_id, token, logprobs, reason, CACHED_TOKENS)
 
 
 if __name__ == "__main__":

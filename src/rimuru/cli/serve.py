@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import resource
 import sys
+from typing import Any
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
@@ -23,6 +25,9 @@ MAX_NAME_LENGTH = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument(
+        "--hf-overrides", type=_json_object, metavar="JSON", help="changes to the model's config.json"
+    )
     parser.add_argument("--served-model-name", metavar="NAME", help="the name in the API (default: MODEL)")
     parser.add_argument(
         "--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)"
@@ -46,9 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("expert_offload_limit", int, "N", "the most experts that may be off the device (default: all)"),
         ("expert_loading", str, "MODE", f"how missing experts are loaded: {', '.join(EXPERT_LOADINGS)}"),
         ("cpu_threads", int, "N", "host threads that compute missing experts; 0 for none"),
+        ("kv_offloading_size", float, "GIB", "host RAM for prefixes and preempted requests; 0 for none"),
         ("seed", int, "N", "seeds the requests that bring no seed of their own"),
     ):
         engine.add_argument(flag(field), type=parse, metavar=metavar, help=text)
+    engine.add_argument(
+        flag("enable_prefix_caching"),
+        action=argparse.BooleanOptionalAction,
+        help="reuse what earlier prompts have computed (default: on)",
+    )
     engine.add_argument(flag("enforce_eager"), action="store_true", help="use no CUDA graphs")
 
 
@@ -57,13 +68,15 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
     return EngineConfig(**{name: getattr(args, name) for name in fields if name in args})
 
 
-def open_source(model: str, revision: str | None) -> ModelSource:
+def open_source(model: str, revision: str | None, overrides: dict[str, Any] | None = None) -> ModelSource:
     if not model.startswith("standin:"):
         from rimuru.checkpoint.checkpoint import Checkpoint
 
-        return Checkpoint(model, revision)
+        return Checkpoint(model, revision, overrides)
     if revision is not None:
         raise StartupError("A stand-in model has no revisions: drop --revision")
+    if overrides:
+        raise StartupError("A stand-in model has no config.json: drop --hf-overrides")
     from rimuru.bench.standin import StandIn
 
     return StandIn(model)
@@ -84,8 +97,8 @@ def run(args: argparse.Namespace) -> int:
     from rimuru.engine.wire import Launch
     from rimuru.server.run import serve
 
-    launch = Launch(functools.partial(open_source, args.model, args.revision), open_engine, config)
-    serve(launch, name, args.host, args.port)
+    source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
+    serve(Launch(source, open_engine, config), name, args.host, args.port)
     return 0
 
 
@@ -110,6 +123,16 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"this is not JSON ({error}): check the shell's quoting") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('give a JSON object, such as {"max_position_embeddings": 65536}')
+    return value
 
 
 def _port(text: str) -> int:

@@ -84,6 +84,7 @@ class Engine:
             waiting=scheduler.num_waiting,
             kv_usage=scheduler.kv_usage,
             pool_bytes=pool_bytes,
+            host_tier_bytes=scheduler.host_tier_bytes,
             steps=self._steps,
             preemptions=scheduler.preemptions,
             expert_uses=dict(zip(LANES, tally, strict=False)),
@@ -127,4 +128,9 @@ class Engine:
         logprobs = launch.samples.logprobs()
         sampled = self._scheduler.commit(launch.plan, launch.samples.tokens.tolist())
         if sampled:
-            emit([TokenEvent(s.request_id, s.token, logprobs.get(s.index), s.finish_reason) for s in sampled])
+            emit(
+                [
+                    TokenEvent(request_id, token, logprobs.get(index), reason, cached)
+                    for index, request_id, token, reason, cached in sampled
+                ]
+            )

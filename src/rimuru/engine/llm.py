@@ -34,17 +34,23 @@ class _Request:
     params: SamplingParams
     reply: Reply
     pieces: list[Piece] = dataclasses.field(default_factory=list)
+    cached_tokens: int = 0
 
 
 class LLM:
     """A loaded model. Calls from several threads take turns."""
 
     def __init__(
-        self, model: str | os.PathLike[str], *, revision: str | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        hf_overrides: dict[str, Any] | None = None,
+        **settings: Any,
     ) -> None:
         """`settings` are the fields of `EngineConfig`. A size is bytes, or a string such as "24GiB"."""
         config = _config(settings)
-        source = Checkpoint(os.fspath(model), revision)
+        source = Checkpoint(os.fspath(model), revision, hf_overrides)
         source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
         self._tokenizer = Tokenizer(source.tokenizer_folder())
         engine = open_engine(source, config)
@@ -146,13 +152,20 @@ class LLM:
         by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
         stop_reason = request.reply.stop_string or (last.token if by_token else None)
         completion = CompletionOutput.from_pieces(request.pieces, stop_reason, self._tokenizer.vocabulary)
-        return RequestOutput(request_id, request.prompt.text, request.prompt.tokens, [completion])
+        return RequestOutput(
+            request_id,
+            request.prompt.text,
+            request.prompt.tokens,
+            [completion],
+            num_cached_tokens=request.cached_tokens,
+        )
 
 
 def _take(event: TokenEvent, request: _Request, engine: SteppingEngine) -> bool:
     """Returns whether the request has finished."""
     piece = request.reply.add(event)
     request.pieces.append(piece)
+    request.cached_tokens = event.cached_tokens
     if piece.finish_reason and not event.finish_reason:
         engine.abort(event.request_id)
     return piece.finish_reason is not None
@@ -162,7 +175,9 @@ def _config(settings: dict[str, Any]) -> EngineConfig:
     known = [field.name for field in dataclasses.fields(EngineConfig)]
     for name, value in settings.items():
         if name not in known:
-            raise StartupError(f"LLM has no setting {name!r}: it takes revision, {', '.join(known)}")
+            raise StartupError(
+                f"LLM has no setting {name!r}: it takes revision, hf_overrides, {', '.join(known)}"
+            )
         if name.endswith("_memory") and isinstance(value, str):
             try:
                 settings[name] = parse_size(value)

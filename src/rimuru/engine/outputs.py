@@ -46,6 +46,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     finished: bool = True
+    num_cached_tokens: int = 0  # of the prompt
 
 
 def _by_token(chosen: int, logprobs: Logprobs, vocabulary: Vocabulary) -> dict[int, Logprob]:

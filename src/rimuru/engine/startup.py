@@ -36,7 +36,7 @@ from rimuru.memory.allocator import Allocator
 from rimuru.models.decoder import Decoder
 from rimuru.pool.storage import Pool
 from rimuru.scheduler.adjuster import make_adjuster
-from rimuru.scheduler.scheduler import BatchLimits, Scheduler
+from rimuru.scheduler.scheduler import MAX_SHARED_STEP_PAGES, BatchLimits, Scheduler
 from rimuru.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ class Startup:
     def _measure_room(self, card: CardMemory) -> int:
         """The pool's size: what is left after a probe has taken all that serving will take outside it."""
         logger.info("Warming up; the first start also compiles the kernels")
-        needs, probe = self._needs, self._runner(1, self._max_rows, HostBuffer(0).bytes)
+        needs, probe = self._needs, self._runner(1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes)
         sizes = self._decode_sizes(needs.most_requests(self._pool_bytes))
         rehearse(probe, sizes, self._max_rows)
         torch.cuda.empty_cache()

@@ -136,13 +136,13 @@ class PrefixCache:
                 self._store.remove(entry)
 
     def finish_step(self, plan: StepPlan) -> None:
+        self._store.finish_step(plan)  # first, or removing a snapshot would cancel its save
         for snapshot in self._read + self._written:
             self._store.unpin([snapshot])
             if snapshot.parked and not snapshot.pins:
                 self._store.remove(snapshot)
         self._allocator.free("kv", self._duplicates)
         self._read, self._written, self._duplicates = [], [], []
-        self._store.finish_step(plan)
 
     def _note_hit(self, request: Request, hit: Hit) -> None:
         request.computed = hit.tokens

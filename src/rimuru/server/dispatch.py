@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from rimuru.engine.process import EngineProcess
 from rimuru.engine.wire import Abort, Add, Refused
@@ -26,6 +26,7 @@ class Generation:
         self.size = self._unfinished = len(prompts)
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._reply_tokens = 0
+        self._cached_tokens = [0] * len(prompts)
         self._pieces: list[tuple[int, Piece]] = []
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -35,11 +36,12 @@ class Generation:
         """Whether the last piece has been taken."""
         return not self._unfinished and not self._pieces
 
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._reply_tokens,
             "total_tokens": self._prompt_tokens + self._reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
         }
 
     async def take(self) -> list[tuple[int, Piece]]:
@@ -52,7 +54,8 @@ class Generation:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def put(self, index: int, piece: Piece) -> None:
+    def put(self, index: int, piece: Piece, cached_tokens: int) -> None:
+        self._cached_tokens[index] = cached_tokens
         self._pieces.append((index, piece))
         self._reply_tokens += 1
         self._unfinished -= piece.finish_reason is not None
@@ -128,8 +131,8 @@ class Dispatcher:
             if choice is None:  # its abort is still on the way
                 continue
             piece = choice.reply.add(event)
-            choice.generation.put(choice.position, piece)
-            self._metrics.count_token(choice.progress, now)
+            choice.generation.put(choice.position, piece, event.cached_tokens)
+            self._metrics.count_token(choice.progress, event.cached_tokens, now)
             if piece.finish_reason is not None:
                 self._metrics.count_finish(choice.progress, piece.finish_reason)
                 del self._open[event.request_id]

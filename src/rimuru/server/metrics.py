@@ -41,8 +41,10 @@ class Metrics(Collector):
             family = Histogram(f"vllm:{name}", text, _LABELS, registry=self._registry, buckets=buckets)
             return family.labels(*self._labels)
 
-        self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that have been computed.")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that have been read.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._cache_queries = counter("prefix_cache_queries", "Prompt tokens sought in the prefix cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         successes = Counter(
             "vllm:request_success",
             "Finished requests.",
@@ -60,13 +62,15 @@ class Metrics(Collector):
         self._prompt_length = histogram("request_prompt_tokens", "Tokens in a finished request's prompt.")
         self._reply_length = histogram("request_generation_tokens", "Tokens in a finished request's reply.")
 
-    def count_token(self, progress: Progress, now: float) -> None:
+    def count_token(self, progress: Progress, cached_tokens: int, now: float) -> None:
         if progress.tokens:
             self._between_tokens.observe(now - progress.last_token)
         else:
             progress.first_token = now
             self._first_token.observe(now - progress.arrived)
             self._prompt_tokens.inc(progress.prompt_tokens)
+            self._cache_queries.inc(progress.prompt_tokens)
+            self._cache_hits.inc(cached_tokens)
         progress.tokens += 1
         progress.last_token = now
         self._generation_tokens.inc()
@@ -110,4 +114,5 @@ class Metrics(Collector):
             for key, amount in values.items():
                 family.add_metric([key], amount)
             yield family
+        yield gauge("rimuru:host_tier_bytes", "The part of the host tier in use.", stats.host_tier_bytes)
         yield counter("rimuru:steps", "Steps that the engine has run.", stats.steps)

@@ -9,7 +9,7 @@ from rimuru.kernels.gpu.segments import read_segment
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, L2_EPS, Heads, Recurrence, Round, StateLayer
 
 _L2_EPS = tl.constexpr(L2_EPS)
-_PROMPT_TOKENS, _PROMPT_WARPS = 16, 2
+_PROMPT_TOKENS, _PROMPT_WARPS = 16, 4
 
 
 @triton.jit
@@ -59,20 +59,25 @@ def _convolve(
         first = (tl.load(chunks + 2 * segment + 1) * tl.num_programs(1) + tl.program_id(1)) * BLOCK_T
         segment = tl.load(chunks + 2 * segment)
     row, start, count, resumed, page = read_segment(segments + segment * ENTRY, page_index)
+    if first >= count:
+        return
+
     column = tl.arange(0, BLOCK_SIZE)[None, :]
     channel = part * SIZE + column
-    inside = (column < SIZE) & (channel < CHANNELS) & (first < count)
+    inside = (column < SIZE) & (channel < CHANNELS)
     new = projected + row * STRIDE + channel
     old = page_pointer(pool, page) + (TAPS - 1) * CHANNELS + channel
 
     token = first + tl.arange(0, BLOCK_T)[:, None]
     live = inside & (token < count)
     total = tl.zeros((BLOCK_T, BLOCK_SIZE), tl.float32)
+    # Weights are loaded for every token, since spreading one row over the warps would stall each tap.
+    each = tl.broadcast_to(channel, (BLOCK_T, BLOCK_SIZE))
     if bias is not None:
-        total += tl.load(bias + channel, mask=inside, other=0.0).to(tl.float32)
+        total += tl.load(bias + each, mask=live, other=0.0).to(tl.float32)
     for tap in tl.static_range(TAPS):
         inputs = _inputs(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
-        weight = tl.load(weights + tap * CHANNELS + channel, mask=inside, other=0.0)
+        weight = tl.load(weights + tap * CHANNELS + each, mask=live, other=0.0)
         total += inputs.to(tl.float32) * weight.to(tl.float32)
 
     if first == 0:  # no other block reads the page, so this one may overwrite it

@@ -44,12 +44,12 @@ def _recur(
     program = tl.program_id(0)
     segment, head, part = program // (HEADS * PARTS), program // PARTS % HEADS, program % PARTS
     row, start, count, resumed, page = read_segment(segments + segment * ENTRY, page_index)
-    rate, bias = -tl.exp(tl.load(decay_log + head)), tl.load(step_bias + head)
     k = tl.arange(0, BLOCK_K)[None, :]
-    v = part * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-    inside = (k < KEY_SIZE) & (v < VALUE_SIZE) & (count > 0)
-    cells = page_pointer(pool, page) + (head * VALUE_SIZE + v) * KEY_SIZE + k
+    v = part * BLOCK_V + tl.arange(0, BLOCK_V)
+    inside = (k < KEY_SIZE) & (v < VALUE_SIZE)[:, None] & (count > 0)
+    cells = page_pointer(pool, page) + (head * VALUE_SIZE + v[:, None]) * KEY_SIZE + k
     memory = tl.load(cells, mask=inside & resumed, other=0.0)
+    rate, bias = -tl.exp(tl.load(decay_log + head)), tl.load(step_bias + head)
 
     for token in range(count):
         at_key = ((start + token) * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_SIZE + k
@@ -62,11 +62,11 @@ def _recur(
         memory *= tl.exp(rate * step)
         if DELTA:
             strength = tl.sigmoid(tl.load(gates + HEADS).to(tl.float32))
-            written = strength * (value - tl.sum(memory * key, 1)[:, None])
+            written = strength * (value - tl.sum(memory * key, 1))
         else:
             written = step * value
-        memory += written * key
-        tl.store(out + at_value, tl.sum(memory * query, 1)[:, None] * scale, mask=v < VALUE_SIZE)
+        memory += written[:, None] * key
+        tl.store(out + at_value, tl.sum(memory * query, 1) * scale, mask=v < VALUE_SIZE)
     tl.store(cells, memory, mask=inside)
 
 
