@@ -9,6 +9,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MEMORY_POLICIES = ("auto", "threshold", "fixed", "resident")
 EXPERT_LOADINGS = ("auto", "demand", "stream")
 
+_MAX_TIER_GIB = 512
 _CHOICES = {
     "dtype": ("auto", *DTYPE_BYTES),
     "memory_policy": MEMORY_POLICIES,
@@ -47,6 +48,8 @@ class EngineConfig:
     expert_offload_limit: int | None = None
     expert_loading: str = "auto"
     cpu_threads: int | None = None
+    enable_prefix_caching: bool = True
+    kv_offloading_size: float | None = None  # of the host tier, in GiB
     enforce_eager: bool = False
     seed: int | None = None
 
@@ -60,6 +63,14 @@ class EngineConfig:
             value = getattr(self, field)
             if value is not None and (type(value) is not int or not low <= value <= high):
                 raise StartupError(f"{flag(field)} is {value!r}: use a whole number from {low} to {high}")
+        for field in ("enable_prefix_caching", "enforce_eager"):
+            if type(value := getattr(self, field)) is not bool:
+                raise StartupError(f"{field} is {value!r}: use True or False")
+        tier = self.kv_offloading_size
+        if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
+            raise StartupError(
+                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no host tier) to {_MAX_TIER_GIB}"
+            )
         if (self.memory_policy == "fixed") != (self.resident_experts is not None):
             raise StartupError(
                 "--memory-policy fixed and --resident-experts go together: give both or neither"

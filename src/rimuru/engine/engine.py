@@ -14,6 +14,7 @@ from rimuru.errors import StartupError
 from rimuru.kernels.operands import Tally
 from rimuru.records import LANES, EngineStats, Limits, TokenEvent
 from rimuru.sampling import SamplingParams
+from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.request import check_prompt
 
 Emit = Callable[[list[TokenEvent]], None]
@@ -57,15 +58,9 @@ class Engine:
         plan, runner = self._scheduler.schedule(), self._runner
         runner.rearrange(plan)
         if not plan.spans:
-            active = (
-                self._in_flight is not None
-                or self._scheduler.busy
-                or plan.revoked
-                or plan.moves
-                or plan.granted
-            )
+            active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
-            return bool(active) or runner.rest()
+            return active or runner.rest()
         if not runner.is_one_launch(plan.spans):
             self._finish(emit)  # queueing a long pass can take as long as running it
         launch = runner.launch(plan)
@@ -88,6 +83,7 @@ class Engine:
             waiting=scheduler.num_waiting,
             kv_usage=scheduler.kv_usage,
             pool_bytes=pool_bytes,
+            host_tier_bytes=scheduler.host_tier_bytes,
             steps=self._steps,
             preemptions=scheduler.preemptions,
             expert_uses=dict(zip(LANES, tally, strict=False)),
@@ -128,4 +124,9 @@ class Engine:
         logprobs = launch.samples.logprobs()
         sampled = self._scheduler.commit(launch.plan, launch.samples.tokens.tolist())
         if sampled:
-            emit([TokenEvent(s.request_id, s.token, logprobs.get(s.index), s.finish_reason) for s in sampled])
+            emit(
+                [
+                    TokenEvent(request_id, token, logprobs.get(index), reason, cached)
+                    for index, request_id, token, reason, cached in sampled
+                ]
+            )
