@@ -63,6 +63,12 @@ def harsh_engine(folder, restless=True, **settings):
         for address in addresses:
             pool.bytes[address * PAGE_UNIT :][: getattr(pool.geometry, f"{kind}_bytes")].fill_(0xFF)
 
+    def copy(source, target, copies, kernels, copy=pool.copy):
+        if target is pool.bytes:  # a page may come back to where its old bytes still lie
+            for kind, pairs in copies.items():
+                poison(kind, [page for _, page in pairs])
+        copy(source, target, copies, kernels)
+
     def launch(plan, launch=runner.launch):
         engine._scheduler.check()
         for span in plan.spans:
@@ -76,6 +82,7 @@ def harsh_engine(folder, restless=True, **settings):
     with (
         closing(engine),
         mock.patch.multiple(cache, grant=poisoning(cache.grant), revoke=poisoning(cache.revoke)),
+        mock.patch.object(pool, "copy", copy),
         mock.patch.object(runner, "launch", launch),
     ):
         yield engine
