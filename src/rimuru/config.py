@@ -69,7 +69,7 @@ class EngineConfig:
         tier = self.kv_offloading_size
         if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
             raise StartupError(
-                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no host tier) to {_MAX_TIER_GIB}"
+                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}"
             )
         if (self.memory_policy == "fixed") != (self.resident_experts is not None):
             raise StartupError(

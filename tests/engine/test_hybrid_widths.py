@@ -92,7 +92,7 @@ def test_chunks_and_mixed_batches(model):
 @pytest.mark.parametrize("tier", [0, 0.25])
 def test_preemption(model, tier):
     size = pool_memory(model.folder, 3000, states=6)
-    with model.engine(pool_memory=size, kv_offloading_size=tier) as (engine, plans):
+    with model.engine(pool_memory=size, kv_offloading_size=tier) as (engine, _):
         # At real widths one huge page holds thousands of tokens, so the pool itself is hard to fill.
         page_tokens = engine._runner.cache.pool.geometry.kv_tokens
         engine._scheduler.max_step_pages = 2 * -(-600 // page_tokens) + 2

@@ -2,7 +2,6 @@
 
 import json
 import math
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -54,7 +53,9 @@ def _read_until(read: Callable[[], float], done: Callable[[], bool]) -> float:
     rates = [read()]
     while not done():
         rates.append(read())
-    return statistics.median(rates[:-1] or rates)  # the last pass outlasted whatever ran beside it
+    # A pass waits for its slowest thread, so one that is descheduled spoils it. The last pass outlasted
+    # whatever ran beside it.
+    return max(rates[:-1] or rates)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def convolve(projected: Tensor, round_: Round, layer: Recurrence, state: StateLa
         inputs = torch.cat((page, projected[rows, :channels]))
         count = len(inputs) - len(page)
         page.copy_(inputs[count:])
-        mixed = F.silu(sum(inputs[tap : tap + count] * weights[tap] for tap in range(taps)) + bias)
+        mixed = F.silu((inputs.unfold(0, taps, 1) * weights.T).sum(-1) + bias)
         for target, part in zip(out, mixed.split([heads[0].numel() for heads in out], dim=1), strict=True):
             part = part.view(count, *target.shape[1:])
             if layer.delta and target is not out.value:
