@@ -12,12 +12,14 @@ EXPERT_LOADINGS = ("auto", "demand", "stream")
 _MAX_TIER_GIB = 512
 _CHOICES = {
     "dtype": ("auto", *DTYPE_BYTES),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "memory_policy": MEMORY_POLICIES,
     "expert_loading": EXPERT_LOADINGS,
 }
 _RANGES = {
     "device_memory": (1, 1 << 39),
     "pool_memory": (1, 1 << 39),
+    "host_memory": (1, 1 << 44),
     "max_model_len": (2, 1 << 24),
     "max_num_seqs": (1, 1 << 16),
     "max_num_batched_tokens": (1, 1 << 16),
@@ -38,6 +40,9 @@ class EngineConfig:
 
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    host_memory: int | None = None
     device_memory: int | None = None
     pool_memory: int | None = None
     max_model_len: int | None = None

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.kernels.matrices import Expert
 from rimuru.models.spec import ModelSpec
 
 _TOPIC_CORRELATION = math.exp(-1 / 150)
@@ -78,10 +79,10 @@ class StandInWeights:
         else:
             self._fill(out, number, _EXPONENTS.get(kind, _INPUT_EXPONENT))
 
-    def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         number = layer * self._spec.num_experts + expert
-        self._fill(gate_up, number, _INPUT_EXPONENT)
-        self._fill(down, number, _OUTPUT_EXPONENT)
+        self._fill(out.gate_up.values, number, _INPUT_EXPONENT)
+        self._fill(out.down.values, number, _OUTPUT_EXPONENT)
 
     def close(self) -> None:
         cards = {device for device, _ in self._blocks if device.type == "cuda"}

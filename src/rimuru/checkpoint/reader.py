@@ -14,6 +14,8 @@ from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.layout import Block, Layout, Weight
 from rimuru.errors import StartupError
+from rimuru.formats import MatrixLayout
+from rimuru.kernels.matrices import Expert, Matrix
 
 # As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
 _PIECE_VALUES = 1 << 21
@@ -35,12 +37,18 @@ class FileWeights:
             self._check_spare_head()
             self._open_files = stack.pop_all()
 
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        return ()
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        raise ValueError(f"{name} is not quantised")
+
     def read_dense(self, name: str, out: Tensor) -> None:
         self._read(self._layout.dense[name], out)
 
-    def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
-        for weight, out in zip(self._layout.experts[layer, expert], (gate_up, down), strict=True):
-            self._read(weight, out)
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        for weight, matrix in zip(self._layout.experts[layer, expert], out[:2], strict=True):
+            self._read(weight, matrix.values)
 
     def close(self) -> None:
         self._open_files.close()

@@ -5,10 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from rimuru.formats import MatrixLayout
 from rimuru.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from rimuru.kernels.matrices import Expert, Matrix
 
 
 class Shard(NamedTuple):
@@ -27,14 +30,20 @@ class Weights(Protocol):
     Targets are contiguous, on any device and of any float dtype. Several threads may read at once.
     """
 
-    def read_dense(self, name: str, out: Tensor) -> None:
-        """`name` is a key of `ModelSpec.dense_shapes`."""
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        """The runs of rows of a weight that stays quantised, wholly or in part. Empty for any other.
 
-    def read_expert(self, layer: int, expert: int, gate_up: Tensor, down: Tensor) -> None:
-        """`gate_up` is [2 * width, hidden], gate rows first; `down` is [hidden, width].
-
-        `layer` is one of `ModelSpec.expert_layers`.
+        `name` is a key of `ModelSpec.dense_shapes`. Only a matrix that multiplies activations has any.
         """
+
+    def read_dense(self, name: str, out: Tensor) -> None:
+        """A weight without `dense_parts`."""
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        """A weight with them."""
+
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        """`layer` is one of `ModelSpec.expert_layers`, and `out` has the spec's `page_layout`."""
 
     def close(self) -> None: ...
 

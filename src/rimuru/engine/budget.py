@@ -97,9 +97,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     states = () if recurrent is None else (recurrent.ssm_bytes, recurrent.conv_values * size)
     return Needs(
         dtype=dtype,
-        geometry=choose_geometry(
-            3 * spec.expert_width * spec.hidden_size * size, spec.kv_values_per_token * size, *states
-        ),
+        geometry=choose_geometry(spec.page_layout(dtype).nbytes, spec.kv_values_per_token * size, *states),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
         dense_bytes=dense + rotary_table - host_embedding,

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from rimuru.checkpoint.source import Weights
 from rimuru.experts.layout import ExpertLayout
 from rimuru.host_cpus import usable_cpus
+from rimuru.kernels.matrices import Expert
 from rimuru.models.spec import ModelSpec, is_float32
 
 _ALIGNMENT = 512  # bytes
@@ -57,6 +58,6 @@ def load_experts(
 ) -> None:
     def read(number: int) -> None:
         layer, expert = divmod(number, layout.per_layer)
-        weights.read_expert(spec.expert_layers[layer], expert, *layout.matrices(page(number)))
+        weights.read_expert(spec.expert_layers[layer], expert, Expert.at(page(number), layout.page))
 
     _read_all("experts", sorted(experts), read)

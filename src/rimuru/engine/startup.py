@@ -67,9 +67,7 @@ class Startup:
             layers=len(spec.expert_layers),
             per_layer=spec.num_experts,
             top_k=spec.top_k,
-            hidden=spec.hidden_size,
-            width=spec.expert_width,
-            dtype=getattr(torch, needs.dtype),
+            page=spec.page_layout(needs.dtype),
         )
         self._lane_threads = self._choose_lane_threads()
         self._pool_bytes = self._check_fit()  # on a GPU, an upper bound until the warm-up has run
@@ -185,7 +183,7 @@ class Startup:
             return load_kernels("reference")
         threads = min(torch.get_num_threads(), usable_cpus())
         shape = mailbox_shape(self._layout, min(self._max_rows, SLICE_TOKENS))
-        workers = native.ExpertWorkers(threads, width=self._layout.width, **shape)
+        workers = native.ExpertWorkers(threads, width=self._layout.page.width, **shape)
         return cpu_kernels(self._resources.enter_context(closing(workers)))
 
     def _load(self, weights: Weights) -> None:

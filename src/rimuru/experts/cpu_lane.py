@@ -45,7 +45,7 @@ class CpuLane:
         if tally.is_cuda:
             self._buffer.pin()
         self._mailbox = Mailbox(self._buffer.bytes, **shape)
-        self.workers = ExpertWorkers(threads, width=layout.width, **shape)
+        self.workers = ExpertWorkers(threads, width=layout.page.width, **shape)
         self.workers.serve(self._mailbox, store.buffer.bytes)
 
     def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""How a model's experts are numbered and ranked, and how one lies in its page."""
+"""How a model's experts are numbered and ranked."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.formats import PageLayout
 from rimuru.kernels.operands import ExpertPages
 
 
@@ -16,27 +17,23 @@ class ExpertLayout:
     layers: int
     per_layer: int
     top_k: int
-    hidden: int
-    width: int
-    dtype: torch.dtype
+    page: PageLayout
+
+    @property
+    def hidden(self) -> int:
+        return self.page.hidden
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.page.dtype)
 
     @property
     def total(self) -> int:
         return self.layers * self.per_layer
 
-    @property
-    def nbytes(self) -> int:
-        """Of one expert."""
-        return 3 * self.width * self.hidden * self.dtype.itemsize
-
     def hot_order(self) -> np.ndarray:
         """Experts from the most to the least worth keeping, before any is used: round-robin over layers."""
         return np.arange(self.total).reshape(self.layers, self.per_layer).T.flatten()
 
-    def matrices(self, page: Tensor) -> tuple[Tensor, Tensor]:
-        """Gate/up [2 * width, hidden] and down [hidden, width], as views of a page's bytes."""
-        gate_up, down = page[: self.nbytes].view(self.dtype).split(2 * self.width * self.hidden)
-        return gate_up.view(-1, self.hidden), down.view(self.hidden, -1)
-
     def pages(self, storage: Tensor) -> ExpertPages:
-        return ExpertPages(storage.view(self.dtype), self.hidden, self.width)
+        return ExpertPages(storage, self.page)

@@ -90,8 +90,8 @@ def measure_costs(lane: CpuLane, bench: Workbench) -> CpuCosts:
         "CPU lane: %d threads (%s) read experts at %.0f GB/s, beside the bus at %.0f GB/s",
         lane.workers.threads,
         lane.workers.instruction_set,
-        layout.nbytes / max(per_expert, 1e-9) / 1e9,
-        layout.nbytes / fetch / 1e9,
+        layout.page.nbytes / max(per_expert, 1e-9) / 1e9,
+        layout.page.nbytes / fetch / 1e9,
     )
     costs = CpuCosts((latency + HANDSHAKE_SECONDS) / fetch, per_expert / fetch, per_token / fetch)
     logger.debug("%s", costs)

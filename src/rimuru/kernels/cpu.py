@@ -23,6 +23,6 @@ def cpu_kernels(workers: ExpertWorkers) -> Kernels:
     ) -> None:
         served = (sum(1 << lane for lane in lanes) >> placement.lanes.numpy()) & 1 == 1
         addresses = placement.pages.masked_fill(torch.from_numpy(~served), -1)
-        workers.multiply(pages.values.view(torch.uint8), addresses, x, routing.ids, outputs)
+        workers.multiply(pages.bytes, addresses, x, routing.ids, outputs)
 
     return replace(load_kernels("reference"), expert_mlp=expert_mlp)

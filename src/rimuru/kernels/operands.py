@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rimuru.formats import PageLayout
+
 
 class Lane(IntEnum):
     """Who serves an expert in this step. The order is that of `records.LANES`."""
@@ -89,11 +91,8 @@ class Rotary(NamedTuple):
 
 
 class ExpertPages(NamedTuple):
-    """From a page's address on, `values` holds gate [width, hidden], up likewise, down [hidden, width]."""
-
-    values: Tensor
-    hidden: int
-    width: int
+    bytes: Tensor  # that addresses count from
+    layout: PageLayout
 
 
 class Routing(NamedTuple):

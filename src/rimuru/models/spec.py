@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rimuru.formats import PLAIN, Format, PageLayout
+
 
 @dataclass(frozen=True, kw_only=True)
 class Yarn:
@@ -69,9 +71,17 @@ class RecurrentSpec:
         return shapes
 
 
+@dataclass(frozen=True, kw_only=True)
+class WindowSpec:
+    """Attention layers that see only the last `tokens` tokens, the newest among them."""
+
+    layers: tuple[int, ...]  # ascending
+    tokens: int
+
+
 def is_float32(name: str) -> bool:
     """Small weights that are held in float32. A norm's is its whole gain: 1 + w in families that add one."""
-    return name.endswith(("_norm", ".decay_log", ".step_bias", ".skip"))
+    return name.endswith(("_norm", ".decay_log", ".step_bias", ".skip", ".sinks"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,16 +106,25 @@ class ModelSpec:
     unrotated: int = 0  # RoPE leaves this many values at the end of each head alone; all, if there is no RoPE
     yarn: Yarn | None = None
     attention_gate: bool = False  # the output is multiplied by the sigmoid of further `qkv` rows
-    recurrent: RecurrentSpec | None = None
+    sinks: bool = False  # each head has a logit that joins its softmax's denominator
+    window: WindowSpec | None = None
+    recurrent: RecurrentSpec | None = None  # never with a `window`
 
     expert_layers: tuple[int, ...]  # ascending; every other layer has a plain MLP of `dense_width`
     num_experts: int  # in each expert layer
     top_k: int
     expert_width: int
     renormalise: bool  # whether the chosen experts' weights are scaled to sum to one
+    router_bias: bool = False
+    expert_format: Format = PLAIN
+    expert_bias: bool = False
+    gate_limit: float = 0.0  # see `PageLayout`
     shared_width: int = 0  # of the shared expert; 0 where there is none
     shared_gated: bool = True
     dense_width: int = 0
+    # The config lets the projections of attention, recurrent layers and MLPs be stored thus. Only the
+    # tensors can say which are, so this bounds their size from below.
+    dense_format: Format = PLAIN
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -117,12 +136,18 @@ class ModelSpec:
 
     @property
     def attention_layers(self) -> tuple[int, ...]:
-        recurrent = () if self.recurrent is None else self.recurrent.layers
-        return tuple(index for index in range(self.num_layers) if index not in recurrent)
+        """Those that keep every token's key and value. The others keep a state of a fixed size."""
+        stateful = self.recurrent or self.window
+        return tuple(index for index in range(self.num_layers) if not (stateful and index in stateful.layers))
 
     @property
     def kv_values_per_token(self) -> int:
         return len(self.attention_layers) * 2 * self.num_kv_heads * self.head_size
+
+    def page_layout(self, dtype: str) -> PageLayout:
+        return PageLayout(
+            self.hidden_size, self.expert_width, dtype, self.expert_format, self.expert_bias, self.gate_limit
+        )
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight but the routed experts, by the name that the decoder asks for.
@@ -143,6 +168,8 @@ class ModelSpec:
             routed = index in self.expert_layers
             if routed:
                 layer["router"] = (self.num_experts, hidden)
+            if routed and self.router_bias:
+                layer["router_bias"] = (self.num_experts,)
             if routed and self.shared_width and self.shared_gated:
                 layer["shared_gate"] = (1, hidden)
             if width := self.shared_width if routed else self.dense_width:
@@ -159,6 +186,8 @@ class ModelSpec:
             shapes["qkv_bias"] = (qkv_rows,)
         if self.attention_out_bias:
             shapes["attention_out_bias"] = (hidden,)
+        if self.sinks:
+            shapes["sinks"] = (self.num_heads,)
         if self.qk_norm:
             shapes["q_norm"] = shapes["k_norm"] = (self.head_size,)
         return shapes

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rimuru.formats import GATE_SLOPE
+from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
 from rimuru.kernels.reference.residual import add_norm
 from rimuru.kernels.scratch import Scratch
@@ -42,18 +44,26 @@ def expert_mlp(
     scratch: Scratch,
 ) -> None:
     """Fills the rows of `outputs` [T * K, hidden] whose experts are on one of `lanes`, and no others."""
-    size = pages.width * pages.hidden
     for expert, (count, page, lane) in enumerate(
         zip(routing.counts.tolist(), placement.pages.tolist(), placement.lanes.tolist(), strict=True)
     ):
         if count == 0 or lane not in lanes:
             continue
-        start = page * PAGE_UNIT // x.itemsize
-        gate_up, down = pages.values[start : start + 3 * size].split([2 * size, size])
         assignments = routing.members[expert, :count]
-        rows = x[assignments // routing.ids.shape[1]]
-        gate, up = F.linear(rows, gate_up.view(-1, pages.hidden)).float().chunk(2, dim=-1)
-        outputs[assignments] = F.linear((F.silu(gate) * up).to(x.dtype), down.view(pages.hidden, -1))
+        weights = Expert.at(pages.bytes[page * PAGE_UNIT :], pages.layout)
+        outputs[assignments] = apply_expert(
+            x[assignments // routing.ids.shape[1]], weights, pages.layout.gate_limit
+        )
+
+
+def apply_expert(x: Tensor, expert: Expert, gate_limit: float) -> Tensor:
+    gate, up = F.linear(x, expert.gate_up.dequantised(), expert.gate_up_bias).float().chunk(2, dim=-1)
+    if gate_limit:
+        gate, up = gate.clamp(max=gate_limit), up.clamp(-gate_limit, gate_limit)
+        inner = gate * torch.sigmoid(GATE_SLOPE * gate) * (up + 1)
+    else:
+        inner = F.silu(gate) * up
+    return F.linear(inner.to(x.dtype), expert.down.dequantised(), expert.down_bias)
 
 
 def combine(
