@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
+from rimuru.formats import PageLayout
 from rimuru.host_cpus import usable_cpus
 from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unavailable_reason
 from rimuru.units import GIB
@@ -93,7 +94,14 @@ def main() -> None:
     rows = {case: "{:>7} {:>6}".format(*case) for case in CASES}
     read_rate = 0.0
     for name in instruction_sets():
-        workers = ExpertWorkers(args.threads, width=args.width, instruction_set=name, **shape)
+        workers = ExpertWorkers(
+            args.threads,
+            page=PageLayout(args.hidden, args.width, "bfloat16"),
+            num_experts=NUM_EXPERTS,
+            top_k=TOP_K,
+            max_tokens=MAX_TOKENS,
+            instruction_set=name,
+        )
         workers.serve(mailbox, store)
         workers.wake()
         read_rate = max(read_rate, workers.read_rate(store))

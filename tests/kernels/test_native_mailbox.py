@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+from rimuru.formats import PageLayout
 from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
 
@@ -201,7 +202,7 @@ def test_survives_a_sender_that_scribbles_without_waiting(make_sender):
 
 def test_keeps_what_it_serves_alive():
     shape = {"hidden": 4096, "num_experts": 2, "top_k": 8, "max_tokens": 1024, "dtype": torch.float32}
-    workers = ExpertWorkers(1, width=8, **shape)
+    workers = ExpertWorkers(1, page=PageLayout(4096, 8, "float32"), num_experts=2, top_k=8, max_tokens=1024)
     # Large enough to be unmapped as soon as it is freed.
     workers.serve(Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape), nan_bytes(1))
     gc.collect()

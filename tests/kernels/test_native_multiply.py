@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rimuru.errors import StartupError
+from rimuru.formats import PageLayout
 from rimuru.kernels.native import ExpertWorkers, instruction_sets, library, unavailable_reason
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding
 
@@ -205,7 +206,7 @@ def test_refuses_bad_operands_and_carries_on():
     ("threads", "change", "cause"),
     [
         (0, {}, "0 CPU threads"),
-        (1, {"dtype": torch.int8}, "int8"),
+        (1, {"page": PageLayout(8, 8, "int8")}, "int8"),
         (1, {"instruction_set": "mmx"}, "portable"),
     ],
 )

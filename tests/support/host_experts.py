@@ -2,6 +2,8 @@
 
 import torch
 
+from rimuru.formats import PageLayout
+
 UNTOUCHED = 123.0
 
 
@@ -23,7 +25,8 @@ class HostExperts:
             "max_tokens": max_tokens,
             "dtype": dtype,
         }
-        self.shape = dict(self.mailbox_shape, width=width)
+        self.page = PageLayout(hidden, width, str(dtype).removeprefix("torch."))
+        self.shape = {"page": self.page, "num_experts": num_experts, "top_k": top_k, "max_tokens": max_tokens}
         self.page_bytes = 3 * hidden * width * dtype.itemsize
         stride = self.page_bytes // 256 + 2
         self.base = nan_bytes(256 * (1 + num_experts * stride))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rimuru.bench.rates import Rates
 from rimuru.experts.pinned import HostBuffer
+from rimuru.formats import PageLayout
 from rimuru.host_cpus import usable_cpus
 from rimuru.kernels import native
 from rimuru.units import GIB, MIB
@@ -89,7 +90,7 @@ def probe(device: str) -> Rates:
         threads = max(1, usable_cpus() - 2) if on_gpu else usable_cpus()
         host = stack.enter_context(_host_bytes(pinned=False))
         workers = native.ExpertWorkers(
-            threads, hidden=256, width=256, num_experts=1, top_k=1, max_tokens=1, dtype=torch.bfloat16
+            threads, page=PageLayout(256, 256, "bfloat16"), num_experts=1, top_k=1, max_tokens=1
         )
         read = partial(stack.enter_context(closing(workers)).read_rate, host)
         deadline = time.perf_counter() + _SECONDS

@@ -19,7 +19,7 @@ from rimuru.engine.warmup import SAMPLERS, rehearse
 from rimuru.errors import StartupError
 from rimuru.experts import cpu_lane
 from rimuru.experts.cache import ExpertCache
-from rimuru.experts.cpu_lane import CpuLane, mailbox_shape
+from rimuru.experts.cpu_lane import CpuLane
 from rimuru.experts.lanes import SLICE_TOKENS, Workbench
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.pinned import HostBuffer
@@ -32,6 +32,7 @@ from rimuru.kernels.backend import Kernels, load_kernels
 from rimuru.kernels.cpu import cpu_kernels
 from rimuru.kernels.operands import Tally
 from rimuru.kernels.scratch import Scratch
+from rimuru.layers.linear import Linear
 from rimuru.memory.allocator import Allocator
 from rimuru.models.decoder import Decoder
 from rimuru.pool.storage import Pool
@@ -182,15 +183,17 @@ class Startup:
         if native.unavailable_reason():
             return load_kernels("reference")
         threads = min(torch.get_num_threads(), usable_cpus())
-        shape = mailbox_shape(self._layout, min(self._max_rows, SLICE_TOKENS))
-        workers = native.ExpertWorkers(threads, width=self._layout.page.width, **shape)
+        layout, tokens = self._layout, min(self._max_rows, SLICE_TOKENS)
+        workers = native.ExpertWorkers(
+            threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=tokens
+        )
         return cpu_kernels(self._resources.enter_context(closing(workers)))
 
     def _load(self, weights: Weights) -> None:
         needs, spec, layout = self._needs, self._spec, self._layout
         embedding = HostBuffer(needs.host_embedding_bytes) if needs.host_embedding_bytes else None
-        dense = load_dense(weights, spec, layout.dtype, self._device, embedding.bytes if embedding else None)
-        self._model = Decoder(spec, dense, needs.max_model_len)
+        dense = load_dense(weights, spec, needs.dtype, self._device, embedding.bytes if embedding else None)
+        self._model = Decoder(spec, dense, needs.max_model_len, Linear(self._kernels, self._scratch))
         self._store = store = HostStore(layout, needs.geometry.expert_bytes, needs.experts.offloadable)
         load_experts(weights, spec, layout, store.experts, store.page)
         for buffer in (embedding, store.buffer) if self._card is not None and store.experts else ():

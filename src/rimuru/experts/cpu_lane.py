@@ -45,7 +45,9 @@ class CpuLane:
         if tally.is_cuda:
             self._buffer.pin()
         self._mailbox = Mailbox(self._buffer.bytes, **shape)
-        self.workers = ExpertWorkers(threads, width=layout.page.width, **shape)
+        self.workers = ExpertWorkers(
+            threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=max_tokens
+        )
         self.workers.serve(self._mailbox, store.buffer.bytes)
 
     def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor) -> None:

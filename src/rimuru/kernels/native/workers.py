@@ -7,6 +7,7 @@ import weakref
 import torch
 
 from rimuru.errors import EngineError, StartupError
+from rimuru.formats import PageLayout
 from rimuru.kernels.native import library
 from rimuru.kernels.native.mailbox import Mailbox
 from rimuru.kernels.native.tensors import check_bytes, check_tensor
@@ -35,12 +36,10 @@ class ExpertWorkers:
         self,
         threads: int,
         *,
-        hidden: int,
-        width: int,
+        page: PageLayout,
         num_experts: int,
         top_k: int,
         max_tokens: int,
-        dtype: torch.dtype,
         instruction_set: str | None = None,
     ) -> None:
         self._library = library.load()
@@ -51,11 +50,14 @@ class ExpertWorkers:
             raise StartupError(
                 f"this machine cannot use {instruction_set!r}: choose from {', '.join(usable)}"
             )
+        dtype = getattr(torch, page.dtype)
         if dtype not in library.DTYPES:
             raise StartupError(f"the C++ expert kernel cannot read {dtype}: use bfloat16, float16 or float32")
+        if page != PageLayout(page.hidden, page.width, page.dtype):
+            raise StartupError(f"the C++ expert kernel cannot read {page}: use --cpu-threads 0")
         if not 1 <= threads <= _MAX_THREADS:
             raise StartupError(f"cannot run {threads} CPU threads: choose from 1 to {_MAX_THREADS}")
-        sizes = (hidden, width, num_experts, top_k, max_tokens)
+        sizes = (page.hidden, page.width, num_experts, top_k, max_tokens)
         if min(sizes) < 1 or max(*sizes, max_tokens * top_k) > _MAX_SIZE:
             raise ValueError(f"each size, and max_tokens * top_k, must be from 1 to {_MAX_SIZE}: got {sizes}")
 
