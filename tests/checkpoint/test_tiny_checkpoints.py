@@ -46,6 +46,19 @@ def test_a_recurrent_state_matters_thirty_tokens_later(saved, family):
     assert (logits[0] - logits[1])[-2:].abs().max() > 0.3
 
 
+@pytest.mark.parametrize("part", ["limit", "sinks", "sliding_window", "router.bias", "_proj_bias"])
+def test_each_particular_of_gpt_oss_matters(saved, part):
+    model = saved("gpt_oss").model
+    without = copy.deepcopy(model)
+    for name, weight in without.named_parameters():
+        if name.endswith(part):
+            weight.fill_(-100 if part == "sinks" else 0)
+    for module in (without.config, *without.modules()):
+        if part in ("limit", "sliding_window") and getattr(module, part, None):
+            setattr(module, part, getattr(module, part) + 1)
+    assert (without(TOKENS).logits - model(TOKENS).logits).abs().max() > 0.5
+
+
 def test_the_seed_decides_the_weights(saved, tmp_path):
     weights = save_tiny("qwen3_moe", tmp_path).state_dict()
     torch.testing.assert_close(weights, saved().model.state_dict(), rtol=0, atol=0)

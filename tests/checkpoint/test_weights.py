@@ -1,9 +1,7 @@
 """What the reader delivers, against the parameters of the transformers model that was saved."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,128 +11,15 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rimuru.checkpoint import reader
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.source import WHOLE, Shard
+from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
+from rimuru.kernels.matrices import Expert
 from rimuru.units import MIB
 from tests.support.checkpoints import FAMILIES, HYBRIDS
+from tests.support.weights import oracle, read_all
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
-
-
-def gain(norm):
-    """Of the module's output, so that it includes any 1 that the family adds."""
-    return norm(torch.full_like(norm.weight, 2.0**20))
-
-
-def attention_weights(attention):
-    def qkv(kind):
-        query, key, value = (getattr(getattr(attention, f"{letter}_proj"), kind) for letter in "qkv")
-        heads = attention.config.num_attention_heads
-        query, *gate = query.unflatten(0, (heads, -1, attention.head_dim)).unbind(1)
-        return torch.cat([query.flatten(0, 1), key, value, *(rows.flatten(0, 1) for rows in gate)])
-
-    own = {"qkv": qkv("weight"), "attention_out": attention.o_proj.weight}
-    if attention.q_proj.bias is not None:
-        own["qkv_bias"] = qkv("bias")
-    if attention.o_proj.bias is not None:
-        own["attention_out_bias"] = attention.o_proj.bias
-    if hasattr(attention, "q_norm"):
-        own |= {"q_norm": gain(attention.q_norm), "k_norm": gain(attention.k_norm)}
-    return own
-
-
-def recurrent_weights(mixer):
-    own = {
-        "conv": mixer.conv1d.weight[:, 0],
-        "decay_log": mixer.A_log,
-        "step_bias": mixer.dt_bias,
-        "recurrent_norm": mixer.norm.weight,
-        "recurrent_out": mixer.out_proj.weight,
-    }
-    if hasattr(mixer, "in_proj_qkv"):
-        rows = [getattr(mixer, f"in_proj_{name}").weight for name in ("qkv", "z", "a", "b")]
-    elif hasattr(mixer, "in_proj_qkvz"):
-        parts = mixer.fix_query_key_value_ordering(
-            mixer.in_proj_qkvz.weight.T[None], mixer.in_proj_ba.weight.T[None]
-        )
-        *qkvz, b, a = (part[0].flatten(1).T for part in parts)
-        rows = [*qkvz, a, b]
-    else:
-        keys = mixer.n_groups * mixer.ssm_state_size
-        x, b, c = torch.arange(mixer.conv_dim).split([mixer.intermediate_size, keys, keys])
-        order = torch.cat([c, b, x])
-        z, channels, dt = mixer.in_proj.weight.split(
-            [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
-        )
-        rows = [channels[order], z, dt]
-        own |= {"conv": own["conv"][order], "skip": mixer.D}
-        if mixer.conv1d.bias is not None:
-            own["conv_bias"] = mixer.conv1d.bias[order]
-    return own | {"recurrent_in": torch.cat(rows)}
-
-
-def oracle(model):
-    """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
-    text = getattr(model.model, "language_model", model.model)
-    weights = {"embedding": text.embed_tokens.weight, "final_norm": gain(text.norm)}
-    if not model.config.tie_word_embeddings:
-        weights["head"] = model.lm_head.weight
-    for index, layer in enumerate(text.layers):
-        own = {
-            "attention_norm": gain(layer.input_layernorm),
-            "mlp_norm": gain(layer.post_attention_layernorm),
-        }
-        mixer = getattr(layer, "linear_attn", None) or getattr(layer, "mamba", None)
-        own |= recurrent_weights(mixer) if mixer else attention_weights(layer.self_attn)
-        if shared := getattr(layer, "shared_mlp", None):
-            own |= {"mlp_gate_up": shared.input_linear.weight, "mlp_down": shared.output_linear.weight}
-        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        if hasattr(block, "experts"):
-            own["router"] = (block.gate if hasattr(block, "gate") else block.router).weight
-            for expert in range(len(own["router"])):
-                weights[index, expert, "gate_up"] = block.experts.gate_up_proj[expert]
-                weights[index, expert, "down"] = block.experts.down_proj[expert]
-        if hasattr(block, "shared_expert"):
-            own["shared_gate"] = block.shared_expert_gate.weight
-        if hasattr(mlp := getattr(block, "shared_expert", block), "up_proj"):
-            own["mlp_gate_up"] = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-            own["mlp_down"] = mlp.down_proj.weight
-        weights |= {f"layers.{index}.{name}": weight for name, weight in own.items()}
-    return weights
-
-
-def read_all(path, shard=WHOLE, **placement):
-    checkpoint = Checkpoint(path)
-    whole = checkpoint.spec()
-    divided = ("num_heads", "expert_width", "shared_width", "dense_width")
-    spec = replace(
-        whole,
-        num_kv_heads=max(1, whole.num_kv_heads // shard.size),
-        **{field: getattr(whole, field) // shard.size for field in divided},
-    )
-    if recurrent := whole.recurrent:
-        heads = {
-            name: max(1, getattr(recurrent, name) // shard.size) for name in ("key_heads", "value_heads")
-        }
-        spec = replace(spec, recurrent=replace(recurrent, **heads))
-    shapes = spec.dense_shapes()
-    experts = [(layer, expert) for layer in spec.expert_layers for expert in range(spec.num_experts)]
-    for key in experts:
-        shapes[*key, "gate_up"] = (2 * spec.expert_width, spec.hidden_size)
-        shapes[*key, "down"] = (spec.hidden_size, spec.expert_width)
-    # As an engine does it: the targets are made in inference mode, and other threads fill them.
-    with torch.inference_mode():
-        out = {key: torch.full(shape, torch.nan, **placement) for key, shape in shapes.items()}
-    with closing(checkpoint.open(shard)) as weights, ThreadPoolExecutor(3) as threads:
-        reads = [threads.submit(weights.read_dense, name, out[name]) for name in spec.dense_shapes()]
-        reads += [
-            threads.submit(weights.read_expert, *key, out[*key, "gate_up"], out[*key, "down"])
-            for key in experts
-        ]
-        for read in reads:
-            read.result()
-    return out
 
 
 def assert_reads_as_saved(checkpoint, dtype=torch.float32, device="cpu"):
@@ -154,7 +39,9 @@ def small_pieces(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_parameter_is_delivered_once(saved, family, fused):
     checkpoint = saved(family, fused=fused)
-    assert any(name.endswith("experts.gate_up_proj") for name in checkpoint.tensors()) == fused
+    assert any(name.endswith("experts.gate_up_proj") for name in checkpoint.tensors()) == (
+        fused or family == "gpt_oss"
+    )
     found = assert_reads_as_saved(checkpoint)
     assert sum(weight.numel() for weight in found.values()) == checkpoint.model.num_parameters()
 
@@ -320,7 +207,9 @@ def reassemble(key, slices, spec):
     name = key[2] if isinstance(key, tuple) else key.rpartition(".")[2]
     if name in ("attention_out", "mlp_down", "down"):
         return torch.cat(slices, dim=1)
-    if name in ("mlp_gate_up", "gate_up"):
+    if name == "sinks":
+        return torch.cat(slices)
+    if name in ("mlp_gate_up", "gate_up", "gate_up_bias"):
         return torch.cat([piece.chunk(2)[half] for half in (0, 1) for piece in slices])
     if name in ("qkv", "qkv_bias"):
         query_rows = spec.num_heads * spec.head_size // len(slices)
@@ -342,6 +231,7 @@ def reassemble(key, slices, spec):
         ("qwen2_moe", False, 2),
         ("mixtral", False, 6),
         ("granitemoe", False, 4),
+        ("gpt_oss", False, 2),
     ],
 )
 def test_the_ranks_slices_make_up_the_whole(saved, small_pieces, family, fused, size):
@@ -441,15 +331,16 @@ def test_reading_holds_no_second_copy(saved, monkeypatch, dtype):
 def test_real_granite_reads_as_the_safetensors_library_reads_it():
     checkpoint = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
     assert checkpoint.end_tokens() == {0}
-    gate_up, down, qkv = torch.empty(1024, 1024), torch.empty(1024, 512), torch.empty(2048, 1024)
+    page = checkpoint.spec().page_layout("float32")
+    expert, qkv = Expert.at(torch.empty(page.nbytes, dtype=torch.uint8), page), torch.empty(2048, 1024)
     with closing(checkpoint.open()) as weights:
-        weights.read_expert(23, 31, gate_up, down)
+        weights.read_expert(23, 31, expert)
         weights.read_dense("layers.23.qkv", qkv)
     with safe_open(checkpoint.tokenizer_folder() / "model.safetensors", "pt") as file:
 
         def stored(name):
             return file.get_tensor(f"model.layers.23.{name}.weight").float()
 
-        assert torch.equal(gate_up, stored("block_sparse_moe.input_linear")[31])
-        assert torch.equal(down, stored("block_sparse_moe.output_linear")[31])
+        assert torch.equal(expert.gate_up.values, stored("block_sparse_moe.input_linear")[31])
+        assert torch.equal(expert.down.values, stored("block_sparse_moe.output_linear")[31])
         assert torch.equal(qkv, torch.cat([stored(f"self_attn.{letter}_proj") for letter in "qkv"]))

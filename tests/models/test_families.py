@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rimuru.errors import StartupError
 from rimuru.models.families import FAMILIES, read_spec
-from rimuru.models.spec import Yarn
+from rimuru.models.spec import WindowSpec, Yarn
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
@@ -30,7 +30,8 @@ def published(name):
 
 def parameters(spec):
     dense = sum(math.prod(shape) for shape in spec.dense_shapes().values())
-    return dense + spec.total_experts * 3 * spec.expert_width * spec.hidden_size
+    biases = spec.expert_bias * (2 * spec.expert_width + spec.hidden_size)
+    return dense + spec.total_experts * (3 * spec.expert_width * spec.hidden_size + biases)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,10 @@ def test_a_config_means_what_it_means_to_transformers(family, config):
     assert parameters(spec) == model.num_parameters()
     layers = model.model.layers
     assert spec.expert_layers == tuple(i for i, layer in enumerate(layers) if "Experts" in repr(layer))
-    assert spec.attention_layers == tuple(i for i, layer in enumerate(layers) if "q_proj" in repr(layer))
+    attending = {i: layer.self_attn for i, layer in enumerate(layers) if "q_proj" in repr(layer)}
+    sliding = tuple(i for i in attending if family == "gpt_oss" and attending[i].sliding_window)
+    assert spec.attention_layers == tuple(i for i in attending if i not in sliding)
+    assert spec.window == (WindowSpec(layers=sliding, tokens=theirs.sliding_window) if sliding else None)
     assert spec.attention_scale == layers[spec.attention_layers[0]].self_attn.scaling
     rotary = model.model.rotary_emb
     assert spec.head_size - spec.unrotated == (2 * len(rotary.inv_freq) if rotary else 0)

@@ -96,6 +96,21 @@ _CONFIGS = {
         "mamba_d_state": 32,
         "mamba_chunk_size": 32,
     },
+    "gpt_oss": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "num_local_experts": 8,
+        "intermediate_size": 48,
+        "sliding_window": 12,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 50_000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
 }
 FAMILIES = tuple(_CONFIGS)
 HYBRIDS = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid")
@@ -189,7 +204,14 @@ def _distribution(name, weight, config):
         return -1.0, 0.5
     if name.endswith(".D"):
         return 1.0, 0.3
-    if name.endswith(".bias"):
+    if name.endswith(".sinks"):
+        return 1.5, 1.0
+    if config.model_type == "gpt_oss" and name.endswith("_proj"):
+        # [expert, in, out]. One value in twelve passes each limit of 7, and the products are near 12.
+        return 0.0, (5.0 if name.endswith("gate_up_proj") else 0.07) * weight.shape[1] ** -0.5
+    if name.endswith("gate_up_proj_bias"):
+        return 0.0, 1.0
+    if name.endswith("bias"):
         return 0.0, 0.3
     if name.endswith("embed_tokens.weight"):
         return 0.0, embedding

@@ -37,6 +37,11 @@ class Block(NamedTuple):
     rows: range
     columns: range
     row_length: int
+    transposed: bool = False  # its columns become the weight's rows
+
+    @property
+    def height(self) -> int:
+        return len(self.columns if self.transposed else self.rows)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Weight:
 @dataclass(frozen=True)
 class Layout:
     dense: dict[str, Weight]
-    experts: dict[tuple[int, int], tuple[Weight, Weight]]  # (layer, expert): gate and up, down
+    experts: dict[tuple[int, int], tuple[Weight, ...]]  # by (layer, expert), in the order of `Expert`
     spare_head: Weight | None  # stored although the head is tied, so it must equal the embedding
 
 
@@ -66,6 +71,10 @@ def plan_layout(spec: ModelSpec, shard: Shard, tensors: Mapping[str, StoredTenso
 def _stack(*parts: Weight) -> Weight:
     rows = sum(part.shape[0] for part in parts)
     return Weight(tuple(block for part in parts for block in part.blocks), (rows, *parts[0].shape[1:]))
+
+
+def _shifted(indices: range, by: int) -> range:
+    return range(indices.start + by, indices.stop + by, indices.step)
 
 
 class _Planner:
@@ -97,7 +106,7 @@ class _Planner:
             spare_head = self._take(_HEAD, self._shapes["embedding"])
 
         names = max(self._family.layouts, key=self._tensors_present)
-        experts: dict[tuple[int, int], tuple[Weight, Weight]] = {}
+        experts: dict[tuple[int, int], tuple[Weight, ...]] = {}
         for layer in range(spec.num_layers):
             dense |= {f"layers.{layer}.{name}": weight for name, weight in self._layer(layer, names).items()}
         for layer in spec.expert_layers:
@@ -128,6 +137,7 @@ class _Planner:
             "k_norm": "self_attn.k_norm.weight",
             "attention_out_bias": "self_attn.o_proj.bias",
             "router": names.router,
+            "router_bias": names.router.removesuffix("weight") + "bias",
             "shared_gate": "mlp.shared_expert_gate.weight",
         }
         weights = {
@@ -160,6 +170,8 @@ class _Planner:
             "qkv": qkv("weight", spec.hidden_size),
             "attention_out": self._output(base + "o_proj.weight", heads),
         }
+        if spec.sinks:
+            weights["sinks"] = self._heads(base + "sinks", (spec.num_heads, 1))
         return weights | ({"qkv_bias": qkv("bias")} if spec.qkv_bias else {})
 
     def _recurrent(self, base: str, recurrent: RecurrentSpec) -> dict[str, Weight]:
@@ -209,11 +221,13 @@ class _Planner:
         halves = (half for name in gate_up for half in self._split(name, parts, (self._spec.hidden_size,)))
         return _stack(*halves), self._output(down, (width, 1))
 
-    def _expert(self, layer: int, expert: int, names: ExpertNames) -> tuple[Weight, Weight]:
+    def _expert(self, layer: int, expert: int, names: ExpertNames) -> tuple[Weight, ...]:
         experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
         *gate_up, down = (self._base(layer) + name.format(expert) for name in (*names.gate_up, names.down))
         if len(gate_up) == 2:
             return self._mlp(gate_up, down, width)
+        if names.interleaved:
+            return self._interleaved_expert(gate_up[0], down, expert)
         mine = share(self._shard, width)
         halves = (
             self._take(
@@ -223,6 +237,27 @@ class _Planner:
         )
         rows = range(expert * hidden, (expert + 1) * hidden)
         return _stack(*halves), self._take(down, (experts, hidden, width), rows=rows, columns=mine)
+
+    def _interleaved_expert(self, gate_up: str, down: str, expert: int) -> tuple[Weight, ...]:
+        experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
+        mine = share(self._shard, width)
+        halves = [range(2 * mine.start + half, 2 * mine.stop, 2) for half in (0, 1)]
+
+        def matrix(name: str, outputs: int, inputs: int, rows: range, columns: range) -> Weight:
+            stored_rows = _shifted(columns, expert * inputs)
+            (block,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).blocks
+            return Weight((block._replace(transposed=True),), (len(rows), len(columns)))
+
+        def bias(name: str, outputs: int, rows: range) -> Weight:
+            (block,) = self._take(name + "_bias", (experts, outputs), range(expert, expert + 1), rows).blocks
+            return Weight((block._replace(transposed=True),), (len(rows),))
+
+        return (
+            _stack(*(matrix(gate_up, 2 * width, hidden, rows, range(hidden)) for rows in halves)),
+            matrix(down, hidden, width, range(hidden), mine),
+            _stack(*(bias(gate_up, 2 * width, rows) for rows in halves)),
+            bias(down, hidden, range(hidden)),
+        )
 
     def _output(self, name: str, part: _Part) -> Weight:
         return self._take(name, (self._spec.hidden_size, math.prod(part)), columns=share(self._shard, *part))

@@ -47,8 +47,11 @@ class FileWeights:
         self._read(self._layout.dense[name], out)
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        for weight, matrix in zip(self._layout.experts[layer, expert], out[:2], strict=True):
+        weights = self._layout.experts[layer, expert]
+        for weight, matrix in zip(weights[:2], out[:2], strict=True):
             self._read(weight, matrix.values)
+        for weight, bias in zip(weights[2:], [bias for bias in out[2:] if bias is not None], strict=True):
+            self._read(weight, bias)
 
     def close(self) -> None:
         self._open_files.close()
@@ -61,10 +64,13 @@ class FileWeights:
                 f"{weight.blocks[0].tensor} needs a contiguous float target of shape {list(weight.shape)}, "
                 f"not {out.dtype} of shape {list(out.shape)} with strides {list(out.stride())}"
             )
-        targets = out.detach().view(len(out), -1).split([len(block.rows) for block in weight.blocks])
+        targets = out.detach().view(len(out), -1).split([block.height for block in weight.blocks])
         for block, target in zip(weight.blocks, targets, strict=True):
+            if block.transposed:
+                target = target.T
             if (
                 target.is_cpu
+                and target.is_contiguous()
                 and target.dtype == self._dtype(block)
                 and len(block.columns) == block.row_length
             ):
@@ -84,7 +90,7 @@ class FileWeights:
         for first in range(0, rows, step):
             piece = buffer[: rows - first]
             self._read_rows(block, block.rows.start + first, piece)
-            yield first, piece[:, block.columns.start : block.columns.stop]
+            yield first, piece[:, block.columns.start : block.columns.stop : block.columns.step]
 
     def _read_rows(self, block: Block, first: int, out: Tensor) -> None:
         tensor = self._tensors[block.tensor]

@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
         return self._part(self.layout.order_at, "int32", self.layout.columns)
 
     def write(self, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> None:
-        """Some rows, from the host. `codes` is uint8 [rows, columns]; the others omit the padding's groups."""
+        """Some rows, from the host. `codes` is uint8 [rows, columns]; the rest omit the padding's groups."""
         layout, rows = self.layout, slice(first_row, first_row + len(codes))
         bits = CODE_BITS[layout.format.code]
         planes = _padded(codes, layout.padded_columns).view(len(codes), -1, 16 // bits, BLOCK_WORDS).short()

@@ -134,6 +134,18 @@ def _granite_hybrid_rope(config: ConfigValues, head_size: int) -> dict[str, Any]
     return (positions.whole_rope if kind == "rope" else positions.no_rope)(config, head_size)
 
 
+def _gpt_oss_fields(config: ConfigValues) -> dict[str, Any]:
+    return {
+        **_mixtral_fields(config),
+        **_attention_biases(config),
+        "sinks": True,
+        "window": positions.sliding_layers(config),
+        "router_bias": True,
+        "expert_bias": True,
+        "gate_limit": config.scale("swiglu_limit"),
+    }
+
+
 def _attention_biases(config: ConfigValues) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "attention_out_bias"), config.switch("attention_bias"))
 
@@ -274,6 +286,29 @@ FAMILIES = {
         layouts=tensor_names.GRANITE_EXPERTS,
         shared=tensor_names.GRANITE_SHARED,
         rope=_granite_hybrid_rope,
+    ),
+    "gpt_oss": Family(
+        defaults={
+            **_DEFAULTS,
+            "vocab_size": 201_088,
+            "hidden_size": 2880,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "attention_bias": True,
+            "sliding_window": 128,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 150_000.0,
+            "rms_norm_eps": 1e-5,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 4,
+            "intermediate_size": 2880,
+            "swiglu_limit": 7.0,
+        },
+        fields=_gpt_oss_fields,
+        layouts=tensor_names.GPT_OSS_EXPERTS,
+        rope=positions.gpt_oss_rope,
     ),
 }
 

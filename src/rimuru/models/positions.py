@@ -1,4 +1,4 @@
-"""What a config.json says of positions: RoPE, its scaling, and the length of the context."""
+"""What a config.json says of positions: RoPE, its scaling, sliding windows, and the length of the context."""
 
 import logging
 import math
@@ -6,13 +6,20 @@ import reprlib
 from typing import Any
 
 from rimuru.errors import StartupError
-from rimuru.models.config_values import ConfigValues
-from rimuru.models.spec import Yarn
+from rimuru.models.config_values import MAX_LAYERS, ConfigValues
+from rimuru.models.spec import WindowSpec, Yarn
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_THETA = 10_000.0
 _MAX_POSITIONS = (1 << 31) - 1
+_ATTENTION_KINDS = ("sliding_attention", "full_attention")
+_GPT_OSS_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
 
 
 def no_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
@@ -41,6 +48,28 @@ def partial_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
         "yarn": yarn,
         "max_positions": max(_stated_positions(config), stretched),
     }
+
+
+def gpt_oss_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
+    if not any(map(config.is_set, _SPELLINGS)):
+        config = config.under({"rope_parameters": _GPT_OSS_YARN})
+    return whole_rope(config, head_size)
+
+
+def sliding_layers(config: ConfigValues) -> WindowSpec | None:
+    """Without `layer_types`, the even layers slide."""
+    count = config.count("num_hidden_layers", MAX_LAYERS)
+    kinds = config.get("layer_types")
+    if kinds is None:
+        kinds = [_ATTENTION_KINDS[index % 2] for index in range(count)]
+    if not isinstance(kinds, list) or len(kinds) != count or any(k not in _ATTENTION_KINDS for k in kinds):
+        raise config.invalid("layer_types", f"a list of {count} of {' or '.join(_ATTENTION_KINDS)}")
+    layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
+    if len(layers) == count:
+        raise config.invalid("layer_types", "a list with at least one full_attention layer")
+    if not layers:
+        return None
+    return WindowSpec(layers=layers, tokens=config.count("sliding_window", _MAX_POSITIONS, least=2))
 
 
 def within_window(config: ConfigValues, positions: int) -> int:

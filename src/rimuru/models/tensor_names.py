@@ -17,6 +17,8 @@ class ExpertNames(NamedTuple):
     router: str
     gate_up: tuple[str, ...]
     down: str
+    # gpt-oss's way to stack: gate's and up's rows alternate, and unquantised matrices are [in, out]
+    interleaved: bool = False
 
 
 def _mlp(block: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> MlpNames:
@@ -46,3 +48,4 @@ GRANITE_EXPERTS = (
     ExpertNames("block_sparse_moe.router.layer.weight", *_granite_mlp("block_sparse_moe")),
     _fused("block_sparse_moe", "router"),
 )
+GPT_OSS_EXPERTS = (_fused("mlp", "router")._replace(interleaved=True),)

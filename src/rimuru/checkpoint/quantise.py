@@ -1,0 +1,66 @@
+"""`--quantization`: a source whose routed experts are quantised as they load. Only `open` imports torch."""
+
+import reprlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
+from rimuru.errors import StartupError
+from rimuru.formats import GROUP_MULTIPLE, Format
+from rimuru.models.spec import ModelSpec
+
+CHOICES = ("int8", "fp8", "int4")
+# vLLM's scripts name a kernel for the checkpoint's scheme in this flag.
+_KERNEL_NAMES = {"gptq": ("gptq_marlin", "moe_wna16"), "awq": ("awq_marlin", "moe_wna16")}
+
+
+def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
+    """`source` itself, if there is no `name` or it only repeats the checkpoint's own scheme."""
+    if name is None:
+        return source
+    spec = source.spec()
+    own = (spec.quant_method, *_KERNEL_NAMES.get(spec.quant_method, ())) if spec.quant_method else ()
+    if name in own:
+        return source
+    if spec.expert_format.quantised:
+        raise StartupError(
+            f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are quantised already "
+            f"({spec.expert_format}): leave the flag out" + (f", or give {' or '.join(own)}" if own else "")
+        )
+    if name not in CHOICES:
+        raise StartupError(
+            f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are unquantised: "
+            f"give one of {', '.join(CHOICES)} to quantise them while loading, or leave the flag out"
+        )
+    return _QuantisingSource(source, _format(name, spec))
+
+
+def _format(name: str, spec: ModelSpec) -> Format:
+    if name != "int4":
+        return Format("int8" if name == "int8" else "fp8")
+    whole = (group for group in (128, 64) if spec.hidden_size % group == spec.expert_width % group == 0)
+    return Format("int4", next(whole, GROUP_MULTIPLE), zeros=True)
+
+
+@dataclass(frozen=True)
+class _QuantisingSource:
+    source: ModelSource
+    format: Format
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def spec(self) -> ModelSpec:
+        return replace(self.source.spec(), expert_format=self.format)
+
+    def end_tokens(self) -> frozenset[int]:
+        return self.source.end_tokens()
+
+    def tokenizer_folder(self) -> Path:
+        return self.source.tokenizer_folder()
+
+    def open(self, shard: Shard = WHOLE) -> Weights:
+        from rimuru.checkpoint.rounding import RoundingWeights
+
+        return RoundingWeights(self.source.open(shard))

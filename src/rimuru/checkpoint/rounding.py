@@ -1,0 +1,79 @@
+"""Rounds plain experts to the nearest values of a quantised format. It needs no calibration data."""
+
+import threading
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rimuru.checkpoint.source import Weights
+from rimuru.errors import StartupError
+from rimuru.formats import PLAIN, MatrixLayout
+from rimuru.kernels.matrices import Expert, Matrix
+
+_PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
+_LARGEST_CODE = {"int8": 127, "fp8": 448}
+
+
+class RoundingWeights:
+    """`Weights` over others, whose experts are plain. Each reading thread holds one plain expert."""
+
+    def __init__(self, plain: Weights) -> None:
+        self._plain = plain
+        self._local = threading.local()
+
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        return self._plain.dense_parts(name, dtype)
+
+    def read_dense(self, name: str, out: Tensor) -> None:
+        self._plain.read_dense(name, out)
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        self._plain.read_parts(name, out)
+
+    @torch.inference_mode()
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        layouts = [replace(matrix.layout, format=PLAIN) for matrix in out[:2]]
+        if [matrix.layout for matrix in getattr(self._local, "matrices", ())] != layouts:
+            self._local.matrices = [Matrix.empty(layout) for layout in layouts]
+        gate_up, down = self._local.matrices
+        self._plain.read_expert(layer, expert, out._replace(gate_up=gate_up, down=down))
+        for plain, target in ((gate_up, out.gate_up), (down, out.down)):
+            step = _PIECE_VALUES // target.layout.columns
+            for index, rows in enumerate(plain.values.split(step)):
+                codes, scales, zeros = _rounded(rows, target.layout)
+                if not scales.isfinite().all():
+                    raise StartupError(
+                        f"expert {expert} of layer {layer} holds a value that is not finite, and so cannot "
+                        "be quantised: use an intact copy of the model"
+                    )
+                target.write(index * step, codes, scales, zeros)
+
+    def close(self) -> None:
+        self._local = threading.local()
+        self._plain.close()
+
+
+def _rounded(rows: Tensor, layout: MatrixLayout) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The arguments of `Matrix.write`."""
+    code, group = layout.format.code, layout.format.group or layout.columns
+    if padding := -layout.columns % group:
+        rows = F.pad(rows, (0, padding))
+    values = rows.to(torch.float32, copy=True).view(len(rows), -1, group)
+    low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
+    steps = (high - low) / 15 if code == "int4" else torch.maximum(high, -low) / _LARGEST_CODE[code]
+    # Codes are chosen for the scale as it is stored, which is never zero.
+    limits = torch.finfo(scale_type := getattr(torch, layout.scale_type))
+    scales = steps.clamp_(min=max(limits.tiny * limits.eps, 1e-30)).to(scale_type)
+    values /= scales.float()[..., None]
+    zeros = None
+    if code == "fp8":
+        codes = values.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    elif code == "int8":
+        codes = values.round_().clamp_(-128, 127).to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+    else:
+        zeros = (-low / scales).round_().clamp_(0, 15)
+        codes = values.round_().add_(zeros[..., None]).clamp_(0, 15).to(torch.int8).view(torch.uint8)
+        zeros = zeros.to(torch.uint8)
+    return codes.flatten(1)[:, : layout.columns], scales, zeros

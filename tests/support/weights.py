@@ -1,0 +1,159 @@
+"""Every weight of a model, as transformers holds it and as the reader delivers it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.source import WHOLE
+from rimuru.kernels.matrices import Expert, Matrix
+
+
+def gain(norm):
+    """Of the module's output, so that it includes any 1 that the family adds."""
+    return norm(torch.full_like(norm.weight, 2.0**20))
+
+
+def attention_weights(attention):
+    def qkv(kind):
+        query, key, value = (getattr(getattr(attention, f"{letter}_proj"), kind) for letter in "qkv")
+        heads = attention.config.num_attention_heads
+        query, *gate = query.unflatten(0, (heads, -1, attention.head_dim)).unbind(1)
+        return torch.cat([query.flatten(0, 1), key, value, *(rows.flatten(0, 1) for rows in gate)])
+
+    own = {"qkv": qkv("weight"), "attention_out": attention.o_proj.weight}
+    if attention.q_proj.bias is not None:
+        own["qkv_bias"] = qkv("bias")
+    if attention.o_proj.bias is not None:
+        own["attention_out_bias"] = attention.o_proj.bias
+    if hasattr(attention, "q_norm"):
+        own |= {"q_norm": gain(attention.q_norm), "k_norm": gain(attention.k_norm)}
+    return own
+
+
+def recurrent_weights(mixer):
+    own = {
+        "conv": mixer.conv1d.weight[:, 0],
+        "decay_log": mixer.A_log,
+        "step_bias": mixer.dt_bias,
+        "recurrent_norm": mixer.norm.weight,
+        "recurrent_out": mixer.out_proj.weight,
+    }
+    if hasattr(mixer, "in_proj_qkv"):
+        rows = [getattr(mixer, f"in_proj_{name}").weight for name in ("qkv", "z", "a", "b")]
+    elif hasattr(mixer, "in_proj_qkvz"):
+        parts = mixer.fix_query_key_value_ordering(
+            mixer.in_proj_qkvz.weight.T[None], mixer.in_proj_ba.weight.T[None]
+        )
+        *qkvz, b, a = (part[0].flatten(1).T for part in parts)
+        rows = [*qkvz, a, b]
+    else:
+        keys = mixer.n_groups * mixer.ssm_state_size
+        x, b, c = torch.arange(mixer.conv_dim).split([mixer.intermediate_size, keys, keys])
+        order = torch.cat([c, b, x])
+        z, channels, dt = mixer.in_proj.weight.split(
+            [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
+        )
+        rows = [channels[order], z, dt]
+        own |= {"conv": own["conv"][order], "skip": mixer.D}
+        if mixer.conv1d.bias is not None:
+            own["conv_bias"] = mixer.conv1d.bias[order]
+    return own | {"recurrent_in": torch.cat(rows)}
+
+
+def expert_weights(experts, index):
+    gate_up, down = experts.gate_up_proj[index], experts.down_proj[index]
+    if not hasattr(experts, "down_proj_bias"):
+        return {"gate_up": gate_up, "down": down}
+    bias = experts.gate_up_proj_bias[index]
+    return {
+        "gate_up": torch.cat([gate_up.T[::2], gate_up.T[1::2]]),
+        "down": down.T,
+        "gate_up_bias": torch.cat([bias[::2], bias[1::2]]),
+        "down_bias": experts.down_proj_bias[index],
+    }
+
+
+def oracle(model):
+    """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
+    text = getattr(model.model, "language_model", model.model)
+    weights = {"embedding": text.embed_tokens.weight, "final_norm": gain(text.norm)}
+    if not model.config.tie_word_embeddings:
+        weights["head"] = model.lm_head.weight
+    for index, layer in enumerate(text.layers):
+        own = {
+            "attention_norm": gain(layer.input_layernorm),
+            "mlp_norm": gain(layer.post_attention_layernorm),
+        }
+        mixer = getattr(layer, "linear_attn", None) or getattr(layer, "mamba", None)
+        own |= recurrent_weights(mixer) if mixer else attention_weights(layer.self_attn)
+        if shared := getattr(layer, "shared_mlp", None):
+            own |= {"mlp_gate_up": shared.input_linear.weight, "mlp_down": shared.output_linear.weight}
+        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        if hasattr(block, "experts"):
+            own["router"] = (block.gate if hasattr(block, "gate") else block.router).weight
+            for expert in range(len(own["router"])):
+                weights |= {(index, expert, k): v for k, v in expert_weights(block.experts, expert).items()}
+            if model.config.model_type == "gpt_oss":
+                own |= {"router_bias": block.router.bias, "sinks": layer.self_attn.sinks}
+        if hasattr(block, "shared_expert"):
+            own["shared_gate"] = block.shared_expert_gate.weight
+        if hasattr(mlp := getattr(block, "shared_expert", block), "up_proj"):
+            own["mlp_gate_up"] = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+            own["mlp_down"] = mlp.down_proj.weight
+        weights |= {f"layers.{index}.{name}": weight for name, weight in own.items()}
+    return weights
+
+
+def read_all(source, shard=WHOLE, dtype=torch.float32, device="cpu"):
+    """What a source, or the checkpoint at a path, delivers: dequantised, and named as by `oracle`."""
+    source = Checkpoint(source) if isinstance(source, str) else source
+    spec, type_name = _share(source.spec(), shard), str(dtype).removeprefix("torch.")
+    page = spec.page_layout(type_name)
+
+    def dirty(size):
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
+
+    with closing(source.open(shard)) as weights, ThreadPoolExecutor(3) as threads:
+        out, reads = {}, []
+        # As an engine does it: the targets are made in inference mode, and other threads fill them.
+        with torch.inference_mode():
+            for name, shape in spec.dense_shapes().items():
+                parts = tuple(
+                    Matrix(part, dirty(part.nbytes)) for part in weights.dense_parts(name, type_name)
+                )
+                out[name] = parts or torch.full(shape, torch.nan, dtype=dtype, device=device)
+                reads.append(
+                    threads.submit(weights.read_parts if parts else weights.read_dense, name, out[name])
+                )
+            for key in product(spec.expert_layers, range(spec.num_experts)):
+                expert = Expert.at(dirty(page.nbytes), page)
+                out |= {(*key, name): part for name, part in expert._asdict().items() if part is not None}
+                reads.append(threads.submit(weights.read_expert, *key, expert))
+        for read in reads:
+            read.result()
+    return {key: _values(weight) for key, weight in out.items()}
+
+
+def _values(weight):
+    if isinstance(weight, Matrix):
+        return weight.dequantised()
+    return torch.cat([part.dequantised() for part in weight]) if isinstance(weight, tuple) else weight
+
+
+def _share(whole, shard):
+    divided = ("num_heads", "expert_width", "shared_width", "dense_width")
+    spec = replace(
+        whole,
+        num_kv_heads=max(1, whole.num_kv_heads // shard.size),
+        **{field: getattr(whole, field) // shard.size for field in divided},
+    )
+    if recurrent := whole.recurrent:
+        heads = {
+            name: max(1, getattr(recurrent, name) // shard.size) for name in ("key_heads", "value_heads")
+        }
+        spec = replace(spec, recurrent=replace(recurrent, **heads))
+    return spec
