@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rimuru.formats import PageLayout
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.gpu.moe import find_tile, multiply_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing, Tally
@@ -26,8 +27,7 @@ DEVICE = torch.device("cuda")
 def contiguous_gemm(
     inputs, stacked, outputs, counts, members, pages, lanes, lane_bits,
     MEMBER_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
-    GATED: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PROJECTION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Takes the real kernel's arguments, and never reads `pages` or `lanes`."""
     count = tl.load(counts + tl.arange(0, BLOCK_E))
@@ -36,9 +36,9 @@ def contiguous_gemm(
         return
     expert = tl.sum(tl.where(owner, tl.arange(0, BLOCK_E), 0))
     multiply_tile(
-        inputs, stacked + expert.to(tl.int64) * (3 * N * K), outputs,
+        inputs, stacked + expert.to(tl.int64) * (3 * PROJECTION.n * PROJECTION.k), outputs,
         members + expert * MEMBER_STRIDE + first_row, rows, tl.program_id(0) % COLUMN_BLOCKS,
-        GATED, TOP_K, N, K, BLOCK_M, BLOCK_N, BLOCK_K,
+        PROJECTION, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
 
 
@@ -68,7 +68,7 @@ def layers_runner(x, routings, layers):
 
     def run():
         for routing, (storage, placement) in zip(routings, layers, strict=True):
-            pages = ExpertPages(storage, HIDDEN, WIDTH)
+            pages = ExpertPages(storage, PageLayout(HIDDEN, WIDTH, "bfloat16"))
             moe.expert_mlp(x, routing, placement, (Lane.RESIDENT, Lane.STREAM), pages, outputs, scratch)
         return outputs
 

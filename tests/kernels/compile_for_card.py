@@ -14,10 +14,12 @@ from fla.ops.gated_delta_rule import chunk_fwd
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from rimuru.formats import Format, MatrixLayout, PageLayout
 from rimuru.kernels import operands as o
 from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
-from rimuru.kernels.gpu.tiles import expert_tile
+from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
+from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.scratch import Scratch
 
@@ -40,10 +42,33 @@ def launch_tiled(dtype):
     by_tiles = {expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
     for tokens in by_tiles.values():
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
-        pages = o.ExpertPages(values, HIDDEN, WIDTH)
+        pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, str(dtype).removeprefix("torch.")))
         KERNELS.expert_mlp(
             x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
         )
+
+
+def launch_quantised(dtype):
+    """Shared memory follows a tile's bytes, so 8-bit codes go through every tile and 4-bit ones through one."""
+    name, values = str(dtype).removeprefix("torch."), torch.empty(1, dtype=dtype)
+    by_tiles = {quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
+    cases = [(tokens, Format("fp8", 128)) for tokens in by_tiles.values()]
+    for tokens, format in [*cases, (1, Format("int4", 128, True, True)), (1, Format("fp4", 32))]:
+        x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
+        pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, name, format))
+        KERNELS.expert_mlp(x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH)
+    KERNELS.quantised_linear(x, Matrix.empty(MatrixLayout(Format("int8"), HIDDEN, HIDDEN, name)), None, x, SCRATCH)
+
+
+def launch_gpt_oss_attention(dtype):
+    """With FP8 pages."""
+    qkv, state = torch.empty(4, 80, 64, dtype=dtype), r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
+    kv = o.KVLayer(state.pool, 16, 8, 64)
+    KERNELS.rope_and_store(qkv, o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, 64), None, None), kv)
+    KERNELS.attend(qkv[:, :64], o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, qkv, SCRATCH, FLOATS)
+    for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
+        round_ = r.Round(INTS.view(2, -1), 2, packing)
+        KERNELS.attend_in_window(qkv, round_, o.Window(128, 1.0, FLOATS), state, qkv[:, :64])
 
 
 def launch_recurrent(dtype):
@@ -100,6 +125,8 @@ def compile_all(capability):
     with mock.patch.object(JITFunction, "run", compile_only):
         launch_the_rest(torch.bfloat16)
         launch_recurrent(torch.bfloat16)
+        launch_gpt_oss_attention(torch.bfloat16)
+        launch_quantised(torch.bfloat16)
         for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles
             launch_tiled(dtype)
     return compiled

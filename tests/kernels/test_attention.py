@@ -28,7 +28,7 @@ SHAPES = [(4, 2, 64, 16), (6, 2, 20, 11), (8, 1, 128, 1), (2, 2, 256, 14)]
 class Context:
     """Sequences whose pages lie shuffled, far into a pool of NaN."""
 
-    def __init__(self, shape, lengths, dtype):
+    def __init__(self, shape, lengths, dtype, stored=None):
         self.heads, kv_heads, self.size, page_tokens = shape
         self.lengths, self.dtype = lengths, dtype
         self.units = -(-2 * kv_heads * page_tokens * self.size * dtype.itemsize // PAGE_UNIT)
@@ -36,7 +36,7 @@ class Context:
         self.page_starts = [0, *accumulate(counts)][:-1]
         self.pages = (FAR + torch.randperm(sum(counts) + 2) * self.units)[2:]
         self.pool = far_pool((sum(counts) + 2) * self.units * PAGE_UNIT)
-        self.kv = KVLayer(self.pool.view(dtype), page_tokens, kv_heads, self.size)
+        self.kv = KVLayer(self.pool.view(stored or dtype), page_tokens, kv_heads, self.size)
         positions = torch.cat([torch.arange(length) for length in lengths])
         first_page = torch.tensor(self.page_starts).repeat_interleave(torch.tensor(lengths))
         self.tokens = Tokens(
@@ -48,7 +48,7 @@ class Context:
     def stored(self):
         return self.pool[FAR * PAGE_UNIT :].view(self.dtype)
 
-    def attend(self, kernels, rows, decoding):
+    def attend(self, kernels, rows, decoding, sinks):
         sequences = Sequences(
             ints([0, *accumulate(rows)]),
             ints(self.lengths),
@@ -59,7 +59,7 @@ class Context:
         torch.manual_seed(1)
         query = random(sum(rows), *self.qkv.shape[1:], dtype=self.dtype, scale=2)[:, : self.heads]
         out = nans(*query.shape, dtype=self.dtype)
-        kernels.attend(query, sequences, self.kv, self.size**-0.5, out, Scratch(DEVICE))
+        kernels.attend(query, sequences, self.kv, self.size**-0.5, out, Scratch(DEVICE), sinks)
         return out
 
 
@@ -84,11 +84,11 @@ def test_rope_and_store_writes_only_live_tokens(shape, normed, rotated, dtype):
     assert_near(stored[0].nan_to_num(), stored[1].nan_to_num(), dtype)
 
 
-def check_attention(shape, dtype, lengths, rows, decoding):
-    context = Context(shape, lengths, dtype)
+def check_attention(shape, dtype, lengths, rows, decoding, sinks=None, stored=None):
+    context = Context(shape, lengths, dtype, stored)
     REFERENCE.rope_and_store(context.qkv, context.tokens, Rotary(context.angles, None, None), context.kv)
     live = torch.tensor(lengths).repeat_interleave(torch.tensor(rows)) > 0
-    actual, expected = (context.attend(kernels, rows, decoding)[live] for kernels in (TRITON, REFERENCE))
+    actual, expected = (context.attend(kernels, rows, decoding, sinks)[live] for kernels in (TRITON, REFERENCE))
     assert_near(actual, expected, dtype)
 
 
@@ -96,6 +96,36 @@ def check_attention(shape, dtype, lengths, rows, decoding):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_streams_padding_and_prompt_chunks_in_one_batch(shape, dtype):
     check_attention(shape, dtype, [1, 17, 0, 150, 63, 2, 139], [1, 1, 1, 1, 63, 2, 37], decoding=4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("stored", [None, torch.uint8])
+def test_sinks_and_fp8_pages(stored, dtype):
+    check_attention(SHAPES[0], dtype, [1, 150, 0, 70], [1, 1, 1, 37], 3, random(4, scale=3), stored)
+
+
+def test_fp8_pages_round_to_nearest_even_and_saturate():
+    every = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (every[1:] + every[:-1]) / 2
+    values = torch.cat((every, ties, ties * 1.001, ties * 0.999, torch.tensor([470, 1e9, 1e-9])))
+    context, stored = Context(SHAPES[0], [8], torch.float32, torch.uint8), []
+    context.qkv[:, -2:] = torch.cat((values, -values, torch.zeros(8))).view(8, 2, 64)
+    for kernels in (TRITON, REFERENCE):
+        context.stored().fill_(0)
+        kernels.rope_and_store(context.qkv, context.tokens, Rotary(context.angles[:, :0], None, None), context.kv)
+        stored.append(context.stored().view(torch.float8_e4m3fn).float())
+    assert torch.equal(*stored)
+    assert (stored[0].min(), stored[0].max()) == (-448, 448)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rope_in_place(dtype):
+    context = Context(SHAPES[1], [17, 3], dtype)
+    results = [context.qkv.clone(), context.qkv.clone()]
+    for kernels, qkv in zip((TRITON, REFERENCE), results, strict=True):
+        kernels.rope(qkv, context.tokens, Rotary(context.angles, None, None), 2)
+    assert_near(*results, dtype)
+    assert torch.equal(results[0][:, -2:], context.qkv[:, -2:])
 
 
 @pytest.mark.parametrize("programs", [1, 12])

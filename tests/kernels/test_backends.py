@@ -29,5 +29,5 @@ def test_every_configuration_fits_consumer_cards(capability):
     )
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert len({name for name, _ in kernels}) == 24
+    assert len({name for name, _ in kernels}) == 28
     assert [kernel for kernel in kernels if kernel[1] > CONSUMER_SHARED_MEMORY] == []

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from rimuru.formats import PLAIN, Format, PageLayout
+from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
@@ -15,6 +17,8 @@ from tests.support.kernels import (
     ints,
     nans,
     random,
+    randomise,
+    type_name,
 )
 
 
@@ -62,24 +66,27 @@ def test_route_stays_in_range_whatever_the_logits():
         assert set(ids) <= set(range(6))
 
 
-def check_experts(tokens, experts, top_k, hidden, width, dtype):
-    size = 3 * hidden * width
-    units = -(-size * dtype.itemsize // PAGE_UNIT) + 1  # leaves NaN between pages
-    pool = far_pool(experts * units * PAGE_UNIT).view(dtype)
+def check_experts(tokens, experts, top_k, hidden, width, dtype, format=PLAIN, **extras):
+    layout = PageLayout(hidden, width, type_name(dtype), format, **extras)
+    units = -(-layout.nbytes // PAGE_UNIT) + 1  # leaves NaN between pages
+    pool = far_pool(experts * units * PAGE_UNIT)
     placement = Placement(ints(FAR + torch.randperm(experts) * units), ints(torch.arange(experts) % 3))
     for address in placement.pages.tolist():
-        pool[address * PAGE_UNIT // dtype.itemsize :][:size] = random(size, dtype=dtype, scale=hidden**-0.5)
+        gate_up, down, *biases = Expert.at(pool[address * PAGE_UNIT :], layout)
+        randomise(gate_up), randomise(down)
+        for bias in biases if layout.biased else ():
+            bias.normal_()
     routing, _ = routed(TRITON, random(tokens, experts) + random(experts), top_k)
     x, results = random(tokens, hidden, dtype=dtype), []
     for kernels in (TRITON, REFERENCE):
         results.append(nans(tokens * top_k, hidden, dtype=dtype))
         lanes = (Lane.RESIDENT, Lane.FETCH)
         kernels.expert_mlp(
-            x, routing, placement, lanes, ExpertPages(pool, hidden, width), results[-1], Scratch(DEVICE)
+            x, routing, placement, lanes, ExpertPages(pool, layout), results[-1], Scratch(DEVICE)
         )
     served = placement.lanes[routing.ids.flatten()] != Lane.CPU
     assert results[0][~served].isnan().all()
-    assert_near(results[0][served], results[1][served], dtype)
+    assert_near(results[0][served], results[1][served], dtype, slack=1 + format.quantised)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -92,6 +99,37 @@ def test_expert_mlp_at_awkward_sizes(tokens, experts, dtype):
 @pytest.mark.parametrize("tokens", [1, 100, 500, 2048, 4096])
 def test_expert_mlp_at_real_widths(tokens):
     check_experts(tokens, 128, 8, 2048, 768, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "format", "extras"),
+    [
+        (1, Format("int4", 64, zeros=True, ordered=True), {}),
+        (19, Format("int8"), {}),
+        (63, Format("fp8", 32), {}),
+        (19, Format("fp4", 32), {"biased": True, "gate_limit": 0.7}),
+        (19, PLAIN, {"biased": True, "gate_limit": 0.7}),
+    ],
+    ids=str,
+)
+def test_expert_mlp_in_every_format(tokens, format, extras, dtype):
+    check_experts(tokens, 6, 3, 136, 96, dtype, format, **extras)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 32, 128, 700])
+@pytest.mark.parametrize(
+    ("hidden", "width", "format", "extras"),
+    [
+        (3072, 1024, Format("int4", 128), {}),
+        (2048, 768, Format("int8"), {}),
+        (2880, 2880, Format("fp4", 32), {"biased": True, "gate_limit": 0.7}),
+    ],
+    ids=str,
+)
+def test_quantised_experts_at_real_widths(tokens, hidden, width, format, extras):
+    check_experts(tokens, 12, 4, hidden, width, torch.bfloat16, format, **extras)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

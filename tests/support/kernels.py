@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rimuru.formats import CODE_BITS
 from rimuru.kernels.backend import load_kernels
 from rimuru.memory.geometry import PAGE_UNIT
 
@@ -44,3 +45,26 @@ def assert_near(actual, expected, dtype, slack=1):
     actual, expected = actual.float(), expected.float()
     error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
     assert error.max() < slack * _TOLERANCE[dtype]
+
+
+def type_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def randomise(matrix):
+    """Every code occurs, and products with normal inputs are of about unit size."""
+    layout, code = matrix.layout, matrix.layout.format.code
+    size, groups = layout.columns**-0.5, (layout.rows, -(-layout.columns // layout.group))
+    if not layout.format.quantised:
+        matrix.values.normal_(0, size)
+        return matrix
+    values = 1 << CODE_BITS[code]
+    codes = torch.randint(values, (layout.rows, layout.columns), dtype=torch.uint8)
+    if code == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0
+    scales = (0.5 + torch.rand(groups)) * size / {"int4": 5, "int8": 80, "fp8": 100, "fp4": 3}[code]
+    zeros = torch.randint(values, groups, dtype=torch.uint8) if layout.format.zeros else None
+    matrix.write(0, codes, (scales.log2().round() + 127).byte() if code == "fp4" else scales, zeros)
+    if layout.format.ordered:
+        matrix.order.copy_(torch.randperm(layout.columns))
+    return matrix

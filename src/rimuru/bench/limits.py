@@ -1,12 +1,10 @@
 """Where a step's time went, and the least that its transfers alone would take."""
 
-import math
 from dataclasses import dataclass
 
 from rimuru.bench.counters import Activity
 from rimuru.bench.rates import Rates
-from rimuru.config import DTYPE_BYTES
-from rimuru.models.spec import ModelSpec, is_float32
+from rimuru.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -20,16 +18,10 @@ class WeightSizes:
 
     @classmethod
     def of(cls, spec: ModelSpec, dtype: str) -> "WeightSizes":
-        width = DTYPE_BYTES[dtype]
-        dense = {
-            name: math.prod(shape) * (DTYPE_BYTES["float32"] if is_float32(name) else width)
-            for name, shape in spec.dense_shapes().items()
-        }
+        dense, expert = spec.dense_bytes(dtype), spec.page_layout(dtype).nbytes
         if not spec.tied_head:
             del dense["embedding"]  # a step reads only its own tokens' rows
-        expert, state = 3 * spec.hidden_size * spec.expert_width * width, 0
-        if recurrent := spec.recurrent:
-            state = len(recurrent.layers) * (recurrent.ssm_bytes + recurrent.conv_values * width)
+        state = len(spec.recurrent.layers) * sum(spec.state_bytes(dtype)) if spec.recurrent else 0
         return cls(expert, expert * spec.total_experts, sum(dense.values()), state)
 
 

@@ -1,5 +1,6 @@
 """Stand-in models: a real model's shapes, with weights that are built in memory and route as its own do."""
 
+import math
 import os
 import re
 import tempfile
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
-from rimuru.models.spec import ModelSpec, RecurrentSpec
+from rimuru.formats import Format
+from rimuru.models.spec import ModelSpec, RecurrentSpec, WindowSpec, Yarn
 
 PREFIX = "standin:"
 
@@ -60,6 +62,31 @@ _QWEN3_5 = replace(
     expert_width=512,
     shared_width=512,
 )
+_GPT_OSS = replace(
+    _QWEN3,
+    family="gpt_oss",
+    vocab_size=201088,
+    max_positions=131072,
+    hidden_size=2880,
+    norm_eps=1e-5,
+    num_heads=64,
+    num_kv_heads=8,
+    head_size=64,
+    rope_theta=150000,
+    yarn=Yarn(factor=32, original_positions=4096, truncate=False, attention_factor=1 + 0.1 * math.log(32)),
+    attention_scale=64**-0.5,
+    qk_norm=False,
+    qkv_bias=True,
+    attention_out_bias=True,
+    sinks=True,
+    window=WindowSpec(layers=tuple(range(0, 36, 2)), tokens=128),
+    top_k=4,
+    expert_width=2880,
+    router_bias=True,
+    expert_format=Format("fp4", group=32),
+    expert_bias=True,
+    gate_limit=7.0,
+)
 _TINY = replace(
     _QWEN3,
     vocab_size=8192,
@@ -77,7 +104,9 @@ _TINY = replace(
 def _with_layers(spec: ModelSpec, count: int) -> ModelSpec:
     if recurrent := spec.recurrent:
         recurrent = replace(recurrent, layers=tuple(index for index in recurrent.layers if index < count))
-    return replace(spec, num_layers=count, expert_layers=tuple(range(count)), recurrent=recurrent)
+    if window := spec.window:
+        window = replace(window, layers=tuple(index for index in window.layers if index < count))
+    return replace(spec, num_layers=count, expert_layers=tuple(range(count)), recurrent=recurrent, window=window)
 
 
 _FITTED = "qwen3-30b-a3b"
@@ -106,6 +135,8 @@ _SPECS = {
         expert_width=1024,
         shared_width=1024,
     ),
+    "gpt-oss-20b": replace(_with_layers(_GPT_OSS, 24), num_experts=32),
+    "gpt-oss-120b": _with_layers(_GPT_OSS, 36),
     "tiny": _with_layers(_TINY, 4),
     "tiny-hybrid": replace(
         _with_layers(_TINY, 4),
@@ -115,6 +146,13 @@ _SPECS = {
         recurrent=replace(_DELTA, layers=(0, 1, 2), key_heads=2, value_heads=4, key_size=32, value_size=32),
         shared_width=64,
     ),
+}
+
+# INT4 as in Qwen's GPTQ releases, and INT8 as --quantization makes it.
+_INT4, _INT8 = Format("int4", group=128), Format("int8")
+_SPECS |= {
+    f"{name}-{experts.code}": replace(_SPECS[name], expert_format=experts)
+    for name, experts in ((_FITTED, _INT8), (_FITTED, _INT4), ("qwen3.5-122b-a10b", _INT4), ("tiny", _INT4))
 }
 
 _TOKENIZER_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
@@ -144,7 +182,7 @@ class StandIn:
                 f"{name} asks for {layers} layers: use a number from {least} to {full.num_layers}"
             )
         self.name = name
-        self.routing_is_fitted = match[1] == _FITTED
+        self.routing_is_fitted = match[1].startswith(_FITTED)
         self._spec = _with_layers(full, layers)
 
     def spec(self) -> ModelSpec:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rimuru.kernels.matrices import Expert
+from rimuru.formats import MatrixLayout
+from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.models.spec import ModelSpec
 
 _TOPIC_CORRELATION = math.exp(-1 / 150)
@@ -25,6 +26,7 @@ _EXPONENTS = {
     **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
     "conv": -2,  # a few taps must keep their input's size
 }
+_CODE_EXPONENTS = {"int4": 2, "int8": 6, "fp4": 1}  # of a typical code's value
 _DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
 
 _CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
@@ -45,8 +47,11 @@ def _unit_noise(rng: np.random.Generator, *shape: int) -> Tensor:
     return torch.from_numpy(_random_bytes(rng, *shape)).float().sub_(127.5).mul_((12 / (256**2 - 1)) ** 0.5)
 
 
-def _random_block(size: int, exponent: int) -> Tensor:
-    bits = _random_bytes(np.random.default_rng([_BLOCK_SEED, -exponent]), 2 * size).view(np.uint16)
+def _random_block(size: int, exponent: int | None) -> Tensor:
+    """Without an exponent, words of odd codes: none of them is a zero."""
+    bits = _random_bytes(np.random.default_rng([_BLOCK_SEED, -(exponent or 0)]), 2 * size).view(np.uint16)
+    if exponent is None:
+        return torch.from_numpy((bits | 0x1111).view(np.int16))
     bits &= 0x807F  # bfloat16's sign and mantissa
     bits |= (127 + exponent) << 7
     return torch.from_numpy(bits).view(torch.bfloat16)
@@ -57,8 +62,14 @@ class StandInWeights:
         self._spec = spec
         self._code_size = spec.hidden_size // 2
         self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
-        self._blocks: dict[tuple[torch.device, int], Tensor] = {}
+        self._blocks: dict[tuple[torch.device, int | None], Tensor] = {}
         self._lock = threading.Lock()
+
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        return ()
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        raise ValueError(f"A stand-in's dense weights are plain, {name} too")
 
     def read_dense(self, name: str, out: Tensor) -> None:
         number = self._dense_numbers[name]
@@ -81,8 +92,10 @@ class StandInWeights:
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         number = layer * self._spec.num_experts + expert
-        self._fill(out.gate_up.values, number, _INPUT_EXPONENT)
-        self._fill(out.down.values, number, _OUTPUT_EXPONENT)
+        for matrix, bias, exponent in zip(out[:2], out[2:], (_INPUT_EXPONENT, _OUTPUT_EXPONENT), strict=True):
+            self._fill_matrix(matrix, number, exponent)
+            if bias is not None:
+                self._fill(bias, number, exponent)
 
     def close(self) -> None:
         cards = {device for device, _ in self._blocks if device.type == "cuda"}
@@ -125,13 +138,21 @@ class StandInWeights:
         router[:, -1] = rng.permutation(quantiles * np.where(quantiles > 0, _POPULAR_BIAS, _UNPOPULAR_BIAS))
         return torch.from_numpy(router)
 
-    def _fill(self, out: Tensor, number: int, exponent: int) -> None:
+    def _fill_matrix(self, out: Matrix, number: int, exponent: int) -> None:
+        if not out.layout.format.quantised:
+            self._fill(out.values, number, exponent)
+            return
+        self._fill(out.words, number, None)
+        exponent -= _CODE_EXPONENTS[out.layout.format.code]
+        out.scales.fill_(127 + exponent if out.layout.format.code == "fp4" else 2.0**exponent)
+
+    def _fill(self, out: Tensor, number: int, exponent: int | None) -> None:
         """Copies windows of one random block, from offsets that belong to tensor `number` alone."""
         block = self._block(out.device, exponent)
         for offset, piece in enumerate(out.view(-1).split(_WINDOW), start=number * _WINDOW_STRIDE):
             piece.copy_(block[offset : offset + len(piece)])
 
-    def _block(self, device: torch.device, exponent: int) -> Tensor:
+    def _block(self, device: torch.device, exponent: int | None) -> Tensor:
         with self._lock:
             if (device, exponent) not in self._blocks:
                 tensors = self._spec.total_experts + len(self._dense_numbers)

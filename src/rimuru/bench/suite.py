@@ -24,6 +24,7 @@ from rimuru.bench.report import (
     describe_rates,
 )
 from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 
@@ -58,7 +59,7 @@ class Suite:
         self._settings = settings
         self._cases = parse_cases(settings.cases)
         self._running = None if settings.url is None else Endpoint(settings.url, settings.timeout)
-        self._spec = source.spec()
+        self._spec = with_quantization(source, settings.config.quantization).spec()
         dtype = settings.config.dtype
         self._sizes = WeightSizes.of(self._spec, self._spec.dtype if dtype == "auto" else dtype)
         self._footprint = None if self._running else Footprint()

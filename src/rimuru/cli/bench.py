@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         decode_steps=args.decode_steps,
         timeout=args.timeout,
     )
-    suite = Suite(serve.open_source(args.model, server.revision), settings)
+    suite = Suite(serve.open_source(args.model, server.revision, server.hf_overrides), settings)
     # Unwinding stops the server, which would otherwise outlive us and keep the GPU.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

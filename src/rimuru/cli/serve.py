@@ -41,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for field, parse, metavar, text in (
         ("device", str, "DEVICE", "auto (the default), cpu, cuda or cuda:N"),
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
+        ("quantization", str, "FORMAT", "quantise the routed experts while loading: int8, fp8 or int4"),
+        ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
+        ("host_memory", _size, "SIZE", "plan as if the machine had this much RAM"),
         ("device_memory", _size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
         ("pool_memory", _size, "SIZE", "the size of the pool that experts and requests share"),
         ("max_model_len", int, "N", "the most tokens in a prompt and its reply together"),

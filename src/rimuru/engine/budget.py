@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.errors import StartupError
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
-from rimuru.models.spec import ModelSpec, is_float32
+from rimuru.models.spec import ModelSpec
 from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
 from rimuru.units import GIB, MIB, format_size
 
@@ -89,15 +89,13 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     host_embedding = (
         spec.vocab_size * spec.hidden_size * size if on_gpu and offloadable and not spec.tied_head else 0
     )
-    max_model_len, recurrent = config.max_model_len or spec.max_positions, spec.recurrent
-    dense = sum(
-        math.prod(shape) * (4 if is_float32(name) else size) for name, shape in spec.dense_shapes().items()
-    )
+    max_model_len = config.max_model_len or spec.max_positions
+    dense = sum(spec.dense_bytes(dtype).values())
+    kv_token_bytes = spec.kv_values_per_token * (size if config.kv_cache_dtype == "auto" else 1)
     rotary_table = 4 * max_model_len * (spec.head_size - spec.unrotated)
-    states = () if recurrent is None else (recurrent.ssm_bytes, recurrent.conv_values * size)
     return Needs(
         dtype=dtype,
-        geometry=choose_geometry(spec.page_layout(dtype).nbytes, spec.kv_values_per_token * size, *states),
+        geometry=choose_geometry(spec.page_layout(dtype).nbytes, kv_token_bytes, *spec.state_bytes(dtype)),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
         dense_bytes=dense + rotary_table - host_embedding,
@@ -186,7 +184,8 @@ def asked_host_tier_bytes(needs: Needs, config: EngineConfig) -> int:
     return int(asked * GIB) // page * page
 
 
-def default_host_tier_bytes(needs: Needs, pool_bytes: int, available: int) -> int:
-    """On a GPU. `available` is the RAM that is left once the weights are loaded."""
-    size = min(_HOST_TIER_BYTES, 2 * pool_bytes, max(available - HOST_OVERHEAD, 0) // 4)
+def default_host_tier_bytes(needs: Needs, pool_bytes: int, host_room: int) -> int:
+    """On a GPU. The weights come first in `host_room`, and the tier takes half of what they leave."""
+    left = max(host_room - needs.store_bytes - needs.host_embedding_bytes, 0)
+    size = min(_HOST_TIER_BYTES, 2 * pool_bytes, left // 2)
     return huge_pages(needs, size) * needs.geometry.huge_bytes

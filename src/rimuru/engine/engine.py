@@ -36,6 +36,7 @@ class Engine:
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
         self.limits = Limits(parts.vocab_size, parts.max_model_len, parts.scheduler.pool_tokens)
+        self._windowed = source.spec().window is not None
         self._seeds = random.Random(config.seed)
         self._in_flight: Launch | None = None
         self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
@@ -72,6 +73,8 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, pool_bytes = self._scheduler, self._scheduler.pool_bytes()
+        if self._windowed:  # its state pages hold keys and values
+            pool_bytes.update(kv=pool_bytes["kv"] + pool_bytes["ssm"] + pool_bytes["conv"], ssm=0, conv=0)
         if self._in_flight is not None:
             staging = min(
                 self._in_flight.borrowed * self._runner.cache.store.page_bytes, pool_bytes["experts"]

@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from rimuru.checkpoint.source import Weights
 from rimuru.experts.layout import ExpertLayout
+from rimuru.formats import PLAIN, MatrixLayout
 from rimuru.host_cpus import usable_cpus
-from rimuru.kernels.matrices import Expert
+from rimuru.kernels.matrices import Dense, Expert, Matrix
 from rimuru.models.spec import ModelSpec, is_float32
 
 _ALIGNMENT = 512  # bytes
@@ -37,20 +38,32 @@ def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None]) ->
 
 
 def load_dense(
-    weights: Weights, spec: ModelSpec, dtype: torch.dtype, device: torch.device, host_embedding: Tensor | None
-) -> dict[str, Tensor]:
+    weights: Weights, spec: ModelSpec, dtype: str, device: torch.device, host_embedding: Tensor | None
+) -> dict[str, Dense]:
     """One allocation holds them all, since torch would round each up. `host_embedding` is bytes."""
-    shapes, tensors = spec.dense_shapes(), {}
+    shapes = spec.dense_shapes()
+    targets: dict[str, Dense] = {}
     if host_embedding is not None:
-        tensors["embedding"] = host_embedding.view(dtype).view(shapes.pop("embedding"))
-    types = {name: torch.float32 if is_float32(name) else dtype for name in shapes}
-    sizes = [math.prod(shape) * types[name].itemsize for name, shape in shapes.items()]
-    padded = [size + -size % _ALIGNMENT for size in sizes]
-    parts = torch.empty(sum(padded), dtype=torch.uint8, device=device).split(padded)
-    for (name, shape), size, part in zip(shapes.items(), sizes, parts, strict=True):
-        tensors[name] = part[:size].view(types[name]).view(shape)
-    _read_all("dense weights", list(tensors), lambda name: weights.read_dense(name, tensors[name]))
-    return tensors
+        targets["embedding"] = host_embedding.view(getattr(torch, dtype)).view(shapes.pop("embedding"))
+    quantised = {name: weights.dense_parts(name, dtype) for name in shapes}
+    layouts = {
+        name: quantised[name] or (MatrixLayout(PLAIN, 1, math.prod(shape), "float32" if is_float32(name) else dtype),)
+        for name, shape in shapes.items()
+    }
+    sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for parts in layouts.values() for part in parts]
+    pieces = iter(torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes))
+    for name, parts in layouts.items():
+        matrices = tuple(Matrix(part, next(pieces)[: part.nbytes]) for part in parts)
+        targets[name] = matrices if quantised[name] else matrices[0].values.view(shapes[name])
+
+    def read(name: str) -> None:
+        if isinstance(target := targets[name], Tensor):
+            weights.read_dense(name, target)
+        else:
+            weights.read_parts(name, target)
+
+    _read_all("dense weights", list(targets), read)
+    return targets
 
 
 def load_experts(

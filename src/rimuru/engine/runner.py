@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from rimuru.config import EngineConfig
@@ -57,13 +58,15 @@ class Runner:
         self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
         spec, pool = model.spec, bench.cache.pool
         attention_layers = len(spec.attention_layers)
-        self._kv = pool.kv_layers(attention_layers, spec.num_kv_heads, spec.head_size, model.head.dtype)
+        kv_type = model.dtype if config.kv_cache_dtype == "auto" else torch.uint8
+        self._kv = pool.kv_layers(attention_layers, spec.num_kv_heads, spec.head_size, kv_type)
         self._states = pool.state_layers(spec.num_layers - attention_layers)
         self._inputs = StepInputs(
             max_rows, max_pages, pool.geometry.kv_tokens, 2 * len(self._states), self._adaptive, pool.device
         )
         self._sampler = Sampler(model, max_rows, bench.scratch)
-        self._hidden = model.head.new_empty(max_rows, spec.hidden_size)  # what a pass hands to the sampler
+        # What a pass hands to the sampler.
+        self._hidden = torch.empty(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
         self._resident, self._demand, self._stream = (
             Lanes(bench),
             DemandLanes(bench, cpu_lane),
@@ -156,7 +159,7 @@ class Runner:
         lanes.begin(shape.rows)
         tokens, sequences, rounds = self._inputs.views(shape)
         sampled, kv, states = self._sampler.sampled, self._kv, self._states
-        batch = Batch(tokens, sequences, sampled, kv, states, rounds, lanes, bench.kernels, bench.scratch)
+        batch = Batch(tokens, sequences, sampled, kv, states, rounds, lanes, bench.kernels, bench.scratch, self._model.linear)
         with bench.scratch.scope():
             self._model.forward(batch, self._hidden[: shape.rows])
         lanes.end()

@@ -55,7 +55,7 @@ class Samples:
 
 class Sampler:
     def __init__(self, model: Decoder, max_rows: int, scratch: Scratch) -> None:
-        self._model, self._scratch, self._device = model, scratch, model.head.device
+        self._model, self._scratch, self._device = model, scratch, model.device
         self.sampled = torch.zeros(max_rows, dtype=torch.int64, device=self._device)  # read by the next step
 
     def sample(self, hidden: Tensor, spans: list[Span]) -> Samples:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
-from rimuru.engine import budget
+from rimuru.engine import budget, host_budget
 from rimuru.engine.device import CardMemory, choose_device
 from rimuru.engine.graphs import batch_sizes
 from rimuru.engine.inputs import Shape
@@ -59,11 +60,14 @@ class Startup:
     """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed."""
 
     def __init__(self, source: ModelSource, config: EngineConfig, resources: ExitStack) -> None:
-        self._source, self._config, self._resources = source, config, resources
-        self._spec = spec = source.spec()
+        self._source, self._resources = with_quantization(source, config.quantization), resources
+        self._spec = spec = self._source.spec()
         self._device = choose_device(config.device)
         self._card = CardMemory(self._device) if self._device.type == "cuda" else None
-        self._needs = needs = budget.assess(spec, config, on_gpu=self._card is not None)
+        self._host_room = host_budget.room(config)
+        self._config = host_budget.limit_offloading(spec, config, self._host_room) if self._card else config
+        self._short_of_ram = self._config != config
+        self._needs = needs = budget.assess(spec, self._config, on_gpu=self._card is not None)
         self._layout = ExpertLayout(
             layers=len(spec.expert_layers),
             per_layer=spec.num_experts,
@@ -72,7 +76,8 @@ class Startup:
         )
         self._lane_threads = self._choose_lane_threads()
         self._pool_bytes = self._check_fit()  # on a GPU, an upper bound until the warm-up has run
-        self._max_rows = budget.pass_tokens(config, self._pool_bytes if self._card else None)
+        movable = self._pool_bytes - needs.experts.permanent * needs.geometry.expert_bytes
+        self._max_rows = budget.pass_tokens(config, movable if self._card else None)
         self._scratch = Scratch(self._device)
         self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=self._device)
 
@@ -125,16 +130,17 @@ class Startup:
 
     def _check_fit(self) -> int:
         needs, config = self._needs, self._config
+        if self._short_of_ram:
+            logger.info("%s", host_budget.shortage(needs, config, self._host_room))
         budget.check_pool_memory(needs, config)
         host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
         what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
         if self._card is not None:
-            pool = budget.gpu_pool_bytes(
-                needs, config, self._card.used(), self._card.free(), needs.dense_bytes
-            )
+            pool = self._gpu_pool_bytes(self._card, coming=needs.dense_bytes)
             remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
         else:
-            pool = budget.cpu_pool_bytes(needs, config, available_host_memory().available)
+            available = min(available_host_memory().available, config.host_memory or 1 << 62)
+            pool = budget.cpu_pool_bytes(needs, config, available)
             host += needs.dense_bytes + pool
             what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
             remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
@@ -143,13 +149,22 @@ class Startup:
             what = f"the host tier ({format_size(tier)}), {what}"
             remedy = f"lower --kv-offloading-size, {remedy}"
         require_host_memory(host, what, remedy)
+        host_budget.require_within_limit(host, config, what, remedy)
         return pool
+
+    def _gpu_pool_bytes(self, card: CardMemory, coming: int) -> int:
+        try:
+            return budget.gpu_pool_bytes(self._needs, self._config, card.used(), card.free(), coming)
+        except StartupError as error:
+            if not self._short_of_ram:
+                raise
+            cause = host_budget.shortage(self._needs, self._config, self._host_room)
+            raise StartupError(f"{error}. {cause}; with more RAM, or a quantised model, fewer would") from None
 
     def _host_tier(self) -> Tensor:
         size = budget.asked_host_tier_bytes(self._needs, self._config)
         if self._config.kv_offloading_size is None and self._card is not None:
-            available = available_host_memory().available
-            size = budget.default_host_tier_bytes(self._needs, self._pool_bytes, available)
+            size = budget.default_host_tier_bytes(self._needs, self._pool_bytes, self._host_room)
         try:
             buffer = self._resources.enter_context(closing(HostBuffer(size)))
             if size and self._card is not None:
@@ -234,7 +249,7 @@ class Startup:
         probe.rehearse(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
         torch.cuda.synchronize()
         logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), self._scratch.nbytes)
-        return budget.gpu_pool_bytes(needs, self._config, card.used(), card.free(), coming=0)
+        return self._gpu_pool_bytes(card, coming=0)
 
     def _fill_pool(self, cache: ExpertCache, scheduler: Scheduler, weights: Weights) -> None:
         permanent = dict(zip(self._store.permanent, scheduler.permanent_pages, strict=True))

@@ -13,9 +13,11 @@ _MODULES = (
     "misses",
     "moe",
     "pages",
+    "quantised",
     "recurrent",
     "residual",
     "rope",
+    "window",
 )
 
 Kernel = Callable[..., None]
@@ -25,8 +27,11 @@ Kernel = Callable[..., None]
 class Kernels:
     embed: Kernel
     add_norm: Kernel
+    rope: Kernel
     rope_and_store: Kernel
     attend: Kernel
+    attend_in_window: Kernel
+    quantised_linear: Kernel
     sigmoid_gate: Kernel
     convolve: Kernel
     recur: Kernel

@@ -76,12 +76,18 @@ class Sequences(NamedTuple):
 
 
 class KVLayer(NamedTuple):
-    """From a page's address on, `values` holds [key or value, KV head, token, head size]."""
+    """From a page's address on, `values` holds [key or value, KV head, token, head size]. Bytes are FP8."""
 
     values: Tensor
     page_tokens: int
     num_kv_heads: int
     head_size: int
+
+
+class Window(NamedTuple):
+    tokens: int  # that a token sees, itself included
+    scale: float
+    sinks: Tensor  # float32 [head]: a logit that joins the softmax and brings no value
 
 
 class Rotary(NamedTuple):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from rimuru.experts.lanes import Lanes
@@ -10,6 +9,7 @@ from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.kernels.scratch import Scratch
+from rimuru.layers.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,10 @@ class Batch:
     experts: Lanes
     kernels: Kernels
     scratch: Scratch
+    linear: Linear
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The result is scratch."""
-        out = self.scratch.take(x.dtype, len(x), len(weight))
-        return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    def take_snapshots(self, round_: Round, state: StateLayer) -> None:
+        """Once the layer has run the round."""
+        if round_.snapshots is not None:
+            for index, size in ((state.ssm_index, state.ssm_bytes), (state.conv_index, state.conv_bytes)):
+                self.kernels.copy_pages(state.pool, state.pool, round_.snapshots[index], size)

@@ -2,25 +2,26 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.layers.batch import Batch
+from rimuru.layers.linear import shape_of
 
 
 @dataclass(frozen=True)
 class SwiGLU:
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Dense
+    down: Dense
     scale_row: Tensor | None = None  # a shared expert's gate
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         out = batch.scratch.take(x.dtype, *x.shape)
         with batch.scratch.scope():
-            inner = batch.scratch.take(x.dtype, len(x), self.down.shape[1])
+            inner = batch.scratch.take(x.dtype, len(x), shape_of(self.down)[1])
             batch.kernels.swiglu(batch.linear(x, self.gate_up), x, self.scale_row, inner)
-            return torch.mm(inner, self.down.T, out=out)
+            return batch.linear(inner, self.down, out=out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +37,14 @@ class PlainMLP:
 class RoutedMLP:
     norm: Norm
     expert_layer: int  # counting only the layers that have experts
-    router: Tensor
+    router: Dense
+    router_bias: Tensor | None
     renormalise: bool
     shared: SwiGLU | None
 
     def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
         shared = None if self.shared is None else self.shared(batch, stream.normed)
-        logits = batch.linear(stream.normed, self.router)
+        logits = batch.linear(stream.normed, self.router, self.router_bias)
         batch.experts.mix(
             self.expert_layer, logits, batch.tokens.use_weights, self.renormalise, shared, stream, next_norm
         )

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.kernels.recurrent_operands import Heads, Recurrence, Round
 from rimuru.layers.batch import Batch
+from rimuru.layers.linear import shape_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +16,11 @@ class Recurrent:
     norm: Norm
     layer: int  # counting only the recurrent layers
     recurrence: Recurrence
-    project: Tensor
-    out: Tensor
+    project: Dense
+    out: Dense
 
     def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        gated = batch.scratch.take(self.out.dtype, len(stream.normed), self.out.shape[1])
+        gated = batch.scratch.take(stream.normed.dtype, len(stream.normed), shape_of(self.out)[1])
         with batch.scratch.scope():
             self.mix(batch, batch.linear(stream.normed, self.project), gated)
         batch.kernels.add_norm(batch.linear(gated, self.out), stream, next_norm)
@@ -39,6 +41,4 @@ class Recurrent:
         kernels.convolve(projected, round_, layer, state, heads)
         kernels.recur(projected, heads, round_, layer, state, recalled, batch.scratch)
         kernels.gate_and_norm(projected, recalled, value, round_, layer, gated)
-        if round_.snapshots is not None:
-            kernels.copy_pages(state.pool, state.pool, round_.snapshots[state.ssm_index], state.ssm_bytes)
-            kernels.copy_pages(state.pool, state.pool, round_.snapshots[state.conv_index], state.conv_bytes)
+        batch.take_snapshots(round_, state)

@@ -1,14 +1,15 @@
 """The pre-norm decoder that every family is a setting of."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from rimuru.kernels.operands import Norm, Residual, Rotary
+from rimuru.kernels.operands import Norm, Residual, Rotary, Window
 from rimuru.kernels.recurrent_operands import Recurrence
 from rimuru.layers.attention import Attention
 from rimuru.layers.batch import Batch
+from rimuru.layers.linear import Linear
 from rimuru.layers.mlp import PlainMLP, RoutedMLP, SwiGLU
 from rimuru.layers.recurrent import Recurrent
 from rimuru.models.rotary import rotary_table
@@ -19,13 +20,20 @@ from rimuru.models.spec import ModelSpec, RecurrentSpec
 Block = Attention | Recurrent | PlainMLP | RoutedMLP
 
 
-def _attention(spec: ModelSpec, index: int, own: Mapping[str, Tensor], angles: Tensor) -> Attention:
+def _attention(spec: ModelSpec, index: int, own: Mapping[str, Any], angles: Tensor) -> Attention:
     head_norms = [Norm(own[name], spec.norm_eps) if spec.qk_norm else None for name in ("q_norm", "k_norm")]
+    layers, window = spec.attention_layers, None
+    if spec.window is not None and index in spec.window.layers:
+        layers, window = spec.window.layers, Window(spec.window.tokens, spec.attention_scale, own["sinks"])
     return Attention(
         norm=Norm(own["attention_norm"], spec.norm_eps),
-        layer=spec.attention_layers.index(index),
+        layer=layers.index(index),
         num_heads=spec.num_heads,
+        num_kv_heads=spec.num_kv_heads,
+        head_size=spec.head_size,
         scale=spec.attention_scale,
+        sinks=own.get("sinks"),
+        window=window,
         gated=spec.attention_gate,
         rotary=Rotary(angles, *head_norms),
         qkv=own["qkv"],
@@ -35,7 +43,7 @@ def _attention(spec: ModelSpec, index: int, own: Mapping[str, Tensor], angles: T
     )
 
 
-def _recurrent(spec: RecurrentSpec, index: int, own: Mapping[str, Tensor], eps: float) -> Recurrent:
+def _recurrent(spec: RecurrentSpec, index: int, own: Mapping[str, Any], eps: float) -> Recurrent:
     recurrence = Recurrence(
         key_heads=spec.key_heads,
         value_heads=spec.value_heads,
@@ -57,7 +65,7 @@ def _recurrent(spec: RecurrentSpec, index: int, own: Mapping[str, Tensor], eps: 
     )
 
 
-def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Tensor]) -> PlainMLP | RoutedMLP:
+def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Any]) -> PlainMLP | RoutedMLP:
     norm = Norm(own["mlp_norm"], spec.norm_eps)
     if index not in spec.expert_layers:
         return PlainMLP(norm=norm, mlp=SwiGLU(own["mlp_gate_up"], own["mlp_down"]))
@@ -68,12 +76,13 @@ def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Tensor]) -> PlainMLP | R
         norm=norm,
         expert_layer=spec.expert_layers.index(index),
         router=own["router"],
+        router_bias=own.get("router_bias"),
         renormalise=spec.renormalise,
         shared=shared,
     )
 
 
-def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Tensor], angles: Tensor) -> list[Block]:
+def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Any], angles: Tensor) -> list[Block]:
     prefix = f"layers.{index}."
     own = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
     if spec.recurrent is not None and index in spec.recurrent.layers:
@@ -82,13 +91,14 @@ def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Tensor], angles: 
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, Tensor], max_positions: int) -> None:
-        """`weights` are those of `spec.dense_shapes`."""
-        self.spec = spec
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, Any], max_positions: int, linear: Linear) -> None:
+        """`weights` are those of `spec.dense_shapes`: tensors, but for projections, which are `Dense`."""
+        self.spec, self.linear = spec, linear
         self._embedding = weights["embedding"]
-        self.head = weights["embedding" if spec.tied_head else "head"]
+        self._head = weights["embedding" if spec.tied_head else "head"]
+        self.dtype, self.device = self._embedding.dtype, weights["final_norm"].device
         rotated = spec.head_size - spec.unrotated
-        angles = rotary_table(max_positions, rotated, spec.rope_theta, spec.yarn).to(self.head.device)
+        angles = rotary_table(max_positions, rotated, spec.rope_theta, spec.yarn).to(self.device)
         self._blocks = [
             block for index in range(spec.num_layers) for block in _blocks(spec, index, weights, angles)
         ]
@@ -104,5 +114,5 @@ class Decoder:
                 block(batch, stream, next_norm)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        torch.mm(hidden, self.head.T, out=out)
+        self.linear(hidden, self._head, out=out)
         return out if self.spec.logit_scale == 1 else out.mul_(self.spec.logit_scale)

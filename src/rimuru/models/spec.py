@@ -1,9 +1,13 @@
 """A model's shapes and behaviour, in the terms that all families share. No tensors."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from rimuru.formats import PLAIN, Format, PageLayout
+from rimuru.config import DTYPE_BYTES
+from rimuru.formats import PLAIN, Format, MatrixLayout, PageLayout
+
+_PROJECTIONS = (".qkv", ".attention_out", ".recurrent_in", ".recurrent_out", ".mlp_gate_up", ".mlp_down")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +129,7 @@ class ModelSpec:
     # The config lets the projections of attention, recurrent layers and MLPs be stored thus. Only the
     # tensors can say which are, so this bounds their size from below.
     dense_format: Format = PLAIN
+    quant_method: str | None = None  # the checkpoint's own scheme, as its config names it
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -148,6 +153,23 @@ class ModelSpec:
         return PageLayout(
             self.hidden_size, self.expert_width, dtype, self.expert_format, self.expert_bias, self.gate_limit
         )
+
+    def state_bytes(self, dtype: str) -> tuple[int, int]:
+        """The two pages of one layer's state: SSM and conv, or a window's keys and values."""
+        size = DTYPE_BYTES[dtype]
+        if self.recurrent is not None:
+            return self.recurrent.ssm_bytes, self.recurrent.conv_values * size
+        ring = 0 if self.window is None else self.window.tokens * self.num_kv_heads * self.head_size * size
+        return ring, ring
+
+    def dense_bytes(self, dtype: str) -> dict[str, int]:
+        """By the names of `dense_shapes`, if all that may be quantised is."""
+        return {
+            name: MatrixLayout(self.dense_format, shape[0], shape[1], dtype).nbytes
+            if name.endswith(_PROJECTIONS)
+            else math.prod(shape) * DTYPE_BYTES["float32" if is_float32(name) else dtype]
+            for name, shape in self.dense_shapes().items()
+        }
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight but the routed experts, by the name that the decoder asks for.

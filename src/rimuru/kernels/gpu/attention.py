@@ -12,12 +12,36 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
+from rimuru.kernels.gpu.kv_types import from_stored
 from rimuru.kernels.gpu.tiles import decode_tile, prefill_tile
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.scratch import Scratch
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MAX_SPLITS = 32
 _DECODE_PROGRAMS = 1024  # contexts are split until there are about this many programs
+
+
+@triton.jit
+def start_softmax(sinks: tl.tensor, head: tl.tensor, counted: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tuple:
+    """The weighted values, top score and total share of rows that have seen only their sinks, if `counted`."""
+    top, total = tl.full(head.shape, -float("inf"), tl.float32), tl.zeros(head.shape, tl.float32)
+    if sinks is not None:
+        top = tl.where(counted, tl.load(sinks + head) * _LOG2_E, top)
+        total = tl.where(counted, 1.0, total)
+    return tl.zeros((head.shape[0], BLOCK_SIZE), tl.float32), top, total
+
+
+@triton.jit
+def absorb(state: tl.tuple, scores: tl.tensor, value: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """One block of an online softmax."""
+    weighted, top, total = state
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    shares = tl.exp2(scores * scale - new_top[:, None])
+    shrink = tl.exp2(top - new_top)
+    total = total * shrink + tl.sum(shares, 1)
+    weighted = tl.dot(shares.to(value.dtype), value, weighted * shrink[:, None], input_precision="ieee")
+    return weighted, new_top, total
 
 
 @triton.jit
@@ -37,7 +61,6 @@ def _accumulate(
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax over positions [first, end). Unless AT_EDGE, they are whole blocks that all rows see."""
-    weighted, top, total = state
     column = tl.arange(0, query.shape[1])[None, :]
     for start in range(first, end, BLOCK_N):
         position = start + tl.arange(0, BLOCK_N)
@@ -48,24 +71,13 @@ def _accumulate(
         else:
             page = tl.load(pages + position // PAGE_TOKENS)
         entries = (page_pointer(keys, page) + position % PAGE_TOKENS * SIZE)[:, None] + column
-        key = tl.load(entries, mask=inside, other=0.0)
-        value = tl.load(entries + KV_HEADS * PAGE_TOKENS * SIZE, mask=inside, other=0.0)
+        key = from_stored(tl.load(entries, mask=inside, other=0), query.dtype)
+        value = from_stored(tl.load(entries + KV_HEADS * PAGE_TOKENS * SIZE, mask=inside, other=0), query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if AT_EDGE:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        shares = tl.exp2(scores * scale - new_top[:, None])
-        shrink = tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(shares, 1)
-        weighted = tl.dot(shares.to(value.dtype), value, weighted * shrink[:, None], input_precision="ieee")
-        top = new_top
-    return weighted, top, total
-
-
-@triton.jit
-def _empty_state(ROWS: tl.constexpr, BLOCK_SIZE: tl.constexpr) -> tl.tuple:
-    top = tl.full((ROWS,), -float("inf"), tl.float32)
-    return tl.zeros((ROWS, BLOCK_SIZE), tl.float32), top, tl.zeros((ROWS,), tl.float32)
+        state = absorb(state, scores, value, scale)
+    return state
 
 
 @triton.jit(do_not_specialize=["decoding", "count"])
@@ -78,6 +90,7 @@ def _prefill(
     page_starts: tl.tensor,
     pages: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     decoding: tl.tensor,
     count: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
@@ -110,7 +123,8 @@ def _prefill(
     token = tl.minimum(entry // GROUP, rows - 1)
     row = (first_row + token).to(tl.int64)[:, None]
     column = tl.arange(0, BLOCK_SIZE)[None, :]
-    in_row = (kv_head * GROUP + entry % GROUP)[:, None] * SIZE + column
+    head = kv_head * GROUP + entry % GROUP
+    in_row = head[:, None] * SIZE + column
     query = tl.load(queries + row * QUERY_STRIDE + in_row, mask=column < SIZE, other=0.0)
 
     earlier = length - rows
@@ -119,7 +133,7 @@ def _prefill(
     keys = pool + kv_head * PAGE_TOKENS * SIZE
     pages += tl.load(page_starts + sequence)
     seen = earlier + token
-    state = _empty_state(BLOCK_M, BLOCK_SIZE)
+    state = start_softmax(sinks, head, True, BLOCK_SIZE)
     state = _accumulate(
         state, query, seen, keys, pages, 0, edge, scale, False, KV_HEADS, SIZE, PAGE_TOKENS, BLOCK_N
     )
@@ -146,6 +160,7 @@ def _decode(
     page_starts: tl.tensor,
     pages: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -173,7 +188,7 @@ def _decode(
     end = tl.minimum(first + share, length)
     seen = tl.zeros((BLOCK_M,), tl.int32) + end - 1
     keys = pool + kv_head * PAGE_TOKENS * SIZE
-    state = _empty_state(BLOCK_M, BLOCK_SIZE)
+    state = start_softmax(sinks, kv_head * GROUP + member % GROUP, split == 0, BLOCK_SIZE)
     weighted, top, total = _accumulate(
         state, query, seen, keys, pages, first, end, scale, True, KV_HEADS, SIZE, PAGE_TOKENS, BLOCK_N
     )
@@ -215,7 +230,7 @@ def _merge(
 
 
 def attend(
-    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch
+    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch, sinks: Tensor | None = None
 ) -> None:
     rows, heads, size = query.shape
     row_starts, lengths, page_starts, pages, decoding = sequences
@@ -233,8 +248,8 @@ def attend(
                 scratch.take(torch.float32, parts),
             )
             _decode[(decoding, kv.num_kv_heads, splits)](
-                query, out, partials, log_totals, kv.values, lengths, page_starts, pages, scale, *shape,
-                tile.m, tile.n, **tile.options,
+                query, out, partials, log_totals, kv.values, lengths, page_starts, pages, scale, sinks,
+                *shape, tile.m, tile.n, **tile.options,
             )  # fmt: skip
             if splits > 1:
                 _merge[(decoding, heads)](
@@ -245,6 +260,6 @@ def attend(
         tile = prefill_tile(padded_size, query.dtype)
         tiles = blocks((rows - decoding) * group, tile.m) + prompts
         _prefill[(tiles * kv.num_kv_heads,)](
-            query, out, kv.values, row_starts, lengths, page_starts, pages, scale, decoding, len(lengths),
-            *shape, tile.m, tile.n, **tile.options,
+            query, out, kv.values, row_starts, lengths, page_starts, pages, scale, sinks, decoding,
+            len(lengths), *shape, tile.m, tile.n, **tile.options,
         )  # fmt: skip

@@ -26,7 +26,7 @@ CPU_SLOWDOWN = tl.constexpr(Tally.CPU_SLOWDOWN.value)
 ONE = tl.constexpr(FIXED_ONE)
 
 _UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def block_size(size: int) -> int:
@@ -51,7 +51,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clock_ns() -> tl.tensor:
-    if _INTERPRETED:
+    if INTERPRETED:
         now = tl.full((), 0, tl.int64)
     else:
         now = tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)

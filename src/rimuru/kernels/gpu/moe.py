@@ -1,14 +1,50 @@
 """The Mixture-of-Experts layer: routing, the experts' MLPs through a page table, and the weighted sum."""
 
+from functools import cache
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rimuru.config import DTYPE_BYTES
+from rimuru.formats import GATE_SLOPE, PageLayout
 from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
+from rimuru.kernels.gpu.quantised import Reading, quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_stream
-from rimuru.kernels.gpu.tiles import expert_tile
+from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
+
+_GATE_SLOPE = tl.constexpr(GATE_SLOPE)
+
+
+class Projection(NamedTuple):
+    """Gate/up or down, as the kernel sees it. Starts count values of the activations' type within a page."""
+
+    gated: bool
+    n: int  # outputs
+    k: int  # inputs
+    assignments_per_row: int  # of the input
+    start: int
+    bias_start: int  # 0 where there is none
+    gate_limit: float
+    reading: Reading | None  # None for plain weights
+
+
+@cache
+def _projection(page: PageLayout, gated: bool, top_k: int, most_codes: int) -> Projection:
+    size, matrix = DTYPE_BYTES[page.dtype], page.gate_up if gated else page.down
+    return Projection(
+        gated=gated,
+        n=page.width if gated else page.hidden,
+        k=matrix.columns,
+        assignments_per_row=top_k if gated else 1,
+        start=0 if gated else page.down_at // size,
+        bias_start=page.biased * (page.biases_at // size + (0 if gated else 2 * page.width)),
+        gate_limit=page.gate_limit,
+        reading=reading(matrix, most_codes) if page.format.quantised else None,
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["use_weights", "scores"])
@@ -68,38 +104,13 @@ def find_tile(count: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def multiply_tile(
-    inputs: tl.tensor,
-    weights: tl.tensor,
-    outputs: tl.tensor,
-    members: tl.tensor,
-    rows: tl.tensor,
-    column_block: tl.tensor,
-    GATED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    """One tile of gate/up (GATED: tokens in) or of down (assignments in). `weights` is the expert's page."""
-    live = tl.arange(0, BLOCK_M) < rows
-    assignment = tl.load(members + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
-    lane, depth = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    if GATED:
-        # Gate and up rows alternate, so that one product makes both and each pair ends in one thread.
-        first_column = column_block * (BLOCK_N // 2)
-        weight_row = (first_column + lane // 2) % N + lane % 2 * N
-        input_row = assignment // TOP_K
-    else:
-        first_column = column_block * BLOCK_N
-        weight_row = (first_column + lane) % N
-        weights += 2 * N * K
-        input_row = assignment
-    left = inputs + input_row[:, None] * K + depth[None, :]
+def _plain_product(
+    inputs: tl.tensor, live: tl.tensor, weights: tl.tensor, weight_row: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    depth = tl.arange(0, BLOCK_K)
+    left = inputs[:, None] + depth[None, :]
     right = weights + weight_row[None, :] * K + depth[:, None]
-    result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    result = tl.zeros((inputs.shape[0], weight_row.shape[0]), tl.float32)
     for start in range(0, K, BLOCK_K):
         if K % BLOCK_K == 0:
             a, b = tl.load(left, mask=live[:, None], other=0.0), tl.load(right)
@@ -109,9 +120,48 @@ def multiply_tile(
         result = tl.dot(a, b, result, input_precision="ieee")
         left += BLOCK_K
         right += BLOCK_K
-    if GATED:
+    return result
+
+
+@triton.jit
+def multiply_tile(
+    inputs: tl.tensor,
+    page: tl.tensor,
+    outputs: tl.tensor,
+    members: tl.tensor,
+    rows: tl.tensor,
+    column_block: tl.tensor,
+    PROJECTION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    N: tl.constexpr = PROJECTION.n
+    live = tl.arange(0, BLOCK_M) < rows
+    assignment = tl.load(members + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
+    lane = tl.arange(0, BLOCK_N)
+    if PROJECTION.gated:
+        # Gate and up rows alternate, so that one product makes both and each pair ends in one thread.
+        first_column = column_block * (BLOCK_N // 2)
+        weight_row = (first_column + lane // 2) % N + lane % 2 * N
+    else:
+        first_column = column_block * BLOCK_N
+        weight_row = (first_column + lane) % N
+    inputs += assignment // PROJECTION.assignments_per_row * PROJECTION.k
+    if PROJECTION.reading is None:
+        result = _plain_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.k, BLOCK_K)
+    else:
+        result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.reading)
+    if PROJECTION.bias_start:
+        result += tl.load(page + PROJECTION.bias_start + weight_row).to(tl.float32)[None, :]
+    if PROJECTION.gated:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
+        if PROJECTION.gate_limit:
+            gate = tl.minimum(gate, PROJECTION.gate_limit)
+            up = tl.clamp(up, -PROJECTION.gate_limit, PROJECTION.gate_limit)
+            result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
+        else:
+            result = gate * tl.sigmoid(gate) * up
     column = first_column + tl.arange(0, result.shape[1])[None, :]
     tl.store(outputs + assignment[:, None] * N + column, result, mask=live[:, None] & (column < N))
 
@@ -130,10 +180,7 @@ def _expert_gemm(
     EXPERTS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr,
-    GATED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    PROJECTION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -150,9 +197,32 @@ def _expert_gemm(
     weights = page_pointer(pool, tl.sum(tl.where(owner, page, 0)))
     members += tl.sum(tl.where(owner, expert, 0)) * MEMBER_STRIDE + first_row
     block = tl.program_id(0) % COLUMN_BLOCKS
-    multiply_tile(
-        inputs, weights, outputs, members, rows, block, GATED, TOP_K, N, K, BLOCK_M, BLOCK_N, BLOCK_K
-    )
+    multiply_tile(inputs, weights, outputs, members, rows, block, PROJECTION, BLOCK_M, BLOCK_N, BLOCK_K)
+
+
+@triton.jit(do_not_specialize=["lane_bits"], do_not_specialize_on_alignment=["pages", "lanes"])
+def _reorder(
+    inputs: tl.tensor,
+    pool: tl.tensor,
+    outputs: tl.tensor,
+    ids: tl.tensor,
+    pages: tl.tensor,
+    lanes: tl.tensor,
+    lane_bits: tl.tensor,
+    ASSIGNMENTS_PER_ROW: tl.constexpr,
+    ORDER_START: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Gives an assignment its input in the order of its expert's columns."""
+    assignment = tl.program_id(0).to(tl.int64)
+    expert = tl.load(ids + assignment)
+    if expert < 0 or (lane_bits >> tl.load(lanes + tl.maximum(expert, 0))) & 1 == 0:
+        return
+    column = tl.arange(0, BLOCK)
+    order = (page_pointer(pool, tl.load(pages + expert)) + ORDER_START).to(tl.pointer_type(tl.int32))
+    source = inputs + assignment // ASSIGNMENTS_PER_ROW * K + tl.load(order + column, mask=column < K, other=0)
+    tl.store(outputs + assignment * K + column, tl.load(source), mask=column < K)
 
 
 @triton.jit(do_not_specialize_on_alignment=["lanes"])
@@ -228,18 +298,28 @@ def expert_mlp(
     scratch: Scratch,
 ) -> None:
     assignments, top_k, experts = routing.ids.numel(), routing.ids.shape[1], len(routing.counts)
-    lookup = (routing.counts, routing.members, *placement, sum(1 << lane for lane in lanes))
+    page, pool, lane_bits = pages.layout, pages.bytes.view(x.dtype), sum(1 << lane for lane in lanes)
+    lookup = (routing.counts, routing.members, *placement, lane_bits)
     layout = (routing.members.stride(0), experts, block_size(experts))
-    tile = expert_tile(assignments / experts, x.dtype)
+    tile = (quantised_expert_tile if page.format.quantised else expert_tile)(assignments / experts, x.dtype)
+    most_tiles = min(assignments, experts + assignments // tile.m)
     with scratch.scope():
-        inner = scratch.take(x.dtype, assignments, pages.width)
+        inner = scratch.take(x.dtype, assignments, page.width)
         for gated, source, target in ((True, x, inner), (False, inner, outputs)):
-            n, k = target.shape[1], source.shape[1]
-            column_blocks = blocks(n, tile.n // 2 if gated else tile.n)
-            most_tiles = min(assignments, experts + assignments // tile.m)
+            projection = _projection(page, gated, top_k, tile.k)
+            if page.format.ordered:
+                # Until down writes them, these experts' rows of `outputs` are free.
+                ordered = outputs if gated else scratch.take(x.dtype, *inner.shape)
+                order_start = projection.start + (page.gate_up if gated else page.down).order_at // x.itemsize
+                _reorder[(assignments,)](
+                    source, pool, ordered, routing.ids, *placement, lane_bits, projection.assignments_per_row,
+                    order_start, projection.k, block_size(projection.k),
+                )  # fmt: skip
+                source, projection = ordered, projection._replace(assignments_per_row=1)
+            column_blocks = blocks(projection.n, tile.n // 2 if gated else tile.n)
             _expert_gemm[(most_tiles * column_blocks,)](
-                source, pages.values, target, *lookup, *layout, column_blocks, gated, top_k, n, k,
-                tile.m, tile.n, tile.k, **tile.options,
+                source, pool, target, *lookup, *layout, column_blocks, projection, tile.m, tile.n, tile.k,
+                **tile.options,
             )  # fmt: skip
 
 

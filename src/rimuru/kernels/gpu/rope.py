@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
+from rimuru.kernels.gpu.kv_types import to_stored
 from rimuru.kernels.operands import KVLayer, Rotary, Tokens
 
 _HEADS_AT_ONCE = 8
@@ -62,15 +63,25 @@ def _rope_and_store(
     new_low = tl.where(rotates, low * cos - high * sin, raw_low)
     new_high = tl.where(rotates, high * cos + low * sin, raw_high)
 
-    tl.store(source + column, new_low, mask=inside & is_query)
-    tl.store(source + partner, new_high, mask=inside & is_query)
-    target = page_pointer(pool, page) + ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
-    stored = inside & (head >= HEADS) & (page >= 0)
-    tl.store(target + column, new_low, mask=stored)
-    tl.store(target + partner, new_high, mask=stored)
+    stays = is_query if pool is not None else rotates
+    tl.store(source + column, new_low, mask=inside & stays)
+    tl.store(source + partner, new_high, mask=inside & stays)
+    if pool is not None:
+        target = page_pointer(pool, page) + ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
+        stored = inside & (head >= HEADS) & (page >= 0)
+        tl.store(target + column, to_stored(new_low, pool.dtype.element_ty), mask=stored)
+        tl.store(target + partner, to_stored(new_high, pool.dtype.element_ty), mask=stored)
 
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
+    _launch(qkv, tokens, rotary, kv.num_kv_heads, kv.values, kv.page_tokens)
+
+
+def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
+    _launch(qkv, tokens, rotary, kv_heads, None, 0)
+
+
+def _launch(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int, pool: Tensor | None, page_tokens: int) -> None:
     count, heads, size = qkv.shape
     q_gain, eps = rotary.q_norm or (None, 0.0)
     k_gain, _ = rotary.k_norm or (None, 0.0)
@@ -82,13 +93,13 @@ def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> 
         q_gain,
         k_gain,
         eps,
-        kv.values,
+        pool,
         STRIDE=qkv.stride(0),
-        HEADS=heads - 2 * kv.num_kv_heads,
-        KV_HEADS=kv.num_kv_heads,
+        HEADS=heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
         SIZE=size,
         ROTATED=rotary.table.shape[1],
-        PAGE_TOKENS=kv.page_tokens,
+        PAGE_TOKENS=page_tokens,
         BLOCK_HEADS=_HEADS_AT_ONCE,
         BLOCK_HALF=block_size(size // 2),
         num_warps=2,

@@ -25,6 +25,11 @@ def read_segment(entry: tl.tensor, page_index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def read_position(entry: tl.tensor) -> tl.tensor:
+    return tl.load(entry + _POSITION)
+
+
+@triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     # Steps are often tiny, and `1 + small` would round most of their digits away.
     small = tl.exp(-tl.abs(x))

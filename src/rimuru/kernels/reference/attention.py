@@ -23,7 +23,7 @@ def pages_by_address(kv: KVLayer) -> Tensor:
 
 
 def attend(
-    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch
+    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch, sinks: Tensor | None = None
 ) -> None:
     """`query` and `out` are [T, heads, head size]. Padding rows of `out` are left undefined."""
     pool = pages_by_address(kv)
@@ -35,15 +35,26 @@ def attend(
             continue
         pages = sequences.pages[page_start : page_start - (-length // kv.page_tokens)]
         context = pool[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)  # [key or value, KV head, token, size]
+        if context.dtype == torch.uint8:
+            context = context.view(torch.float8_e4m3fn).to(query.dtype)
         for block in range(first, end, _QUERY_BLOCK):
             rows = slice(block, min(block + _QUERY_BLOCK, end))
             seen = length - (end - rows.stop)
             visible = torch.ones(rows.stop - block, seen, dtype=torch.bool, device=query.device)
-            out[rows] = F.scaled_dot_product_attention(
-                query[None, rows].transpose(1, 2),
-                context[None, 0, :, :seen],
-                context[None, 1, :, :seen],
-                attn_mask=visible.tril(seen - len(visible)),
-                scale=scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            key, value = context[:, :, :seen]
+            out[rows] = attend_with_sinks(
+                query[rows].transpose(0, 1), key, value, visible.tril(seen - len(visible)), scale, sinks
+            ).transpose(0, 1)
+
+
+def attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """[head, token, head size] in and out. A sink is a further key of zeros, whose mask holds its logit."""
+    if sinks is not None:
+        key, value = (F.pad(part, (0, 0, 0, 1)) for part in (key, value))
+        mask = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        visible = torch.cat((mask, sinks[:, None, None].expand(-1, len(visible), 1)), dim=-1).to(query.dtype)
+    return F.scaled_dot_product_attention(
+        query[None], key[None], value[None], attn_mask=visible, scale=scale, enable_gqa=True
+    )[0]

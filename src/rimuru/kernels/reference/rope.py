@@ -7,6 +7,8 @@ from rimuru.kernels.operands import KVLayer, Norm, Rotary, Tokens
 from rimuru.kernels.reference.attention import pages_by_address
 from rimuru.kernels.reference.residual import rms_norm
 
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
 
 def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor) -> Tensor:
     heads, half = heads.float() if norm is None else rms_norm(heads, norm), cos.shape[-1]
@@ -14,11 +16,24 @@ def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor) -> Tenso
     return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
 
 
-def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
-    """`qkv` is [T, heads + 2 * KV heads, head size]. Rotates queries in place; stores keys and values."""
-    query, key, value = qkv.split([qkv.shape[1] - 2 * kv.num_kv_heads, *[kv.num_kv_heads] * 2], dim=1)
+def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> Tensor:
+    """Gives the rotated keys and the values, in float32."""
+    query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = rotary.table[tokens.positions, None].tensor_split(2, dim=-1)
     query.copy_(_rotate(query, rotary.q_norm, cos, sin))
-    entries = torch.stack((_rotate(key, rotary.k_norm, cos, sin).to(qkv.dtype), value), dim=1)
+    return torch.stack((_rotate(key, rotary.k_norm, cos, sin), value.float()), dim=1)
+
+
+def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
+    """`qkv` is [T, heads + 2 * KV heads, head size]. Rotates queries and keys in place."""
+    qkv[:, -2 * kv_heads :] = _rotate_queries(qkv, tokens, rotary, kv_heads).flatten(1, 2)
+
+
+def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
+    """Rotates queries in place, and stores keys and values."""
     live = tokens.kv_pages >= 0
-    pages_by_address(kv)[tokens.kv_pages[live], :, :, tokens.positions[live] % kv.page_tokens] = entries[live]
+    entries = _rotate_queries(qkv, tokens, rotary, kv.num_kv_heads)[live]
+    if kv.values.dtype == torch.uint8:
+        entries = entries.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    slots = tokens.positions[live] % kv.page_tokens
+    pages_by_address(kv)[tokens.kv_pages[live], :, :, slots] = entries.to(kv.values.dtype)

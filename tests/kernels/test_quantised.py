@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from rimuru.formats import Format, MatrixLayout
+from rimuru.kernels.matrices import Matrix
+from rimuru.kernels.scratch import Scratch
+from rimuru.layers.linear import Linear
+from tests.support.kernels import DEVICE, DTYPES, REFERENCE, TRITON, assert_near, nans, random, randomise, type_name
+
+FORMATS = [
+    Format("int4", 128),
+    Format("int4", 32, zeros=True),
+    Format("int4", 96, zeros=True, ordered=True),
+    Format("int8"),
+    Format("int8", 64, zeros=True),
+    Format("fp8", 128),
+    Format("fp4", 32),
+]
+
+
+def random_matrix(format, rows, columns, dtype):
+    matrix = Matrix.empty(MatrixLayout(format, rows, columns, type_name(dtype)), DEVICE)
+    matrix.bytes.fill_(0xFF)
+    return randomise(matrix)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", FORMATS, ids=repr)
+def test_each_weight_is_read_as_the_reference_reads_it(format, dtype):
+    """The identity's product shows the weights themselves. A scale that is a power of two rounds nothing."""
+    matrix, out = random_matrix(format, 20, 256, dtype), nans(256, 20, dtype=dtype)
+    if format.code != "fp4":
+        matrix.scales.copy_(torch.randint(-9, -2, matrix.scales.shape).float().exp2())
+    TRITON.quantised_linear(torch.eye(256, dtype=dtype, device=DEVICE), matrix, None, out, Scratch(DEVICE))
+    assert torch.equal(out.T, matrix.dequantised())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [3, 37])
+def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
+    parts = tuple(
+        random_matrix(format, rows, 200, dtype) for format, rows in ((FORMATS[2], 40), (Format(), 5), (FORMATS[5], 70))
+    )
+    x, bias = random(tokens, 200, dtype=dtype), random(115, dtype=dtype)
+    expected = x.float() @ torch.cat([part.dequantised() for part in parts]).float().T + bias
+    for kernels in (TRITON, REFERENCE):
+        assert_near(Linear(kernels, Scratch(DEVICE))(x, parts, bias), expected, dtype)

@@ -1,0 +1,55 @@
+"""Requests that go through several rounds, against one dense softmax over all their tokens."""
+
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from rimuru.engine.rounds import prompt_rounds, segment_table
+from rimuru.kernels.operands import Window
+from rimuru.kernels.recurrent_operands import Round, StateLayer
+from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.scheduler.plan import Span
+from tests.support.kernels import DEVICE, DTYPES, FAR, REFERENCE, TRITON, assert_near, far_pool, ints, nans, random
+
+STEPS = [(5, 150), (1, 1), (70, 2), (1, 1)]  # each request's tokens
+
+
+def dense(qkv, heads, window):
+    query, key, value = qkv.float().transpose(0, 1).split([heads, *[(qkv.shape[1] - heads) // 2] * 2])
+    key, value = (part.repeat_interleave(heads // len(part), dim=0) for part in (key, value))
+    age = torch.arange(len(qkv), device=DEVICE)[:, None] - torch.arange(len(qkv), device=DEVICE)
+    shares = (query @ key.mT * window.scale).exp() * ((age >= 0) & (age < window.tokens))
+    return (shares @ value / (shares.sum(-1, keepdim=True) + window.sinks.exp()[:, None, None])).transpose(0, 1)
+
+
+def rounds_of(spans):
+    if len(spans[0].tokens) > 1:
+        return prompt_rounds(spans, 0, DEVICE)
+    starts = np.array([span.start for span in spans])
+    table = segment_table(spans, np.arange(2), np.ones(2, int), starts)
+    return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), 3)]  # with a padding row
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "tokens"), [(6, 2, 20, 12), (8, 1, 64, 128)])
+def test_attention_in_a_window(heads, kv_heads, size, tokens, kernels, dtype):
+    units = -(-kv_heads * tokens * size * dtype.itemsize // PAGE_UNIT)
+    state = StateLayer(far_pool(4 * units * PAGE_UNIT), 0, 1, 0, 0)
+    window = Window(tokens, size**-0.5, random(heads, scale=2))
+    inputs = [random(sum(counts), heads + 2 * kv_heads, size, dtype=dtype) for counts in zip(*STEPS, strict=True)]
+    expected, done = [dense(qkv, heads, window) for qkv in inputs], np.zeros(2, int)
+    for counts in STEPS:
+        rows = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
+        spans = [
+            Span("", done[i], [0] * counts[i], 0, None, None, 0, array("i", [FAR + i * units, FAR + (3 - i) * units]))
+            for i in range(2)
+        ]
+        qkv = torch.cat([inputs[0][rows[0]], inputs[1][rows[1]], nans(1, *inputs[0].shape[1:], dtype=dtype)])
+        out = nans(len(qkv), heads, size, dtype=dtype)
+        for round_ in rounds_of(spans):
+            kernels.attend_in_window(qkv, round_, window, state, out)
+        assert_near(out[:-1], torch.cat([expected[0][rows[0]], expected[1][rows[1]]]), dtype)
+        done += counts
