@@ -84,7 +84,7 @@ def test_offloading_hybrids(tiny, even_split, family, policy, lane, size):
 @pytest.mark.parametrize("tokens", [1, 2, 3, 67, 256])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_hybrids_in_chunks_of_any_size(tiny, family, tokens):
-    """On dirty state pages, with first chunks of one token and chunks shorter than the conv."""
+    """Known fault 22: on dirty state pages, first chunks of one token and ones shorter than the conv."""
     prompts = random_prompts([1, 135 if tokens > 3 else 14, 6])
     check(tiny, family, 400, prompts, [full_logprobs(4)] * 3, max_num_batched_tokens=tokens)
 

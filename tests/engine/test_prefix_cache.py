@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rimuru import LLM, SamplingParams
-from rimuru.scheduler import snapshots
+from rimuru.scheduler import prefixes, snapshots
 from tests.support.checkpoints import HYBRIDS, save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 
@@ -116,6 +116,13 @@ def test_requests_that_share_a_prefix_run_together(served, tier):
     assert [events[0].cached_tokens for events in replies] == [0] + [len(prefix)] * 3
     assert any(len(plan.spans) == 4 for plan in served.plans)
     assert any(len(plan.spans[0].tokens) < len(plan.spans[-1].tokens) for plan in served.plans if plan.spans)
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once(served, monkeypatch):
+    monkeypatch.setattr(prefixes, "MIN_AWAITED_TOKENS", 8)
+    prefix, *endings = random_prompts([2 * served.page_tokens, 3, 5, 1])
+    replies = served.ask(*(prefix + ending for ending in endings))
+    assert [events[0].cached_tokens for events in replies] == [0, len(prefix), len(prefix)]
 
 
 def test_conversations_that_overflow_the_pool(served, monkeypatch):

@@ -88,6 +88,7 @@ def test_a_prompt_beyond_the_pool_is_refused_and_one_that_needs_the_experts_page
 @pytest.mark.parametrize("policy", ["auto", "threshold"])
 @pytest.mark.parametrize("length", range(192 - 8, 192 + 9))
 def test_a_prompt_near_the_ceiling_is_refused_or_read_once(policy, length):
+    """Known fault 16: a request is admitted, almost read, and restarted, for ever."""
     rig = Rig(budget=32, memory_policy=policy)
     assert rig.scheduler.pool_tokens == 192
     if length >= 192:

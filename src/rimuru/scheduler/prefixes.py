@@ -1,7 +1,8 @@
 """The prefix cache as requests meet it: what they find, what they hold while running, what they leave."""
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, insort
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rimuru.memory.allocator import Allocator
@@ -11,6 +12,8 @@ from rimuru.scheduler.plan import Span, StepPlan
 from rimuru.scheduler.request import Request
 from rimuru.scheduler.snapshots import history_end, is_worthwhile
 from rimuru.scheduler.supply import Supply
+
+MIN_AWAITED_TOKENS = 1024  # fewer are computed twice sooner than another pass is run
 
 
 class Hit(NamedTuple):
@@ -60,6 +63,24 @@ class PrefixCache:
                     if snapshot := children.get(tokens[start:stop].tobytes()):
                         return Hit(stop, snapshot)
         return Hit(0)
+
+    def awaits(self, request: Request, hit: Hit, leaders: Iterable[Request]) -> bool:
+        """Whether a waiting request will find much more cached once these prompts have run in this step.
+
+        If so, a hybrid's leader is asked for a snapshot where the two part.
+        """
+        tokens, size = request.tokens, self._page_tokens
+        if not self._enabled or request.known - hit.tokens <= MIN_AWAITED_TOKENS:
+            return False
+        for leader in leaders:
+            least = max(hit.tokens + MIN_AWAITED_TOKENS, leader.computed + 1)
+            stops = range(least + -least % size, min(len(leader.tokens), request.known - 1) + 1, size)
+            if stops and leader.tokens[: stops[0]] == tokens[: stops[0]]:
+                shared = bisect_left(stops, True, key=lambda stop: leader.tokens[:stop] != tokens[:stop])
+                if self._hybrid and stops[shared - 1] not in leader.snapshot_wishes:
+                    insort(leader.snapshot_wishes, stops[shared - 1])
+                return True
+        return False
 
     def acquire(self, request: Request, hit: Hit, others: int, plan: StepPlan) -> bool:
         """Gives a request the pages for all its known tokens and its state, or else nothing.
@@ -181,7 +202,7 @@ class PrefixCache:
     ) -> None:
         parent = _tip(request, position // self._page_tokens)
         if b"" not in parent.children:
-            crowded = self._supply.excess(len(self._written)) > 0
+            crowded = self._supply.overflows_tier(len(self._written))
             if not (is_worthwhile(position, request.last_snapshot, crowded) and self._supply.fits(others, 1)):
                 return
             if (fresh := self._supply.take(0, 1, plan)) is None:
@@ -197,6 +218,7 @@ class PrefixCache:
         parent, key = _tip(request, depth), request.tokens[depth * self._page_tokens : position].tobytes()
         if position > len(request.tokens) or key in parent.children:
             return None
+        # Stricter than in a prompt: a template that drops reasoning never comes back to a reply's end.
         if not (preempted or is_worthwhile(position, request.last_snapshot, self._supply.excess() > 0)):
             return None
         assert request.state is not None

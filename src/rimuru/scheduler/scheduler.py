@@ -21,6 +21,7 @@ from rimuru.scheduler.supply import Supply
 from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
+_MAX_DEFERRED = 256  # in one step, so that no step scans a long queue
 _REQUEST_KINDS: tuple[Kind, ...] = ("kv", "ssm", "conv")
 
 
@@ -38,6 +39,7 @@ class _Batch:
     tokens_left: int
     singles: list[Request] = field(default_factory=list)  # each runs one token
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # each runs that many
+    deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
 
     def run(self, request: Request) -> None:
         tokens = min(request.known - request.computed, self.tokens_left)
@@ -269,9 +271,12 @@ class Scheduler:
         while admit and batch.tokens_left and self._waiting:
             if not self._admit(oldest := self._waiting.oldest, batch, plan, oldest.known):
                 break
+        for request in batch.deferred:
+            self._waiting.push(request, request.remainder)
         return batch
 
     def _admit(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
+        """Takes a request out of the queue, to run or to be deferred. Returns False if it stays there."""
         running, pages = len(self._running), -(-request.known // self._page_tokens)
         if running == self.max_running or not self._may_list(pages + running):
             return False
@@ -279,7 +284,13 @@ class Scheduler:
         if (remainder := request.known - hit.tokens) != request.remainder:
             self._waiting.remove(request)
             self._waiting.push(request, remainder)
-        if remainder > max_remainder or not self._prefixes.acquire(request, hit, running, plan):
+        if remainder > max_remainder or len(batch.deferred) == _MAX_DEFERRED:
+            return False
+        if self._prefixes.awaits(request, hit, (leader for leader, _ in batch.chunks)):
+            self._waiting.remove(request)
+            batch.deferred.append(request)
+            return True
+        if not self._prefixes.acquire(request, hit, running, plan):
             return False
         self._waiting.admit(request)
         insort(self._running, request, key=by_age)

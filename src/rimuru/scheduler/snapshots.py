@@ -10,7 +10,7 @@ def history_end(prompt_length: int, page_tokens: int) -> int:
 
 
 def is_worthwhile(position: int, previous: int, crowded: bool) -> bool:
-    """`previous` is the snapshot that would serve in its place. If `crowded`, it would displace experts."""
+    """`previous` is the snapshot that would serve in its place. If `crowded`, it would displace others."""
     if crowded:
         return position - previous >= 4 * MIN_TOKENS
     least_gain = min(max(position // 16, MIN_TOKENS // 4), MIN_TOKENS)

@@ -58,6 +58,10 @@ class Supply:
             return 0
         return max(0, min(beyond, (self._slots.most - self._room()) * self._allocator.geometry.expert_bytes))
 
+    def overflows_tier(self, more_states: int) -> bool:
+        """Whether the excess would take the place of most of what the host tier holds."""
+        return self.excess(more_states) > self._store.tier.allocator.total_bytes // 2
+
     def trim(self) -> None:
         """Evicts the excess, over several steps if it must be saved."""
         store, copied = self._store, 0
