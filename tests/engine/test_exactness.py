@@ -132,7 +132,8 @@ def test_resident(tiny, family, size):
 @pytest.mark.parametrize("family", ["qwen3_moe", *HYBRIDS])
 def test_preempted_requests(tiny, family, tier):
     prompts, replies = random_prompts([20] * 3), [full_logprobs(130)] * 3
-    stats = check(tiny, family, 150, prompts, replies, states=2, kv_offloading_size=tier)
+    states = 1 if family == "granitemoehybrid" else 2  # its huge pages hold several states each
+    stats = check(tiny, family, 150, prompts, replies, states=states, kv_offloading_size=tier)
     assert stats.preemptions > 0
 
 
