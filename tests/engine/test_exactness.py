@@ -84,7 +84,7 @@ def test_offloading_hybrids(tiny, even_split, family, policy, lane, size):
 @pytest.mark.parametrize("tokens", [1, 2, 3, 67, 256])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_hybrids_in_chunks_of_any_size(tiny, family, tokens):
-    """On dirty state pages, with first chunks of one token and chunks shorter than the conv."""
+    """Known fault 22: on dirty state pages, first chunks of one token and ones shorter than the conv."""
     prompts = random_prompts([1, 135 if tokens > 3 else 14, 6])
     check(tiny, family, 400, prompts, [full_logprobs(4)] * 3, max_num_batched_tokens=tokens)
 
@@ -132,7 +132,8 @@ def test_resident(tiny, family, size):
 @pytest.mark.parametrize("family", ["qwen3_moe", *HYBRIDS])
 def test_preempted_requests(tiny, family, tier):
     prompts, replies = random_prompts([20] * 3), [full_logprobs(130)] * 3
-    stats = check(tiny, family, 150, prompts, replies, states=2, kv_offloading_size=tier)
+    states = 1 if family == "granitemoehybrid" else 2  # its huge pages hold several states each
+    stats = check(tiny, family, 150, prompts, replies, states=states, kv_offloading_size=tier)
     assert stats.preemptions > 0
 
 
