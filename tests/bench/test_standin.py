@@ -14,6 +14,7 @@ from rimuru.bench.standin import StandIn
 from rimuru.bench.standin_weights import StandInWeights
 from rimuru.checkpoint.json_files import read_object
 from rimuru.errors import StartupError
+from rimuru.kernels.matrices import Expert
 from rimuru.models.families import read_spec
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models"
@@ -28,10 +29,10 @@ def dense(weights, spec, name, dtype=torch.bfloat16, device="cpu"):
 
 
 def expert(weights, spec, layer, index, dtype=torch.bfloat16, device="cpu"):
-    shapes = (2 * spec.expert_width, spec.hidden_size), (spec.hidden_size, spec.expert_width)
-    pair = [torch.full(shape, math.nan, dtype=dtype, device=device) for shape in shapes]
-    weights.read_expert(layer, index, *pair)
-    return pair
+    layout = spec.page_layout(str(dtype).removeprefix("torch."))
+    out = Expert.at(torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8, device=device), layout)
+    weights.read_expert(layer, index, out)
+    return [out.gate_up.dequantised(), out.down.dequantised()]
 
 
 @pytest.mark.parametrize(

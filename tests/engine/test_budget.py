@@ -15,11 +15,18 @@ def needs_of(folder, **settings):
 
 @pytest.mark.parametrize(
     ("pool", "available", "expected"),
-    [(20 * GIB, 60 * GIB, 4 * GIB), (GIB, 60 * GIB, 2 * GIB), (20 * GIB, 5 * GIB, GIB), (20 * GIB, MIB, 0)],
+    [
+        (20 * GIB, 60 * GIB, 4 * GIB),
+        (GIB, 60 * GIB, 2 * GIB),
+        (20 * GIB, 5 * GIB, 2.5 * GIB),
+        (20 * GIB, -GIB, 0),
+    ],
 )
 def test_the_default_host_tier_follows_the_pool_and_the_ram(tiny, pool, available, expected):
     needs = needs_of(tiny()[0])
-    size = budget.default_host_tier_bytes(needs, pool, available)
+    size = budget.default_host_tier_bytes(
+        needs, pool, needs.store_bytes + needs.host_embedding_bytes + available
+    )
     assert 0 <= expected - size < needs.geometry.huge_bytes
 
 

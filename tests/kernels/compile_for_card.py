@@ -49,22 +49,30 @@ def launch_tiled(dtype):
 
 
 def launch_quantised(dtype):
-    """Shared memory follows a tile's bytes, so 8-bit codes go through every tile and 4-bit ones through one."""
+    """Shared memory follows a tile's bytes, so 8-bit codes take every tile and 4-bit ones only one."""
     name, values = str(dtype).removeprefix("torch."), torch.empty(1, dtype=dtype)
-    by_tiles = {quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)}
+    by_tiles = {
+        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)
+    }
     cases = [(tokens, Format("fp8", 128)) for tokens in by_tiles.values()]
     for tokens, format in [*cases, (1, Format("int4", 128, True, True)), (1, Format("fp4", 32))]:
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
         pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, name, format))
-        KERNELS.expert_mlp(x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH)
-    KERNELS.quantised_linear(x, Matrix.empty(MatrixLayout(Format("int8"), HIDDEN, HIDDEN, name)), None, x, SCRATCH)
+        KERNELS.expert_mlp(
+            x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
+        )
+    KERNELS.quantised_linear(
+        x, Matrix.empty(MatrixLayout(Format("int8"), HIDDEN, HIDDEN, name)), None, x, SCRATCH
+    )
 
 
 def launch_gpt_oss_attention(dtype):
     """With FP8 pages."""
     qkv, state = torch.empty(4, 80, 64, dtype=dtype), r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
     kv = o.KVLayer(state.pool, 16, 8, 64)
-    KERNELS.rope_and_store(qkv, o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, 64), None, None), kv)
+    KERNELS.rope_and_store(
+        qkv, o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, 64), None, None), kv
+    )
     KERNELS.attend(qkv[:, :64], o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, qkv, SCRATCH, FLOATS)
     for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
         round_ = r.Round(INTS.view(2, -1), 2, packing)

@@ -88,7 +88,9 @@ def check_attention(shape, dtype, lengths, rows, decoding, sinks=None, stored=No
     context = Context(shape, lengths, dtype, stored)
     REFERENCE.rope_and_store(context.qkv, context.tokens, Rotary(context.angles, None, None), context.kv)
     live = torch.tensor(lengths).repeat_interleave(torch.tensor(rows)) > 0
-    actual, expected = (context.attend(kernels, rows, decoding, sinks)[live] for kernels in (TRITON, REFERENCE))
+    actual, expected = (
+        context.attend(kernels, rows, decoding, sinks)[live] for kernels in (TRITON, REFERENCE)
+    )
     assert_near(actual, expected, dtype)
 
 
@@ -112,7 +114,9 @@ def test_fp8_pages_round_to_nearest_even_and_saturate():
     context.qkv[:, -2:] = torch.cat((values, -values, torch.zeros(8))).view(8, 2, 64)
     for kernels in (TRITON, REFERENCE):
         context.stored().fill_(0)
-        kernels.rope_and_store(context.qkv, context.tokens, Rotary(context.angles[:, :0], None, None), context.kv)
+        kernels.rope_and_store(
+            context.qkv, context.tokens, Rotary(context.angles[:, :0], None, None), context.kv
+        )
         stored.append(context.stored().view(torch.float8_e4m3fn).float())
     assert torch.equal(*stored)
     assert (stored[0].min(), stored[0].max()) == (-448, 448)

@@ -5,7 +5,17 @@ from rimuru.formats import Format, MatrixLayout
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
-from tests.support.kernels import DEVICE, DTYPES, REFERENCE, TRITON, assert_near, nans, random, randomise, type_name
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    REFERENCE,
+    TRITON,
+    assert_near,
+    nans,
+    random,
+    randomise,
+    type_name,
+)
 
 FORMATS = [
     Format("int4", 128),
@@ -39,7 +49,8 @@ def test_each_weight_is_read_as_the_reference_reads_it(format, dtype):
 @pytest.mark.parametrize("tokens", [3, 37])
 def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
     parts = tuple(
-        random_matrix(format, rows, 200, dtype) for format, rows in ((FORMATS[2], 40), (Format(), 5), (FORMATS[5], 70))
+        random_matrix(format, rows, 200, dtype)
+        for format, rows in ((FORMATS[2], 40), (Format(), 5), (FORMATS[5], 70))
     )
     x, bias = random(tokens, 200, dtype=dtype), random(115, dtype=dtype)
     expected = x.float() @ torch.cat([part.dequantised() for part in parts]).float().T + bias

@@ -11,7 +11,18 @@ from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.scheduler.plan import Span
-from tests.support.kernels import DEVICE, DTYPES, FAR, REFERENCE, TRITON, assert_near, far_pool, ints, nans, random
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    FAR,
+    REFERENCE,
+    TRITON,
+    assert_near,
+    far_pool,
+    ints,
+    nans,
+    random,
+)
 
 STEPS = [(5, 150), (1, 1), (70, 2), (1, 1)]  # each request's tokens
 
@@ -21,7 +32,9 @@ def dense(qkv, heads, window):
     key, value = (part.repeat_interleave(heads // len(part), dim=0) for part in (key, value))
     age = torch.arange(len(qkv), device=DEVICE)[:, None] - torch.arange(len(qkv), device=DEVICE)
     shares = (query @ key.mT * window.scale).exp() * ((age >= 0) & (age < window.tokens))
-    return (shares @ value / (shares.sum(-1, keepdim=True) + window.sinks.exp()[:, None, None])).transpose(0, 1)
+    return (shares @ value / (shares.sum(-1, keepdim=True) + window.sinks.exp()[:, None, None])).transpose(
+        0, 1
+    )
 
 
 def rounds_of(spans):
@@ -39,12 +52,23 @@ def test_attention_in_a_window(heads, kv_heads, size, tokens, kernels, dtype):
     units = -(-kv_heads * tokens * size * dtype.itemsize // PAGE_UNIT)
     state = StateLayer(far_pool(4 * units * PAGE_UNIT), 0, 1, 0, 0)
     window = Window(tokens, size**-0.5, random(heads, scale=2))
-    inputs = [random(sum(counts), heads + 2 * kv_heads, size, dtype=dtype) for counts in zip(*STEPS, strict=True)]
+    inputs = [
+        random(sum(counts), heads + 2 * kv_heads, size, dtype=dtype) for counts in zip(*STEPS, strict=True)
+    ]
     expected, done = [dense(qkv, heads, window) for qkv in inputs], np.zeros(2, int)
     for counts in STEPS:
         rows = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
         spans = [
-            Span("", done[i], [0] * counts[i], 0, None, None, 0, array("i", [FAR + i * units, FAR + (3 - i) * units]))
+            Span(
+                "",
+                done[i],
+                [0] * counts[i],
+                0,
+                None,
+                None,
+                0,
+                array("i", [FAR + i * units, FAR + (3 - i) * units]),
+            )
             for i in range(2)
         ]
         qkv = torch.cat([inputs[0][rows[0]], inputs[1][rows[1]], nans(1, *inputs[0].shape[1:], dtype=dtype)])

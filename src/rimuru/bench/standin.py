@@ -106,7 +106,9 @@ def _with_layers(spec: ModelSpec, count: int) -> ModelSpec:
         recurrent = replace(recurrent, layers=tuple(index for index in recurrent.layers if index < count))
     if window := spec.window:
         window = replace(window, layers=tuple(index for index in window.layers if index < count))
-    return replace(spec, num_layers=count, expert_layers=tuple(range(count)), recurrent=recurrent, window=window)
+    return replace(
+        spec, num_layers=count, expert_layers=tuple(range(count)), recurrent=recurrent, window=window
+    )
 
 
 _FITTED = "qwen3-30b-a3b"

@@ -19,7 +19,9 @@ PROCESS_BYTES = 2 * GIB  # the server's two processes, with torch and CUDA but w
 def room(config: EngineConfig) -> int:
     """For weights and the host tier together. Ask before any is loaded."""
     total = min(psutil.virtual_memory().total, config.host_memory or 1 << 62)
-    return min(total - SYSTEM_RESERVE - PROCESS_BYTES, available_host_memory().available - budget.HOST_OVERHEAD)
+    return min(
+        total - SYSTEM_RESERVE - PROCESS_BYTES, available_host_memory().available - budget.HOST_OVERHEAD
+    )
 
 
 def limit_offloading(spec: ModelSpec, config: EngineConfig, host_room: int) -> EngineConfig:

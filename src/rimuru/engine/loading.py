@@ -47,7 +47,8 @@ def load_dense(
         targets["embedding"] = host_embedding.view(getattr(torch, dtype)).view(shapes.pop("embedding"))
     quantised = {name: weights.dense_parts(name, dtype) for name in shapes}
     layouts = {
-        name: quantised[name] or (MatrixLayout(PLAIN, 1, math.prod(shape), "float32" if is_float32(name) else dtype),)
+        name: quantised[name]
+        or (MatrixLayout(PLAIN, 1, math.prod(shape), "float32" if is_float32(name) else dtype),)
         for name, shape in shapes.items()
     }
     sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for parts in layouts.values() for part in parts]

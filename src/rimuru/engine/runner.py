@@ -159,7 +159,18 @@ class Runner:
         lanes.begin(shape.rows)
         tokens, sequences, rounds = self._inputs.views(shape)
         sampled, kv, states = self._sampler.sampled, self._kv, self._states
-        batch = Batch(tokens, sequences, sampled, kv, states, rounds, lanes, bench.kernels, bench.scratch, self._model.linear)
+        batch = Batch(
+            tokens,
+            sequences,
+            sampled,
+            kv,
+            states,
+            rounds,
+            lanes,
+            bench.kernels,
+            bench.scratch,
+            self._model.linear,
+        )
         with bench.scratch.scope():
             self._model.forward(batch, self._hidden[: shape.rows])
         lanes.end()

@@ -159,7 +159,9 @@ class Startup:
             if not self._short_of_ram:
                 raise
             cause = host_budget.shortage(self._needs, self._config, self._host_room)
-            raise StartupError(f"{error}. {cause}; with more RAM, or a quantised model, fewer would") from None
+            raise StartupError(
+                f"{error}. {cause}; with more RAM, or a quantised model, fewer would"
+            ) from None
 
     def _host_tier(self) -> Tensor:
         size = budget.asked_host_tier_bytes(self._needs, self._config)

@@ -44,7 +44,9 @@ class Attention:
         if self.window is None:
             kv = batch.kv[self.layer]
             kernels.rope_and_store(qkv, batch.tokens, self.rotary, kv)
-            kernels.attend(qkv[:, : self.num_heads], batch.sequences, kv, self.scale, out, batch.scratch, self.sinks)
+            kernels.attend(
+                qkv[:, : self.num_heads], batch.sequences, kv, self.scale, out, batch.scratch, self.sinks
+            )
             return
         kernels.rope(qkv, batch.tokens, self.rotary, self.num_kv_heads)
         for round_ in batch.rounds:

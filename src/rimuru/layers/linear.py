@@ -21,7 +21,9 @@ class Linear:
     kernels: Kernels
     scratch: Scratch
 
-    def __call__(self, x: Tensor, weight: Dense, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Dense, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         """Without `out`, the result is scratch."""
         if out is None:
             out = self.scratch.take(x.dtype, len(x), shape_of(weight)[0])

@@ -91,7 +91,9 @@ def _blocks(spec: ModelSpec, index: int, weights: Mapping[str, Any], angles: Ten
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, Any], max_positions: int, linear: Linear) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, Any], max_positions: int, linear: Linear
+    ) -> None:
         """`weights` are those of `spec.dense_shapes`: tensors, but for projections, which are `Dense`."""
         self.spec, self.linear = spec, linear
         self._embedding = weights["embedding"]

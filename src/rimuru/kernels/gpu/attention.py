@@ -23,8 +23,10 @@ _DECODE_PROGRAMS = 1024  # contexts are split until there are about this many pr
 
 
 @triton.jit
-def start_softmax(sinks: tl.tensor, head: tl.tensor, counted: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tuple:
-    """The weighted values, top score and total share of rows that have seen only their sinks, if `counted`."""
+def start_softmax(
+    sinks: tl.tensor, head: tl.tensor, counted: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tl.tuple:
+    """Weighted values, top score and total share of rows that have seen only their sinks, if `counted`."""
     top, total = tl.full(head.shape, -float("inf"), tl.float32), tl.zeros(head.shape, tl.float32)
     if sinks is not None:
         top = tl.where(counted, tl.load(sinks + head) * _LOG2_E, top)
@@ -72,7 +74,9 @@ def _accumulate(
             page = tl.load(pages + position // PAGE_TOKENS)
         entries = (page_pointer(keys, page) + position % PAGE_TOKENS * SIZE)[:, None] + column
         key = from_stored(tl.load(entries, mask=inside, other=0), query.dtype)
-        value = from_stored(tl.load(entries + KV_HEADS * PAGE_TOKENS * SIZE, mask=inside, other=0), query.dtype)
+        value = from_stored(
+            tl.load(entries + KV_HEADS * PAGE_TOKENS * SIZE, mask=inside, other=0), query.dtype
+        )
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if AT_EDGE:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -230,7 +234,13 @@ def _merge(
 
 
 def attend(
-    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch, sinks: Tensor | None = None
+    query: Tensor,
+    sequences: Sequences,
+    kv: KVLayer,
+    scale: float,
+    out: Tensor,
+    scratch: Scratch,
+    sinks: Tensor | None = None,
 ) -> None:
     rows, heads, size = query.shape
     row_starts, lengths, page_starts, pages, decoding = sequences

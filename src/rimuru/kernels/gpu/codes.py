@@ -1,11 +1,12 @@
 """Turns quantised codes into weights, in registers.
 
 With 16-bit activations this is PTX on two words at a time, since converting an integer to a float is too slow
-to keep up with memory. A code's bits are placed inside a float's instead, and fused multiply-adds, which every
+to keep up with memory. A code's bits are placed inside a float's instead, and fused multiply-adds, which any
 supported card has for both types, take out what that leaves over.
 """
 
 import struct
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -66,14 +67,17 @@ def _float_ptx(code: str, plane: int, kind: str) -> str:
         + f"lop3.b32 w, u, {_twice(0x8000)}, w, 0xea;"
     )
     # fp8's scales are small enough to carry the gap themselves.
-    return ptx if code == "fp8" else ptx + _multiply_add(kind, _constant(_gap(code, kind), kind), _twice(0x8000))
+    return (
+        ptx if code == "fp8" else ptx + _multiply_add(kind, _constant(_gap(code, kind), kind), _twice(0x8000))
+    )
 
 
 def _gap(code: str, kind: str) -> float:
     return 2.0 ** (_FLOATS[kind].bias - _FLOATS[code].bias)
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     """For one plane of one format, in one type. A source change elsewhere cannot alter a cached kernel."""
 
     ptx: str
@@ -107,17 +111,17 @@ def decode(
     scale: tl.tensor,
     zero: tl.tensor,
     PLANE: tl.constexpr,
-    BITS: tl.constexpr,
-    INTEGER: tl.constexpr,
-    RECIPE: tl.constexpr,
+    READING: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """One plane of `words` [rows, n]. `scale` and `zero` are float32 [rows, 1]."""
+    BITS: tl.constexpr = READING.bits
+    RECIPE: tl.constexpr = READING.recipes[PLANE]
     if INTERPRETED or DTYPE.is_fp32():
         code = words.to(tl.int32) >> PLANE * BITS & (1 << BITS) - 1
-        value = code.to(tl.float32) - zero if INTEGER else widen_float(code, BITS)
+        value = code.to(tl.float32) - zero if READING.integer else widen_float(code, BITS)
         weights = (value * scale).to(DTYPE)
     else:
         operands = [words, (scale * RECIPE.factor).to(DTYPE), (-RECIPE.offset - zero).to(DTYPE)]
-        weights = tl.inline_asm_elementwise(RECIPE.ptx, "=r,r,r,r", operands, DTYPE, True, 2)
+        weights = tl.inline_asm_elementwise(RECIPE.ptx, "=r,r,r,r", operands, operands[1].dtype, True, 2)
     return weights

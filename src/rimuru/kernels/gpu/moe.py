@@ -105,7 +105,12 @@ def find_tile(count: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _plain_product(
-    inputs: tl.tensor, live: tl.tensor, weights: tl.tensor, weight_row: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
+    inputs: tl.tensor,
+    live: tl.tensor,
+    weights: tl.tensor,
+    weight_row: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     depth = tl.arange(0, BLOCK_K)
     left = inputs[:, None] + depth[None, :]
@@ -137,6 +142,7 @@ def multiply_tile(
     BLOCK_K: tl.constexpr,
 ) -> None:
     N: tl.constexpr = PROJECTION.n
+    READING: tl.constexpr = PROJECTION.reading
     live = tl.arange(0, BLOCK_M) < rows
     assignment = tl.load(members + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
     lane = tl.arange(0, BLOCK_N)
@@ -148,15 +154,15 @@ def multiply_tile(
         first_column = column_block * BLOCK_N
         weight_row = (first_column + lane) % N
     inputs += assignment // PROJECTION.assignments_per_row * PROJECTION.k
-    if PROJECTION.reading is None:
+    if READING is None:
         result = _plain_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.k, BLOCK_K)
     else:
-        result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.reading)
+        result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, READING)
     if PROJECTION.bias_start:
         result += tl.load(page + PROJECTION.bias_start + weight_row).to(tl.float32)[None, :]
     if PROJECTION.gated:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        if PROJECTION.gate_limit:
+        if PROJECTION.gate_limit > 0:
             gate = tl.minimum(gate, PROJECTION.gate_limit)
             up = tl.clamp(up, -PROJECTION.gate_limit, PROJECTION.gate_limit)
             result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
@@ -221,7 +227,9 @@ def _reorder(
         return
     column = tl.arange(0, BLOCK)
     order = (page_pointer(pool, tl.load(pages + expert)) + ORDER_START).to(tl.pointer_type(tl.int32))
-    source = inputs + assignment // ASSIGNMENTS_PER_ROW * K + tl.load(order + column, mask=column < K, other=0)
+    source = (
+        inputs + assignment // ASSIGNMENTS_PER_ROW * K + tl.load(order + column, mask=column < K, other=0)
+    )
     tl.store(outputs + assignment * K + column, tl.load(source), mask=column < K)
 
 

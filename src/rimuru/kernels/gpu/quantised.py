@@ -4,8 +4,8 @@ The weights are the left operand, which tensor cores take from registers, and th
 """
 
 import math
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import torch
 import triton
@@ -22,7 +22,8 @@ from rimuru.kernels.scratch import Scratch
 _BLOCK_WORDS = tl.constexpr(BLOCK_WORDS)
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)  # Triton would take a nested tuple apart
+class Reading:
     """How a kernel walks through a matrix's rows. Offsets are in bytes from the matrix's start."""
 
     bits: int
@@ -63,7 +64,9 @@ def reading(layout: MatrixLayout, most_codes: int) -> Reading:
 
 
 @triton.jit
-def _scale_and_zero(base: tl.tensor, entry: tl.tensor, READING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+def _scale_and_zero(
+    base: tl.tensor, entry: tl.tensor, READING: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
     scales = base + READING.scales_at
     if READING.scale_bytes == 1:
         scale = (tl.load(scales + entry).to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -85,15 +88,16 @@ def quantised_product(
     """`inputs` points at each token's row, which is read if it is `live`. Gives [tokens, weight rows]."""
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     PLANES: tl.constexpr = 16 // READING.bits
+    RUNS: tl.constexpr = READING.runs
     base, word = matrix.to(tl.pointer_type(tl.uint8)), tl.arange(0, READING.run // PLANES)
     codes = matrix.to(tl.pointer_type(tl.int16))
     codes += weight_row[:, None] * (READING.padded_columns // PLANES) + word[None, :]
     depth = (word // _BLOCK_WORDS * (_BLOCK_WORDS * PLANES) + word % _BLOCK_WORDS)[:, None]
     result = tl.zeros((weight_row.shape[0], inputs.shape[0]), tl.float32)
-    for step in range(READING.padded_columns // (READING.run * READING.runs)):
-        for run in tl.static_range(READING.runs):
-            first = (step * READING.runs + run) * READING.run
-            words = tl.load(codes + (step * READING.runs + run) * (READING.run // PLANES))
+    for step in range(READING.padded_columns // (READING.run * RUNS)):
+        for run in tl.static_range(RUNS):
+            first = (step * RUNS + run) * READING.run
+            words = tl.load(codes + (step * RUNS + run) * (READING.run // PLANES))
             for plane in tl.static_range(PLANES):
                 if plane == 0 or (plane == 2 and READING.group % READING.run):
                     group = (first + plane * _BLOCK_WORDS) // READING.group if READING.groups > 1 else 0
@@ -102,9 +106,7 @@ def quantised_product(
                 if READING.columns < READING.padded_columns:
                     wanted &= column < READING.columns
                 x = tl.load(inputs[None, :] + column, mask=wanted, other=0.0)
-                weights = decode(
-                    words, scale, zero, plane, READING.bits, READING.integer, READING.recipes[plane], DTYPE
-                )
+                weights = decode(words, scale, zero, plane, READING, DTYPE)
                 result = tl.dot(weights, x, result, input_precision="ieee")
     return tl.trans(result)
 

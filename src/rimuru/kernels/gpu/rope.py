@@ -81,7 +81,9 @@ def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
     _launch(qkv, tokens, rotary, kv_heads, None, 0)
 
 
-def _launch(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int, pool: Tensor | None, page_tokens: int) -> None:
+def _launch(
+    qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int, pool: Tensor | None, page_tokens: int
+) -> None:
     count, heads, size = qkv.shape
     q_gain, eps = rotary.q_norm or (None, 0.0)
     k_gain, _ = rotary.k_norm or (None, 0.0)

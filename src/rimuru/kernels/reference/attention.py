@@ -23,7 +23,13 @@ def pages_by_address(kv: KVLayer) -> Tensor:
 
 
 def attend(
-    query: Tensor, sequences: Sequences, kv: KVLayer, scale: float, out: Tensor, scratch: Scratch, sinks: Tensor | None = None
+    query: Tensor,
+    sequences: Sequences,
+    kv: KVLayer,
+    scale: float,
+    out: Tensor,
+    scratch: Scratch,
+    sinks: Tensor | None = None,
 ) -> None:
     """`query` and `out` are [T, heads, head size]. Padding rows of `out` are left undefined."""
     pool = pages_by_address(kv)

@@ -1,7 +1,7 @@
 """Attention over the last few tokens. Their keys and values are a request's state, in rings of fixed size.
 
-A ring is [KV head, slot, head size], and position `p` lies in slot `p % slots`. Keys take a layer's first state
-page and values its second.
+A ring is [KV head, slot, head size], and position `p` lies in slot `p % slots`. Keys take a layer's first
+state page and values its second.
 """
 
 import torch
@@ -14,7 +14,7 @@ from rimuru.kernels.reference.segments import live_segments
 
 
 def attend_in_window(qkv: Tensor, round_: Round, window: Window, state: StateLayer, out: Tensor) -> None:
-    """`qkv` [T, heads + 2 * KV heads, head size] is rotated already. Leaves the newest tokens in the rings."""
+    """`qkv` [T, heads + 2 * KV heads, head size] is rotated already. The rings keep the newest tokens."""
     heads, size = out.shape[1:]
     kv_heads, slots = (qkv.shape[1] - heads) // 2, window.tokens
     positions = round_.segments[round_.segments[:, Segment.COUNT] > 0, Segment.POSITION].tolist()
