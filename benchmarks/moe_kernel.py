@@ -4,23 +4,22 @@ Qwen3-30B-A3B's shapes in bfloat16, with uniform routing. Each timing is a CUDA 
 several layers, so that no weights are found in the L2 cache. Variants take turns, and the median is shown.
 """
 
-import statistics
 from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
+from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 
 from rimuru.formats import PageLayout
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.gpu.moe import find_tile, multiply_tile
-from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing, Tally
+from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 2048, 768, 128, 8, 4
 PAGE_VALUES = 3 * HIDDEN * WIDTH
-DEVICE = torch.device("cuda")
 
 
 @triton.jit(do_not_specialize=["lane_bits"])
@@ -46,16 +45,6 @@ def random_pool(pages):
     return torch.empty(pages, PAGE_VALUES, dtype=torch.bfloat16, device=DEVICE).normal_(0, 0.02)
 
 
-def random_routing(tokens):
-    def ints(*shape):
-        return torch.zeros(shape, dtype=torch.int32, device=DEVICE)
-
-    routing = Routing(ints(tokens, TOP_K), ints(tokens, TOP_K).float(), ints(EXPERTS), ints(EXPERTS, 8192))
-    logits, use_weights = torch.randn(tokens, EXPERTS, device=DEVICE), torch.ones(tokens, device=DEVICE)
-    moe.route(logits, use_weights, True, routing, ints(EXPERTS).float(), ints(Tally.SIZE).long())
-    return routing
-
-
 def placed(pool, page_numbers, streamed=0):
     """Every layer's storage and placement. The first `streamed` experts are on the stream lane."""
     lanes = ((torch.arange(EXPERTS, device=DEVICE) < streamed) * Lane.STREAM).int()
@@ -75,30 +64,6 @@ def layers_runner(x, routings, layers):
     return run
 
 
-def capture(run, repeats):
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            run()
-    return graph
-
-
-def median_microseconds(graphs, rounds):
-    times = [[] for _ in graphs]
-    for turn in range(rounds):
-        for offset in range(len(graphs)):
-            index = (turn + offset) % len(graphs)
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graphs[index].replay()  # keeps the device busy while the timed replay is queued
-            start.record()
-            graphs[index].replay()
-            end.record()
-            end.synchronize()
-            times[index].append(start.elapsed_time(end) * 1000)
-    return [statistics.median(samples) for samples in times]
-
-
 def main():
     torch.manual_seed(0)
     stacked = random_pool(LAYERS * EXPERTS).view(LAYERS, EXPERTS, -1)
@@ -114,7 +79,10 @@ def main():
     print("tokens  contiguous us   paged us  (difference)  half in buffers     TB/s  TFLOP/s")
     for tokens in (1, 16, 64, 256, 1024, 8192):
         x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device=DEVICE)
-        routings, repeats = [random_routing(tokens) for _ in range(LAYERS)], 8 if tokens == 1 else 1
+        routings, repeats = (
+            [random_routing(tokens, EXPERTS, TOP_K) for _ in range(LAYERS)],
+            8 if tokens == 1 else 1,
+        )
         with mock.patch.object(moe, "_expert_gemm", contiguous_gemm):
             run = layers_runner(x, routings, contiguous)
             expected, graphs = run().clone(), [capture(run, repeats)]

@@ -10,7 +10,7 @@ from rimuru.memory.geometry import PAGE_UNIT, choose_geometry
 from rimuru.pool.storage import Pool
 
 LAYOUT = ExpertLayout(layers=2, per_layer=4, top_k=2, page=PageLayout(16, 16, "float32"))
-GEOMETRY = choose_geometry(LAYOUT.nbytes, 256)
+GEOMETRY = choose_geometry(LAYOUT.page.nbytes, 256)
 PAGES = [page * GEOMETRY.expert_bytes // PAGE_UNIT for page in range(8)]
 
 

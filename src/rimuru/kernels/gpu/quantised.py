@@ -82,32 +82,53 @@ def _scale_and_zero(
 
 
 @triton.jit
+def _run_of_weights(
+    words: tl.tensor,
+    base: tl.tensor,
+    weight_row: tl.tensor,
+    first: tl.tensor,
+    READING: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[rows, run], from column `first`. Every code stays in the thread that holds its word."""
+    ROWS: tl.constexpr = words.shape[0]
+    RUN: tl.constexpr = READING.run
+    entry = weight_row * READING.groups + (first // READING.group if READING.groups > 1 else 0)
+    scale, zero = _scale_and_zero(base, entry, READING, DTYPE)
+    even, odd = decode(words, scale, zero, 0, READING, DTYPE), decode(words, scale, zero, 1, READING, DTYPE)
+    if READING.bits == 4:
+        if READING.group % RUN:  # the block's second half has its own scale
+            entry = weight_row * READING.groups + (first + RUN // 2) // READING.group
+            scale, zero = _scale_and_zero(base, entry, READING, DTYPE)
+        even = tl.join(even, decode(words, scale, zero, 2, READING, DTYPE))
+        odd = tl.join(odd, decode(words, scale, zero, 3, READING, DTYPE))
+    PLANES: tl.constexpr = 16 // READING.bits
+    planes = tl.reshape(tl.join(even, odd), (ROWS, RUN // PLANES // _BLOCK_WORDS, _BLOCK_WORDS, PLANES))
+    return tl.reshape(tl.permute(planes, (0, 1, 3, 2)), (ROWS, RUN))
+
+
+@triton.jit
 def quantised_product(
     inputs: tl.tensor, live: tl.tensor, matrix: tl.tensor, weight_row: tl.tensor, READING: tl.constexpr
 ) -> tl.tensor:
     """`inputs` points at each token's row, which is read if it is `live`. Gives [tokens, weight rows]."""
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     PLANES: tl.constexpr = 16 // READING.bits
+    RUN: tl.constexpr = READING.run
     RUNS: tl.constexpr = READING.runs
-    base, word = matrix.to(tl.pointer_type(tl.uint8)), tl.arange(0, READING.run // PLANES)
-    codes = matrix.to(tl.pointer_type(tl.int16))
-    codes += weight_row[:, None] * (READING.padded_columns // PLANES) + word[None, :]
-    depth = (word // _BLOCK_WORDS * (_BLOCK_WORDS * PLANES) + word % _BLOCK_WORDS)[:, None]
+    base, codes = matrix.to(tl.pointer_type(tl.uint8)), matrix.to(tl.pointer_type(tl.int16))
+    codes += weight_row[:, None] * (READING.padded_columns // PLANES) + tl.arange(0, RUN // PLANES)[None, :]
     result = tl.zeros((weight_row.shape[0], inputs.shape[0]), tl.float32)
-    for step in range(READING.padded_columns // (READING.run * RUNS)):
+    for step in range(READING.padded_columns // (RUN * RUNS)):
         for run in tl.static_range(RUNS):
-            first = (step * RUNS + run) * READING.run
-            words = tl.load(codes + (step * RUNS + run) * (READING.run // PLANES))
-            for plane in tl.static_range(PLANES):
-                if plane == 0 or (plane == 2 and READING.group % READING.run):
-                    group = (first + plane * _BLOCK_WORDS) // READING.group if READING.groups > 1 else 0
-                    scale, zero = _scale_and_zero(base, weight_row * READING.groups + group, READING, DTYPE)
-                column, wanted = first + plane * _BLOCK_WORDS + depth, live[None, :]
-                if READING.columns < READING.padded_columns:
-                    wanted &= column < READING.columns
-                x = tl.load(inputs[None, :] + column, mask=wanted, other=0.0)
-                weights = decode(words, scale, zero, plane, READING, DTYPE)
-                result = tl.dot(weights, x, result, input_precision="ieee")
+            first = (step * RUNS + run) * RUN
+            words = tl.load(codes + (step * RUNS + run) * (RUN // PLANES))
+            column, wanted = first + tl.arange(0, RUN)[:, None], live[None, :]
+            if READING.columns < READING.padded_columns:
+                wanted &= column < READING.columns
+            x = tl.load(inputs[None, :] + column, mask=wanted, other=0.0)
+            weights = _run_of_weights(words, base, weight_row, first, READING, DTYPE)
+            result = tl.dot(weights, x, result, input_precision="ieee")
     return tl.trans(result)
 
 

@@ -53,7 +53,7 @@ def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(16, 32, 64, 4, 2)
     for most_tokens, tile in (
-        (2, Tile(16, 64, 256, 4, 3)),
+        (2, Tile(8, 64, 256, 4, 3)),
         (16, Tile(32, 64, 128, 4, 3)),
         (64, Tile(64, 128, 128, 4, 3)),
     ):
