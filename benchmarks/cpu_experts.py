@@ -1,6 +1,6 @@
-"""Times the CPU expert kernel through its mailbox, on bfloat16 weights that no cache holds.
+"""Times the CPU expert kernel through its mailbox, on random weights that no cache holds.
 
-python benchmarks/cpu_experts.py [--threads N] [--hidden 2048] [--width 768]
+python benchmarks/cpu_experts.py [--threads N] [--hidden 2048] [--width 768] [--format int4 fp4 ...]
 """
 
 import argparse
@@ -12,8 +12,9 @@ from collections.abc import Iterator
 
 import torch
 
-from rimuru.formats import PageLayout
+from rimuru.formats import PLAIN, Format, PageLayout
 from rimuru.host_cpus import usable_cpus
+from rimuru.kernels.matrices import Expert
 from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unavailable_reason
 from rimuru.units import GIB
 
@@ -21,6 +22,15 @@ STORE_BYTES = 2 * GIB
 NUM_EXPERTS, TOP_K, MAX_TOKENS = 64, 8, 256
 SECONDS_PER_CASE = 0.06
 TIMEOUT_SECONDS = 30
+FORMATS = {
+    "bf16": PLAIN,
+    "int4": Format("int4", 128, zeros=True),
+    "int4-32": Format("int4", 32, zeros=True),
+    "int4-ordered": Format("int4", 128, zeros=True, ordered=True),
+    "int8": Format("int8"),
+    "fp8": Format("fp8", 128),
+    "fp4": Format("fp4", 32),
+}
 # (experts, tokens each)
 CASES = [
     (1, 1),
@@ -28,6 +38,7 @@ CASES = [
     (8, 1),
     (30, 1),
     (30, 2),
+    (30, 3),
     (1, 4),
     (50, 4),
     (50, 8),
@@ -42,9 +53,24 @@ def make_store() -> torch.Tensor:
     memory = mmap.mmap(-1, STORE_BYTES, flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    store = torch.frombuffer(memory, dtype=torch.bfloat16)
-    store.view(-1, 1 << 20)[:] = 0.02 * torch.randn(1 << 20).bfloat16()
-    return store.view(torch.uint8)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def fill(store: torch.Tensor, page: PageLayout) -> range:
+    """With copies of one random expert. Returns their addresses."""
+    stride = page.nbytes + -page.nbytes % 256
+    first = torch.zeros(stride, dtype=torch.uint8)
+    for matrix in Expert.at(first, page)[:2]:
+        if not page.format.quantised:
+            matrix.values.normal_(std=0.02)
+            continue
+        matrix.words.random_(-(2**15), 2**15)
+        matrix.scales.fill_(120 if page.format.code == "fp4" else 2**-10)
+        if page.format.ordered:
+            matrix.order.copy_(torch.randperm(matrix.layout.columns))
+    count = len(store) // stride
+    store[: count * stride].view(count, stride)[:] = first
+    return range(0, count * stride // 256, stride // 256)
 
 
 def time_case(mailbox: Mailbox, addresses: Iterator[int], experts: int, tokens_each: int) -> list[float]:
@@ -69,53 +95,50 @@ def time_case(mailbox: Mailbox, addresses: Iterator[int], experts: int, tokens_e
     return times
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=max(1, usable_cpus() - 2))
-    parser.add_argument("--hidden", type=int, default=2048)
-    parser.add_argument("--width", type=int, default=768)
-    args = parser.parse_args()
-    if reason := unavailable_reason():
-        raise SystemExit(reason)
-
-    store = make_store()
-    page_bytes = 3 * args.hidden * args.width * torch.bfloat16.itemsize
-    addresses = itertools.cycle(range(0, (STORE_BYTES - page_bytes) // 256, -(-page_bytes // 256)))
-    shape = {
-        "hidden": args.hidden,
-        "num_experts": NUM_EXPERTS,
-        "top_k": TOP_K,
-        "max_tokens": MAX_TOKENS,
-        "dtype": torch.bfloat16,
-    }
+def report(page: PageLayout, store: torch.Tensor, threads: int, names: list[str]) -> None:
+    addresses = itertools.cycle(fill(store, page))
+    sizes = {"num_experts": NUM_EXPERTS, "top_k": TOP_K, "max_tokens": MAX_TOKENS}
+    shape = {"hidden": page.hidden, "dtype": torch.bfloat16, **sizes}
     mailbox = Mailbox(torch.zeros(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape)
     mailbox.x.normal_()
 
     rows = {case: "{:>7} {:>6}".format(*case) for case in CASES}
     read_rate = 0.0
-    for name in instruction_sets():
-        workers = ExpertWorkers(
-            args.threads,
-            page=PageLayout(args.hidden, args.width, "bfloat16"),
-            num_experts=NUM_EXPERTS,
-            top_k=TOP_K,
-            max_tokens=MAX_TOKENS,
-            instruction_set=name,
-        )
+    for name in names:
+        workers = ExpertWorkers(threads, page=page, instruction_set=name, **sizes)
         workers.serve(mailbox, store)
         workers.wake()
         read_rate = max(read_rate, workers.read_rate(store))
         for experts, tokens_each in CASES:
             times = time_case(mailbox, addresses, experts, tokens_each)
             median, mean = statistics.median(times), statistics.mean(times)
-            rate = experts * page_bytes / median
+            rate = experts * page.nbytes / median
             rows[experts, tokens_each] += f" | {rate / 1e9:5.1f} {median * 1e6:7.0f} {mean * 1e6:7.0f}"
         workers.close()
 
-    print(f"{args.threads} threads, experts of {args.hidden} x {args.width}")
     print(f"Plain reads: {read_rate / 1e9:.1f} GB/s. Below: GB/s, then median and mean microseconds.")
-    print("experts tokens", *(f"{name:>21}" for name in instruction_sets()), sep=" | ")
+    print("experts tokens", *(f"{name:>21}" for name in names), sep=" | ")
     print(*rows.values(), sep="\n")
+
+
+def main() -> None:
+    if reason := unavailable_reason():
+        raise SystemExit(reason)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=max(1, usable_cpus() - 2))
+    parser.add_argument("--hidden", type=int, default=2048)
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--format", nargs="+", choices=FORMATS, default=["bf16"])
+    parser.add_argument(
+        "--instruction-set", nargs="+", choices=instruction_sets(), default=instruction_sets()
+    )
+    args = parser.parse_args()
+
+    store = make_store()
+    for name in args.format:
+        print(f"\n{args.threads} threads, {name} experts of {args.hidden} x {args.width}")
+        page = PageLayout(args.hidden, args.width, "bfloat16", FORMATS[name])
+        report(page, store, args.threads, args.instruction_set)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from rimuru.formats import PageLayout
+from rimuru.formats import Format, PageLayout
 from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
 
@@ -18,8 +18,8 @@ LONG_ENOUGH_TO_ANSWER = 0.1
 class Sender:
     """Plays the GPU."""
 
-    def __init__(self, threads=2, sequence=0):
-        self.experts = HostExperts(132, 100, torch.bfloat16, max_tokens=16)
+    def __init__(self, threads=2, sequence=0, **page):
+        self.experts = HostExperts(132, 100, torch.bfloat16, max_tokens=16, **page)
         shape = self.experts.mailbox_shape
         self.mailbox = Mailbox(nan_bytes(Mailbox.nbytes(**shape)), **shape)
         self.mailbox.request[0] = self.mailbox.done[0] = sequence
@@ -50,7 +50,8 @@ class Sender:
         y = self.mailbox.y.clone()
         tokens = int(self.mailbox.request[1])
         x, ids = self.mailbox.x[:tokens], self.mailbox.ids[:tokens]
-        assert_within_rounding(y[: ids.numel()], self.experts.expected(x, ids, self.mailbox.addresses))
+        expected = self.experts.expected(x, ids, self.mailbox.addresses)
+        assert_within_rounding(y[: ids.numel()], expected, self.experts.page)
         assert (y[ids.numel() :] == UNTOUCHED).all()
 
     def round_trip(self, tokens=5):
@@ -91,6 +92,23 @@ def test_answers_round_after_round_of_changing_routing(make_sender, threads, rou
     sender.workers.wake()
     for index in range(rounds):
         sender.round_trip(tokens=index % 17)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        {"format": Format("int4", 32, zeros=True, ordered=True)},
+        {"format": Format("int8")},
+        {"format": Format("fp8", 128)},
+        {"format": Format("fp4", 32), "biased": True, "gate_limit": 1.5},
+    ],
+    ids=lambda page: page["format"].code,
+)
+def test_answers_from_quantised_pages(make_sender, page):
+    sender = make_sender(**page)
+    sender.workers.wake()
+    for tokens in range(17):
+        sender.round_trip(tokens)
 
 
 @pytest.mark.parametrize("sequence", [2**31 - 3, -3])

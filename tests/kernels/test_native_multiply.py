@@ -1,7 +1,6 @@
 import ctypes
 import gc
 import mmap
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,37 +11,17 @@ import torch
 from rimuru.errors import StartupError
 from rimuru.formats import PageLayout
 from rimuru.kernels.native import ExpertWorkers, instruction_sets, library, unavailable_reason
-from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding
+from tests.support.host_experts import (
+    UNTOUCHED,
+    HostExperts,
+    all_to_expert_zero,
+    assert_within_rounding,
+    before_a_forbidden_page,
+)
 
 pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
 
-each_dtype = pytest.mark.parametrize("dtype", library.DTYPES, ids=str)
-
-
-@pytest.fixture(scope="module")
-def emulated_amx(tmp_path_factory):
-    """The library, built with software in place of the tile instructions."""
-    if "avx512_bf16" not in instruction_sets():
-        pytest.skip("the rest of the AMX kernel needs AVX-512")
-    sources = library.PATH.with_name("csrc")
-    emulation = Path(__file__).parents[1] / "support" / "emulated_amx.cpp"
-    kept = [path for path in sources.glob("*.cpp") if path.name not in ("amx.cpp", "instruction_sets.cpp")]
-    built = tmp_path_factory.mktemp("amx") / "emulated.so"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", f"-I{sources}"]
-    subprocess.run(["c++", *flags, emulation, *kept, "-o", built], check=True)
-    return built
-
-
-@pytest.fixture(params=["emulated amx", *instruction_sets()])
-def instruction_set(request, monkeypatch):
-    if request.param == "emulated amx":
-        monkeypatch.setattr(library, "PATH", request.getfixturevalue("emulated_amx"))
-        return "amx"
-    return request.param
-
-
-def all_to_expert_zero(tokens):
-    return torch.zeros(tokens, 1, dtype=torch.int32)
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
 
 @each_dtype
@@ -101,13 +80,6 @@ def test_nan_stays_with_its_own_token_and_row(instruction_set, dtype):
         assert_within_rounding(y, experts.expected(x, all_to_expert_zero(tokens)))
 
 
-def before_a_forbidden_page(tensor):
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
 @each_dtype
 @pytest.mark.parametrize("tokens", [1, 5, 19])
 def test_touches_nothing_past_the_end_of_its_operands(instruction_set, dtype, tokens):
@@ -135,9 +107,10 @@ def test_rounds_both_results_to_nearest_even_over_the_whole_range(instruction_se
     assert torch.equal(experts.multiply(workers, x, ids), experts.expected(x, ids))
 
 
-def test_silu_is_accurate_for_any_gate(instruction_set):
+@pytest.mark.parametrize("dtype", [torch.float32], ids=str)
+def test_silu_is_accurate_for_any_gate(instruction_set, dtype):
     gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -200, -89, 89, 200, 1e30])])
-    experts = HostExperts(2, 1, torch.float32, num_experts=1, top_k=1, max_tokens=len(gates))
+    experts = HostExperts(2, 1, dtype, num_experts=1, top_k=1, max_tokens=len(gates))
     gate, up, down = experts.matrices(0)
     gate[0], up[0], down[:] = torch.tensor([0, 1]), torch.tensor([1, 0]), 1
     workers = ExpertWorkers(1, **experts.shape, instruction_set=instruction_set)
@@ -229,8 +202,9 @@ def test_says_why_the_library_is_unavailable(monkeypatch, tmp_path, content):
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_finds_no_instruction_set_that_the_processor_lacks():
     flags = {*Path("/proc/cpuinfo").read_text().split(), "portable"}
-    assert {name.replace("amx", "amx_bf16") for name in instruction_sets()} <= flags
+    assert {{"amx": "amx_bf16", "avx512": "avx512bw"}.get(name, name) for name in instruction_sets()} <= flags
     assert ("avx2" in instruction_sets()) == ({"avx2", "fma", "f16c"} <= flags)
+    assert ("avx512" in instruction_sets()) == ({"avx512bw", "avx512vl", "avx512dq"} <= flags)
 
 
 def thread_ids():

@@ -1,8 +1,12 @@
 """Random experts in host memory, and the plain PyTorch answer for them."""
 
+import ctypes
+import mmap
+
 import torch
 
-from rimuru.formats import PageLayout
+from rimuru.formats import CODE_BITS, GATE_SLOPE, PageLayout
+from rimuru.kernels.matrices import Expert
 
 UNTOUCHED = 123.0
 
@@ -12,10 +16,47 @@ def nan_bytes(count):
     return torch.full((count,), 0xFF, dtype=torch.uint8)
 
 
+def before_a_forbidden_page(tensor):
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def all_to_expert_zero(tokens):
+    return torch.zeros(tokens, 1, dtype=torch.int32)
+
+
+def fill_randomly(matrix, generator):
+    """With weights of about the size that keeps products of order one."""
+    layout, code = matrix.layout, matrix.layout.format.code
+    largest = 3 / layout.columns**0.5
+    if code == "plain":
+        matrix.values.uniform_(-1, 1, generator=generator).mul_(largest)
+        return
+
+    def integers(columns):
+        size = (layout.rows, columns)
+        return torch.randint(1 << CODE_BITS[code], size, generator=generator, dtype=torch.uint8)
+
+    codes = integers(layout.columns)
+    scales = torch.empty(layout.rows, layout.groups).uniform_(0.2, 0.8, generator=generator)
+    scales *= largest / {"int4": 8, "int8": 128, "fp8": 200, "fp4": 6}[code]
+    if layout.format.zeros:
+        scales /= 2  # a code less its zero spans twice the range
+    if code == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    if code == "fp4":
+        scales = scales.log2().round() + 127
+    matrix.write(0, codes, scales, integers(layout.groups) if layout.format.zeros else None)
+    if layout.format.ordered:
+        matrix.order.copy_(torch.randperm(layout.columns, generator=generator))
+
+
 class HostExperts:
     """Pages lie in shuffled order with NaN before, between and after them."""
 
-    def __init__(self, hidden, width, dtype, num_experts=6, top_k=2, max_tokens=64):
+    def __init__(self, hidden, width, dtype, num_experts=6, top_k=2, max_tokens=64, **page):
         self.generator = torch.Generator().manual_seed(hidden * 1000 + width)
         self.hidden, self.width, self.dtype, self.top_k = hidden, width, dtype, top_k
         self.mailbox_shape = {
@@ -25,20 +66,26 @@ class HostExperts:
             "max_tokens": max_tokens,
             "dtype": dtype,
         }
-        self.page = PageLayout(hidden, width, str(dtype).removeprefix("torch."))
+        self.page = PageLayout(hidden, width, str(dtype).removeprefix("torch."), **page)
         self.shape = {"page": self.page, "num_experts": num_experts, "top_k": top_k, "max_tokens": max_tokens}
-        self.page_bytes = 3 * hidden * width * dtype.itemsize
+        self.page_bytes = self.page.nbytes
         stride = self.page_bytes // 256 + 2
         self.base = nan_bytes(256 * (1 + num_experts * stride))
         self.addresses = (1 + stride * torch.randperm(num_experts, generator=self.generator)).int()
         for expert in range(num_experts):
-            for matrix in self.matrices(expert):
-                matrix.uniform_(-1, 1, generator=self.generator).mul_(3 / matrix.shape[1] ** 0.5)
+            gate_up, down, *biases = self.expert(expert)
+            for matrix in (gate_up, down):
+                fill_randomly(matrix, self.generator)
+            for bias in biases if self.page.biased else ():
+                bias.uniform_(-1, 1, generator=self.generator)
+
+    def expert(self, expert):
+        return Expert.at(self.base[256 * int(self.addresses[expert]) :], self.page)
 
     def matrices(self, expert):
-        start = 256 * int(self.addresses[expert])
-        gate, up, down = self.base[start : start + self.page_bytes].view(self.dtype).view(3, self.width, -1)
-        return gate, up, down.view(self.hidden, self.width)
+        """Gate, up and down of a plain page."""
+        gate_up, down, *_ = self.expert(expert)
+        return *gate_up.values.chunk(2), down.values
 
     def inputs(self, tokens):
         return torch.randn(tokens, self.hidden, generator=self.generator).to(self.dtype)
@@ -58,20 +105,34 @@ class HostExperts:
         for expert, address in enumerate(self.addresses if addresses is None else addresses):
             (rows,) = torch.where(ids.flatten() == expert)
             if address >= 0 and len(rows):
-                gate, up, down = (matrix.float() for matrix in self.matrices(expert))
-                inputs = x[rows // self.top_k].float()
-                gated = torch.nn.functional.silu(inputs @ gate.T) * (inputs @ up.T)
-                y[rows] = (gated.to(self.dtype).float() @ down.T).to(self.dtype)
+                y[rows] = self._apply(self.expert(expert), x[rows // self.top_k])
         return y
 
     def check(self, workers, x, ids, addresses=None):
-        assert_within_rounding(self.multiply(workers, x, ids, addresses), self.expected(x, ids, addresses))
+        y = self.multiply(workers, x, ids, addresses)
+        assert_within_rounding(y, self.expected(x, ids, addresses), self.page)
+
+    def _apply(self, expert, x):
+        def project(inputs, matrix, bias):
+            return inputs.float() @ matrix.dequantised().float().T + (0 if bias is None else bias)
+
+        gate, up = project(x, expert.gate_up, expert.gate_up_bias).chunk(2, dim=1)
+        if limit := self.page.gate_limit:
+            gate = gate.clamp(max=limit)
+            gated = gate * torch.sigmoid(GATE_SLOPE * gate) * (up.clamp(-limit, limit) + 1)
+        else:
+            gated = torch.nn.functional.silu(gate) * up
+        return project(gated.to(self.dtype), expert.down, expert.down_bias).to(self.dtype)
 
     def _blank(self, ids):
         return torch.full((ids.numel(), self.hidden), UNTOUCHED, dtype=self.dtype)
 
 
-def assert_within_rounding(actual, expected):
-    """Outputs are of order one. Another order of summation may flip the rounding of a few values."""
+def assert_within_rounding(actual, expected, page=None):
+    """Outputs are of order one. Another order of summation may flip the rounding of a few values.
+
+    The reference also rounds each weight of a quantised `page`, where the kernel need not.
+    """
     step = max(torch.finfo(actual.dtype).eps, 1e-5)
-    torch.testing.assert_close(actual, expected, rtol=step, atol=2 * step, equal_nan=True)
+    steps = 8 if page and page.format.quantised else 2
+    torch.testing.assert_close(actual, expected, rtol=step, atol=steps * step, equal_nan=True)

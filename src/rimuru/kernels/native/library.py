@@ -9,22 +9,20 @@ from typing import Any
 import torch
 
 from rimuru.errors import StartupError
+from rimuru.kernels.native.page import Page
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 NO_RESOURCES = -1
 
-# In the order of the C++ enumerations.
-INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx2", "portable")
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# In the order of the C++ enumeration.
+INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "portable")
 
 _REMEDY = "install a C++17 compiler (g++ or clang++), then reinstall Rimuru"
 
 
 class Shape(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_int32) for name in ("hidden", "width", "num_experts", "top_k", "max_tokens", "format")
-    )
+    _fields_ = (("page", Page), ("num_experts", c_int32), ("top_k", c_int32), ("max_tokens", c_int32))
 
 
 class Request(ctypes.Structure):

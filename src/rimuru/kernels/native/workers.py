@@ -10,6 +10,7 @@ from rimuru.errors import EngineError, StartupError
 from rimuru.formats import PageLayout
 from rimuru.kernels.native import library
 from rimuru.kernels.native.mailbox import Mailbox
+from rimuru.kernels.native.page import DTYPES, describe
 from rimuru.kernels.native.tensors import check_bytes, check_tensor
 
 _MAX_THREADS = 1024
@@ -24,12 +25,12 @@ _REFUSALS = {
 
 
 class ExpertWorkers:
-    """Computes y[t * top_k + j] = down @ (silu(gate @ x[t]) * (up @ x[t])) with expert ids[t, j].
+    """Computes y[t * top_k + j] by applying expert ids[t, j] to x[t], as `page` describes.
 
-    An expert's page is gate_up [2 * width, hidden], gate first, then down [hidden, width]. It starts
-    256 * addresses[expert] bytes into `base`. Rows of y whose id or address is negative are left alone.
-    Sums are float32, rounded to `dtype` after the gating and at the end. They depend on the instruction
-    set and the routing, but not on the threads.
+    An expert's page starts 256 * addresses[expert] bytes into `base`. Rows of y whose id or address is
+    negative are left alone. Sums are float32, rounded to the page's dtype after the gating and at the end.
+    Dequantised weights are float32 too, or bfloat16 on AMX. Results depend on the instruction set and the
+    routing, but not on the threads.
     """
 
     def __init__(
@@ -50,19 +51,18 @@ class ExpertWorkers:
             raise StartupError(
                 f"this machine cannot use {instruction_set!r}: choose from {', '.join(usable)}"
             )
-        dtype = getattr(torch, page.dtype)
-        if dtype not in library.DTYPES:
-            raise StartupError(f"the C++ expert kernel cannot read {dtype}: use bfloat16, float16 or float32")
-        if page != PageLayout(page.hidden, page.width, page.dtype):
-            raise StartupError(f"the C++ expert kernel cannot read {page}: use --cpu-threads 0")
+        if page.dtype not in DTYPES:
+            raise StartupError(
+                f"the C++ expert kernel cannot compute in {page.dtype}: use {', '.join(DTYPES)}"
+            )
         if not 1 <= threads <= _MAX_THREADS:
             raise StartupError(f"cannot run {threads} CPU threads: choose from 1 to {_MAX_THREADS}")
         sizes = (page.hidden, page.width, num_experts, top_k, max_tokens)
         if min(sizes) < 1 or max(*sizes, max_tokens * top_k) > _MAX_SIZE:
             raise ValueError(f"each size, and max_tokens * top_k, must be from 1 to {_MAX_SIZE}: got {sizes}")
 
-        self._dtype = dtype
-        self._shape = library.Shape(*sizes, library.DTYPES.index(dtype))
+        self._dtype, self._hidden = getattr(torch, page.dtype), page.hidden
+        self._shape = library.Shape(describe(page), num_experts, top_k, max_tokens)
         self._pointer = ctypes.c_void_p()
         set_index = library.INSTRUCTION_SETS.index(self.instruction_set)
         self._check(self._library.rimuru_create(self._shape, set_index, threads, self._pointer))
@@ -145,9 +145,9 @@ class ExpertWorkers:
         shape, tokens = self._shape, x.shape[0]
         check_bytes("base", base)
         check_tensor("addresses", addresses, torch.int32, (shape.num_experts,))
-        check_tensor("x", x, self._dtype, (tokens, shape.hidden))
+        check_tensor("x", x, self._dtype, (tokens, self._hidden))
         check_tensor("ids", ids, torch.int32, (tokens, shape.top_k))
-        check_tensor("y", y, self._dtype, (tokens * shape.top_k, shape.hidden))
+        check_tensor("y", y, self._dtype, (tokens * shape.top_k, self._hidden))
         pointers = (tensor.data_ptr() for tensor in (addresses, ids, x, y))
         return library.Request(base.data_ptr(), base.numel(), *pointers, tokens)
 

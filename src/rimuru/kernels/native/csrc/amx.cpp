@@ -1,5 +1,5 @@
-// The tile kernel. Weights are the left operand, loaded straight from the page; activations are staged
-// as the right one, in panels of up to 16 tokens: [panel, step, 16 pairs of values, token, 2].
+// The tile kernel. Weights are the left operand, and amx_weights.h says where they are loaded from.
+// Activations are the right one, in panels of up to 16 tokens: [panel, step, 16 pairs of values, token, 2].
 //
 // Tiles 0 and 1 hold the two halves' sums for one panel, 2 and 3 for the next;
 // 4 and 5 hold the halves' weights, 6 and 7 the two panels' activations.
@@ -8,27 +8,22 @@
 #ifdef RIMURU_HAS_AMX
 #include <immintrin.h>
 
-#define RIMURU_TARGET __attribute__((target("amx-tile,amx-bf16,avx512f,avx512bw,avx512vl,avx512dq,fma")))
+#define RIMURU_TARGET \
+  __attribute__((target("amx-tile,amx-bf16,avx512f,avx512bw,avx512vl,avx512dq,avx512bf16,fma")))
+#include "amx_weights.h"
 #include "epilogue.h"
 
 namespace rimuru {
 namespace {
 
-constexpr int kTile = 16;        // rows of a tile, and its 32-bit columns
-constexpr int kStepValues = 32;  // of each weight row in one tile
 constexpr int kPairBytes = 4;
 static_assert(kTile <= kMaxBlockRows && kMinGroupTokens % kTile == 0 && kMaxGroupTokens % kTile == 0);
-
-using Ahead = Prefetcher<kAmxPrefetch, kAmxStreams>;
 
 struct alignas(kLineBytes) TileConfig {
   uint8_t palette = 1, start_row = 0, reserved[14] = {};
   uint16_t row_bytes[16] = {};
   uint8_t rows[16] = {};
 };
-
-// GCC's tile intrinsics do not tell the optimiser which memory they touch.
-inline void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
 // Narrow panels keep a few tokens in the L1 cache; a power of two keeps each tile row within one line.
 int panel_tokens(int tokens) {
@@ -38,7 +33,7 @@ int panel_tokens(int tokens) {
 }
 
 // Four perfect shuffles transpose 16 by 16 words.
-RIMURU_TARGET __attribute__((always_inline)) inline void transpose(__m512i (&rows)[kTile]) {
+RIMURU_INLINE void transpose(__m512i (&rows)[kTile]) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(kTile / 2));
 #pragma GCC unroll 4
@@ -50,12 +45,6 @@ RIMURU_TARGET __attribute__((always_inline)) inline void transpose(__m512i (&row
     }
     for (int i = 0; i < kTile; ++i) rows[i] = shuffled[i];
   }
-}
-
-// One step of a row from `column` on, with zeros in place of whatever lies past its end.
-RIMURU_TARGET inline __m512i load_step(const char* row, int column, int length) {
-  const __mmask32 present = length - column >= kStepValues ? ~0u : (1u << (length - column)) - 1;
-  return _mm512_maskz_loadu_epi16(present, row + column * sizeof(BFloat16::Value));
 }
 
 RIMURU_TARGET void stage(const char* const* inputs, int tokens, int length, char* staged) {
@@ -87,15 +76,12 @@ RIMURU_TARGET void configure(int rows, int panel) {
 }
 
 // `second_panel` may be null.
-RIMURU_TARGET __attribute__((always_inline)) inline void add_step(const void* first_half,
-                                                                  const void* second_half, int64_t row_bytes,
-                                                                  const char* first_panel,
-                                                                  const char* second_panel,
-                                                                  int64_t pair_row_bytes) {
+RIMURU_INLINE void add_step(const Step& weights, const char* first_panel, const char* second_panel,
+                            int64_t pair_row_bytes) {
   _tile_loadd(6, first_panel, pair_row_bytes);
-  _tile_stream_loadd(4, first_half, row_bytes);
+  _tile_stream_loadd(4, weights.first_half, weights.row_bytes);
   _tile_dpbf16ps(0, 4, 6);
-  _tile_stream_loadd(5, second_half, row_bytes);
+  _tile_stream_loadd(5, weights.second_half, weights.row_bytes);
   _tile_dpbf16ps(1, 5, 6);
   if (second_panel) {
     _tile_loadd(7, second_panel, pair_row_bytes);
@@ -114,27 +100,20 @@ RIMURU_TARGET void write_sums(const __m512i* tile, int tokens, float* sums) {
   }
 }
 
+template <class Weights>
 RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* staged, int tokens,
-                            float* sums) {
+                            float* sums, float* scratch) {
   const int panel = panel_tokens(tokens);
-  const int whole_steps = block.length / kStepValues, steps = divide_up(block.length, kStepValues);
+  const int steps = divide_up(block.length, kStepValues);
   const int64_t pair_row_bytes = panel * kPairBytes, step_bytes = kTile * pair_row_bytes;
   const int64_t panel_bytes = steps * step_bytes;
 
-  // Bytes past a row's end may be NaN or unmapped, so its partial step is read from a padded copy.
-  __m512i tails[2][kTile];
-  for (int half = 0; half < 2 && whole_steps < steps; ++half) {
-    for (int row = 0; row < block.rows; ++row) {
-      tails[half][row] =
-          load_step(block.halves[half] + row * block.row_bytes, whole_steps * kStepValues, block.length);
-    }
-  }
+  Weights weights(block, next, divide_up(tokens, 2 * kTile), scratch);
+  typename Weights::Buffer buffer(block);
   __m512i results[2][2][kTile] = {};  // [panel, half, row]
-  expose(tails);
   expose(results);
 
   configure(block.rows, panel);
-  Ahead ahead(next, divide_up(tokens, 2 * kTile) * steps);
   for (int first = 0; first < tokens; first += 2 * kTile, staged += 2 * panel_bytes) {
     const int panels = tokens - first > kTile ? 2 : 1;
     _tile_zero(0);
@@ -142,16 +121,9 @@ RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* s
     _tile_zero(2);
     _tile_zero(3);
     for (int step = 0; step < steps; ++step) {
-      ahead.step();
       const char* x = staged + step * step_bytes;
       const char* more_x = panels == 2 ? x + panel_bytes : nullptr;
-      if (step < whole_steps) {
-        const int64_t offset = int64_t{step} * kLineBytes;
-        add_step(block.halves[0] + offset, block.halves[1] + offset, block.row_bytes, x, more_x,
-                 pair_row_bytes);
-      } else {
-        add_step(tails[0], tails[1], kLineBytes, x, more_x, pair_row_bytes);
-      }
+      add_step(weights.at(step, buffer), x, more_x, pair_row_bytes);
     }
     _tile_stored(0, results[0][0], kLineBytes);
     _tile_stored(1, results[0][1], kLineBytes);
@@ -173,7 +145,12 @@ RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* s
 
 }  // namespace
 
-Kernel amx_kernel() { return {kTile, 64, stage, multiply, activate<kTile>, store<BFloat16, kTile>}; }
+Kernel amx_kernel(Code code) {
+  if (code == Code::kPlain) return with_epilogue<BFloat16, kTile>(64, stage, multiply<PlainWeights>);
+  return with_code(code, [](auto format) {
+    return with_epilogue<BFloat16, kTile>(16, stage, multiply<DecodedWeights<decltype(format)>>);
+  });
+}
 
 }  // namespace rimuru
 #endif

@@ -21,7 +21,7 @@ auto guarded(Call call) -> decltype(call()) {
 
 }  // namespace
 
-RIMURU_API int32_t rimuru_interface_version() { return 1; }
+RIMURU_API int32_t rimuru_interface_version() { return 2; }
 
 RIMURU_API InstructionSet rimuru_best_instruction_set() { return best_instruction_set(); }
 

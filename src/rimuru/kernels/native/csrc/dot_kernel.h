@@ -1,4 +1,4 @@
-// The vector kernel: dot products of four weight rows with a few tokens, all held in registers.
+// The vector kernel for plain pages: dot products of four rows with a few tokens, all held in registers.
 // Compiled once for each instruction set, as epilogue.h is. `Lanes` describes the set and the format:
 //   Weight, Staged    formats of the weights and of the staged activations
 //   kValues           values in one operand
@@ -37,7 +37,7 @@ struct DotKernel {
       if constexpr (std::is_same_v<Weight, Staged>) {
         std::memcpy(row, input, length * sizeof(Staged));
       } else {
-        for (int i = 0; i < length; ++i) row[i] = Lanes::Weight::template widen<float>(uint32_t{input[i]});
+        for (int i = 0; i < length; ++i) row[i] = to_float<typename Lanes::Weight>(input[i]);
       }
       std::memset(row + length, 0, (stride - length) * sizeof(Staged));
     }
@@ -91,7 +91,7 @@ struct DotKernel {
   }
 
   RIMURU_TARGET static void multiply(const Block& block, const Block& next, const char* staged, int tokens,
-                                     float* sums) {
+                                     float* sums, float* /*scratch*/) {
     constexpr int kTiles = kDotBlockRows / kRows;  // in each half
     const int whole = block.length / kLineValues * kLineValues;
     // Bytes past a row's end may be NaN or unmapped, so its partial line is read from a padded copy.
@@ -121,16 +121,13 @@ struct DotKernel {
   }
 
   static Kernel describe() {
-    return {kDotBlockRows, Lanes::kTokens,          stage,
-            multiply,      activate<kDotBlockRows>, store<typename Lanes::Weight, kDotBlockRows>};
+    return with_epilogue<typename Lanes::Weight, kDotBlockRows>(Lanes::kTokens, stage, multiply);
   }
 };
 
 template <template <class> class Lanes>
-Kernel dot_kernel(Format format) {
-  if (format == Format::kBFloat16) return DotKernel<Lanes<BFloat16>>::describe();
-  if (format == Format::kFloat16) return DotKernel<Lanes<Float16>>::describe();
-  return DotKernel<Lanes<Float32>>::describe();
+Kernel dot_kernel(Dtype dtype) {
+  return with_dtype(dtype, [](auto type) { return DotKernel<Lanes<decltype(type)>>::describe(); });
 }
 
 }  // namespace

@@ -20,11 +20,28 @@ RIMURU_TARGET inline float exponential(float x) {
   return series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
 }
 
+template <class F, int kRows>
+RIMURU_TARGET void add_bias(float* half, int tokens, int rows, const char* bias) {
+  float wide[kRows] = {};
+  for (int i = 0; i < rows; ++i) wide[i] = to_float<F>(reinterpret_cast<const typename F::Value*>(bias)[i]);
+  for (int token = 0; token < tokens; ++token) {
+    for (int i = 0; i < kRows; ++i) half[token * kRows + i] += wide[i];
+  }
+}
+
 template <int kRows>
-RIMURU_TARGET void activate(float* sums, int tokens) {
+RIMURU_TARGET void activate(float* sums, int tokens, float limit, float slope) {
   float* __restrict gate = sums;
   const float* __restrict up = sums + tokens * kRows;
-  for (int i = 0; i < tokens * kRows; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+  if (limit == 0) {
+    for (int i = 0; i < tokens * kRows; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+    return;
+  }
+  for (int i = 0; i < tokens * kRows; ++i) {  // these comparisons let NaN through
+    const float capped = gate[i] > limit ? limit : gate[i];
+    const float clamped = up[i] > limit ? limit : up[i] < -limit ? -limit : up[i];
+    gate[i] = capped / (1 + exponential(-slope * capped)) * (clamped + 1);
+  }
 }
 
 template <class F, int kRows>
@@ -40,6 +57,11 @@ RIMURU_TARGET void store(const float* half, int tokens, int rows, char* const* o
       std::memcpy(output, rounded + token * kRows, rows * sizeof(Value));
     }
   }
+}
+
+template <class F, int kRows>
+Kernel with_epilogue(int tokens_per_read, decltype(Kernel::stage) stage, decltype(Kernel::multiply) multiply) {
+  return {kRows, tokens_per_read, stage, multiply, add_bias<F, kRows>, activate<kRows>, store<F, kRows>};
 }
 
 }  // namespace

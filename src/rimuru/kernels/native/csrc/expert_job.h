@@ -12,11 +12,18 @@ class ExpertJob {
  public:
   ExpertJob(const Shape& shape, InstructionSet set, int threads)
       : plan_(shape, set, threads),
-        activation_stride_(round_up(plan_.layout.down.row_bytes, kLineBytes)),
+        activation_stride_(round_up(plan_.layout.input_bytes(plan_.layout.down), kLineBytes)),
         activations_(allocate(plan_.wave_rows * activation_stride_)),
         progress_(plan_.max_groups) {
-    const int64_t staged_bytes = plan_.group_tokens * max_staged_bytes(std::max(shape.hidden, shape.width));
-    for (int i = 0; i < threads; ++i) staged_.push_back(allocate(staged_bytes));
+    const PageLayout& layout = plan_.layout;
+    const bool ordered = layout.gate_up.order_at != Projection::kAbsent;
+    for (int i = 0; i < threads; ++i) {
+      rooms_.push_back({
+          allocate(plan_.group_tokens * max_staged_bytes(plan_.max_length())),
+          allocate(ordered ? plan_.group_tokens * layout.value_bytes() * plan_.max_length() : 0),
+          allocate(max_factors(std::max(layout.gate_up.groups, layout.down.groups)) * sizeof(float)),
+      });
+    }
   }
 
   // The request before this one must be complete.
@@ -40,7 +47,9 @@ class ExpertJob {
   // Takes tasks until none is left. True for the one call that completes the request.
   bool work(int thread) {
     Desk desk;
-    desk.staged = staged_[thread].get()->bytes;
+    desk.staged = reinterpret_cast<char*>(rooms_[thread].staged.get());
+    desk.reordered = reinterpret_cast<char*>(rooms_[thread].reordered.get());
+    desk.factors = reinterpret_cast<float*>(rooms_[thread].factors.get());
     int64_t finished = 0;
     for (const Task* task = claim(); task; ++finished) task = run(*task, desk);
     return finished > 0 && tickets_.finish(finished) && !advance();
@@ -53,11 +62,16 @@ class ExpertJob {
   struct alignas(kApart) Progress {
     std::atomic<int> rows_left;  // of gate and up
   };
+  // The memory behind one thread's desk.
+  struct Room {
+    std::unique_ptr<Line[]> staged, reordered, factors;
+  };
   // One thread's state within one wave. Staging privately costs no more traffic than reading a shared
   // copy would, and nobody waits for it.
   struct Desk {
     const Task* staged_for = nullptr;
-    char* staged;
+    char *staged, *reordered;
+    float* factors;
     char* outputs[kMaxGroupTokens];
     alignas(kLineBytes) float sums[2 * kMaxGroupTokens * kMaxBlockRows];
   };
@@ -79,9 +93,26 @@ class ExpertJob {
 
   Block block_at(const Task& task, int row) const {
     const Projection& matrix = plan_.projection(task.down);
-    const char* first = plan_.groups[task.group].page + matrix.offset + row * matrix.row_bytes;
+    const char* page = plan_.groups[task.group].page;
+    const char* first = page + matrix.weights_at + row * matrix.row_bytes;
+    const char* second = first + matrix.second * matrix.row_bytes;
     const int rows = std::min(kernel_of(task).block_rows, task.end - row);
-    return {{first, first + matrix.second * matrix.row_bytes}, matrix.row_bytes, matrix.length, rows};
+    return {{first, second}, matrix.row_bytes, matrix.length, rows, page, &matrix, row};
+  }
+
+  // Null without biases.
+  const char* bias_of(const Block& block, int half) const {
+    if (block.matrix->bias_at == Projection::kAbsent) return nullptr;
+    return block.page + block.matrix->bias_at + block.first_row(half) * plan_.layout.value_bytes();
+  }
+
+  // Puts a token's inputs in the order of the matrix's codes. No order can make it read outside `input`.
+  template <class Value>
+  static void reorder(const char* input, const char* order, uint32_t length, char* output) {
+    for (uint32_t i = 0; i < length; ++i) {
+      const uint32_t column = std::min(reinterpret_cast<const uint32_t*>(order)[i], length - 1);
+      reinterpret_cast<Value*>(output)[i] = reinterpret_cast<const Value*>(input)[column];
+    }
   }
 
   // Tasks are claimed in order and a thread runs its own in order, so the awaited ones never wait in turn.
@@ -104,15 +135,22 @@ class ExpertJob {
     desk.staged_for = &task;
     if (task.down) await_activations(task);
     const Group& group = plan_.groups[task.group];
-    const int64_t token_bytes = plan_.layout.gate_up.row_bytes;
+    const Projection& matrix = plan_.projection(task.down);
+    const int64_t token_bytes = plan_.layout.input_bytes(plan_.layout.gate_up);
     const char* inputs[kMaxGroupTokens];
     for (int i = 0; i < group.tokens; ++i) {
       const int64_t assignment = group.assignments[i];
       char* activation = activations_.get()->bytes + (group.first_row + i) * activation_stride_;
       inputs[i] = task.down ? activation : request_.x + assignment / plan_.shape.top_k * token_bytes;
       desk.outputs[i] = task.down ? request_.y + assignment * token_bytes : activation;
+      if (matrix.order_at != Projection::kAbsent) {
+        char* reordered = desk.reordered + i * plan_.layout.input_bytes(matrix);
+        const auto move = plan_.layout.value_bytes() == 2 ? reorder<uint16_t> : reorder<uint32_t>;
+        move(inputs[i], group.page + matrix.order_at, matrix.length, reordered);
+        inputs[i] = reordered;
+      }
     }
-    kernel_of(task).stage(inputs, group.tokens, plan_.projection(task.down).length, desk.staged);
+    kernel_of(task).stage(inputs, group.tokens, matrix.length, desk.staged);
   }
 
   // Returns the thread's next task, which it claims one block early in order to prefetch across the seam.
@@ -129,12 +167,20 @@ class ExpertJob {
       } else if ((following = claim())) {
         next = block_at(*following, following->begin);
       }
-      kernel.multiply(block, next, desk.staged, tokens, desk.sums);
+      const char* biases[] = {bias_of(block, 0), bias_of(block, 1)};
+      for (const char* bias : biases) {
+        if (bias) prefetch(bias, block.rows * plan_.layout.value_bytes());
+      }
+      kernel.multiply(block, next, desk.staged, tokens, desk.sums, desk.factors);
+      float* second_half = desk.sums + tokens * kernel.block_rows;
+      if (biases[0]) {
+        kernel.add_bias(desk.sums, tokens, block.rows, biases[0]);
+        kernel.add_bias(second_half, tokens, block.rows, biases[1]);
+      }
       if (task.down) {
-        const float* second_half = desk.sums + tokens * kernel.block_rows;
         kernel.store(second_half, tokens, block.rows, desk.outputs, plan_.layout.down.second + row);
       } else {
-        kernel.activate(desk.sums, tokens);
+        kernel.activate(desk.sums, tokens, plan_.layout.gate_limit, plan_.layout.gate_slope);
       }
       kernel.store(desk.sums, tokens, block.rows, desk.outputs, row);
       block = next;
@@ -147,9 +193,9 @@ class ExpertJob {
   Plan plan_;
   Request request_{};
   const int64_t activation_stride_;
-  const std::unique_ptr<Line[]> activations_;    // [wave_rows, width]
-  std::vector<Progress> progress_;               // by group
-  std::vector<std::unique_ptr<Line[]>> staged_;  // by thread
+  const std::unique_ptr<Line[]> activations_;  // [wave_rows, width]
+  std::vector<Progress> progress_;             // by group
+  std::vector<Room> rooms_;                    // by thread
   Tickets tickets_;
 };
 

@@ -36,14 +36,18 @@ bool can_use_avx2() {
          has(saved_registers(), kXmm, kYmm);
 }
 
-bool can_use_avx512_bf16() {
+bool can_use_avx512() {
 #ifdef RIMURU_HAS_AVX512
-  enum { kF = 16, kDq = 17, kBw = 30, kVl = 31, kBf16 = 5, kMasks = 5, kWideZmm = 6, kMoreZmm = 7 };
-  return has(Leaf(7, 0).ebx, kF, kDq, kBw, kVl) && has(Leaf(7, 1).eax, kBf16) &&
-         has(saved_registers(), kMasks, kWideZmm, kMoreZmm);
+  enum { kF = 16, kDq = 17, kBw = 30, kVl = 31, kMasks = 5, kWideZmm = 6, kMoreZmm = 7 };
+  return has(Leaf(7, 0).ebx, kF, kDq, kBw, kVl) && has(saved_registers(), kMasks, kWideZmm, kMoreZmm);
 #else
   return false;
 #endif
+}
+
+bool can_use_avx512_bf16() {
+  enum { kBf16 = 5 };
+  return has(Leaf(7, 1).eax, kBf16);
 }
 
 // Linux kills a process that touches tiles without having asked. The permission covers all its threads.
@@ -61,7 +65,8 @@ bool can_use_amx() {
 
 InstructionSet best_instruction_set() {
   if (!can_use_avx2()) return InstructionSet::kPortable;
-  if (!can_use_avx512_bf16()) return InstructionSet::kAvx2;
+  if (!can_use_avx512()) return InstructionSet::kAvx2;
+  if (!can_use_avx512_bf16()) return InstructionSet::kAvx512;
   return can_use_amx() ? InstructionSet::kAmx : InstructionSet::kAvx512Bf16;
 }
 #else

@@ -5,7 +5,7 @@
 namespace rimuru {
 
 // Best first. A machine that can use one can use all that follow it.
-enum class InstructionSet : int32_t { kAmx, kAvx512Bf16, kAvx2, kPortable };
+enum class InstructionSet : int32_t { kAmx, kAvx512Bf16, kAvx512, kAvx2, kPortable };
 
 // The best that the compiler, the processor and the operating system all allow.
 InstructionSet best_instruction_set();
@@ -13,23 +13,29 @@ InstructionSet best_instruction_set();
 // The kernels of one instruction set for one format.
 class Kernels {
  public:
-  Kernels([[maybe_unused]] InstructionSet set, Format format) : few_(portable_kernel(format)) {
+  Kernels([[maybe_unused]] InstructionSet set, Dtype dtype, Code code)
+      : few_(portable_kernel(dtype, code)),
+        many_from_(code == Code::kPlain ? kAmxMinTokens : kAmxMinQuantisedTokens) {
 #ifdef RIMURU_HAS_AVX2
-    if (set <= InstructionSet::kAvx2) few_ = avx2_kernel(format);
+    if (set <= InstructionSet::kAvx2) few_ = avx2_kernel(dtype, code);
 #endif
 #ifdef RIMURU_HAS_AVX512
-    if (set <= InstructionSet::kAvx512Bf16) few_ = avx512_kernel(format);
+    if (set <= InstructionSet::kAvx512) few_ = avx512_kernel(dtype, code);
+    if (set <= InstructionSet::kAvx512Bf16 && dtype == Dtype::kBFloat16 && code == Code::kPlain) {
+      few_ = avx512_bf16_kernel();
+    }
 #endif
     many_ = few_;
 #ifdef RIMURU_HAS_AMX
-    if (set == InstructionSet::kAmx && format == Format::kBFloat16) many_ = amx_kernel();
+    if (set == InstructionSet::kAmx && dtype == Dtype::kBFloat16) many_ = amx_kernel(code);
 #endif
   }
 
-  const Kernel& for_tokens(int tokens) const { return tokens < kAmxMinTokens ? few_ : many_; }
+  const Kernel& for_tokens(int tokens) const { return tokens < many_from_ ? few_ : many_; }
 
  private:
   Kernel few_, many_;
+  int many_from_;
 };
 
 }  // namespace rimuru

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "formats.h"
+#include "page.h"
 #include "tuning.h"
 
 #if defined(__x86_64__)
@@ -20,6 +20,7 @@ namespace rimuru {
 
 constexpr int kLineBytes = 64;
 constexpr int kMaxBlockRows = 16;
+constexpr int kMaxLanes = 16;  // floats in a vector
 
 constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
@@ -30,10 +31,18 @@ struct Block {
   int64_t row_bytes;
   int length;
   int rows;
+  const char* page;
+  const Projection* matrix;
+  int row;  // within each half
+
+  int64_t first_row(int half) const { return row + half * matrix->second; }
 };
 
 // Bytes that any kernel may use for one staged token.
 constexpr int64_t max_staged_bytes(int length) { return round_up(length, 32) * sizeof(float) + kLineBytes; }
+
+// Floats that any kernel may use for one block's scales and zeros.
+constexpr int64_t max_factors(int64_t groups) { return 4 * (kMaxBlockRows * groups + kMaxLanes); }
 
 // `sums` is [2 halves, tokens, block_rows]; entries past a block's own rows mean nothing.
 struct Kernel {
@@ -42,18 +51,27 @@ struct Kernel {
 
   // Copies the tokens' activations, `length` values each, into the layout that `multiply` reads.
   void (*stage)(const char* const* inputs, int tokens, int length, char* staged);
-  // Also prefetches `next`.
-  void (*multiply)(const Block& block, const Block& next, const char* staged, int tokens, float* sums);
-  // Replaces the first half by silu(first) * second.
-  void (*activate)(float* sums, int tokens);
+  // Also prefetches `next`. `scratch` has room for `max_factors`.
+  void (*multiply)(const Block& block, const Block& next, const char* staged, int tokens, float* sums,
+                   float* scratch);
+  // Adds the `rows` values at `bias` to each token of one half.
+  void (*add_bias)(float* half, int tokens, int rows, const char* bias);
+  // Replaces the first half by silu(first) * second, or with a limit by the clamped form of formats.py.
+  void (*activate)(float* sums, int tokens, float limit, float slope);
   // Rounds `rows` sums of each token of one half into outputs[token][column...].
   void (*store)(const float* half, int tokens, int rows, char* const* outputs, int column);
 };
 
-Kernel portable_kernel(Format format);
-Kernel avx2_kernel(Format format);
-Kernel avx512_kernel(Format format);
-Kernel amx_kernel();  // bfloat16 only
+Kernel portable_kernel(Dtype dtype, Code code);
+Kernel avx2_kernel(Dtype dtype, Code code);
+Kernel avx512_kernel(Dtype dtype, Code code);
+Kernel avx512_bf16_kernel();   // plain bfloat16 only
+Kernel amx_kernel(Code code);  // bfloat16 activations only
+
+__attribute__((always_inline)) inline void prefetch(const char* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(start + offset);
+  __builtin_prefetch(start + bytes - 1);
+}
 
 // Spreads the prefetches of a block evenly over `steps` steps of arithmetic. Memory then never idles,
 // and it is read in address order whatever order the arithmetic needs.

@@ -12,8 +12,8 @@ constexpr int64_t kAddressUnit = 256;
 
 // `Shape` and `Request` are mirrored in library.py.
 struct Shape {
-  int32_t hidden, width, num_experts, top_k, max_tokens;
-  Format format;
+  PageLayout page;
+  int32_t num_experts, top_k, max_tokens;
 };
 
 struct Request {
@@ -49,11 +49,11 @@ class Plan {
  public:
   Plan(const Shape& shape, InstructionSet set, int threads)
       : shape(shape),
-        layout(shape.format, shape.hidden, shape.width),
-        kernels(set, shape.format),
-        group_tokens(tokens_that_fit(std::max(layout.gate_up.row_bytes, layout.down.row_bytes))),
-        wave_rows(std::min<int64_t>(max_assignments(),
-                                    std::max<int64_t>(group_tokens, kWaveBytes / layout.down.row_bytes))),
+        layout(shape.page),
+        kernels(set, layout.dtype, layout.code),
+        group_tokens(tokens_that_fit(max_length() * layout.value_bytes())),
+        wave_rows(std::min<int64_t>(
+            max_assignments(), std::max<int64_t>(group_tokens, kWaveBytes / layout.input_bytes(layout.down)))),
         max_groups(shape.num_experts + max_assignments() / group_tokens),
         threads_(threads),
         ids_(max_assignments()),
@@ -108,6 +108,7 @@ class Plan {
   }
 
   const Projection& projection(bool down) const { return down ? layout.down : layout.gate_up; }
+  int max_length() const { return std::max(layout.gate_up.length, layout.down.length); }
 
   const Shape shape;
   const PageLayout layout;

@@ -1,19 +1,40 @@
 // The compiler's generic vectors, which become SSE2, NEON or scalar code.
 #define RIMURU_TARGET
 #include "dot_kernel.h"
+#include "quantised_kernel.h"
 
 namespace rimuru {
 namespace {
 
-typedef float Floats __attribute__((vector_size(16)));
-typedef uint32_t Words __attribute__((vector_size(16)));
+struct Vectors {
+  typedef float Floats __attribute__((vector_size(16)));
+  using Sum = Floats;
+  typedef int32_t Ints __attribute__((vector_size(16)));
+  typedef uint32_t Words __attribute__((vector_size(16)));
+  typedef int16_t Shorts __attribute__((vector_size(8)));
+  static constexpr int kLanes = 4, kDecodedTokens = 2;
+  static constexpr bool kLooksUp = false;
+
+  static Ints load_bytes(const void* bytes) {
+    typedef uint8_t Narrow __attribute__((vector_size(4)));
+    return __builtin_convertvector(load<Narrow>(bytes), Ints);
+  }
+  static Ints load_words(const void* words) {
+    typedef uint16_t Narrow __attribute__((vector_size(8)));
+    return __builtin_convertvector(load<Narrow>(words), Ints);
+  }
+  static Floats from_halves(Shorts halves) { return Float16::widen<Floats>((Words)load_words(&halves)); }
+  static float total(Sum sum) { return (sum[0] + sum[1]) + (sum[2] + sum[3]); }
+  static void reduce(Sum a, Sum b, Sum c, Sum d, float* out) {
+    out[0] = total(a), out[1] = total(b), out[2] = total(c), out[3] = total(d);
+  }
+};
 
 // Weights and activations are loaded alike, so the order of values within an operand does not matter.
 template <class F>
-struct Lanes {
+struct Lanes : Vectors {
   using Weight = F;
   using Staged = F;
-  using Sum = Floats;
   struct Operand {
     Floats first, second;
   };
@@ -35,14 +56,12 @@ struct Lanes {
   static Sum accumulate(Sum sum, Operand weights, Operand inputs) {
     return sum + (weights.first * inputs.first + weights.second * inputs.second);
   }
-  static float total(Sum sum) { return (sum[0] + sum[1]) + (sum[2] + sum[3]); }
-  static void reduce(Sum a, Sum b, Sum c, Sum d, float* out) {
-    out[0] = total(a), out[1] = total(b), out[2] = total(c), out[3] = total(d);
-  }
 };
 
 }  // namespace
 
-Kernel portable_kernel(Format format) { return dot_kernel<Lanes>(format); }
+Kernel portable_kernel(Dtype dtype, Code code) {
+  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : quantised_kernel<Vectors>(dtype, code);
+}
 
 }  // namespace rimuru

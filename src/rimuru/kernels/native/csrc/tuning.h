@@ -11,6 +11,8 @@ enum class Cache { kNone = -1, kL3 = 1, kL2 = 2, kL1 = 3 };
 // While a kernel multiplies one block it prefetches the next, each half in this many parallel streams.
 constexpr Cache kDotPrefetch = Cache::kL1;
 constexpr int kDotStreams = 4;
+constexpr Cache kQuantisedPrefetch = Cache::kL1;
+constexpr int kQuantisedStreams = 4;
 constexpr Cache kAmxPrefetch = Cache::kL1;
 constexpr int kAmxStreams = 4;
 constexpr int kPrefetchStride = 64;  // bytes; lines that this skips are left to the hardware's prefetchers
@@ -20,9 +22,11 @@ constexpr int kReadStreams = 4;
 
 // Rows in each half of a vector kernel's block, and so its prefetch distance. A multiple of four.
 constexpr int kDotBlockRows = 4;
+constexpr int kQuantisedBlockRows = 8;
 
 // An expert with fewer tokens uses AVX-512, whose smaller blocks divide more evenly among threads.
 constexpr int kAmxMinTokens = 3;
+constexpr int kAmxMinQuantisedTokens = 4;
 
 // A task takes 1 / (kTasksPerThread * threads) of the work left, within these bounds on its weights.
 // Large tasks stage their activations less often; small ones at the end let the threads finish together.

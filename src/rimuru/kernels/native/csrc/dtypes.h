@@ -1,4 +1,4 @@
-// Weight formats: how one value is stored, and where the matrices lie in an expert's page.
+// The types of activations, biases and plain weights.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 
 namespace rimuru {
 
-enum class Format : int32_t { kBFloat16, kFloat16, kFloat32 };
+enum class Dtype : int32_t { kBFloat16, kFloat16, kFloat32 };
 
 template <class To, class From>
 inline To bit_cast(From from) {
@@ -61,29 +61,21 @@ struct Float32 {
   static Value narrow(float value) { return value; }
 };
 
-// Two runs of rows that kernels multiply side by side: gate and up, or the upper and lower half of down.
-struct Projection {
-  int64_t offset;  // bytes from the page's start
-  int64_t row_bytes;
-  int length;  // values in a row
-  int rows;    // in each half
-  int second;  // the row at which the second half starts
+template <class F>
+inline float to_float(typename F::Value value) {
+  if constexpr (sizeof value == sizeof(float)) {
+    return value;
+  } else {
+    return F::template widen<float>(uint32_t{value});
+  }
+}
 
-  int64_t bytes(int count) const { return 2 * count * row_bytes; }
-};
-
-// gate_up [2 * width, hidden], gate first, then down [hidden, width].
-// Where hidden is odd, the halves of down share their middle row, and both give the same result for it.
-struct PageLayout {
-  PageLayout(Format format, int hidden, int width)
-      : value_bytes(format == Format::kFloat32 ? 4 : 2),
-        gate_up{0, hidden * value_bytes, hidden, width, width},
-        down{gate_up.bytes(width), width * value_bytes, width, (hidden + 1) / 2, hidden / 2},
-        bytes(down.offset + hidden * down.row_bytes) {}
-
-  int64_t value_bytes;
-  Projection gate_up, down;
-  int64_t bytes;
-};
+// Calls `use` with a value of the type that `dtype` names.
+template <class Use>
+auto with_dtype(Dtype dtype, Use use) {
+  if (dtype == Dtype::kBFloat16) return use(BFloat16{});
+  if (dtype == Dtype::kFloat16) return use(Float16{});
+  return use(Float32{});
+}
 
 }  // namespace rimuru
