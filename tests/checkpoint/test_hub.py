@@ -265,3 +265,10 @@ def test_a_cache_that_cannot_be_written_is_explained(hub, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     with pytest.raises(StartupError, match="check that HF_HUB_CACHE is writable"):
         Checkpoint(REPO)
+
+
+def test_a_gguf_release_is_refused_before_any_download(hub):
+    hub.commits[hub.main] = {"config.json": b"{}", "tiny-Q4_K_M.gguf": b"GGUF"}
+    with pytest.raises(StartupError, match=f"{REPO} is in the GGUF format"):
+        Checkpoint(REPO)
+    assert not hub.downloads

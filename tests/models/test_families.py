@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rimuru.errors import StartupError
+from rimuru.formats import Format
 from rimuru.models.families import FAMILIES, read_spec
 from rimuru.models.spec import WindowSpec, Yarn
 
@@ -67,18 +68,24 @@ def test_published_hybrids_have_their_published_sizes(name, count, attention_lay
     assert round(state / 2**20, 1) == state_mib
 
 
+def test_a_published_model_of_another_family_is_refused():
+    with pytest.raises(StartupError, match="the architecture 'deepseek_v2'"):
+        read_spec(published("DeepSeek-V2-Lite"))
+
+
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "experts", "dense"),
     [
-        ("Qwen3-30B-A3B-FP8", "quantised with 'fp8'"),
-        ("Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4", "quantised with 'gptq'"),
-        ("Qwen3.5-122B-A10B-FP8", "quantised with 'fp8'"),
-        ("DeepSeek-V2-Lite", "the architecture 'deepseek_v2'"),
+        ("Qwen3-30B-A3B-FP8", Format("fp8", 128), Format("fp8", 128)),
+        ("Qwen3.5-122B-A10B-FP8", Format("fp8", 128), Format("fp8", 128)),
+        ("Qwen3-30B-A3B-GPTQ-Int4", Format("int4", 128), Format("int4", 128)),
+        ("Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4", Format("int4", 128), Format("int4", 128)),
+        ("gpt-oss-120b", Format("fp4", 32), Format()),
     ],
 )
-def test_published_models_that_cannot_be_served_are_refused(name, message):
-    with pytest.raises(StartupError, match=message):
-        read_spec(published(name))
+def test_published_quantised_models_have_their_formats(name, experts, dense):
+    spec = read_spec(published(name))
+    assert (spec.expert_format, spec.dense_format) == (experts, dense)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -209,8 +216,6 @@ def test_only_a_window_that_is_in_use_limits_the_context(family, config, capped,
     [
         ({"model_type": "llama"}, "'llama' .* qwen3_moe, qwen2_moe, mixtral, granitemoe"),
         ({"model_type": None}, "has no model_type: .* qwen3_moe"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'.* unquantised release"),
-        ({"quantization": {"bits": 4}}, "quantised with"),
         ({"rope_scaling": {"type": "llama3", "factor": 4.0}}, r"type 'llama3' \(rope_scaling"),
         ({"rope_scaling": {"type": "yarn"}}, "factor .* is missing"),
         ({"rope_scaling": QWEN_YARN | {"factor": 0.5}}, "factor .* is 0.5, but must be from 1 to"),

@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,17 +10,29 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from rimuru.checkpoint.end_tokens import read_end_tokens
-from rimuru.checkpoint.file_names import CONFIG, INDEX, SINGLE_FILE, VOCABULARIES, has_vocabulary, no_config
+from rimuru.checkpoint.file_names import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    SINGLE_FILE,
+    VOCABULARIES,
+    has_vocabulary,
+    no_config,
+    refuse_gguf,
+)
 from rimuru.checkpoint.headers import read_headers
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import damaged, read_object
 from rimuru.checkpoint.layout import is_unused, plan_layout
+from rimuru.checkpoint.packing import is_expert, quantised_names
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
+from rimuru.formats import PLAIN
 from rimuru.models.config_values import ConfigValues
 from rimuru.models.families import read_spec
 from rimuru.models.overrides import apply_overrides
+from rimuru.models.schemes import read_scheme, scheme_title, unsupported
 from rimuru.models.spec import ModelSpec
 
 
@@ -39,6 +52,7 @@ class Checkpoint:
             if revision is not None:
                 raise StartupError(f"{model} is a folder, which has no revisions: leave the revision out")
             self._folder = Path(folder).absolute()
+            refuse_gguf(model, (path.name for path in self._folder.glob("*")))
         else:
             _check_hub_name(model)
             self._snapshot = Snapshot.find(model, revision)
@@ -46,7 +60,12 @@ class Checkpoint:
         if not os.path.lexists(self._folder / CONFIG):
             raise no_config(model)
         config = apply_overrides(read_object(self._folder / CONFIG), {} if overrides is None else overrides)
-        self._spec = read_spec(config)
+        if modelopt := ConfigValues(read_object(self._folder / MODELOPT_CONFIG)).get("quantization"):
+            title = scheme_title(modelopt if isinstance(modelopt, dict) else {})
+            raise unsupported(f"the checkpoint is quantised with {title} (see its {MODELOPT_CONFIG})")
+        self._spec, self._scheme = read_spec(config), read_scheme(ConfigValues(config))
+        if self._scheme is not None:
+            self._narrow_formats()
         self._config_end = ConfigValues(config).get("eos_token_id")
         config.require_all_read()
 
@@ -73,7 +92,21 @@ class Checkpoint:
 
         check_shard(self._spec, shard)
         tensors = read_headers(self._weight_files())
-        return FileWeights(tensors, plan_layout(self._spec, shard, tensors))
+        return FileWeights(tensors, plan_layout(self._spec, self._scheme, shard, tensors))
+
+    def _narrow_formats(self) -> None:
+        """A config says how matrices are quantised, and the tensors' names say which, if they are at hand."""
+        if os.path.isfile(self._folder / SINGLE_FILE):
+            names = list(read_headers([self._folder / SINGLE_FILE]))
+        elif os.path.isfile(self._folder / INDEX):
+            names = list(_weight_map(self._folder / INDEX))
+        else:
+            return
+        quantised = quantised_names(self._scheme, (name for name in names if not is_unused(name)))
+        if not any(map(is_expert, quantised)):
+            self._spec = replace(self._spec, expert_format=PLAIN)
+        if not any(".layers." in name and not is_expert(name) for name in quantised):
+            self._spec = replace(self._spec, dense_format=PLAIN)
 
     def _weight_files(self) -> list[Path]:
         # Where both are at hand, transformers too takes the single file.
@@ -99,6 +132,8 @@ class Checkpoint:
 
 
 def _check_hub_name(model: str) -> None:
+    if "gguf" in model.lower() and (model.lower().endswith(".gguf") or ":" in model):  # or OWNER/X-GGUF:Q4_0
+        raise unsupported(f"{model} is in the GGUF format")
     if os.path.isfile(os.path.expanduser(model)):
         raise StartupError(
             f"{model} is a file: give the folder that holds {CONFIG} and the safetensors files"
@@ -111,11 +146,16 @@ def _check_hub_name(model: str) -> None:
         ) from None
 
 
-def _indexed_files(index: Path) -> list[str]:
-    """The files that hold a tensor which the model uses."""
+def _weight_map(index: Path) -> dict[str, Any]:
     files = read_object(index).get("weight_map")
     if not isinstance(files, dict) or not files:
         raise damaged(index, "has no weight_map")
+    return files
+
+
+def _indexed_files(index: Path) -> list[str]:
+    """The files that hold a tensor which the model uses."""
+    files = _weight_map(index)
     for name in files.values():
         if not (isinstance(name, str) and name.isprintable() and name.endswith(".safetensors")):
             raise damaged(index, f"names {reprlib.repr(name)}, which is not a safetensors file")

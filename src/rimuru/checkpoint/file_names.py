@@ -1,9 +1,11 @@
 """The files that make up a checkpoint."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from rimuru.errors import StartupError
+from rimuru.models.schemes import unsupported
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -13,6 +15,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 VOCABULARIES = (TOKENIZER, "vocab.json")
 
 # Everything that is fetched apart from the weights, as patterns.
@@ -20,6 +23,7 @@ SMALL_FILES = [
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODELOPT_CONFIG,
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
     ADDED_TOKENS,
@@ -33,6 +37,13 @@ SMALL_FILES = [
 
 def has_vocabulary(folder: Path) -> bool:
     return any(os.path.isfile(folder / name) for name in VOCABULARIES)
+
+
+def refuse_gguf(model: str, files: Iterable[str]) -> None:
+    """`files` are the names of those that `model` consists of."""
+    endings = {os.path.splitext(name)[1].lower() for name in files}
+    if ".gguf" in endings and ".safetensors" not in endings:
+        raise unsupported(f"{model} is in the GGUF format")
 
 
 def no_config(model: str) -> StartupError:

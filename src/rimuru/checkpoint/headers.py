@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rimuru.checkpoint.json_files import MAX_JSON_BYTES, damaged, parse_object, unreadable
-from rimuru.config import DTYPE_BYTES
 from rimuru.errors import StartupError
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Every type that is read, and torch's name for it. 8-bit floats are read as bytes.
+READ_TYPES = FLOAT_TYPES | {"I32": "int32", "U8": "uint8", "F8_E4M3": "uint8", "F8_E8M0": "uint8"}
 
+_TYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint8": 1}
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
 _LFS_POINTER = b"version https://git-lfs"
@@ -78,9 +80,7 @@ def _entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
             and all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end))
             and start <= end
             # Tensors of other types are never read, so their sizes do not matter.
-            and (
-                dtype not in FLOAT_TYPES or end - start == math.prod(shape) * DTYPE_BYTES[FLOAT_TYPES[dtype]]
-            )
+            and (dtype not in READ_TYPES or end - start == math.prod(shape) * _TYPE_BYTES[READ_TYPES[dtype]])
         ):
             return StoredTensor(name, path, dtype, tuple(shape), data_start + start, data_start + end)
     raise damaged(path, f"describes the tensor {name!r} wrongly, as {reprlib.repr(entry)}")

@@ -12,7 +12,14 @@ import httpx
 from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 
-from rimuru.checkpoint.file_names import CONFIG, SMALL_FILES, TOKENIZER_CONFIG, has_vocabulary, no_config
+from rimuru.checkpoint.file_names import (
+    CONFIG,
+    SMALL_FILES,
+    TOKENIZER_CONFIG,
+    has_vocabulary,
+    no_config,
+    refuse_gguf,
+)
 from rimuru.errors import StartupError
 from rimuru.units import format_size
 
@@ -93,7 +100,8 @@ def _list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
 
 def _download_small_files(repo: str, revision: str | None) -> Path:
     with _explained(repo, revision):
-        if CONFIG not in _list_files(repo, revision):
+        refuse_gguf(repo, files := _list_files(repo, revision))
+        if CONFIG not in files:
             raise no_config(repo)
         return Path(snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES))
 

@@ -2,15 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
+from rimuru.checkpoint.headers import StoredTensor
+from rimuru.checkpoint.matching import require_match
+from rimuru.checkpoint.packing import Packed, Wanted, is_spare, packed_matrix, quantised_names
 from rimuru.checkpoint.shards import share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.models.families import FAMILIES
+from rimuru.models.schemes import Scheme
 from rimuru.models.spec import ModelSpec, RecurrentSpec
 from rimuru.models.tensor_names import PLAIN_MLP, ExpertNames
 
@@ -21,7 +24,6 @@ _UNUSED = re.compile(
     r"(model\.)?(visual|mtp)\..+"
     r"|model\.(language_model\.)?(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
-_NAMES_SHOWN = 5
 
 _Part = tuple[int, int]  # (heads, rows in each): ranks share out whole heads
 
@@ -58,14 +60,56 @@ class Layout:
     dense: dict[str, Weight]
     experts: dict[tuple[int, int], tuple[Weight, ...]]  # by (layer, expert), in the order of `Expert`
     spare_head: Weight | None  # stored although the head is tied, so it must equal the embedding
+    packed: dict[str, Packed]  # the blocks' tensors that are quantised, and so stored in several
 
 
-def plan_layout(spec: ModelSpec, shard: Shard, tensors: Mapping[str, StoredTensor]) -> Layout:
+def plan_layout(
+    spec: ModelSpec, scheme: Scheme | None, shard: Shard, tensors: Mapping[str, StoredTensor]
+) -> Layout:
     """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for."""
-    planner = _Planner(spec, shard, tensors)
-    layout = planner.plan()
-    _check(planner.expected, tensors, spec)
+    quantised = quantised_names(scheme, tensors)
+    planner = _Planner(spec, shard, quantised | tensors.keys(), quantised)
+    layout, expected = planner.plan(), planner.expected
+    never = ("embed_tokens.weight", "conv1d.weight", *[_HEAD] * spec.tied_head)
+    wanted = []
+    for name, shape in expected.items():
+        if scheme is not None and name in quantised and len(shape) > 1 and not name.endswith(never):
+            biased = name.removesuffix("weight") + "bias" in expected
+            layout.packed[name] = packed_matrix(scheme, name, shape, tensors, biased)
+            wanted += layout.packed[name].tensors
+        else:
+            wanted.append(Wanted(name, shape))
+    used = {name: t for name, t in tensors.items() if not (is_unused(name) or (scheme and is_spare(name)))}
+    require_match(wanted, used, spec.family)
+    if scheme is not None:
+        _check_expert_format(layout, spec)
+        _check_groups(layout, scheme, shard)
     return layout
+
+
+def _check_expert_format(layout: Layout, spec: ModelSpec) -> None:
+    names = {
+        block.tensor: None for own in layout.experts.values() for part in own[:2] for block in part.blocks
+    }
+    if odd := [name for name in names if (name in layout.packed) != spec.expert_format.quantised]:
+        raise StartupError(
+            f"{len(odd)} of the {len(names)} matrices of routed experts are not {spec.expert_format}, first "
+            f"{odd[0]!r}, but experts must share one format: use a release that quantises them all, or the "
+            "unquantised one with --quantization"
+        )
+
+
+def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
+    if shard.size == 1 or not scheme.format.group:
+        return
+    for weight in (*layout.dense.values(), *(part for own in layout.experts.values() for part in own)):
+        for block in weight.blocks:
+            cut = block.tensor in layout.packed and len(block.columns) < block.row_length
+            if cut and (scheme.format.ordered or len(block.columns) % scheme.format.group):
+                raise StartupError(
+                    f"splitting {block.tensor!r} {shard.size} ways would cut through its groups of "
+                    f"{scheme.format.group} columns: use fewer ranks, or the unquantised release"
+                )
 
 
 def _stack(*parts: Weight) -> Weight:
@@ -73,19 +117,24 @@ def _stack(*parts: Weight) -> Weight:
     return Weight(tuple(block for part in parts for block in part.blocks), (rows, *parts[0].shape[1:]))
 
 
-def _shifted(indices: range, by: int) -> range:
+def shifted(indices: range, by: int) -> range:
     return range(indices.start + by, indices.stop + by, indices.step)
 
 
 class _Planner:
-    """Walks the model, and notes in `expected` the shape of every stored tensor that it draws on."""
+    """Walks the model, and notes in `expected` the shape of every tensor that it draws on.
 
-    def __init__(self, spec: ModelSpec, shard: Shard, stored: Mapping[str, StoredTensor]) -> None:
+    A quantised matrix goes by the name and the shape that it would have if it were plain.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, shard: Shard, stored: Collection[str], quantised: Collection[str]
+    ) -> None:
         self.expected: dict[str, tuple[int, ...]] = {}
         self._spec = spec
         self._family = FAMILIES[spec.family]
         self._shard = shard
-        self._stored = stored
+        self._stored, self._quantised = stored, quantised
         self._shapes = spec.dense_shapes()
         nested = any(name.startswith(_NESTED_PREFIX) for name in stored)
         self._prefix = _NESTED_PREFIX if nested else "model."
@@ -116,7 +165,7 @@ class _Planner:
         if self._family.norms_add_one:
             norms = [name for name in dense if name.endswith("_norm") and not name.endswith("recurrent_norm")]
             dense |= {name: replace(dense[name], add_one=True) for name in norms}
-        return Layout(dense, experts, spare_head)
+        return Layout(dense, experts, spare_head, packed={})
 
     def _base(self, layer: int) -> str:
         return f"{self._prefix}layers.{layer}."
@@ -244,7 +293,9 @@ class _Planner:
         halves = [range(2 * mine.start + half, 2 * mine.stop, 2) for half in (0, 1)]
 
         def matrix(name: str, outputs: int, inputs: int, rows: range, columns: range) -> Weight:
-            stored_rows = _shifted(columns, expert * inputs)
+            if name in self._quantised:
+                return self._take(name, (experts, outputs, inputs), shifted(rows, expert * outputs), columns)
+            stored_rows = shifted(columns, expert * inputs)
             (block,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).blocks
             return Weight((block._replace(transposed=True),), (len(rows), len(columns)))
 
@@ -291,33 +342,3 @@ class _Planner:
         columns = columns or range(row_length)
         taken = (len(rows), len(columns)) if len(shape) > 1 else (len(rows),)
         return Weight((Block(name, rows, columns, row_length),), taken)
-
-
-def _check(
-    expected: dict[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], spec: ModelSpec
-) -> None:
-    found = [tensors[name] for name in expected if name in tensors]
-    faults = {
-        "missing": [repr(name) for name in expected if name not in tensors],
-        "unexpected": [repr(name) for name in tensors if name not in expected and not is_unused(name)],
-        "of the wrong shape": [
-            f"{tensor.name!r} is {list(tensor.shape)} instead of {list(expected[tensor.name])}"
-            for tensor in found
-            if tensor.shape != expected[tensor.name]
-        ],
-        f"of a type other than {', '.join(FLOAT_TYPES)}": [
-            f"{tensor.name!r} is {tensor.dtype!r}" for tensor in found if tensor.dtype not in FLOAT_TYPES
-        ],
-    }
-    lines = [
-        f"  {len(cases)} {fault}: {', '.join(cases[:_NAMES_SHOWN])}"
-        + (f" and {len(cases) - _NAMES_SHOWN} more" if len(cases) > _NAMES_SHOWN else "")
-        for fault, cases in faults.items()
-        if cases
-    ]
-    if lines:
-        raise StartupError(
-            f"the checkpoint's {len(tensors)} tensors do not match the {len(expected)} that its config.json "
-            f"({spec.family}) calls for:\n" + "\n".join(lines) + "\n"
-            "Use a complete, unquantised checkpoint, with the config.json that was saved with it."
-        )

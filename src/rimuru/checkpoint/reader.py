@@ -4,17 +4,20 @@ Files are read and never mapped, so their pages stay in the page cache and out o
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from rimuru.checkpoint.headers import FLOAT_TYPES, StoredTensor
+from rimuru.checkpoint.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
-from rimuru.checkpoint.layout import Block, Layout, Weight
+from rimuru.checkpoint.layout import Block, Layout, Weight, shifted
+from rimuru.checkpoint.unpacking import Unpacker
 from rimuru.errors import StartupError
-from rimuru.formats import MatrixLayout
+from rimuru.formats import PLAIN, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 
 # As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
@@ -38,23 +41,83 @@ class FileWeights:
             self._open_files = stack.pop_all()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
-        return ()
+        # A shared expert's gate is one row, which a kernel reads as plain values.
+        if name.endswith(".shared_gate") or not self._is_packed(self._layout.dense[name]):
+            return ()
+        return tuple(self._matrix_layout(run, dtype) for run in self._runs(self._layout.dense[name]))
 
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
-        raise ValueError(f"{name} is not quantised")
+        for run, matrix in zip(self._runs(self._layout.dense[name]), out, strict=True):
+            self._read_matrix(run, matrix)
 
+    @torch.inference_mode()
     def read_dense(self, name: str, out: Tensor) -> None:
-        self._read(self._layout.dense[name], out)
+        weight = self._layout.dense[name]
+        if not self._is_packed(weight):
+            self._read(weight, out)
+            return
+        matrix = Matrix.empty(self._matrix_layout(weight, "float32"))
+        self._read_matrix(weight, matrix)
+        out.copy_(_convert(matrix.dequantised(), out.dtype, weight.blocks[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         weights = self._layout.experts[layer, expert]
         for weight, matrix in zip(weights[:2], out[:2], strict=True):
-            self._read(weight, matrix.values)
+            self._read_matrix(weight, matrix)
         for weight, bias in zip(weights[2:], [bias for bias in out[2:] if bias is not None], strict=True):
             self._read(weight, bias)
 
     def close(self) -> None:
         self._open_files.close()
+
+    def _is_packed(self, weight: Weight) -> bool:
+        return any(block.tensor in self._layout.packed for block in weight.blocks)
+
+    def _matrix_layout(self, run: Weight, dtype: str) -> MatrixLayout:
+        packed = self._layout.packed.get(run.blocks[0].tensor)
+        rows, columns = run.shape
+        return MatrixLayout(PLAIN if packed is None else packed.scheme.format, rows, columns, dtype)
+
+    def _unpackers(self) -> Callable[[str, int], Unpacker]:
+        return cache(lambda name, index: Unpacker(self._layout.packed[name], index, self._values))
+
+    def _runs(self, weight: Weight) -> list[Weight]:
+        """Neighbouring blocks stay together if both are plain, or both quantised with one order."""
+        unpacker = self._unpackers()
+
+        def kind(block: Block) -> tuple[bool, bytes]:
+            order = unpacker(block.tensor, 0).order if block.tensor in self._layout.packed else None
+            return block.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
+
+        runs = (tuple(blocks) for _, blocks in groupby(weight.blocks, kind))
+        return [Weight(run, (sum(block.height for block in run), weight.shape[1])) for run in runs]
+
+    @torch.inference_mode()
+    def _read_matrix(self, weight: Weight, out: Matrix) -> None:
+        if not self._is_packed(weight):
+            self._read(weight, out.values)
+            return
+        unpackers, layout, top, order = self._unpackers(), out.layout, 0, None
+        step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
+        for block in weight.blocks:
+            packed = self._layout.packed[block.tensor]
+            index = block.rows.start // packed.rows
+            unpacker, columns = unpackers(block.tensor, index), slice(block.columns.start, block.columns.stop)
+            group = layout.format.group or packed.columns
+            groups = slice(columns.start // group, -(-columns.stop // group))
+            if unpacker.order is not None:
+                if order is not None and not torch.equal(order, unpacker.order):
+                    raise StartupError(
+                        f"{block.tensor!r} and {weight.blocks[0].tensor!r} read one input in different "
+                        "activation orders, which is not supported: use a release made without desc_act"
+                    )
+                out.order.copy_(order := unpacker.order)
+            rows = shifted(block.rows, -index * packed.rows)
+            for first in range(0, len(rows), step):
+                codes, scales, zeros = unpacker.rows(rows[first : first + step])
+                scales = _convert(scales[:, groups], out.scales.dtype, packed.scales.name)
+                out.write(top + first, codes[:, columns], scales, None if zeros is None else zeros[:, groups])
+            top += len(rows)
 
     # The mode is per thread, and a target made under it can be written only under it.
     @torch.inference_mode()
@@ -71,7 +134,7 @@ class FileWeights:
             if (
                 target.is_cpu
                 and target.is_contiguous()
-                and target.dtype == self._dtype(block)
+                and target.dtype == self._dtype(block.tensor)
                 and len(block.columns) == block.row_length
             ):
                 self._read_rows(block, block.rows.start, target)
@@ -86,15 +149,22 @@ class FileWeights:
         """Yields (first row, values), each valid until the next."""
         rows = len(block.rows)
         step = min(rows, _PIECE_VALUES // block.row_length)
-        buffer = torch.empty(step, block.row_length, dtype=self._dtype(block), device="cpu")
+        buffer = torch.empty(step, block.row_length, dtype=self._dtype(block.tensor), device="cpu")
         for first in range(0, rows, step):
             piece = buffer[: rows - first]
             self._read_rows(block, block.rows.start + first, piece)
             yield first, piece[:, block.columns.start : block.columns.stop : block.columns.step]
 
     def _read_rows(self, block: Block, first: int, out: Tensor) -> None:
-        tensor = self._tensors[block.tensor]
-        offset = tensor.start + first * block.row_length * out.element_size()
+        self._fill(block.tensor, first * block.row_length, out)
+
+    def _values(self, name: str, first: int, count: int) -> Tensor:
+        self._fill(name, first, out := torch.empty(count, dtype=self._dtype(name), device="cpu"))
+        return out
+
+    def _fill(self, name: str, first: int, out: Tensor) -> None:
+        tensor = self._tensors[name]
+        offset = tensor.start + first * out.element_size()
         unfilled = out.view(-1).view(torch.uint8).numpy().data
         while unfilled:  # one call may read less than it is asked for, and never more than 2 GiB
             try:
@@ -105,8 +175,8 @@ class FileWeights:
                 raise damaged(tensor.path, f"was truncated while {tensor.name!r} was being read")
             offset, unfilled = offset + count, unfilled[count:]
 
-    def _dtype(self, block: Block) -> torch.dtype:
-        return getattr(torch, FLOAT_TYPES[self._tensors[block.tensor].dtype])
+    def _dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, READ_TYPES[self._tensors[name].dtype])
 
     def _check_spare_head(self) -> None:
         if self._layout.spare_head is None:

@@ -37,6 +37,9 @@ class ConfigValues:
         """These values, for the keys that `sources` lack."""
         return ConfigValues(*sources, *self._sources)
 
+    def over(self, defaults: Mapping[str, Any]) -> "ConfigValues":
+        return ConfigValues(*self._sources, defaults)
+
     def get(self, key: str) -> Any:
         return next((source[key] for source in self._sources if key in source), None)
 

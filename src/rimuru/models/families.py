@@ -17,6 +17,7 @@ from rimuru.models.config_values import (
     ConfigValues,
     text_config,
 )
+from rimuru.models.schemes import read_scheme
 from rimuru.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -328,13 +329,16 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
         raise StartupError(f"{cause}: use a checkpoint of one of {', '.join(FAMILIES)}")
     family = FAMILIES[name]
     values = ConfigValues(config, family.defaults)
-    _refuse_quantised(values)
+    scheme = read_scheme(values)
     if values.get("hidden_act") not in ("silu", "swish"):
         raise values.invalid("hidden_act", "'silu', the only activation supported")
     fields = _attention_fields(values) | family.fields(values)
     fields |= family.rope(values, fields["head_size"])
     if family.window and family.window(values):
         fields["max_positions"] = positions.within_window(values, fields["max_positions"])
+    if scheme is not None:
+        fields |= {"quant_method": scheme.method, "expert_format": scheme.format}
+        fields |= {} if scheme.packing == "mxfp4" else {"dense_format": scheme.format}
     return ModelSpec(
         family=name,
         dtype=_dtype(values),
@@ -346,16 +350,6 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
         top_k=values.count("num_experts_per_tok", fields["num_experts"]),
         **fields,
     )
-
-
-def _refuse_quantised(config: ConfigValues) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if settings := config.mapping(key):
-            method = reprlib.repr(settings.get("quant_method", "an unnamed method"))
-            raise StartupError(
-                f"the checkpoint is quantised with {method} ({key} in config.json), which is not supported: "
-                f"use the model's unquantised release, in one of {', '.join(DTYPE_BYTES)}"
-            )
 
 
 def _dtype(config: ConfigValues) -> str:

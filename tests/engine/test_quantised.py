@@ -1,0 +1,136 @@
+"""Every quantised layout against transformers on the dequantised weights. With a GPU these run on it.
+
+The cases share their shapes, and layouts that become one format share its kernels, so that few are compiled.
+"""
+
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.quantise import CHOICES, with_quantization
+from rimuru.pool.transfer import SideStream
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.quantised import (
+    EVERYTHING,
+    EXPERTS,
+    PROJECTIONS,
+    Awq,
+    Fp8,
+    Gptq,
+    Mxfp4,
+    PackQuantized,
+    save_quantised,
+)
+from tests.support.weights import read_all
+
+TOLERANCE = 1e-3  # on any log-probability, in float32
+PROMPTS = random_prompts([3, 41, 17])
+REPLIES = [full_logprobs(count) for count in (14, 5, 8)]  # each passes gpt-oss's window of 12
+
+# Rows of 96 are padded. There are 8 experts a layer.
+QWEN = {"moe_intermediate_size": 96}
+SHARED = QWEN | {"shared_expert_intermediate_size": 96, "num_key_value_heads": 2, "mlp_only_layers": []}
+CASES = {
+    "fp8-block-hybrid": ("qwen3_5_moe", Fp8(), PROJECTIONS, QWEN | {"shared_expert_intermediate_size": 96}),
+    "gptq-4-all-quantised": ("qwen2_moe", Gptq(), EVERYTHING, SHARED),
+    "gptq-4-plain-router": ("qwen2_moe", Gptq(), PROJECTIONS, SHARED),
+    "gptq-4-plain-shared-expert": ("qwen2_moe", Gptq(), EXPERTS + r"|attn.*weight", SHARED),
+    "gptq-4-ordered": ("qwen2_moe", Gptq(symmetric=False, ordered=True), EXPERTS + "|[qk]_proj.w", SHARED),
+    "gptq-8": ("qwen2_moe", Gptq(bits=8), EXPERTS, SHARED),
+    "awq": ("qwen2_moe", Awq(), EXPERTS, SHARED),
+    "compressed-w4a16": ("qwen2_moe", PackQuantized(), PROJECTIONS, SHARED),
+    "compressed-w8a16": ("qwen2_moe", PackQuantized(bits=8, group=-1), EXPERTS, SHARED),
+    "compressed-fp8": ("qwen2_moe", Fp8("channel", compressed=True), EXPERTS, SHARED),
+    "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
+}
+ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert"]  # they differ in dense weights alone
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Gives a case's folder, its oracle and the engine's settings. A case may be a `--quantization`."""
+
+    @cache
+    def build(case):
+        folder = tmp_path_factory.mktemp(case)
+        if case in CASES:
+            family, layout, quantised, sizes = CASES[case]
+            return folder, save_quantised(family, folder, layout, quantised, **sizes), {}
+        oracle = save_tiny("qwen2_moe", folder, **SHARED)
+        for key, weight in read_all(with_quantization(Checkpoint(str(folder)), case)).items():
+            if isinstance(key, tuple):
+                layer, expert, matrix = key
+                getattr(oracle.model.layers[layer].mlp.experts, f"{matrix}_proj")[expert] = weight
+        return folder, oracle, {"quantization": case}
+
+    return build
+
+
+def residence(name, folder):
+    """With none resident, the pool has room only for the layer that is running."""
+    total = Checkpoint(str(folder)).spec().total_experts
+    return {
+        "none": {"memory_policy": "fixed", "resident_experts": 8, "expert_loading": "demand"},
+        "one": {"memory_policy": "fixed", "resident_experts": 9, "expert_offload_limit": total - 1},
+        "half": {"memory_policy": "fixed", "resident_experts": total // 2, "expert_loading": "demand"},
+        "all": {"memory_policy": "resident"},
+        "resized": {"expert_loading": "stream"},
+    }[name]
+
+
+def serve(model, case, resident, **settings):
+    """Gives each token's error, and the experts' uses by lane."""
+    folder, oracle, own = model(case)
+    settings |= own | residence(resident, folder)
+    limits = {"pool_memory": 8 << 20, "max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 64}
+    with harsh_engine(folder, **limits, **settings) as engine:
+        events = run(engine, PROMPTS, REPLIES)
+        uses = engine.stats().expert_uses
+    assert [len(reply) for reply in events] == [params.max_tokens for params in REPLIES]
+    return oracle_errors(oracle, PROMPTS, events), uses
+
+
+@pytest.mark.parametrize("resident", ["none", "half", "all"])
+@pytest.mark.parametrize("case", [*(case for case in CASES if case not in ONCE), *CHOICES])
+def test_a_layout_matches_transformers(model, case, resident):
+    errors, uses = serve(model, case, resident)
+    assert errors.max() < TOLERANCE
+    assert (uses["fetch"] > 0) == (resident != "all")
+
+
+@pytest.mark.parametrize("case", ONCE)
+def test_only_some_modules_are_quantised(model, case):
+    assert serve(model, case, "half")[0].max() < TOLERANCE
+
+
+@pytest.mark.parametrize("resident", ["one", "resized"])
+@pytest.mark.parametrize("case", ["fp8-block-hybrid", "gptq-4-ordered", "gpt-oss-mxfp4"])
+def test_scales_travel_with_their_weights_when_copies_are_late(model, monkeypatch, case, resident):
+    @contextmanager
+    def late(self, fork=SideStream.fork):
+        with fork(self):
+            if torch.cuda.is_available():
+                torch.cuda._sleep(2_000_000)  # cycles
+            yield
+
+    monkeypatch.setattr(SideStream, "fork", late)
+    errors, uses = serve(model, case, resident)
+    assert errors.max() < TOLERANCE
+    assert uses["stream" if resident == "resized" else "fetch"] > 0
+
+
+@pytest.mark.parametrize("case", ["gptq-4-all-quantised", "gpt-oss-mxfp4"])
+def test_bfloat16(model, case):
+    """A GPU decodes 16-bit weights another way. Rounding flips a near-tied routing choice now and then."""
+    errors, _ = serve(model, case, "half", dtype="bfloat16")
+    assert errors.median() < 0.25
+    assert errors.isfinite().all()
+
+
+def test_the_oracle_tells_quantised_weights_from_plain_ones(model):
+    folder, oracle, _ = model("int8")
+    assert serve(lambda case: (folder, oracle, {}), "plain", "all")[0].median() > 10 * TOLERANCE
