@@ -104,10 +104,11 @@ def test_biases_and_the_clamped_gate(instruction_set, dtype, format, biased, gat
         x, ids = experts.inputs(tokens), all_to_expert_zero(tokens)
         x[1, 5] = torch.nan  # which clamping must not hide
         experts.check(workers, x, ids)
+        x[1, 5] = 0  # with AMX and rows of odd length, torch lets a NaN leak into the row before
         # The back ends' reference rounds gate and up as well.
         tolerance = 16 * max(torch.finfo(dtype).eps, 1e-5)
         y, reference = experts.multiply(workers, x, ids), apply_expert(x, experts.expert(0), gate_limit)
-        torch.testing.assert_close(y, reference, rtol=0, atol=tolerance, equal_nan=True)
+        torch.testing.assert_close(y, reference, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

@@ -6,6 +6,7 @@
 
 #include "avx512_vectors.h"
 #include "factors.h"
+#include "prefetch.h"
 
 namespace rimuru {
 namespace {

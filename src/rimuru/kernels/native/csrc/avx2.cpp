@@ -15,7 +15,7 @@ struct Vectors {
   using Sum = Floats;
   typedef int32_t Ints __attribute__((vector_size(32)));
   typedef int16_t Shorts __attribute__((vector_size(16)));
-  static constexpr int kLanes = 8, kDecodedTokens = 2;
+  static constexpr int kLanes = 8, kDecodedTokens = 4;
   static constexpr bool kLooksUp = false;
 
   RIMURU_TARGET static Ints load_bytes(const void* bytes) {

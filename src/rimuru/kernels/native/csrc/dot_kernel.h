@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "epilogue.h"
-#include "kernel.h"
+#include "prefetch.h"
 
 namespace rimuru {
 namespace {

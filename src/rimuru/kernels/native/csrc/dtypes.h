@@ -63,7 +63,7 @@ struct Float32 {
 
 template <class F>
 inline float to_float(typename F::Value value) {
-  if constexpr (sizeof value == sizeof(float)) {
+  if constexpr (sizeof(value) == sizeof(float)) {
     return value;
   } else {
     return F::template widen<float>(uint32_t{value});

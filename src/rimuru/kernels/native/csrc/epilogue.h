@@ -60,7 +60,8 @@ RIMURU_TARGET void store(const float* half, int tokens, int rows, char* const* o
 }
 
 template <class F, int kRows>
-Kernel with_epilogue(int tokens_per_read, decltype(Kernel::stage) stage, decltype(Kernel::multiply) multiply) {
+Kernel with_epilogue(int tokens_per_read, decltype(Kernel::stage) stage,
+                     decltype(Kernel::multiply) multiply) {
   return {kRows, tokens_per_read, stage, multiply, add_bias<F, kRows>, activate<kRows>, store<F, kRows>};
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "plan.h"
+#include "prefetch.h"
 #include "sync.h"
 
 namespace rimuru {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codes.h"
+#include "prefetch.h"
 
 namespace rimuru {
 namespace {

@@ -68,37 +68,4 @@ Kernel avx512_kernel(Dtype dtype, Code code);
 Kernel avx512_bf16_kernel();   // plain bfloat16 only
 Kernel amx_kernel(Code code);  // bfloat16 activations only
 
-__attribute__((always_inline)) inline void prefetch(const char* start, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(start + offset);
-  __builtin_prefetch(start + bytes - 1);
-}
-
-// Spreads the prefetches of a block evenly over `steps` steps of arithmetic. Memory then never idles,
-// and it is read in address order whatever order the arithmetic needs.
-template <Cache kCache, int kStreams>
-class Prefetcher {
- public:
-  Prefetcher(const Block& block, int64_t steps)
-      : first_(block.halves[0]),
-        second_(block.halves[1]),
-        stream_bytes_(divide_up(block.rows * block.row_bytes, kStreams)),
-        step_bytes_(divide_up(stream_bytes_, steps)) {}
-
-  __attribute__((always_inline)) void step() {
-    if constexpr (kCache != Cache::kNone) {
-      for (due_ += step_bytes_; done_ < due_; done_ += kPrefetchStride) {
-        for (int stream = 0; stream < kStreams; ++stream) {
-          __builtin_prefetch(first_ + stream * stream_bytes_ + done_, 0, static_cast<int>(kCache));
-          __builtin_prefetch(second_ + stream * stream_bytes_ + done_, 0, static_cast<int>(kCache));
-        }
-      }
-    }
-  }
-
- private:
-  const char *first_, *second_;
-  int64_t stream_bytes_, step_bytes_;
-  int64_t due_ = 0, done_ = 0;
-};
-
 }  // namespace rimuru

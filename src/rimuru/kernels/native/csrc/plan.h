@@ -52,8 +52,9 @@ class Plan {
         layout(shape.page),
         kernels(set, layout.dtype, layout.code),
         group_tokens(tokens_that_fit(max_length() * layout.value_bytes())),
-        wave_rows(std::min<int64_t>(
-            max_assignments(), std::max<int64_t>(group_tokens, kWaveBytes / layout.input_bytes(layout.down)))),
+        wave_rows(
+            std::min<int64_t>(max_assignments(),
+                              std::max<int64_t>(group_tokens, kWaveBytes / layout.input_bytes(layout.down)))),
         max_groups(shape.num_experts + max_assignments() / group_tokens),
         threads_(threads),
         ids_(max_assignments()),

@@ -7,96 +7,108 @@
 
 #include "epilogue.h"
 #include "factors.h"
+#include "prefetch.h"
 
 namespace rimuru {
 namespace {
 
-// What does not depend on the activations' type.
-template <class V, class C>
-struct QuantisedTile {
-  using Floats = typename V::Floats;
-  using Ahead = Prefetcher<kQuantisedPrefetch, kQuantisedStreams>;
-  static constexpr int kRows = 4;
-  static_assert(kQuantisedBlockRows % kRows == 0 && kQuantisedBlockRows <= kMaxBlockRows);
+// Keeps the compiler from tracking a pointer with further registers of its own, which it would then spill.
+template <class T>
+__attribute__((always_inline)) inline void advance(T*& pointer, int64_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
 
-  // The extra line keeps tokens out of each other's cache sets.
-  static int64_t staged_stride(int length) {
-    return round_up(length, kSpanCodes) + kLineBytes / sizeof(float);
-  }
+constexpr int kTileRows = 4;
+static_assert(kQuantisedBlockRows % kTileRows == 0 && kQuantisedBlockRows <= kMaxBlockRows);
 
-  template <int kPlane, int kTokens>
-  RIMURU_INLINE static void add_plane(const Decoder<V, C>& decoder, const char* words, const float* x,
-                                      int64_t stride, Floats (&sums)[kTokens]) {
-    const Floats weights = decoder.template weights<kPlane>(words);
-#pragma GCC unroll 8
-    for (int token = 0; token < kTokens; ++token) {
-      sums[token] += weights * load<Floats>(x + token * stride + kPlane * kSpanWords);
-    }
-  }
-
-  // Rows from `first` on of one half, by the first min(tokens, kTokens) tokens of `x`.
-  template <int kTokens>
-  RIMURU_TARGET static void multiply(const Block& block, int half, int first, const Factors& factors,
-                                     const float* x, int tokens, Ahead& ahead, float* out) {
-    if constexpr (kTokens > 1) {
-      if (tokens < kTokens) return multiply<kTokens - 1>(block, half, first, factors, x, tokens, ahead, out);
-    }
-    const char* rows[kRows];
-    int64_t first_groups[kRows];
-    for (int i = 0; i < kRows; ++i) {
-      const int64_t row = std::min(first + i, block.rows - 1);
-      rows[i] = block.halves[half] + row * block.row_bytes;
-      first_groups[i] = row * block.matrix->groups;
-    }
-    const int64_t stride = staged_stride(block.length);
-    const uint32_t spans = divide_up(block.length, kSpanCodes), group_spans = block.matrix->group / kSpanCodes;
-    const float *scales = factors.scales, *offsets = factors.offsets;
-    Ahead in_registers = ahead;
-    Floats sums[kRows][kTokens] = {};
-    for (uint32_t span = 0; span < spans; ++scales, ++offsets) {
-      Decoder<V, C> decoders[kRows];
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) decoders[i] = {scales + first_groups[i], offsets + first_groups[i]};
-      const uint32_t end = std::min(spans, span + group_spans);
-      do {
-        in_registers.step();
-#pragma GCC unroll 1
-        for (int word = 0; word < kSpanWords; word += V::kLanes) {
-#pragma GCC unroll 8
-          for (int i = 0; i < kRows; ++i) {
-            const char* words = rows[i] + span_offset<C>(span) + 2 * word;
-            add_plane<0>(decoders[i], words, x + word, stride, sums[i]);
-            add_plane<1>(decoders[i], words, x + word, stride, sums[i]);
-          }
-        }
-        x += kSpanCodes;
-      } while (++span < end);
-    }
-    ahead = in_registers;
-#pragma GCC unroll 8
-    for (int token = 0; token < kTokens; ++token) {
-      V::reduce(sums[0][token], sums[1][token], sums[2][token], sums[3][token],
-                out + token * kQuantisedBlockRows);
-    }
-  }
+// `kTileRows` rows, or with strides of 0 one row as many times.
+struct Tile {
+  const char* codes;
+  Factors factors;
+  int64_t row_bytes, row_groups;
+  int spans, group_spans;
 };
 
+template <int kPlane, class V, class C, int kTokens>
+RIMURU_INLINE void add_plane(const Decoder<V, C>& decoder, const char* words, const float* x,
+                             typename V::Floats (&sums)[kTokens]) {
+  const auto weights = decoder.template weights<kPlane>(words);
+#pragma GCC unroll 8
+  for (int token = 0; token < kTokens; ++token) {
+    sums[token] += weights * load<typename V::Floats>(x + token * kSpanCodes + kPlane * kSpanWords);
+  }
+}
+
+// `x` is [spans, tokens, kSpanCodes] with at most kTokens tokens, and `out` is [tokens, kQuantisedBlockRows].
+template <class V, class C, int kTokens>
+RIMURU_TARGET __attribute__((noinline)) void multiply_tile(const Tile& tile, const float* x, int tokens,
+                                                           SteadyPrefetcher& ahead, float* out) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) return multiply_tile<V, C, kTokens - 1>(tile, x, tokens, ahead, out);
+  }
+  constexpr int64_t kSpanInputs = kTokens * kSpanCodes;
+  const char* codes = tile.codes;
+  const float *scales = tile.factors.scales, *offsets = tile.factors.offsets;
+  const float* const end = x + tile.spans * kSpanInputs;
+  const int64_t row_bytes = tile.row_bytes, row_groups = tile.row_groups;
+  const int64_t group_inputs = tile.group_spans * kSpanInputs;
+  int64_t to_next_span = span_offset<C>(1);
+  SteadyPrefetcher in_registers = ahead;
+  typename V::Floats sums[kTileRows][kTokens] = {};
+  do {
+    Decoder<V, C> decoders[kTileRows];
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) decoders[i] = {scales + i * row_groups, offsets + i * row_groups};
+    advance(scales, 1);
+    advance(offsets, 1);
+    const float* const group_end = std::min(end, x + group_inputs);
+    do {
+      in_registers.step();
+#pragma GCC unroll 1
+      for (int word = 0; word < kSpanWords; word += V::kLanes) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kTileRows; ++i) {
+          add_plane<0>(decoders[i], codes + i * row_bytes + 2 * word, x + word, sums[i]);
+          add_plane<1>(decoders[i], codes + i * row_bytes + 2 * word, x + word, sums[i]);
+        }
+      }
+      advance(codes, to_next_span);
+      advance(x, kSpanInputs);
+      to_next_span = span_offset<C>(2) - to_next_span;
+    } while (x < group_end);
+  } while (x < end);
+  ahead = in_registers;
+#pragma GCC unroll 8
+  for (int token = 0; token < kTokens; ++token) {
+    V::reduce(sums[0][token], sums[1][token], sums[2][token], sums[3][token],
+              out + token * kQuantisedBlockRows);
+  }
+}
+
+// Tokens are staged in panels of up to V::kDecodedTokens, each [spans, tokens, kSpanCodes].
 template <class V, class C, class F>
 struct QuantisedKernel {
-  using Tile = QuantisedTile<V, C>;
+  static constexpr int kPanel = V::kDecodedTokens;
 
   RIMURU_TARGET static void stage(const char* const* inputs, int tokens, int length, char* staged) {
-    const int64_t stride = Tile::staged_stride(length);
-    for (int token = 0; token < tokens; ++token) {
-      const auto* input = reinterpret_cast<const typename F::Value*>(inputs[token]);
-      float* row = reinterpret_cast<float*>(staged) + token * stride;
-      int i = 0;
-      for (; i + V::kLanes <= length; i += V::kLanes) {
-        const auto values = load_floats<V, F>(reinterpret_cast<const char*>(input + i));
-        std::memcpy(row + i, &values, sizeof values);
+    using Value = typename F::Value;
+    float* out = reinterpret_cast<float*>(staged);
+    for (int first = 0; first < tokens; first += kPanel) {
+      for (int column = 0; column < length; column += kSpanCodes) {
+        for (int token = first; token < std::min(tokens, first + kPanel); ++token, out += kSpanCodes) {
+          const Value* span = reinterpret_cast<const Value*>(inputs[token]) + column;
+          Value padded[kSpanCodes];
+          if (length - column < kSpanCodes) {
+            std::fill(std::copy_n(span, length - column, padded), padded + kSpanCodes, Value{});
+            span = padded;
+          }
+          for (int i = 0; i < kSpanCodes; i += V::kLanes) {
+            const auto values = load_floats<V, F>(reinterpret_cast<const char*>(span + i));
+            std::memcpy(out + i, &values, sizeof values);
+          }
+        }
       }
-      for (; i < length; ++i) row[i] = to_float<F>(input[i]);
-      std::memset(row + length, 0, (stride - length) * sizeof(float));
     }
   }
 
@@ -105,15 +117,27 @@ struct QuantisedKernel {
     prefetch_factors<C, F>(next);
     const Factors factors[] = {widen_factors<V, C, F>(block, 0, scratch),
                                widen_factors<V, C, F>(block, 1, scratch)};
-    const int64_t tiles = divide_up(tokens, V::kDecodedTokens) * 2 * divide_up(block.rows, Tile::kRows);
-    typename Tile::Ahead ahead(next, tiles * divide_up(block.length, kSpanCodes));
-    for (int token = 0; token < tokens; token += V::kDecodedTokens) {
-      const float* x = reinterpret_cast<const float*>(staged) + token * Tile::staged_stride(block.length);
+    const int spans = divide_up(block.length, kSpanCodes), group_spans = block.matrix->group / kSpanCodes;
+    const int64_t groups = block.matrix->groups;
+    const int64_t steps = divide_up(tokens, kPanel) * 2 * divide_up(block.rows, kTileRows) * spans;
+    SteadyPrefetcher ahead(next.rows ? next : block, steps);
+    for (int first = 0; first < tokens; first += kPanel) {
+      const float* x = reinterpret_cast<const float*>(staged) + int64_t{first} * spans * kSpanCodes;
+      const int count = std::min(kPanel, tokens - first);
       for (int half = 0; half < 2; ++half) {
-        float* out = sums + (half * tokens + token) * kQuantisedBlockRows;
-        for (int row = 0; row < block.rows; row += Tile::kRows) {
-          Tile::template multiply<V::kDecodedTokens>(block, half, row, factors[half], x, tokens - token, ahead,
-                                                     out + row);
+        float* out = sums + (half * tokens + first) * kQuantisedBlockRows;
+        for (int row = 0; row < block.rows;) {
+          const bool whole = row + kTileRows <= block.rows;
+          const Tile tile{block.halves[half] + row * block.row_bytes,
+                          {factors[half].scales + row * groups, factors[half].offsets + row * groups},
+                          whole ? block.row_bytes : 0,
+                          whole ? groups : 0,
+                          spans,
+                          group_spans};
+          float alone[kPanel][kQuantisedBlockRows];
+          multiply_tile<V, C, kPanel>(tile, x, count, ahead, whole ? out + row : alone[0]);
+          for (int i = 0; i < count && !whole; ++i) out[i * kQuantisedBlockRows + row] = alone[i][0];
+          row += whole ? kTileRows : 1;
         }
       }
     }
