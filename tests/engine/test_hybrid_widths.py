@@ -101,9 +101,10 @@ def test_preemption(model, tier):
 
 
 def test_prefix_hits_from_the_pool_and_from_the_host_tier(model):
-    history, question, other, *flood = random_prompts([900, 300, 5, *[1200] * 5])
+    # The flood's prompts are too short for snapshots, which would push the conversation out of the tier too.
+    history, question, other, *flood = random_prompts([900, 300, 5, *[500] * 400])
     size = pool_memory(model.folder, 3000, slots=32, states=4)
-    with model.engine(pool_memory=size, kv_offloading_size=0.25, restless=False) as (engine, plans):
+    with model.engine(pool_memory=size, kv_offloading_size=4 * size / GIB, restless=False) as (engine, plans):
         (reply,) = model.check(engine, [history], 5)
         for prompt in (history[:-3] + question, history + reply + other):
             plans.clear()
@@ -111,7 +112,9 @@ def test_prefix_hits_from_the_pool_and_from_the_host_tier(model):
             assert first_position(plans) > 800
             assert not any(plan.restores for plan in plans)
 
-        run(engine, flood, SamplingParams(max_tokens=1))
+        (first_page,) = engine._scheduler._prefixes.root().children.values()  # the last to be evicted
+        while first_page.pool:
+            run(engine, [flood.pop()], SamplingParams(max_tokens=1))
         plans.clear()
         model.check(engine, [history[:-3] + other], 5)
         assert first_position(plans) > 800

@@ -20,12 +20,15 @@ REPLIES = [full_logprobs(count) for count in (40, 9, 12, 25, 1, 30)]
 SETTINGS = {"pool_memory": 16 * GIB, "max_num_batched_tokens": 128, "max_num_seqs": 8}
 
 
+def save(folder, experts, top_k):
+    widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    mixture = {"num_experts": experts, "num_experts_per_tok": top_k, "moe_intermediate_size": 768}
+    return folder, save_tiny("qwen3_moe", folder, dtype="bfloat16", **widths, **mixture).cuda()
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("real-widths")
-    widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    return folder, save_tiny("qwen3_moe", folder, dtype="bfloat16", **widths, **experts).cuda()
+    return save(tmp_path_factory.mktemp("real-widths"), experts=128, top_k=8)
 
 
 def before_any_near_tie(oracle, prompts, replies):
@@ -33,8 +36,9 @@ def before_any_near_tie(oracle, prompts, replies):
     clear = []
     for prompt, events in zip(prompts, replies, strict=True):
         tokens = torch.tensor([prompt + [event.token for event in events[:-1]]], device="cuda")
-        best = torch.stack(oracle.model(tokens, output_router_logits=True).router_logits).topk(9).values
-        margins = (best[..., 7] - best[..., 8]).amin(0).flatten()
+        logits = torch.stack(oracle.model(tokens, output_router_logits=True).router_logits)
+        best = logits.topk(oracle.config.num_experts_per_tok + 1).values
+        margins = (best[..., -2] - best[..., -1]).amin(0).flatten()
         clear.append(margins.cummin(0).values[len(prompt) - 1 :].cpu() > NEAR_TIE)
     return torch.cat(clear)
 
@@ -78,10 +82,11 @@ def test_bfloat16_differs_by_rounding_alone_on_every_instruction_set(model, even
     assert max(medians.values()) < 1.3 * medians["none"]
 
 
-def test_ten_thousand_replays_with_changing_routing_and_pool(model, even_split):
-    folder, oracle = model
+def test_ten_thousand_replays_with_changing_routing_and_pool(tmp_path, even_split):
+    folder, oracle = save(tmp_path, experts=16, top_k=2)  # a step's time follows its misses
     prompts, replies = [], []
-    with harsh_engine(folder, dtype="float32", cpu_threads=6, **SETTINGS) as engine:
+    settings = SETTINGS | {"pool_memory": GIB, "enable_prefix_caching": False}
+    with harsh_engine(folder, dtype="float32", cpu_threads=6, **settings) as engine:
         for wave in range(100):
             arrivals = random_prompts([1] * (1 + wave % 3), seed=wave)  # one token: every step is a graph
             prompts += arrivals

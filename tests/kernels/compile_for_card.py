@@ -52,7 +52,8 @@ def launch_quantised(dtype):
     """Shared memory follows a tile's bytes, so 8-bit codes take every tile and 4-bit ones only one."""
     name, values = str(dtype).removeprefix("torch."), torch.empty(1, dtype=dtype)
     by_tiles = {
-        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype): 1 << power for power in range(14)
+        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype, Format("fp8")): 1 << power
+        for power in range(14)
     }
     cases = [(tokens, Format("fp8", 128)) for tokens in by_tiles.values()]
     for tokens, format in [*cases, (1, Format("int4", 128, True, True)), (1, Format("fp4", 32))]:

@@ -78,7 +78,7 @@ class Layer:
         inputs.write(spans, shape)
         state = StateLayer(self.pool, 0, 1, *(units * PAGE_UNIT for units in self.units))
         scratch, out = PoisonedScratch(DEVICE), nans(shape.rows, self.width, dtype=self.dtype)
-        batch = Batch(None, None, None, None, [state], inputs.views(shape)[2], None, kernels, scratch)
+        batch = Batch(None, None, None, None, [state], inputs.views(shape)[2], None, kernels, scratch, None)
         self.block.mix(batch, projected, out)
         return out[: Shape.of(spans).rows]
 

@@ -309,7 +309,10 @@ def expert_mlp(
     page, pool, lane_bits = pages.layout, pages.bytes.view(x.dtype), sum(1 << lane for lane in lanes)
     lookup = (routing.counts, routing.members, *placement, lane_bits)
     layout = (routing.members.stride(0), experts, block_size(experts))
-    tile = (quantised_expert_tile if page.format.quantised else expert_tile)(assignments / experts, x.dtype)
+    if page.format.quantised:
+        tile = quantised_expert_tile(assignments / experts, x.dtype, page.format)
+    else:
+        tile = expert_tile(assignments / experts, x.dtype)
     most_tiles = min(assignments, experts + assignments // tile.m)
     with scratch.scope():
         inner = scratch.take(x.dtype, assignments, page.width)

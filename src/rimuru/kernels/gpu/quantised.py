@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rimuru.formats import BLOCK_WORDS, CODE_BITS, MatrixLayout
 from rimuru.kernels.gpu.codes import Recipe, decode, recipe
-from rimuru.kernels.gpu.common import blocks
+from rimuru.kernels.gpu.common import INTERPRETED, blocks
 from rimuru.kernels.gpu.tiles import linear_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
@@ -108,6 +108,15 @@ def _run_of_weights(
 
 
 @triton.jit
+def _finished(product: tl.tensor) -> tl.tensor:
+    """On Hopper, Triton leaves products running from one step of a loop into the next, which then decodes
+    over the registers that they still read. Any other use of the result makes it wait for them."""
+    if not INTERPRETED:
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], product.dtype, True, 1)
+    return product
+
+
+@triton.jit
 def quantised_product(
     inputs: tl.tensor, live: tl.tensor, matrix: tl.tensor, weight_row: tl.tensor, READING: tl.constexpr
 ) -> tl.tensor:
@@ -129,6 +138,7 @@ def quantised_product(
             x = tl.load(inputs[None, :] + column, mask=wanted, other=0.0)
             weights = _run_of_weights(words, base, weight_row, first, READING, DTYPE)
             result = tl.dot(weights, x, result, input_precision="ieee")
+        result = _finished(result)
     return tl.trans(result)
 
 
@@ -155,7 +165,7 @@ def _linear(
 
 
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
-    layout, tile = matrix.layout, linear_tile(len(x), x.dtype)
+    layout, tile = matrix.layout, linear_tile(len(x), x.dtype, matrix.layout.format)
     with scratch.scope():
         if layout.format.ordered:
             x = torch.index_select(x, 1, matrix.order, out=scratch.take(x.dtype, *x.shape))

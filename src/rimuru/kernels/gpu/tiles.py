@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from rimuru.formats import GROUP_MULTIPLE, Format
 from rimuru.kernels.gpu.common import block_size
 
 
@@ -48,22 +49,22 @@ def expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
     return Tile(128, 256, 64, 8, 3)
 
 
-def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
+def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, format: Format) -> Tile:
     """`k` is an upper bound: the format's groups and the row's length may call for less."""
     if dtype == torch.float32:
         return Tile(16, 32, 64, 4, 2)
     for most_tokens, tile in (
-        (2, Tile(8, 64, 256, 4, 3)),
-        (16, Tile(32, 64, 128, 4, 3)),
+        (2, Tile(16 if format.group == GROUP_MULTIPLE else 8, 64, 256, 4, 3)),
+        (16, Tile(32, 128, 128, 4, 3)),
         (64, Tile(64, 128, 128, 4, 3)),
     ):
         if tokens_per_expert <= most_tokens:
             return tile
-    return Tile(128, 128, 64, 4, 3)
+    return Tile(128, 128, 64, 8, 3)
 
 
-def linear_tile(tokens: int, dtype: torch.dtype) -> Tile:
+def linear_tile(tokens: int, dtype: torch.dtype, format: Format) -> Tile:
     """A few tokens take few rows at a time, since one matrix must keep the whole card busy."""
     if tokens <= 16 and dtype != torch.float32:
         return Tile(16, 16, 256, 1, 4)
-    return quantised_expert_tile(tokens / 4, dtype)
+    return quantised_expert_tile(tokens / 4, dtype, format)
