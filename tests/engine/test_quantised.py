@@ -11,6 +11,7 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
+from rimuru.kernels import native
 from rimuru.pool.transfer import SideStream
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
@@ -100,6 +101,14 @@ def test_a_layout_matches_transformers(model, case, resident):
     errors, uses = serve(model, case, resident)
     assert errors.max() < TOLERANCE
     assert (uses["fetch"] > 0) == (resident != "all")
+
+
+@pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+@pytest.mark.parametrize("case", ["fp8-block-hybrid", "gptq-4-ordered", "compressed-w8a16", "gpt-oss-mxfp4"])
+def test_the_cpu_lane_takes_every_code(model, even_split, case):
+    errors, uses = serve(model, case, "half", cpu_threads=1)
+    assert errors.max() < TOLERANCE
+    assert uses["cpu"] > 0
 
 
 @pytest.mark.parametrize("case", ONCE)
