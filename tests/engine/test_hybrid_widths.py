@@ -101,8 +101,7 @@ def test_preemption(model, tier):
 
 
 def test_prefix_hits_from_the_pool_and_from_the_host_tier(model):
-    # The flood's prompts are too short for snapshots, which would push the conversation out of the tier too.
-    history, question, other, *flood = random_prompts([900, 300, 5, *[500] * 400])
+    history, question, other, *flood = random_prompts([900, 300, 5, *[1200] * 100])
     size = pool_memory(model.folder, 3000, slots=32, states=4)
     with model.engine(pool_memory=size, kv_offloading_size=4 * size / GIB, restless=False) as (engine, plans):
         (reply,) = model.check(engine, [history], 5)
