@@ -19,21 +19,33 @@ mkdir -p "$RESULTS"
 bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
 
 part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,engine,checkpoint,bench}; }
-part_kernel() { "$PYTHON" benchmarks/moe_kernel.py; }
+part_kernel() { "$PYTHON" benchmarks/moe_kernel.py && "$PYTHON" benchmarks/quantised_kernel.py; }
 part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,$DECODE; }
 part_cpu() {
-    bench cpu $MODEL --device-memory 32GiB --cases prefill-100,prefill-8192,prefill-32768,pause-30000,$DECODE
+    bench cpu $MODEL --device-memory 32GiB \
+        --cases prefill-100,prefill-8192,$DECODE,prefill-32768,pause-30000,prefix-30000
 }
+part_prefix() { bench prefix $MODEL --device-memory 32GiB --kv-offloading-size 0 --no-rates --cases prefix-30000; }
+part_hybrid() { bench hybrid standin:qwen3.5-35b-a3b --device-memory 32GiB --cases decode-1,prefill-8192,decode-256; }
 part_resident() { bench resident $MODEL --cases prefill-8192,decode-1,decode-4,decode-16; }
 part_threads() {
     for threads in 0 2 4; do
-        bench threads-$threads $MODEL:12 --pool-memory 7GiB --max-num-batched-tokens 16384 --no-rates \
+        bench threads-$threads $MODEL:8 --pool-memory 4770MiB --max-num-batched-tokens 16384 --no-rates \
             --cpu-threads $threads --cases prefill-100,prefill-8192,$DECODE || return
     done
 }
+part_quantised() {
+    local cases=decode-1,decode-16,prefill-8192
+    bench 122b-32 standin:qwen3.5-122b-a10b-int4 --device-memory 32GiB --cases $cases &&
+        bench 122b-24 standin:qwen3.5-122b-a10b-int4 --device-memory 24GiB --cases $cases &&
+        bench 30b-16 $MODEL-int8 --device-memory 16GiB --cases $cases &&
+        bench oss-24 standin:gpt-oss-120b --device-memory 24GiB --cases $cases &&
+        bench oss-16 standin:gpt-oss-120b --device-memory 16GiB --host-memory 56GiB --no-rates \
+            --decode-steps 32 --cases decode-1
+}
 
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(tests kernel bus cpu resident threads)
+[[ $# -gt 0 ]] || parts=(tests kernel bus cpu prefix hybrid resident threads quantised)
 status=0
 for part in "${parts[@]}"; do
     if ! declare -F "part_$part" >/dev/null; then
