@@ -19,6 +19,7 @@ from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
 from rimuru.server.listener import listen, url_of
 from rimuru.server.metrics import Metrics
+from rimuru.server.settings import ServerSettings
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 
@@ -34,10 +35,10 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def serve(launch: Launch, model_name: str, host: str, port: int) -> None:
+def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
     with listen(host, port) as listener:
-        asyncio.run(_serve(launch, Service(model_name), listener))
+        asyncio.run(_serve(launch, Service(settings.model_name), listener))
 
 
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:

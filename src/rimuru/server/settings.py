@@ -1,0 +1,43 @@
+"""What the operator decides about the HTTP side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rimuru.errors import StartupError
+
+MAX_NAME_LENGTH = 1024
+MAX_KEY_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Checked when made: a bad value raises `StartupError`, which names its flag."""
+
+    model_names: tuple[str, ...]  # requests may use any; replies and metrics use the first
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # with none, every route is open
+    chat_template: str | None = None  # a file's path, or the template itself
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    generation_config: str = "auto"  # "auto": the checkpoint's; "vllm": none; or a folder that holds one
+    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
+    max_queued_requests: int = 4096  # replies running or waiting; more get 429
+
+    def __post_init__(self) -> None:
+        for name in self.model_names or ("",):
+            if not (1 <= len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+                raise StartupError(
+                    f"{name[:100]!r} cannot name the model in the API: "
+                    f"give --served-model-name 1 to {MAX_NAME_LENGTH} printable characters"
+                )
+        for key in self.api_keys:
+            if not (1 <= len(key) <= MAX_KEY_LENGTH and all("!" <= character <= "~" for character in key)):
+                raise StartupError(
+                    f"A key could not be sent in a header: give --api-key 1 to {MAX_KEY_LENGTH} "
+                    "printable ASCII characters, with no spaces"
+                )
+        if self.max_queued_requests < 1:
+            raise StartupError(f"--max-queued-requests is {self.max_queued_requests}: give 1 or more")
+
+    @property
+    def model_name(self) -> str:
+        return self.model_names[0]
