@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from rimuru import SamplingParams
+from rimuru import SamplingParams, StructuredOutputsParams
 from rimuru.errors import RequestError
 
 BAD = {
@@ -16,6 +16,23 @@ BAD = {
     "ignore_eos": [1, "yes"],
     "stop": ["", [""], [3], 3, {"a": 1}, ["a"] * 33, "a" * 1025],
     "stop_token_ids": [3, [-1], [1.5], [1] * 257, "12"],
+    "n": [0, 129, 1.0],
+    "min_p": [-0.1, 1.1, math.nan],
+    "presence_penalty": [-2.1, 2.1, math.nan],
+    "frequency_penalty": [-2.1, 2.1, "1"],
+    "repetition_penalty": [0, 1e-40, 101],
+    "min_tokens": [-1, 17],
+    "prompt_logprobs": [-1, 21, True],
+    "logit_bias": [
+        [1],
+        {"x": 1},
+        {"-1": 1},
+        {1: 101},
+        {1: math.nan},
+        {1: 1, "01": 2},
+        dict.fromkeys(range(1025), 1),
+    ],
+    "structured_outputs": [{"regex": "a"}, "a"],
 }
 
 
@@ -48,3 +65,65 @@ def test_numpy_numbers_become_plain_ones():
 )
 def test_stop_is_one_string_or_several(stop, strings):
     assert SamplingParams(stop=stop).stop_strings == strings
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"json_object": False},
+        {"json_object": 1},
+        {"regex": "a", "choice": ["a"]},
+        {"regex": 3},
+        {"regex": "\ud800"},
+        {"grammar": "a" * (1 << 20)},
+        {"choice": []},
+        {"choice": "ab"},
+        {"choice": ["a", 1]},
+        {"choice": ["a"] * 4097},
+        {"json": "{"},
+        {"json": "[" * 100_000},
+        {"json": [1]},
+        {"json": {"maximum": math.nan}},
+        {"json": {"const": object()}},
+        {"json": {"description": "a" * (1 << 20)}},
+        {"regex": "a", "after_tokens": [-1]},
+        {"regex": "a", "after_tokens": [1] * 33},
+    ],
+    ids=lambda fields: ",".join(fields),
+)
+def test_a_bad_structured_output_is_refused_briefly(fields):
+    with pytest.raises(RequestError, match=r"^structured_outputs\S* cannot take .*: use ") as caught:
+        StructuredOutputsParams(**fields)
+    assert len(str(caught.value)) < 200
+
+
+def test_a_schema_reads_the_same_as_an_object_and_as_saved_text():
+    saved = '\ufeff{\r\n  "b": 1,\r\n  "a": 2\r\n}\r\n'
+    assert StructuredOutputsParams(json=saved) == StructuredOutputsParams(json={"b": 1, "a": 2})
+    assert StructuredOutputsParams(json={}).json == "{}"
+
+
+def test_each_choice_has_a_seed_of_its_own():
+    def seeds(seed):
+        return [SamplingParams(n=3, seed=seed).for_choice(index).seed for index in range(3)]
+
+    assert seeds(0)[0] == 0 and seeds(0) == seeds(0)
+    assert len({*seeds(0), *seeds(1), *seeds(2)}) == 9
+    assert seeds(None) == [None] * 3
+    choices = [SamplingParams(n=2, prompt_logprobs=1).for_choice(index) for index in range(2)]
+    assert [(choice.n, choice.prompt_logprobs) for choice in choices] == [(1, 1), (1, None)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop_token_ids": [3, 10]},
+        {"logit_bias": {"10": 1}},
+        {"structured_outputs": StructuredOutputsParams(regex="a", after_tokens=[10])},
+    ],
+)
+def test_an_id_that_the_model_lacks_is_refused(fields):
+    SamplingParams(**fields).check_tokens(11)
+    with pytest.raises(RequestError, match="from 0 to 9"):
+        SamplingParams(**fields).check_tokens(10)

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from rimuru.sampling import SamplingParams
+from rimuru.sampling import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from rimuru.engine.llm import LLM
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
 
 
 def __getattr__(name: str) -> "type[LLM]":

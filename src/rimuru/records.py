@@ -7,10 +7,11 @@ FinishReason = Literal["stop", "length"]
 
 HOLDERS = ("experts", "kv", "ssm", "conv", "prefix", "staging", "free")
 LANES = ("resident", "fetch", "cpu", "stream")
+MODEL_FAULT = "non_finite_logits"
 
 
 class Logprobs(NamedTuple):
-    """Taken from the model's own distribution, before temperature, top-k and top-p."""
+    """Taken from the model's own distribution, before any setting of the request changes it."""
 
     chosen: float
     rank: int  # of the chosen token, from 1
@@ -25,6 +26,19 @@ class TokenEvent(NamedTuple):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None  # "stop": this token is an end token or one of `stop_token_ids`
     cached_tokens: int = 0  # of the request's prompt: those that the prefix cache supplied
+    # These two come with a request's first event only.
+    # If asked for, one for each token of the prompt; None for the first, which nothing predicts.
+    prompt_logprobs: list[Logprobs | None] | None = None
+    prefill_seconds: float = 0.0  # since the request first ran
+
+
+class Refused(NamedTuple):
+    """Ends one request with an error: at once, when its grammar fails to compile, or after some tokens."""
+
+    request_id: str
+    message: str
+    param: str | None
+    code: str | None  # `MODEL_FAULT` where the request is not to blame, so that HTTP gives a 500
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.interface import SteppingEngine
 from rimuru.errors import RimuruError
-from rimuru.records import EngineStats, Limits, TokenEvent
+from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 
 HEADER = struct.Struct("!I")
@@ -30,6 +30,8 @@ class Launch(NamedTuple):
 
 
 class Add(NamedTuple):
+    """One choice: `params.n` is 1."""
+
     request_id: str
     prompt: list[int]
     params: SamplingParams
@@ -37,13 +39,6 @@ class Add(NamedTuple):
 
 class Abort(NamedTuple):
     request_id: str
-
-
-class Refused(NamedTuple):
-    request_id: str
-    message: str
-    param: str | None
-    code: str | None
 
 
 class Ready(NamedTuple):

@@ -132,7 +132,7 @@ class Dispatcher:
                 continue
             piece = choice.reply.add(event)
             choice.generation.put(choice.position, piece, event.cached_tokens)
-            self._metrics.count_token(choice.progress, event.cached_tokens, now)
+            self._metrics.count_token(choice.progress, event, now)
             if piece.finish_reason is not None:
                 self._metrics.count_finish(choice.progress, piece.finish_reason)
                 del self._open[event.request_id]

@@ -1,14 +1,14 @@
 """Prometheus metrics. Those that vLLM has too keep its names and labels, so that its dashboards work."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, field
+from typing import Any, Self, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rimuru.records import EngineStats, FinishReason
+from rimuru.records import EngineStats, FinishReason, TokenEvent
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2, 3, 5, 7.5)][:-2]
@@ -17,13 +17,21 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 @dataclass(slots=True)
 class Progress:
-    """Of one prompt's reply. Times are `time.monotonic`'s."""
+    """Of one choice. Times are `time.monotonic`'s."""
 
     prompt_tokens: int
     arrived: float
+    choices: int = 1  # of the same prompt
+    finished: list[int] = field(default_factory=list)  # the lengths of those that have ended; they share it
     tokens: int = 0
     first_token: float = 0.0
     last_token: float = 0.0
+    prefill_seconds: float = 0.0
+
+    @classmethod
+    def of_choices(cls, prompt_tokens: int, arrived: float, n: int) -> list[Self]:
+        finished: list[int] = []
+        return [cls(prompt_tokens, arrived, n, finished) for _ in range(n)]
 
 
 class Metrics(Collector):
@@ -61,16 +69,19 @@ class Metrics(Collector):
         self._token_time = histogram("request_time_per_output_token_seconds", "Mean time between tokens.")
         self._prompt_length = histogram("request_prompt_tokens", "Tokens in a finished request's prompt.")
         self._reply_length = histogram("request_generation_tokens", "Tokens in a finished request's reply.")
+        self._longest_choice = histogram("request_max_num_generation_tokens", "A prompt's longest choice.")
+        self._queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._prefill_time = histogram("request_prefill_time_seconds", "From then to the first token.")
 
-    def count_token(self, progress: Progress, cached_tokens: int, now: float) -> None:
+    def count_token(self, progress: Progress, event: TokenEvent, now: float) -> None:
         if progress.tokens:
             self._between_tokens.observe(now - progress.last_token)
         else:
-            progress.first_token = now
+            progress.first_token, progress.prefill_seconds = now, event.prefill_seconds
             self._first_token.observe(now - progress.arrived)
             self._prompt_tokens.inc(progress.prompt_tokens)
             self._cache_queries.inc(progress.prompt_tokens)
-            self._cache_hits.inc(cached_tokens)
+            self._cache_hits.inc(event.cached_tokens)
         progress.tokens += 1
         progress.last_token = now
         self._generation_tokens.inc()
@@ -84,6 +95,11 @@ class Metrics(Collector):
             self._token_time.observe(decode_time / (progress.tokens - 1))
         self._prompt_length.observe(progress.prompt_tokens)
         self._reply_length.observe(progress.tokens)
+        self._queue_time.observe(max(progress.first_token - progress.arrived - progress.prefill_seconds, 0))
+        self._prefill_time.observe(progress.prefill_seconds)
+        progress.finished.append(progress.tokens)
+        if len(progress.finished) == progress.choices:
+            self._longest_choice.observe(max(progress.finished))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
