@@ -96,9 +96,10 @@ def run(args: argparse.Namespace) -> int:
 
     from rimuru.engine.wire import Launch
     from rimuru.server.run import serve
+    from rimuru.server.settings import ServerSettings
 
     source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
-    serve(Launch(source, open_engine, config), name, args.host, args.port)
+    serve(Launch(source, open_engine, config), ServerSettings(model_names=(name,)), args.host, args.port)
     return 0
 
 
