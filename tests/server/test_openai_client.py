@@ -49,5 +49,5 @@ def test_errors_become_the_clients_exceptions(api):
         api.completions.create(model="other", prompt="a")
     assert missing.value.code == "model_not_found"
     with pytest.raises(openai.BadRequestError) as refused:
-        api.chat.completions.create(model="scripted", messages=user("a"), n=2)
+        api.chat.completions.create(model="scripted", messages=user("a"), n=200)
     assert refused.value.param == "n"

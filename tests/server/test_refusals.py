@@ -1,9 +1,10 @@
 import codecs
 import json
+import re
 
 import pytest
 
-from rimuru.server.requests import MAX_BODY_BYTES
+from rimuru.server.body import MAX_BODY_BYTES
 from tests.support.scripted import LIMITS, say, user
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -21,24 +22,28 @@ def error_of(response, status=400):
 @pytest.mark.parametrize(
     ("path", "name", "value"),
     [
-        (COMPLETIONS, "n", 2),
-        (COMPLETIONS, "echo", True),
+        (COMPLETIONS, "n", 0),
+        (COMPLETIONS, "n", 129),
+        (COMPLETIONS, "echo", 1),
+        (COMPLETIONS, "use_beam_search", True),
+        (COMPLETIONS, "cache_salt", "mine"),
+        (COMPLETIONS, "stop", ["a"] * 33),
+        (COMPLETIONS, "structured_outputs", {"regex": "a", "choice": ["a"]}),
+        (COMPLETIONS, "structured_outputs", {"json": {"description": "a" * 600_000}}),
         (COMPLETIONS, "best_of", 3),
         (COMPLETIONS, "suffix", "end"),
-        (COMPLETIONS, "presence_penalty", 0.5),
-        (COMPLETIONS, "repetition_penalty", 1.1),
-        (COMPLETIONS, "logit_bias", {"1": 5}),
-        (COMPLETIONS, "temprature", 0),
+        (COMPLETIONS, "presence_penalty", 2.5),
+        (COMPLETIONS, "repetition_penalty", 0),
+        (COMPLETIONS, "logit_bias", {"270": 5}),
         (COMPLETIONS, "temperature", -1),
         (COMPLETIONS, "temperature", 10**400),
         (COMPLETIONS, "seed", 10**30),
         (COMPLETIONS, "max_tokens", 0),
-        (COMPLETIONS, "max_tokens", 10**30),
         (COMPLETIONS, "logprobs", 21),
         (COMPLETIONS, "stop", ["a" * 100_000]),
         (COMPLETIONS, "stop_token_ids", [LIMITS.vocab_size]),
         (COMPLETIONS, "stream", "yes"),
-        (COMPLETIONS, "stream_options", {"continuous_usage_stats": True}),
+        (COMPLETIONS, "stream_options", {"include_usage": 1}),
         (COMPLETIONS, "model", 3),
         (COMPLETIONS, "prompt", None),
         (COMPLETIONS, "prompt", []),
@@ -53,24 +58,30 @@ def error_of(response, status=400):
         (COMPLETIONS, "prompt", [LIMITS.vocab_size]),
         (COMPLETIONS, "prompt", [10**30]),
         (COMPLETIONS, "prompt", ["a"] * 1025),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}]),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}] * 2),
+        (CHAT, "tools", [{"type": "function", "function": {"name": 'a"b'}}]),
+        (CHAT, "tools", [{"type": "function", "function": {"name": f"t{n}"}} for n in range(1025)]),
+        (CHAT, "tools", [{"type": "custom", "custom": {"name": "a"}}]),
+        (CHAT, "tool_choice", {"type": "function", "function": {"name": "add"}}),
+        (CHAT, "functions", [{"name": "add"}]),
+        (CHAT, "continue_final_message", True),
         (CHAT, "tool_choice", "required"),
-        (CHAT, "response_format", {"type": "json_object"}),
-        (CHAT, "reasoning_effort", "low"),
+        (CHAT, "response_format", {"type": "json_schema"}),
+        (CHAT, "reasoning_effort", "much"),
         (CHAT, "max_completion_tokens", -1),
         (CHAT, "logprobs", 3),
         (CHAT, "top_logprobs", 3),
         (CHAT, "chat_template_kwargs", {"chat_template": "x"}),
         (CHAT, "messages", None),
         (CHAT, "messages", "hi"),
-        (CHAT, "messages", [*user("a"), {"role": "system", "content": "b"}]),
+        (CHAT, "messages", [{"role": "function", "content": "b"}]),
     ],
     ids=lambda value: str(value)[:24],
 )
 def test_an_unusable_field_is_refused_by_name(client, path, name, value):
     body = {"prompt": "a"} if path == COMPLETIONS else {"messages": user(say("a"))}
     error = error_of(client.post(path, json=body | {name: value}))
-    assert error["param"].partition(".")[0] == name
+    assert re.match(r"\w+", error["param"])[0] == name
     assert name in error["message"]
 
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.scripted import CACHED_TOKENS, BOS, EOS, events, say, user
+from tests.support.scripted import BOS, CACHED_TOKENS, EOS, events, say, user
 
 CRAB = [b"\xf0\x9f", b"\xa6", b"\x80"]
 

@@ -1,6 +1,7 @@
 """An engine that does what its prompt says. `python -m tests.support.scripted` is `rimuru` with that engine.
 
     say 1,2,3;   emits these tokens, then the end token (see `say`)
+    drip 1,2,3;  likewise, but slowly
     tell;        emits, as JSON, the prompt's tokens and the sampling parameters that it was given
     forever;     emits "a" up to `max_tokens`
     queue;       stays in the queue
@@ -10,12 +11,15 @@
 
 The last such order in a prompt counts. Files in the model's folder steer its start:
 `fail` holds the message of a `StartupError`, and loading lasts for as long as `loading` exists.
+With `remember`, a prompt's cached tokens are those that it shares with the prompt before.
+`keep_alive` holds the seconds between keep-alives.
 """
 
 import dataclasses
 import itertools
 import json
 import math
+import operator
 import re
 import sys
 import time
@@ -41,18 +45,29 @@ TEMPLATE = (
 )
 
 
-def save_tokenizer(folder, template=TEMPLATE):
-    """One that starts a text with BOS, as does the template."""
+def save_tokenizer(folder, template=TEMPLATE, special=(), plain=(), words=()):
+    """One that starts a text with BOS, as does the template.
+
+    Up to eight `special` and `plain` markers follow EOS. `words` follow the padding: only `say` uses them.
+    """
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     character = bytes_to_unicode()
     pieces = [bytes([byte]) for byte in range(256)] + WORDS
     vocabulary = {"".join(character[byte] for byte in piece): index for index, piece in enumerate(pieces)}
+    if words:
+        unused = [f"<unused {index}>" for index in range(LIMITS.vocab_size)]
+        vocabulary |= zip(
+            ["<s>", "</s>", *special, *plain, *unused], range(BOS, LIMITS.vocab_size), strict=False
+        )
+        for word in words:
+            vocabulary.setdefault("".join(character[byte] for byte in word.encode()), len(vocabulary))
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", *special])
+    tokenizer.add_tokens(list(plain))
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
@@ -89,8 +104,19 @@ def events(response):
     return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
 
 
-def client_of(server):
-    return httpx.Client(base_url=server.url, trust_env=False, timeout=30)
+def named_events(response):
+    """The events of a stream that names each after its type."""
+    assert response.status_code == 200
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, rest = response.text.split("\n\n")
+    pairs = [re.fullmatch("event: (.*)\ndata: (.*)", chunk).groups() for chunk in chunks]
+    bodies = [json.loads(data) for _, data in pairs]
+    assert (rest, [name for name, _ in pairs]) == ("", [body["type"] for body in bodies])
+    return bodies
+
+
+def client_of(server, **headers):
+    return httpx.Client(base_url=server.url, headers=headers, trust_env=False, timeout=30)
 
 
 def launched_scripted(folder, *flags):
@@ -118,6 +144,7 @@ class ScriptedEngine:
         while (folder / "loading").exists():
             time.sleep(0.02)
         self.config = config
+        self.previous = [] if (folder / "remember").exists() else None
         self.running = {}
         self.waiting = set()
         self.steps = 0
@@ -125,14 +152,18 @@ class ScriptedEngine:
 
     def add(self, request_id, prompt, params):
         text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
-        orders = re.findall(r"(say|tell|forever|queue|prefill|refuse|crash) ?([\d,]*);", text)
+        orders = re.findall(r"(say|drip|tell|forever|queue|prefill|refuse|crash) ?([\d,]*);", text)
         order, argument = orders[-1] if orders else ("forever", "")
         if order == "refuse":
             raise RequestError("the engine refuses", param="prompt")
         if order == "queue":
             self.waiting.add(request_id)
         else:
-            self.running[request_id] = _events(request_id, order, argument, prompt, params)
+            cached = CACHED_TOKENS
+            if self.previous is not None:
+                cached = sum(itertools.takewhile(bool, map(operator.eq, self.previous, prompt[:-1])))
+                self.previous = prompt
+            self.running[request_id] = _events(request_id, order, argument, prompt, params, cached)
 
     def abort(self, request_id):
         self.running.pop(request_id, None)
@@ -167,7 +198,7 @@ class ScriptedEngine:
         self.closed = True
 
 
-def _events(request_id, order, argument, prompt, params):
+def _events(request_id, order, argument, prompt, params, cached):
     """One event, or None, for each step."""
     while order == "prefill":
         time.sleep(0.002)
@@ -175,7 +206,7 @@ def _events(request_id, order, argument, prompt, params):
     if order == "crash":
         yield TokenEvent(request_id, ord("a"), None, None)
         raise RuntimeError("scripted crash")
-    if order == "say":
+    if order in ("say", "drip"):
         script = map(int, filter(None, argument.split(",")))
     elif order == "tell":
         script = json.dumps({"prompt": prompt, **dataclasses.asdict(params)}).encode()
@@ -186,14 +217,22 @@ def _events(request_id, order, argument, prompt, params):
         top = [(ord("x"), -0.25), (token, -2.0), (LIMITS.vocab_size - 1, -math.inf)]
         logprobs = None if params.logprobs is None else Logprobs(-2.0, 2, top[: params.logprobs])
         reason = "stop" if token in ends else "length" if count == params.max_tokens else None
-        if params.max_tokens is None or params.max_tokens > 10_000:
+        if order == "drip":
+            time.sleep(0.02)
+        elif order == "forever" and (params.max_tokens is None or params.max_tokens > 10_000):
             time.sleep(0.0002)  # a reply without end would otherwise flood the test
-        yield TokenEvent(request_id, token, logprobs, reason, CACHED_TOKENS)
+        scored = None
+        if count == 1 and params.prompt_logprobs is not None:
+            scored = [None] + [Logprobs(-3.0, 5, top[: params.prompt_logprobs])] * (len(prompt) - 1)
+        yield TokenEvent(request_id, token, logprobs, reason, cached, scored)
 
 
 if __name__ == "__main__":
     from rimuru.cli import main, serve
+    from rimuru.server import delivery
     from tests.support import scripted  # under its own name, by which the engine's process finds the classes
 
     serve.open_source, serve.open_engine = scripted.ScriptedSource, scripted.ScriptedEngine
+    if (hurry := Path(sys.argv[2], "keep_alive")).exists():
+        delivery.KEEP_ALIVE_SECONDS = float(hurry.read_text())
     sys.exit(main.main())

@@ -37,16 +37,22 @@ def test_messages_are_reduced_to_what_templates_know(prompter):
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([], "a list of 1 to 10000"),
-        (user("a") * 10_001, "a list of 1 to 10000"),
-        (["hi"], "an object with a role"),
-        ([{"role": "tool", "content": "4"}], r"messages\[0\].role"),
+        ([], "at least 1 item"),
+        (user("a") * 10_001, "at most 10000 items"),
+        (["hi"], r"messages\[0\]: .*dictionary"),
+        ([{"role": "robot", "content": "4"}], r"messages\[0\].role"),
         ([{"role": ["user"], "content": "a"}], r"messages\[0\].role"),
-        (user(None), r"messages\[0\].content"),
-        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "text parts only"),
-        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "'tool_calls', which is not supported"),
+        (user(None), r"messages\[0\]: a user message needs content"),
+        (
+            user([{"type": "image_url", "image_url": {"url": "data:,"}}]),
+            "take the image out of the newest message",
+        ),
+        (
+            [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
+            r"messages\[0\].tool_calls\[0\].function: Field required",
+        ),
         (user("\ud800"), "lone surrogate"),
-        ([*user("a"), {"role": "system", "content": "b"}], "system comes first"),
+        (user([{"type": "text", "text": 5}]), r"messages\[0\].content\[0\].text: .*string"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_cause(prompter, messages, cause):

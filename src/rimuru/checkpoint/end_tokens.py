@@ -21,7 +21,7 @@ def read_end_tokens(folder: Path, config_end: Any, vocab_size: int) -> frozenset
     generation = folder / GENERATION_CONFIG
     named = [(folder / CONFIG, config_end), (generation, read_object(generation).get("eos_token_id"))]
     tokens: set[int] = set()
-    for path, value in (*named, _tokenizer_end(folder)):
+    for path, value in (*named, *_tokenizer_ends(folder)):
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
             raise damaged(
@@ -31,20 +31,22 @@ def read_end_tokens(folder: Path, config_end: Any, vocab_size: int) -> frozenset
     return frozenset(tokens)
 
 
-def _tokenizer_end(folder: Path) -> tuple[Path, Any]:
-    """The id of the tokenizer's `eos_token`, and the file that gives it."""
+def _tokenizer_ends(folder: Path) -> list[tuple[Path, Any]]:
+    """The id of the tokenizer's `eos_token` and of any that goes with it, and the file that gives each."""
     for path in (folder / TOKENIZER_CONFIG, folder / SPECIAL_TOKENS):
         if (token := read_object(path).get("eos_token")) is not None:
             break
     else:
-        return path, None
+        return []
     text = token.get("content") if isinstance(token, dict) else token
     # The tokenizer's own file is many megabytes, so it is parsed last.
     for name in (TOKENIZER_CONFIG, ADDED_TOKENS, *VOCABULARIES):
         try:
             ids = _token_ids(name, read_object(folder / name))
             if text in ids:
-                return folder / name, ids[text]
+                # Harmony ends a tool call with a token that early gpt-oss checkpoints list nowhere.
+                ends = [text, "<|call|>"] if text == "<|return|>" else [text]
+                return [(folder / name, ids.get(end)) for end in ends]
         except (AttributeError, LookupError, TypeError, ValueError):
             raise damaged(folder / name, "does not list its tokens as a tokenizer's files do") from None
     raise damaged(path, f"gives the end token as {reprlib.repr(text)}, which is not in the vocabulary")

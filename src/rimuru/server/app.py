@@ -1,27 +1,48 @@
 """The HTTP routes."""
 
 import asyncio
-import reprlib
+import functools
 import time
 from dataclasses import dataclass, field
+from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from rimuru.server.auth import KeyGuard
+from rimuru.server.body import read_json
+from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
-from rimuru.server.errors import Unavailable, UnknownModel, add_error_handlers
-from rimuru.server.formats import ChatFormat, CompletionFormat, Format
+from rimuru.server.errors import Unavailable, add_error_handlers
 from rimuru.server.metrics import Metrics
-from rimuru.server.requests import ChatRequest, CompletionRequest, GenerationRequest, read_json
-from rimuru.server.responses import GenerationResponse
-from rimuru.text.prompts import Prompter
-from rimuru.text.vocabulary import Vocabulary
+from rimuru.server.openapi import describe
+from rimuru.server.protocols.chat_request import ChatRequest
+from rimuru.server.protocols.completion_request import CompletionRequest
+from rimuru.server.protocols.messages_request import MessagesRequest
+from rimuru.server.protocols.request import GenerationRequest, Query, ServedModel
+from rimuru.server.protocols.responses_request import ResponsesRequest
+from rimuru.server.protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
+from rimuru.server.protocols.writer import to_json
+from rimuru.server.settings import ServerSettings
+from rimuru.text.fields import Json
+from rimuru.text.prompts import PromptTooLong
+
+_GENERATING: dict[str, type[GenerationRequest]] = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/responses": ResponsesRequest,
+}
+_QUERIES: dict[str, type[Query]] = {
+    "/v1/messages/count_tokens": CountTokensRequest,
+    "/tokenize": TokenizeRequest,
+    "/detokenize": DetokenizeRequest,
+}
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    prompter: Prompter
-    vocabulary: Vocabulary
+    model: ServedModel
     dispatcher: Dispatcher
     metrics: Metrics
     since: int = field(default_factory=lambda: int(time.time()))
@@ -31,7 +52,7 @@ class LoadedModel:
 class Service:
     """The routes answer from the moment that the port is bound, long before there is a model."""
 
-    model_name: str
+    settings: ServerSettings
     loaded: LoadedModel | None = None
 
     def ready(self) -> LoadedModel:
@@ -42,58 +63,96 @@ class Service:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(title="Rimuru", version=_version(), openapi_url=None)
     add_error_handlers(app)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await _generate(service, request, CompletionRequest, CompletionFormat)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await _generate(service, request, ChatRequest, ChatFormat)
+    if service.settings.api_keys:
+        app.add_middleware(KeyGuard, keys=service.settings.api_keys)
+    for path, generating in _GENERATING.items():
+        _add_generating_route(app, service, path, generating)
+    for path, query in _QUERIES.items():
+        _add_query_route(app, service, path, query)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = service.ready()
-        card = {
-            "id": service.model_name,
-            "object": "model",
-            "created": model.since,
-            "owned_by": "rimuru",
-            "max_model_len": model.prompter.token_limit,
-        }
-        return JSONResponse({"object": "list", "data": [card]})
+        loaded = service.ready()
+        return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.model.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        loaded = service.ready()
+        loaded.model.check_name(name)
+        return JSONResponse(_card(loaded, name))
 
     @app.get("/health")
     async def health() -> Response:
         service.ready()
         return Response()
 
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": app.version})
+
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.ready().metrics.render(), media_type="text/plain; version=0.0.4")
 
+    description = functools.cache(lambda: describe(app, {**_GENERATING, **_QUERIES}))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return JSONResponse(await asyncio.to_thread(description))
+
     return app
 
 
-async def _generate(
-    service: Service, request: Request, kind: type[GenerationRequest], format: type[Format]
-) -> Response:
-    arrived = time.monotonic()
-    model = service.ready()
-    body = kind.parse(await read_json(request))
-    if body.model not in (None, service.model_name):
-        raise UnknownModel(
-            f"The model {reprlib.repr(body.model)} is not served here: ask for {service.model_name!r}",
-            param="model",
-            code="model_not_found",
-        )
-    params = body.params()
-    model.prompter.check(params)
-    prompts = await asyncio.to_thread(body.prompts, model.prompter)
-    return GenerationResponse(
-        model.dispatcher.generate(prompts, params, arrived),
-        format(service.model_name, model.vocabulary, bool(body.stream_options.include_usage)),
-        body.stream,
-    )
+def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[GenerationRequest]) -> None:
+    @app.post(path)
+    async def generate(request: Request) -> Response:
+        arrived = time.monotonic()
+        loaded = service.ready()
+        loaded.dispatcher.check_room()  # before the work of reading a prompt
+        fields = await read_json(request)
+
+        def prepare() -> Response:
+            body = kind.parse(fields)
+            loaded.model.check_name(body.model)
+            try:
+                writer = body.prepare(loaded.model)
+            except PromptTooLong as error:
+                if events := body.overflow_events(loaded.model, error):
+                    return Response(events, headers=STREAM_HEADERS)
+                raise
+            return Delivery(loaded.dispatcher.run_for(writer.generation, arrived), writer, body.stream)
+
+        return await asyncio.to_thread(prepare)
+
+
+def _add_query_route(app: FastAPI, service: Service, path: str, kind: type[Query]) -> None:
+    @app.post(path)
+    async def query(request: Request) -> Response:
+        model = service.ready().model
+        fields = await read_json(request)
+
+        def answer() -> Response:
+            body = kind.parse(fields)
+            model.check_name(body.model)
+            return Response(to_json(body.answer(model)), media_type="application/json")
+
+        return await asyncio.to_thread(answer)
+
+
+def _card(loaded: LoadedModel, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": loaded.since,
+        "owned_by": "rimuru",
+        "max_model_len": loaded.model.prompter.token_limit,
+    }
+
+
+def _version() -> str:
+    try:
+        return metadata.version("rimuru")
+    except metadata.PackageNotFoundError:  # run from its source tree
+        return "unknown"

@@ -1,82 +1,30 @@
 """Sends prompts to the engine, and hands each token to the HTTP request that waits for it."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from rimuru.engine.process import EngineProcess
-from rimuru.engine.wire import Abort, Add, Refused
-from rimuru.errors import RequestError, RimuruError
-from rimuru.records import TokenEvent
-from rimuru.sampling import SamplingParams
-from rimuru.server.errors import Unavailable
+from rimuru.engine.wire import Abort, Add
+from rimuru.errors import EngineError, RequestError, RimuruError
+from rimuru.records import MODEL_FAULT, Refused, TokenEvent
+from rimuru.server.errors import QueueFull, Unavailable
+from rimuru.server.generation import Generation
 from rimuru.server.metrics import Metrics, Progress
-from rimuru.text.prompts import Prompt
-from rimuru.text.reply import Piece, Reply
-from rimuru.text.vocabulary import Vocabulary
-
-
-class Generation:
-    """The replies to one HTTP request, one for each of its prompts."""
-
-    def __init__(self, prompts: list[Prompt]) -> None:
-        self.size = self._unfinished = len(prompts)
-        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        self._reply_tokens = 0
-        self._cached_tokens = [0] * len(prompts)
-        self._pieces: list[tuple[int, Piece]] = []
-        self._error: Exception | None = None
-        self._changed = asyncio.Event()
-
-    @property
-    def is_over(self) -> bool:
-        """Whether the last piece has been taken."""
-        return not self._unfinished and not self._pieces
-
-    def usage(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._reply_tokens,
-            "total_tokens": self._prompt_tokens + self._reply_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
-        }
-
-    async def take(self) -> list[tuple[int, Piece]]:
-        """(index of the prompt, piece) for each token since the last call, waiting for at least one."""
-        while not self._pieces:
-            if self._error is not None:
-                raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def put(self, index: int, piece: Piece, cached_tokens: int) -> None:
-        self._cached_tokens[index] = cached_tokens
-        self._pieces.append((index, piece))
-        self._reply_tokens += 1
-        self._unfinished -= piece.finish_reason is not None
-        self._changed.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._changed.set()
 
 
 class _Choice(NamedTuple):
     generation: Generation
     position: int
-    reply: Reply
     progress: Progress
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineProcess, vocabulary: Vocabulary, metrics: Metrics) -> None:
+    def __init__(self, engine: EngineProcess, metrics: Metrics, capacity: int) -> None:
         self._engine = engine
-        self._vocabulary = vocabulary
+        self._capacity = capacity
         self._metrics = metrics
         self._ids = map(str, itertools.count())
         self._open: dict[str, _Choice] = {}
@@ -86,20 +34,31 @@ class Dispatcher:
         if self._closed_by is not None:
             raise Unavailable(str(self._closed_by))
 
+    def check_room(self, size: int = 1) -> None:
+        if size > self._capacity:
+            raise RequestError(
+                f"The request asks for {size} replies, and the server holds at most {self._capacity}: "
+                "ask for fewer, or raise --max-queued-requests",
+                param="n",
+            )
+        if len(self._open) + size > self._capacity:
+            raise QueueFull(f"The server holds its limit of {self._capacity} requests: try again shortly")
+
     @contextmanager
-    def generate(self, prompts: list[Prompt], params: SamplingParams, arrived: float) -> Iterator[Generation]:
+    def run_for(self, generation: Generation, arrived: float) -> Iterator[None]:
         """Whatever has not finished when the block ends is aborted."""
         self.check_open()
-        generation = Generation(prompts)
-        ids = [next(self._ids) for _ in prompts]
+        self.check_room(generation.size)
+        params = generation.params
+        ids: list[str] = []
         try:
-            for index, (request_id, prompt) in enumerate(zip(ids, prompts, strict=True)):
-                reply = Reply(self._vocabulary, prompt, params)
-                self._open[request_id] = _Choice(
-                    generation, index, reply, Progress(len(prompt.tokens), arrived)
-                )
-                self._engine.send(Add(request_id, prompt.tokens, params))
-            yield generation
+            for prompt in generation.prompts:
+                for choice, progress in enumerate(Progress.of_choices(len(prompt.tokens), arrived, params.n)):
+                    request_id = next(self._ids)
+                    self._open[request_id] = _Choice(generation, len(ids), progress)
+                    ids.append(request_id)
+                    self._engine.send(Add(request_id, prompt.tokens, params.for_choice(choice)))
+            yield
         finally:
             for request_id in ids:
                 if self._open.pop(request_id, None):
@@ -113,7 +72,11 @@ class Dispatcher:
                 self._deliver(update)
             elif isinstance(update, Refused):
                 if choice := self._open.pop(update.request_id, None):
-                    choice.generation.fail(RequestError(update.message, update.param, update.code))
+                    choice.generation.fail(
+                        EngineError(update.message)
+                        if update.code == MODEL_FAULT
+                        else RequestError(update.message, update.param, update.code)
+                    )
             else:
                 self._metrics.stats = update
 
@@ -130,8 +93,7 @@ class Dispatcher:
             choice = self._open.get(event.request_id)
             if choice is None:  # its abort is still on the way
                 continue
-            piece = choice.reply.add(event)
-            choice.generation.put(choice.position, piece, event.cached_tokens)
+            piece = choice.generation.put(choice.position, event)
             self._metrics.count_token(choice.progress, event, now)
             if piece.finish_reason is not None:
                 self._metrics.count_finish(choice.progress, piece.finish_reason)

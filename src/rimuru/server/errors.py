@@ -1,6 +1,6 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the protocol that was spoken."""
 
-from typing import Any
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
@@ -8,6 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from rimuru.errors import EngineError, RequestError, RimuruError
+from rimuru.text.fields import Json
+from rimuru.text.prompts import PromptTooLong
+
+
+class Unauthorized(RequestError):
+    pass
 
 
 class UnknownModel(RequestError):
@@ -18,21 +24,65 @@ class BodyTooLarge(RequestError):
     pass
 
 
+class QueueFull(RequestError):
+    pass
+
+
 class Unavailable(RimuruError):
     """The server is loading, stopping or has lost its engine."""
 
 
-_STATUSES = {UnknownModel: 404, BodyTooLarge: 413, RequestError: 400, Unavailable: 503, EngineError: 500}
+_STATUSES = {
+    Unauthorized: 401,
+    UnknownModel: 404,
+    BodyTooLarge: 413,
+    QueueFull: 429,
+    RequestError: 400,
+    Unavailable: 503,
+    EngineError: 500,
+}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
-    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
-    if status is None:
-        return 500, _body(500, "The server failed on this request: its log has the cause")
-    if isinstance(error, RequestError):
-        return status, _body(status, str(error), error.param, error.code)
-    return status, _body(status, str(error))
+class _Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+def openai_error(error: Exception) -> Json:
+    status, message, param, code = _describe(error)
+    if isinstance(error, PromptTooLong):  # agents look for these words, and then shorten their history
+        message = f"This model's maximum context length is {error.limit} tokens. {message}"
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def anthropic_error(error: Exception) -> Json:
+    status, message, _, _ = _describe(error)
+    if isinstance(error, PromptTooLong):  # likewise
+        message = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum. {message}"
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(path: str, error: Exception) -> JSONResponse:
+    status = _describe(error).status
+    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    return JSONResponse(
+        body, status, error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    )
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -40,16 +90,22 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)  # while sending its body: nobody reads the answer
     @app.exception_handler(Exception)  # unlike the others, this kind is still logged
     async def failed(request: Request, error: Exception) -> JSONResponse:
-        status, body = describe(error)
-        return JSONResponse(body, status)
+        return error_response(request.scope["path"], error)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
-        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        return JSONResponse(_body(error.status_code, message), error.status_code, error.headers)
+        path = request.scope["path"]
+        message = f"{error.detail}: {request.method} {path[:200]}"
+        return error_response(path, HTTPException(error.status_code, message, error.headers))
 
 
-def _body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    message = message.encode(errors="backslashreplace").decode()  # it may quote a file name that is not UTF-8
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def _describe(error: Exception) -> _Failure:
+    if isinstance(error, HTTPException):
+        return _Failure(error.status_code, error.detail)
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
+    if status is None:
+        return _Failure(500, "The server failed on this request: its log has the cause")
+    message = str(error).encode(errors="backslashreplace").decode()  # it may quote a name that is not UTF-8
+    if isinstance(error, RequestError):
+        return _Failure(status, message, error.param, error.code)
+    return _Failure(status, message)

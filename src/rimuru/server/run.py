@@ -7,21 +7,24 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import uvicorn
 
 from rimuru.engine.process import EngineProcess, engine_process
 from rimuru.engine.wire import Launch
-from rimuru.errors import RimuruError
+from rimuru.errors import RequestError, RimuruError, StartupError
 from rimuru.server.app import LoadedModel, Service, create_app
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
 from rimuru.server.listener import listen, url_of
 from rimuru.server.metrics import Metrics
+from rimuru.server.protocols.request import ServedModel
+from rimuru.server.sampling_defaults import read_sampling_defaults
 from rimuru.server.settings import ServerSettings
 from rimuru.text.prompts import Prompter
-from rimuru.text.tokenizer import Tokenizer
+from rimuru.text.tokenizer import Tokenizer, read_template
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ class _HttpServer(uvicorn.Server):
 def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
     with listen(host, port) as listener:
-        asyncio.run(_serve(launch, Service(settings.model_name), listener))
+        asyncio.run(_serve(launch, Service(settings), listener))
 
 
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:
@@ -56,7 +59,7 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     url = url_of(listener)
-    logger.info("Loading %s to serve at %s", service.model_name, url)
+    logger.info("Loading %s to serve at %s", service.settings.model_name, url)
 
     async with engine_process(launch) as engine:
         answering = asyncio.create_task(http.serve([listener]))
@@ -78,15 +81,30 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
 
 
 async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) -> NoReturn:
-    tokenizer = await asyncio.to_thread(Tokenizer, await engine.tokenizer_folder())
+    settings = service.settings
+    folder = await engine.tokenizer_folder()
+    defaults = read_sampling_defaults(folder, settings)
+    tokenizer = await asyncio.to_thread(_open_tokenizer, folder, settings)
     limits, stats = await engine.ready()
-    metrics = Metrics(service.model_name, stats)
-    dispatcher = Dispatcher(engine, tokenizer.vocabulary, metrics)
-    service.loaded = LoadedModel(Prompter(tokenizer, limits), tokenizer.vocabulary, dispatcher, metrics)
+    metrics = Metrics(settings.model_name, stats)
+    dispatcher = Dispatcher(engine, metrics, settings.max_queued_requests)
+    prompter = Prompter(tokenizer, limits, settings.default_chat_template_kwargs)
+    model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
+    service.loaded = LoadedModel(model, dispatcher, metrics)
     gc.freeze()  # or each full collection walks everything that was imported, and every stream waits
-    logger.info("Ready: serving %s at %s", service.model_name, url)
+    logger.info("Ready: serving %s at %s", settings.model_name, url)
     try:
         await dispatcher.run()
     except RimuruError as error:
         dispatcher.close(error)
         raise
+
+
+def _open_tokenizer(folder: Path, settings: ServerSettings) -> Tokenizer:
+    given = settings.chat_template
+    tokenizer = Tokenizer(folder, None if given is None else read_template(given))
+    try:
+        tokenizer.check_variables(settings.default_chat_template_kwargs)
+    except RequestError as error:
+        raise StartupError(f"--default-chat-template-kwargs is refused: {error}") from None
+    return tokenizer

@@ -8,7 +8,10 @@ from rimuru.errors import RequestError
 from rimuru.records import Limits
 from rimuru.sampling import SamplingParams, refusal
 from rimuru.scheduler.request import check_length, check_prompt
-from rimuru.text.messages import plain_messages
+from rimuru.text.chat import Chat
+from rimuru.text.detection import detect_dialect
+from rimuru.text.dialects import Exchange
+from rimuru.text.messages import read_turns
 from rimuru.text.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 1 << 16
@@ -20,47 +23,78 @@ class Prompt(NamedTuple):
     is_chat: bool  # a chat's reply is a new text; any other continues the prompt
 
 
+class PromptTooLong(RequestError):
+    def __init__(self, message: str, length: int, limit: int) -> None:
+        """`length` is an estimate where the text was too long to count."""
+        super().__init__(message, param="prompt", code="context_length_exceeded")
+        self.length = length
+        self.limit = limit
+
+
 class Prompter:
     """Several threads may use one at once."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: Limits, template_defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._limits = limits
+        self._dialect = detect_dialect(tokenizer)
+        self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
 
-    def completion(self, prompt: Any) -> Prompt:
+    def completion(self, prompt: Any, add_special_tokens: bool = True) -> Prompt:
         """Text gets the tokenizer's special tokens. Token ids are left as they are."""
         if isinstance(prompt, str):
-            return Prompt(self._encode(prompt, add_special_tokens=True), prompt, is_chat=False)
+            return Prompt(self._checked(self.encode(prompt, add_special_tokens)), prompt, is_chat=False)
         is_list = isinstance(prompt, list | tuple)
         if is_list:  # before any pass over millions of ids, which would hold the GIL
-            check_length(len(prompt), self._limits.max_model_len, self._limits.pool_tokens)
+            self._check_length(len(prompt))
         if not is_list or not all(map(_is_integer, set(map(type, prompt)))):
             raise refusal("prompt", prompt, "a string or a list of token ids")
-        tokens = list(map(int, prompt))
-        check_prompt(tokens, self._limits)
-        return Prompt(tokens, None, is_chat=False)
+        return Prompt(self._checked(list(map(int, prompt))), None, is_chat=False)
 
     def chat(self, messages: object, template_variables: Mapping[str, Any]) -> Prompt:
-        text = self._tokenizer.render(plain_messages(messages), template_variables)
+        return self.converse(Chat(turns=read_turns(messages), variables=template_variables))[0]
+
+    def converse(self, chat: Chat) -> tuple[Prompt, Exchange]:
+        exchange = self.exchange(chat)
         try:
-            return Prompt(self._encode(text, add_special_tokens=False), text, is_chat=True)
+            tokens = self._checked(self.encode(exchange.text, add_special_tokens=False))
         except RequestError as error:
-            raise RequestError(str(error), param="messages", code=error.code) from None
+            error.param = "messages"
+            raise
+        return Prompt(tokens, exchange.text, is_chat=chat.ending != "continue"), exchange
+
+    def exchange(self, chat: Chat) -> Exchange:
+        return self._dialect.exchange(chat, self._template_defaults)
 
     def check(self, params: SamplingParams) -> None:
         """The checks that depend on the model."""
-        for token in params.stop_token_ids or ():
-            if token >= self._limits.vocab_size:
-                wanted = f"this model's ids, from 0 to {self._limits.vocab_size - 1}"
-                raise refusal("stop_token_ids", token, wanted)
+        params.check_tokens(self._limits.vocab_size)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The result may be too long for a prompt, but not by far."""
         if len(text) > max(_SLICE_CHARACTERS, 8 * self.token_limit):
             self._refuse_if_far_too_long(text)
-        tokens = self._tokenizer.encode(text, add_special_tokens)
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def decode(self, tokens: list[int]) -> str:
+        """With the special tokens."""
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._limits.vocab_size:
+            raise refusal("tokens", tokens, f"this model's ids, from 0 to {self._limits.vocab_size - 1}")
+        return self._tokenizer.vocabulary.backend.decode(tokens, skip_special_tokens=False)
+
+    def _checked(self, tokens: list[int]) -> list[int]:
+        self._check_length(len(tokens))
         check_prompt(tokens, self._limits)
         return tokens
+
+    def _check_length(self, length: int) -> None:
+        try:
+            check_length(length, self._limits.max_model_len, self._limits.pool_tokens)
+        except RequestError as error:
+            raise (PromptTooLong(str(error), length, self.token_limit) if length else error) from None
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """Tokenising takes hundreds of bytes a character, so a huge text is first counted in slices.
@@ -69,13 +103,14 @@ class Prompter:
         """
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
-            count += len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS], False))
+            end = min(start + _SLICE_CHARACTERS, len(text))
+            count += len(self._tokenizer.encode(text[start:end], False))
             if count > 2 * self.token_limit:
-                raise RequestError(
+                raise PromptTooLong(
                     f"The prompt has {len(text)} characters, far more than fit in the limit of "
                     f"{self.token_limit} tokens for a prompt and its reply together: shorten the prompt",
-                    param="prompt",
-                    code="context_length_exceeded",
+                    count * len(text) // end,
+                    self.token_limit,
                 )
 
 

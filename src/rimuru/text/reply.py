@@ -1,30 +1,56 @@
 """One request's reply: the engine's tokens as the text that a user sees."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rimuru.records import FinishReason, Logprobs, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.detokenizer import Detokenizer
+from rimuru.text.parsing import Parser, Segment
 from rimuru.text.prompts import Prompt
 from rimuru.text.stops import StopScanner
 from rimuru.text.vocabulary import Vocabulary
 
 
 class Piece(NamedTuple):
-    """One token, and the text that it released, which may be none or include earlier tokens'."""
+    """One token, and what it released, which may be nothing or include earlier tokens' text."""
 
     token: int
-    text: str
-    offset: int  # of the token's own text within the reply, in characters
+    segments: list[Segment]
+    offset: int  # of the token's own text within all that was generated, in characters
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
 
+    @property
+    def text(self) -> str:
+        return text_of(self.segments, "content")
+
+
+class Reading(NamedTuple):
+    """How a request's tokens are to be read. By default they are all content."""
+
+    new_parser: Callable[[], Parser] | None = None
+    shown_tokens: frozenset[int] = frozenset()  # special tokens that count as their text
+    include_stop: bool = False
+    single_call: bool = False  # the first call ends the reply
+
 
 class Reply:
-    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, params: SamplingParams) -> None:
+    """Stop strings apply to content alone."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Prompt, params: SamplingParams, reading: Reading | None = None
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._reading = reading or Reading()
         self._detokenizer = Detokenizer(vocabulary, () if prompt.is_chat else prompt.tokens)
+        self._parser = self._reading.new_parser() if self._reading.new_parser else None
         self._stops = StopScanner(params.stop_strings)
+        self._min_tokens = params.min_tokens
         self._length = 0
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.calls = 0
 
     @property
     def stop_string(self) -> str | None:
@@ -33,13 +59,44 @@ class Reply:
     def add(self, event: TokenEvent) -> Piece:
         """If the piece has a finish reason and the event has none, the caller aborts the request."""
         reason = event.finish_reason
-        decoded = "" if reason == "stop" else self._detokenizer.add(event.token)
-        if reason is not None:
-            decoded += self._detokenizer.flush()
+        self.tokens += 1
+        decoded = self._decode(event)
         offset, self._length = self._length, self._length + len(decoded)
-        text = self._stops.add(decoded)
-        if self._stops.found is not None:
-            reason = "stop"
-        elif reason is not None:
-            text += self._stops.held
-        return Piece(event.token, text, offset, event.logprobs, reason)
+        if self._parser is None:
+            parsed = [Segment("content", decoded)]
+        else:
+            parsed = self._parser.add(decoded, is_last=reason is not None)
+            self.reasoning_tokens += self._parser.is_reasoning
+        segments = []
+        for segment in parsed:
+            if segment.kind == "content":
+                segments.append(Segment("content", self._scan(segment.text)))
+            else:
+                segments += [Segment("content", self._stops.flush()), segment]
+                self.calls += segment.kind == "call"
+            if self._stops.found is not None or (self.calls and self._reading.single_call):
+                reason = "stop"
+                break
+        if reason is not None:
+            segments.append(Segment("content", self._stops.flush()))
+        return Piece(event.token, [each for each in segments if each.text], offset, event.logprobs, reason)
+
+    def _decode(self, event: TokenEvent) -> str:
+        if event.finish_reason == "stop" and not self._reading.include_stop:
+            return self._detokenizer.flush()
+        if event.token in self._reading.shown_tokens:
+            text = self._detokenizer.flush() + self._vocabulary.label(event.token)
+            self._detokenizer = Detokenizer(self._vocabulary)
+            return text
+        text = self._detokenizer.add(event.token)
+        return text if event.finish_reason is None else text + self._detokenizer.flush()
+
+    def _scan(self, text: str) -> str:
+        if self.tokens <= self._min_tokens:
+            return text
+        text = self._stops.add(text)
+        return text + (self._stops.found or "") if self._reading.include_stop else text
+
+
+def text_of(segments: Iterable[Segment], kind: str) -> str:
+    return "".join([segment.text for segment in segments if segment.kind == kind])

@@ -11,14 +11,17 @@ from typing import Any
 
 from rimuru.errors import RequestError, StartupError
 from rimuru.text.vocabulary import Vocabulary
+from rimuru.units import MIB, format_size
 
+MAX_TEMPLATE_BYTES = MIB
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 class Tokenizer:
     """Several threads may use one at once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str | None = None) -> None:
+        """`template` takes the place of the checkpoint's."""
         # Imported here so that the server can do it on a thread, while the engine loads.
         from transformers import AutoTokenizer
 
@@ -40,8 +43,17 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self.vocabulary = Vocabulary(backend)
+        if template is not None:
+            self.pretrained.chat_template = template
+        templates = self.pretrained.chat_template or ""
+        # Of several, transformers takes the first of these when there are tools.
+        self.template: str = (
+            templates
+            if isinstance(templates, str)
+            else templates.get("tool_use", templates.get("default", ""))
+        )
         arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"}
+        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Releases the GIL while it works."""
@@ -54,28 +66,67 @@ class Tokenizer:
             ) from None
         return self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def render(self, messages: list[dict[str, str]], variables: Mapping[str, Any]) -> str:
-        """The text that asks for the assistant's next turn. It holds its own special tokens."""
-        if not self.pretrained.chat_template:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        ending: str,
+    ) -> str:
+        """The text holds its own special tokens. `ending` is as in `Chat`."""
+        if not self.template:
             raise RequestError(
                 "This model has no chat template: send a plain prompt instead (/v1/completions or "
-                "LLM.generate), or use the model's instruction-tuned version",
+                "LLM.generate), use the model's instruction-tuned version, or give --chat-template",
                 param="messages",
             )
+        self.check_variables(variables)
+        try:
+            return self.pretrained.apply_chat_template(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=ending == "ask",
+                continue_final_message=ending == "continue",
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RequestError(
+                f"The model's chat template refused these messages: {str(error)[:500]}", param="messages"
+            ) from error
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
         if taken := sorted(self._reserved.intersection(variables)):
             raise RequestError(
                 f"chat_template_kwargs cannot set {reprlib.repr(taken[0])}: "
                 "give only the template's own variables, such as enable_thinking",
                 param="chat_template_kwargs",
             )
+
+
+def read_template(given: str) -> str:
+    """`given` is the value of --chat-template: a file's path, or the template itself."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    text = given
+    if not any(mark in given for mark in ("{{", "{%")):
         try:
-            return self.pretrained.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise RequestError(
-                f"The model's chat template refused these messages: {str(error)[:500]}", param="messages"
-            ) from error
+            with open(given, "rb") as file:
+                data = file.read(MAX_TEMPLATE_BYTES + 1)
+            if len(data) > MAX_TEMPLATE_BYTES:
+                raise ValueError(f"it is over {format_size(MAX_TEMPLATE_BYTES)}")
+            text = data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise StartupError(
+                f"--chat-template {given[:200]!r} cannot be read ({error}): give a Jinja file in UTF-8"
+            ) from None
+    try:
+        render_jinja_template([], chat_template=text)  # compiles it
+    except Exception as error:
+        raise StartupError(f"--chat-template is not a valid template ({error}): correct it") from None
+    if "messages" not in text:
+        raise StartupError("--chat-template never uses `messages`: give the model's chat template")
+    return text
 
 
 @contextmanager

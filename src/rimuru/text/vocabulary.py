@@ -14,7 +14,8 @@ class Vocabulary:
 
         self.backend = backend
         self._added = backend.get_added_tokens_decoder()
-        self._special = {token for token, added in self._added.items() if added.special}
+        self.added_ids = {added.content: token for token, added in self._added.items()}
+        self.special = frozenset(token for token, added in self._added.items() if added.special)
         decoder = repr(backend.decoder)
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
@@ -22,7 +23,7 @@ class Vocabulary:
 
     def has_text(self, token: int) -> bool:
         """False for special tokens, and for the ids with which a model pads its vocabulary."""
-        return token not in self._special and self.backend.id_to_token(token) is not None
+        return token not in self.special and self.backend.id_to_token(token) is not None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=True)

@@ -1,0 +1,35 @@
+"""Reads a request's body."""
+
+import codecs
+from typing import Any
+
+from fastapi import Request
+from pydantic_core import from_json
+
+from rimuru.errors import RequestError
+from rimuru.server.errors import BodyTooLarge
+from rimuru.units import MIB, format_size
+
+MAX_BODY_BYTES = 8 * MIB
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    if declared <= MAX_BODY_BYTES:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                break
+    if max(declared, len(body)) > MAX_BODY_BYTES:
+        raise BodyTooLarge(
+            f"The request's body is over the limit of {format_size(MAX_BODY_BYTES)}: send less"
+        )
+    try:
+        # Unlike the standard library's, this parser refuses lone surrogates and runaway nesting.
+        fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The request's body must be a JSON object")
+    return fields

@@ -1,0 +1,85 @@
+"""What every protocol's request becomes."""
+
+import asyncio
+from typing import NamedTuple
+
+from rimuru.records import Logprobs, TokenEvent
+from rimuru.sampling import SamplingParams
+from rimuru.text.prompts import Prompt
+from rimuru.text.reply import Piece, Reading, Reply
+from rimuru.text.vocabulary import Vocabulary
+
+
+class Usage(NamedTuple):
+    prompt: int  # each prompt once, however many choices it has
+    cached: int  # of those
+    reply: int
+    reasoning: int  # of those
+
+
+class Generation:
+    """The replies to one HTTP request: `params.n` for its first prompt, then as many for the next."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, prompts: list[Prompt], params: SamplingParams, reading: Reading
+    ) -> None:
+        self.prompts = prompts
+        self.params = params
+        self.reading = reading
+        self.replies = [Reply(vocabulary, each, params, reading) for each in prompts for _ in range(params.n)]
+        self.prompt_logprobs: dict[int, list[Logprobs | None]] = {}  # by the prompt's index
+        self.size = self._unfinished = len(self.replies)
+        self._cached_tokens = [0] * len(prompts)
+        self._pieces: list[tuple[int, Piece]] = []
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last piece has been taken."""
+        return not self._unfinished and not self._pieces
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(len(prompt.tokens) for prompt in self.prompts),
+            sum(self._cached_tokens),
+            sum(reply.tokens for reply in self.replies),
+            sum(reply.reasoning_tokens for reply in self.replies),
+        )
+
+    async def take(self) -> list[tuple[int, Piece]]:
+        """(index of the reply, piece) for each token since the last call. Waits for one, or for `wake`."""
+        if not self._has_pieces() and self._error is None:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._has_pieces():
+            pieces, self._pieces = self._pieces, []
+            return pieces
+        if self._error is not None:
+            raise self._error
+        return []
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def put(self, index: int, event: TokenEvent) -> Piece:
+        piece = self.replies[index].add(event)
+        prompt, choice = divmod(index, self.params.n)
+        if choice == 0:
+            self._cached_tokens[prompt] = event.cached_tokens
+            if event.prompt_logprobs is not None:
+                self.prompt_logprobs[prompt] = event.prompt_logprobs
+        self._pieces.append((index, piece))
+        self._unfinished -= piece.finish_reason is not None
+        if self._has_pieces():
+            self.wake()
+        return piece
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.wake()
+
+    def _has_pieces(self) -> bool:
+        """A choice begins with its prompt's logprobs, which a sibling may be the one to bring."""
+        awaited = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompts)
+        return bool(self._pieces) and not (awaited and self._unfinished)

@@ -1,0 +1,47 @@
+"""The routes that only tokenise."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from rimuru.errors import RequestError
+from rimuru.server.protocols.chat_request import ChatFields
+from rimuru.server.protocols.messages_request import MessagesFields
+from rimuru.server.protocols.request import Query, ServedModel
+from rimuru.text.chat import MAX_MESSAGES
+from rimuru.text.fields import Items, Json
+from rimuru.text.messages import Message
+
+
+class CountTokensRequest(Query, MessagesFields):
+    def answer(self, model: ServedModel) -> Json:
+        text = model.prompter.exchange(self.chat()).text
+        return {"input_tokens": len(model.prompter.encode(text, add_special_tokens=False))}
+
+
+class TokenizeRequest(Query, ChatFields):
+    NEUTRAL: ClassVar = {"chat_template": ()}
+
+    prompt: str | None = None
+    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    def answer(self, model: ServedModel) -> Json:
+        if (self.prompt is None) == (not self.messages):
+            raise RequestError("Give either prompt or messages", param="prompt")
+        text = model.prompter.exchange(self.chat()).text if self.prompt is None else self.prompt
+        special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
+        tokens = model.prompter.encode(text, special)
+        names = list(map(model.vocabulary.backend.id_to_token, tokens)) if self.return_token_strs else None
+        limit = model.prompter.token_limit
+        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+
+
+class DetokenizeRequest(Query):
+    tokens: Items[int]
+
+    def answer(self, model: ServedModel) -> Json:
+        if len(self.tokens) > (most := 2 * model.prompter.token_limit):
+            raise RequestError(f"tokens has over {most} ids: send fewer at once", param="tokens")
+        return {"prompt": model.prompter.decode(self.tokens)}

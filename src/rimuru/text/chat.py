@@ -1,0 +1,179 @@
+"""A conversation as every protocol is translated into it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from pydantic_core import from_json
+
+from rimuru.errors import RequestError
+from rimuru.sampling import StructuredOutputsParams, refusal
+from rimuru.text.fields import Json
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+
+Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,256}")
+# Claude Code starts its system prompt with this line. It differs in every request, so no prefix would hit.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class Media(NamedTuple):
+    """A part that a text model cannot read."""
+
+    kind: str
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: Json
+
+
+@dataclass
+class Turn:
+    role: Role
+    parts: list[str | Media]
+    name: str | None = None
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    call_id: str = ""  # of the call that a tool's turn answers
+
+    @property
+    def text(self) -> str:
+        return "\n".join(
+            part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
+            for part in self.parts
+        )
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None
+    parameters: Json | None
+    strict: bool = False
+
+    def declaration(self) -> Json:
+        """As chat templates expect it."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: list[str] | None = None  # the tools that may be called, where those are not all
+    parallel: bool = True
+
+
+@dataclass(kw_only=True)
+class Chat:
+    turns: list[Turn]
+    tools: list[Tool] = field(default_factory=list)
+    choice: ToolChoice = field(default_factory=ToolChoice)
+    effort: Effort | None = None  # None leaves it to the template
+    form: StructuredOutputsParams | None = None  # of the answer, as opposed to reasoning and calls
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the template's
+    ending: Literal["ask", "continue", "none"] = "ask"  # for a new message, or for more of the last one
+
+    def __post_init__(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if len(names) > MAX_TOOLS:
+            raise refusal("tools", names, f"at most {MAX_TOOLS} tools")
+        for name in names:
+            if not _TOOL_NAME.fullmatch(name) or names.count(name) > 1:
+                raise refusal("tools", name, "distinct names of 1 to 256 letters, digits and _ . : / -")
+        if unknown := set(self.choice.names or ()).difference(names):
+            raise refusal("tool_choice", min(unknown), "the name of one of the request's tools")
+        if self.choice.mode == "required" and not self.callable_tools:
+            raise RequestError("tool_choice asks for a call, but names no tool: send tools", "tool_choice")
+        self.turns = _with_one_system_turn(self.turns)
+        if not self.turns:
+            raise RequestError("The conversation is empty: send at least one message", param="messages")
+        _refuse_new_media(self.turns)
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.choice.mode == "none":
+            return []
+        return [tool for tool in self.tools if self.choice.names is None or tool.name in self.choice.names]
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        """A forced call is held to its tools by a grammar, so the prompt can stay as the cache has it."""
+        return self.tools if self.choice.mode == "required" else self.callable_tools
+
+
+def decode_arguments(where: str, text: str) -> Json:
+    """The APIs carry a call's arguments as text, and templates want a mapping."""
+    try:
+        arguments = from_json(text, allow_inf_nan=False) if text.strip() else {}
+    except (ValueError, TypeError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise refusal(where, text, "a JSON object, written as a string")
+    return arguments
+
+
+def open_turn(turns: list[Turn], role: Role) -> Turn:
+    """The last turn if it has this role, or else a new one: for protocols that send a turn in pieces."""
+    if not turns or turns[-1].role != role:
+        turns.append(Turn(role, []))
+    return turns[-1]
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _with_one_system_turn(turns: Iterable[Turn]) -> list[Turn]:
+    """Templates raise on a system message that is not the first, or drop it.
+
+    Moving it to the front would change the prompt's start, so it joins a turn beside it.
+    """
+    groups: list[tuple[Turn, list[str], list[str]]] = []  # a turn, with the system texts before and after it
+    waiting: list[str] = []  # for a turn to join, because the assistant spoke last
+    for turn in turns:
+        if turn.role != "system":
+            if turn.role == "assistant" and waiting:
+                groups.append((Turn("user", []), waiting, []))
+                waiting = []
+            groups.append((turn, waiting, []))
+            waiting = []
+            continue
+        texts = [_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in turn.parts]
+        text = Turn("system", [part for part in texts if part]).text
+        if not groups:
+            groups.append((replace(turn, parts=[text]), [], []))
+        elif text:
+            (waiting if groups[-1][0].role == "assistant" else groups[-1][2]).append(text)
+    if waiting:
+        groups.append((Turn("user", []), waiting, []))
+    return [_surrounded(*group) for group in groups]
+
+
+def _surrounded(turn: Turn, before: list[str], after: list[str]) -> Turn:
+    """Parts are joined by a newline, so an empty one makes a blank line."""
+    parts: list[str | Media] = []
+    for run in ([joined(*before)], turn.parts, [joined(*after)]):
+        if any(run):
+            parts += ["", *run] if parts else run
+    return replace(turn, parts=parts) if before or after else turn
+
+
+def _refuse_new_media(turns: list[Turn]) -> None:
+    """An older image has had its answer, and one from a tool is nothing that the user can take back."""
+    for turn in reversed(turns):
+        if turn.role == "assistant":
+            return
+        if turn.role == "user":
+            for part in turn.parts:
+                if isinstance(part, Media):
+                    raise RequestError(
+                        f"This model reads only text: take the {part.kind} out of the newest message",
+                        param="messages",
+                    )
+            return

@@ -1,0 +1,235 @@
+"""How a family of models wants tools and reasoning in its prompt, and how it writes them in a reply."""
+
+import functools
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rimuru.errors import RequestError
+from rimuru.sampling import StructuredOutputsParams
+from rimuru.text.calls import JsonSyntax, Syntax, XmlSyntax
+from rimuru.text.chat import Chat, Tool, Turn, joined
+from rimuru.text.fields import Json
+from rimuru.text.grammar import ANY_TEXT, Grammar
+from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
+from rimuru.text.tokenizer import Tokenizer
+
+TAGGED_JSON = JsonSyntax(("<tool_call>",), "</tool_call>")
+TAGGED_XML = XmlSyntax(("<tool_call>",), "</tool_call>")
+GRANITE_LIST = JsonSyntax(("<|tool_call|>", "<tool_call>"), None)  # Granite 3.1 writes either
+MISTRAL_LIST = JsonSyntax(("[TOOL_CALLS]",), None)
+
+_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
+
+
+class Exchange(NamedTuple):
+    """A conversation's prompt, and how its reply is to be bound and read."""
+
+    text: str
+    form: StructuredOutputsParams | None
+    new_parser: Callable[[], Parser] | None
+    markers: frozenset[int]  # the special tokens that the parser must see
+
+
+class Dialect(ABC):
+    """Several threads may use one at once."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.vocabulary.added_ids
+        self._marker_tokens = {marker: added[marker] for marker in markers if marker in added}
+
+    @abstractmethod
+    def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
+        """`defaults` are template variables, which the chat's own settings override."""
+
+    def _variables(self, chat: Chat, defaults: Mapping[str, Any]) -> Json:
+        variables = dict(defaults)
+        if chat.effort is not None:
+            variables["enable_thinking"] = chat.effort != "none"
+            variables["reasoning_effort"] = _LEVELS.get(chat.effort, chat.effort)
+        return variables | dict(chat.variables)
+
+    def _special(self, markers: Sequence[str]) -> frozenset[int]:
+        tokens = {self._marker_tokens[marker] for marker in markers if marker in self._marker_tokens}
+        return self._tokenizer.vocabulary.special & tokens
+
+    def _after(self, marker: str, form: StructuredOutputsParams) -> StructuredOutputsParams:
+        return replace(form, after_tokens=self._tokenizer.encode(marker, add_special_tokens=False))
+
+
+class TagDialect(Dialect):
+    """For templates that show tools, earlier calls and their results themselves."""
+
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax) -> None:
+        self._call_markers = [*syntax.openers, *filter(None, [syntax.closer])]
+        super().__init__(tokenizer, [THINK, END_THINK, *self._call_markers])
+        self._syntax = syntax
+        self._may_think = THINK in tokenizer.template or END_THINK in tokenizer.template
+        self._has_switch = "enable_thinking" in tokenizer.template
+
+    def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
+        variables = self._variables(chat, defaults)
+        text = self._render(chat, variables)
+        form = self._form(chat)
+        start = self._start(text, chat)
+        if start == "reasoning" and chat.ending == "ask" and variables.get("enable_thinking") is False:
+            text, start = f"{text}\n{END_THINK}\n\n", "answer"  # this template has no switch
+        if start == "undecided" and form is not None:
+            # A grammar that waits for the end of reasoning would never bind a model that began none.
+            thinks = self._has_switch and chat.ending == "ask" and variables.get("enable_thinking", True)
+            text, start = (f"{text}{THINK}\n", "reasoning") if thinks else (text, "answer")
+        if start == "reasoning" and form is not None:
+            form = self._after(END_THINK, form)
+        tools = {tool.name: tool for tool in chat.callable_tools}
+        if start == "answer" and not tools:
+            return Exchange(text, form, None, frozenset())
+        markers = self._special([THINK, END_THINK, *(self._call_markers if tools else ())])
+        return Exchange(text, form, functools.partial(TagParser, start, self._syntax, tools), markers)
+
+    def _render(self, chat: Chat, variables: Json) -> str:
+        tools = [tool.declaration() for tool in chat.shown_tools]
+        return self._tokenizer.render(self._messages(chat), tools, variables, chat.ending)
+
+    def _messages(self, chat: Chat) -> list[Json]:
+        return [message_of(turn) for turn in chat.turns]
+
+    def _start(self, prompt: str, chat: Chat) -> Start:
+        """Read from the prompt itself, since no flag says what a template did with it."""
+        if not self._may_think:
+            return "answer"
+        if chat.ending == "continue":
+            written = chat.turns[-1].text
+            return "reasoning" if written.rfind(THINK) > written.rfind(END_THINK) else "answer"
+        tail = prompt[-100:].rstrip()
+        return "reasoning" if tail.endswith(THINK) else "answer" if tail.endswith(END_THINK) else "undecided"
+
+    def _form(self, chat: Chat) -> StructuredOutputsParams | None:
+        """What may follow the reasoning."""
+        tools = chat.callable_tools
+        # Free text cannot hold a marker that is a token, so a grammar can tell where a call begins.
+        strict = any(tool.strict for tool in tools) and self._syntax.openers[0] in self._marker_tokens
+        if not (tools and (chat.choice.mode == "required" or chat.form or strict)):
+            return chat.form
+        grammar = Grammar(self._marker_tokens)
+        calls = self._syntax.rule(grammar, tools, chat.choice.parallel)
+        if chat.choice.mode == "required":
+            starts = [rf"/\n{{1,2}}/? {calls}"]
+        elif chat.form is not None:
+            starts = [rf"/\n{{1,2}}/? {calls}", grammar.answer(chat.form)]
+        else:
+            starts = [f"{ANY_TEXT}? ({calls})?"]
+        return StructuredOutputsParams(grammar=grammar.text(*starts))
+
+
+class GraniteDialect(TagDialect):
+    """Granite 3's template shows the tools, but of each message only the role and the content."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, GRANITE_LIST)
+
+    def _messages(self, chat: Chat) -> list[Json]:
+        messages = []
+        for turn in chat.turns:
+            role = "tool_response" if turn.role == "tool" else turn.role
+            messages.append({"role": role, "content": _with_calls(turn, GRANITE_LIST)})
+        return messages
+
+
+class MistralDialect(TagDialect):
+    """Its template takes only ids of nine letters and digits, and shows no content beside calls."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, MISTRAL_LIST)
+
+    def _messages(self, chat: Chat) -> list[Json]:
+        def short(call_id: str) -> str:
+            return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+        return [
+            message_of(
+                replace(
+                    turn,
+                    calls=[call._replace(id=short(call.id)) for call in turn.calls],
+                    call_id=short(turn.call_id),
+                )
+            )
+            for turn in chat.turns
+        ]
+
+
+class PlainDialect(TagDialect):
+    """For templates that know no tools. The system message teaches them, and results come from the user."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, TAGGED_JSON)
+        probe = [{"role": "system", "content": "Is this shown?"}, {"role": "user", "content": "Say."}]
+        try:
+            self._shows_system = probe[0]["content"] in tokenizer.render(probe, [], {}, "ask")
+        except RequestError:
+            self._shows_system = False
+
+    def _render(self, chat: Chat, variables: Json) -> str:
+        return self._tokenizer.render(self._messages(chat), [], variables, chat.ending)
+
+    def _messages(self, chat: Chat) -> list[Json]:
+        turns = chat.turns
+        if chat.shown_tools:
+            own = turns[:1] if turns[0].role == "system" else []
+            text = joined(*(turn.text for turn in own), _instructions(chat.shown_tools))
+            turns = [Turn("system", [text]), *turns[len(own) :]]
+        groups: list[
+            list[Turn]
+        ] = []  # each becomes one message, since such templates want roles to alternate
+        recast = ("tool",) if self._shows_system else ("tool", "system")
+        for turn in turns:
+            roles = (groups[-1][-1].role, turn.role) if groups else ()
+            if any(role in recast for role in roles) and all(role in ("user", *recast) for role in roles):
+                groups[-1].append(turn)
+            else:
+                groups.append([turn])
+        messages = []
+        for group in groups:
+            role = "user" if group[0].role in recast else group[0].role
+            text = joined(*map(_as_plain_text, group))
+            messages.append(message_of(replace(group[0], role=role, parts=[text], calls=[])))
+        return messages
+
+
+def message_of(turn: Turn) -> Json:
+    """As transformers' templates expect it."""
+    message: Json = {"role": turn.role, "content": turn.text}
+    if turn.name is not None:
+        message["name"] = turn.name
+    if turn.reasoning:
+        message["reasoning_content"] = message["reasoning"] = turn.reasoning
+    if turn.calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in turn.calls
+        ]
+    if turn.role == "tool":
+        message["tool_call_id"] = turn.call_id
+    return message
+
+
+def _with_calls(turn: Turn, syntax: JsonSyntax) -> str:
+    return "\n".join(filter(None, [turn.text, syntax.write(turn.calls) if turn.calls else ""]))
+
+
+def _as_plain_text(turn: Turn) -> str:
+    if turn.role == "tool":
+        return f"<tool_response>\n{turn.text}\n</tool_response>"
+    return _with_calls(turn, TAGGED_JSON)
+
+
+def _instructions(tools: Sequence[Tool]) -> str:
+    listed = "\n".join(json.dumps(tool.declaration()["function"], ensure_ascii=False) for tool in tools)
+    return (
+        f"You have these tools, one on each line:\n{listed}\n\n"
+        "To use one, write the following and stop. Its result will come back in <tool_response> tags.\n"
+        '<tool_call>\n{"name": "the tool\'s name", "arguments": {"a parameter": "its value"}}\n</tool_call>'
+    )
