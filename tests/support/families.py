@@ -1,0 +1,130 @@
+"""Small chat templates with each family's habits, and the text in which each family calls `add` twice."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.scripted import save_tokenizer
+
+PUBLISHED = Path(__file__).parents[3] / "shared" / "models" / "templates"
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
+
+ADD = {
+    "name": "add",
+    "description": "Adds.",
+    "parameters": {
+        "type": "object",
+        "properties": {"a": {"type": "integer"}, "note": {"type": "string"}},
+        "required": ["a"],
+    },
+}
+# A string that holds its own closing tag, and begins with indentation.
+NOTE = "  é</tool_call>\n7"
+ARGUMENTS = [{"a": 1}, {"a": 2, "note": NOTE}]
+
+_ONE = '{"name": "add", "arguments": {"a": 1}}'
+_SECOND = '{"a": 2, "note": "  é</tool_call>\\n7"}'
+_TWO = f'{{"name": "add", "arguments": {_SECOND}}}'
+_JSON_CALLS = f"<tool_call>\n{_ONE}\n</tool_call>\n<tool_call>\n{_TWO}\n</tool_call>"
+_XML_CALLS = (
+    "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n"
+    f"<parameter=note>\n{NOTE}\n</parameter>\n</function>\n</tool_call>"
+)
+_HARMONY_CALLS = (
+    '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}<|call|>'
+    f"<|start|>assistant to=functions.add<|channel|>commentary json<|message|>{_SECOND}"
+)
+
+_JSON_CALL = "<tool_call>{{ call.function | tojson }}</tool_call>"
+_XML_CALL = (
+    "<tool_call><function={{ call.function.name }}>{% for key, value in call.function.arguments.items() %}"
+    "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+)
+_MISTRAL_CALL = (
+    "{% if call.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+    "[TOOL_CALLS]{{ call | tojson }}"
+)
+_OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% else %}OPENING{% endif %}"
+
+
+def _template(call, ending=""):
+    """Like Qwen's, it raises on a late system message, and shows reasoning since the user last spoke."""
+    reasoning = (
+        "{% if message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+        "<think>{{ message.reasoning_content }}</think>{% endif %}"
+    )
+    return (
+        "{% if tools %}[tools]{{ tools | tojson }}{% endif %}{% for message in messages %}"
+        "{% if message.role == 'system' and not loop.first %}{{ raise_exception('late system') }}{% endif %}"
+        f"[{{{{ message.role }}}}]{reasoning if ending else ''}{{{{ message.content }}}}"
+        f"{{% for call in message.tool_calls %}}{call}{{% endfor %}};;{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}[assistant]{ending}{{% endif %}}"
+    )
+
+
+class Family(NamedTuple):
+    template: str | Path
+    calls: str
+    thought: str = ""  # how it reasons "hm"
+    answer: str = ""  # what comes before its content
+    to_calls: str = "\n"  # what comes between its content and its calls
+    special: tuple = ()
+    plain: tuple = ()
+
+    def save(self, folder, words=()):
+        template = self.template.read_text() if isinstance(self.template, Path) else self.template
+        return save_tokenizer(folder, template, self.special, self.plain, words)
+
+    def reply(self):
+        """It reasons "hm" if it can, says "Adding." and makes its calls."""
+        return f"{self.thought}{self.answer}Adding.{self.to_calls}{self.calls}"
+
+
+_qwen3 = Family(
+    _template(_JSON_CALL, _OFF.replace("OPENING", "")), _JSON_CALLS, "<think>\nhm\n</think>\n\n", plain=TAGS
+)
+_qwen35 = Family(
+    _template(_XML_CALL, _OFF.replace("OPENING", "<think>\n")), _XML_CALLS, "hm\n</think>\n\n", plain=TAGS
+)
+_instruct = Family(_template(_JSON_CALL), _JSON_CALLS, plain=TAGS)
+_gpt_oss = Family(
+    "{{ tools | tojson }} Reasoning: {{ reasoning_effort }}{% for message in messages %}"
+    "<|start|>{{ message.role }}<|channel|>{{ message.thinking }}<|message|>{{ message.content }}"
+    "{{ message.tool_calls[0] | tojson if message.tool_calls }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+    _HARMONY_CALLS,
+    "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+    "<|channel|>final<|message|>",
+    "<|end|><|start|>assistant",
+    special=HARMONY,
+)
+
+FAMILIES = {
+    "qwen3": _qwen3,
+    "qwen3.5": _qwen35,
+    "qwen3-next, granite 4": _instruct,
+    "gpt-oss": _gpt_oss,
+    "granite 3": Family(
+        "{% if tools %}Use <|tool_call|> with {{ tools | tojson }}{% endif %}"
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
+        f"<|tool_call|>[{_ONE}, {_TWO}]",
+        special=("<|tool_call|>",),
+    ),
+    "mixtral 8x22b": Family(
+        _template(_MISTRAL_CALL), f"[TOOL_CALLS] [{_ONE}, {_TWO}]", special=("[TOOL_CALLS]",)
+    ),
+    "mixtral 8x7b": Family(
+        "{% for message in messages %}{% if message.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}{{ message.content }};;{% endfor %}",
+        _JSON_CALLS,
+    ),
+    "qwen1.5": Family(
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
+        _JSON_CALLS,
+    ),
+    "published qwen3": _qwen3._replace(template=PUBLISHED / "Qwen3.jinja"),
+    "published qwen3.5": _qwen35._replace(template=PUBLISHED / "Qwen3.5.jinja"),
+    "published qwen3 instruct": _instruct._replace(template=PUBLISHED / "Qwen3-Instruct-2507.jinja"),
+    "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
+}

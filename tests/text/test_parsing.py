@@ -1,0 +1,140 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rimuru.text.chat import ToolChoice
+from tests.support.families import ARGUMENTS, FAMILIES, HARMONY, TAGS
+
+CALLS = [("add", json.dumps(arguments, ensure_ascii=False)) for arguments in ARGUMENTS]
+FRAGMENTS = [
+    *TAGS,
+    *HARMONY,
+    *'\n "\\{}[]<>aé',
+    *("analysis", " to=functions.add", '{"name": "add"}', "<|tool_call|>", "[TOOL_CALLS]"),
+    *("<function=add>", "</function>", "<parameter=a>", "</parameter>"),
+]
+
+
+def test_a_reply_is_read_alike_wherever_it_is_split(speaker):
+    exchange, text = speaker.exchange(), speaker.family.reply()
+    expected = [("reasoning", "hm")] * bool(speaker.family.thought) + [("content", "Adding."), *CALLS]
+    assert speaker.reply(exchange, text) == (expected, "stop")
+    for position in range(len(text) + 1):
+        assert speaker.parsed(exchange, text[:position], text[position:]) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3"])
+@settings(max_examples=200)
+@given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=14))
+def test_any_jumble_of_markers_is_read_alike_whole_and_by_characters(speaker_of, name, fragments):
+    speaker, text = speaker_of(name), "".join(fragments)
+    exchange = speaker.exchange()
+    assert speaker.parsed(exchange, *text) == speaker.parsed(exchange, text)
+
+
+def test_a_call_that_is_cut_off_comes_as_content(speaker):
+    text = speaker.family.reply()
+    segments, reason = speaker.reply(speaker.exchange(), text[: text.index("é") + 1], "length")
+    assert (segments[-1][0], segments[-1][1][-1], reason) == ("content", "é", "length")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{",
+        "7",
+        '{"name": 7}',
+        '{"name": "add", "arguments": [1]}',
+        '{"name": "add", "arguments": {"a": NaN}}',
+        r'{"name": "add", "arguments": {"a": "\ud800"}}',
+        "[" * 5000,
+    ],
+    ids=lambda body: body[:40],
+)
+def test_a_malformed_call_comes_as_content(speaker_of, body):
+    speaker, text = speaker_of("qwen3"), f"So:\n<tool_call>{body}</tool_call> then\n"
+    assert speaker.parsed(speaker.exchange(), text) == [("content", text)]
+
+
+def test_text_after_a_call_is_kept(speaker_of):
+    speaker = speaker_of("qwen3")
+    parsed = speaker.parsed(speaker.exchange(), 'Before <tool_call>{"name": "add"}</tool_call> after')
+    assert parsed == [("content", "Before"), ("add", "{}"), ("content", " after")]
+
+
+def test_without_callable_tools_a_call_is_text(speaker_of):
+    speaker = speaker_of("qwen3")
+    for exchange in (speaker.exchange(tools=[]), speaker.exchange(choice=ToolChoice("none"))):
+        assert "add" not in exchange.text
+        assert speaker.reply(exchange, speaker.family.calls)[0] == [("content", speaker.family.calls)]
+
+
+def test_a_call_within_reasoning_counts_only_if_the_reasoning_never_ends(speaker_of):
+    speaker, call = speaker_of("qwen3.5"), "<tool_call><function=add></function></tool_call>"
+    exchange = speaker.exchange()
+    assert speaker.reply(exchange, f"hm {call}")[0] == [("reasoning", "hm"), ("add", "{}")]
+    assert speaker.reply(exchange, f"hm {call}</think>No")[0] == [
+        ("reasoning", f"hm {call}"),
+        ("content", "No"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '"quoted"\n', '"quoted"\n'),
+        ({"type": "string"}, "a</parameter>b", "a</parameter>b"),
+        ({"type": "string"}, "", ""),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, "12", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "array"}, '["a", 1]', ["a", 1]),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/word"}, "true", "true"),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({"type": {}, "anyOf": 5, "$ref": 3}, "1", 1),
+    ],
+)
+def test_bare_values_get_their_types_from_the_schema(speaker_of, schema, text, value):
+    speaker = speaker_of("qwen3.5")
+    parameters = {"properties": {"x": schema}, "$defs": {"word": {"type": "string"}}}
+    exchange = speaker.exchange(tools=[{"name": "f", "description": None, "parameters": parameters}])
+    call = (
+        f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert speaker.parsed(exchange, call) == [("f", json.dumps({"x": value}))]
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])
+def test_the_prompts_tail_decides_whether_the_reply_starts_as_reasoning(speaker_of, name):
+    speaker = speaker_of(name)
+    thinking = speaker.exchange(tools=[])
+    text = f"{speaker.family.thought}{speaker.family.answer}Nile"
+    assert speaker.reply(thinking, text)[0] == [("reasoning", "hm"), ("content", "Nile")]
+    for off in ({"effort": "none"}, {"effort": "high", "variables": {"enable_thinking": False}}):
+        assert speaker.reply(speaker.exchange(tools=[], **off), "Nile")[0] == [("content", "Nile")]
+
+
+def test_a_model_that_may_reason_need_not(speaker_of):
+    speaker = speaker_of("qwen3")
+    for text in (" \n<thin", "Say <think>this</think>"):
+        assert speaker.reply(speaker.exchange(), text)[0] == [("content", text)]
+
+
+@pytest.mark.parametrize(("stop", "content"), [("zzzz", "Nile hm"), ("hm", "Nile "), ("think>", "Nile hm")])
+def test_stop_strings_apply_to_content_alone(speaker_of, stop, content):
+    speaker = speaker_of("qwen3")
+    reply = speaker.reply(speaker.exchange(tools=[]), "<think>hm</think>Nile hm", stop=stop)
+    assert reply == ([("reasoning", "hm"), ("content", content)], "stop")
+
+
+def test_no_stop_string_ends_a_reply_before_min_tokens(speaker_of):
+    speaker = speaker_of("qwen1.5")
+    assert speaker.reply(speaker.exchange(tools=[]), "a.b.c", stop=".", min_tokens=3)[0] == [
+        ("content", "a.b")
+    ]
