@@ -26,7 +26,8 @@ test: .venv/installed
 # What a GPU machine with torch, Triton, transformers and pytest still lacks. Run it where there is a network.
 wheels:
 	$(PYTHON) -m pip download -q -d wheels --only-binary=:all: --python-version $(or $(TARGET_PYTHON),3.12) \
-		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 fastapi uvicorn
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
+		fastapi uvicorn llguidance
 
 gpu-check:
 	scripts/gpu_check.sh $(PARTS)

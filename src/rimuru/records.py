@@ -7,6 +7,9 @@ FinishReason = Literal["stop", "length"]
 
 HOLDERS = ("experts", "kv", "ssm", "conv", "prefix", "staging", "free")
 LANES = ("resident", "fetch", "cpu", "stream")
+# Codes of `Refused`.
+INVALID_GRAMMAR = "invalid_grammar"
+FAILED_GRAMMAR = "grammar_failed"  # part of the way through a reply
 MODEL_FAULT = "non_finite_logits"
 
 
@@ -53,6 +56,11 @@ class Limits:
     pool_tokens: int  # the longest request that the pool holds once experts have yielded all they can
 
 
+class ExpertMap(NamedTuple):
+    per_layer: int
+    resident: bytes  # 1 or 0 for each expert, layer by layer
+
+
 @dataclass(frozen=True)
 class EngineStats:
     """Gauges as they stand now, and counters since the engine became ready."""
@@ -68,3 +76,4 @@ class EngineStats:
     # "step": the device ran steps; "experts": the part of that in expert layers, waits included;
     # "bus" and "cpu": those lanes were busy, which overlaps the others.
     busy_seconds: dict[str, float]
+    expert_map: ExpertMap | None = None  # only in answer to a peek

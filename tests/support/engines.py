@@ -63,7 +63,7 @@ def harsh_engine(folder, restless=True, **settings):
         for address in addresses:
             pool.bytes[address * PAGE_UNIT :][: getattr(pool.geometry, f"{kind}_bytes")].fill_(0xFF)
 
-    def launch(plan, launch=runner.launch):
+    def launch(plan, *extras, launch=runner.launch):
         engine._scheduler.check()
         for span in plan.spans:
             poison("kv", span.pages[-(-span.start // pool.geometry.kv_tokens) :])
@@ -71,7 +71,7 @@ def harsh_engine(folder, restless=True, **settings):
             for state in unwritten + [pages for _, pages in span.snapshots]:
                 poison("ssm", state[: len(state) // 2])
                 poison("conv", state[len(state) // 2 :])
-        return launch(plan)
+        return launch(plan, *extras)
 
     with (
         closing(engine),

@@ -1,23 +1,24 @@
 """The step loop. Each step is planned while the one before it runs."""
 
-import random
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
+from rimuru.engine.grammars import Compiler
+from rimuru.engine.interface import Emit
+from rimuru.engine.requests import Requests
 from rimuru.engine.runner import Launch
+from rimuru.engine.sampler import Extras
 from rimuru.engine.startup import Startup
 from rimuru.errors import StartupError
 from rimuru.kernels.operands import Tally
-from rimuru.records import LANES, EngineStats, Limits, TokenEvent
+from rimuru.pool.transfer import Marker, download
+from rimuru.records import LANES, EngineStats, ExpertMap, Limits
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.plan import StepPlan
-from rimuru.scheduler.request import check_prompt
-
-Emit = Callable[[list[TokenEvent]], None]
+from rimuru.scheduler.plan import Span, StepPlan
 
 
 class Engine:
@@ -32,43 +33,49 @@ class Engine:
                     "the GPU ran out of memory while starting: stop other programs that use it, or lower "
                     f"--max-num-batched-tokens. {str(error).partition(' Of the allocated')[0]}"
                 ) from error
-            self._end_tokens = source.end_tokens()
+            end_tokens = source.end_tokens()
+            compiler = resources.enter_context(closing(Compiler(source, parts.vocab_size, end_tokens)))
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
         self.limits = Limits(parts.vocab_size, parts.max_model_len, parts.scheduler.pool_tokens)
-        self._seeds = random.Random(config.seed)
+        self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
+        self._peeked: tuple[torch.Tensor, Marker] | None = None  # the expert table, on its way to the host
         self._in_flight: Launch | None = None
         self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
         self._tally = self._tally_at_start = parts.tally.tolist()
         self._cpu_seconds_at_start = self._cpu_seconds()
 
     def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
-        check_prompt(prompt, self.limits)
-        end_tokens = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else self._end_tokens
-        )
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        self._scheduler.add(request_id, prompt, params, seed, end_tokens)
+        self._requests.add(request_id, prompt, params)
 
     def abort(self, request_id: str) -> None:
-        self._scheduler.abort(request_id)
+        self._requests.abort(request_id)
 
     def step(self, emit: Emit) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
+        requests = self._requests
+        if requests.num_compiling:
+            requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
         plan, runner = self._scheduler.schedule(), self._runner
         runner.rearrange(plan)
         if not plan.spans:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
-            return active or runner.rest()
+            return active or runner.rest() or requests.num_compiling > 0
         if not runner.is_one_launch(plan.spans):
             self._finish(emit)  # queueing a long pass can take as long as running it
-        launch = runner.launch(plan)
+        requests.begin(plan.spans)
+        launch = runner.launch(plan, partial(self._extras, plan.spans, emit))
         try:
             self._finish(emit)
         finally:
             self._in_flight = launch
         return True
+
+    def peek(self) -> None:
+        if self._peeked is None:
+            cache = self._runner.cache
+            self._peeked = download(cache.tables.table[: cache.layout.total]), Marker(cache.pool.device)
 
     def stats(self) -> EngineStats:
         scheduler, pool_bytes = self._scheduler, self._scheduler.pool_bytes()
@@ -80,7 +87,7 @@ class Engine:
         tally = [now - start for now, start in zip(self._tally, self._tally_at_start, strict=True)]
         return EngineStats(
             running=scheduler.num_running,
-            waiting=scheduler.num_waiting,
+            waiting=scheduler.num_waiting + self._requests.num_compiling,
             kv_usage=scheduler.kv_usage,
             pool_bytes=pool_bytes,
             host_tier_bytes=scheduler.host_tier_bytes,
@@ -93,14 +100,14 @@ class Engine:
                 "bus": tally[Tally.BUS_NS] / 1e9 + self._stream_seconds,
                 "cpu": self._cpu_seconds() - self._cpu_seconds_at_start,
             },
+            expert_map=self._expert_map(),
         )
 
     def close(self) -> None:
         if not hasattr(self, "_runner"):
             return
         try:
-            if self._in_flight is not None:
-                self._in_flight.ended.wait()  # it may still need the CPU lane and the store
+            Marker(self._runner.cache.pool.device).wait()  # queued work may need the CPU lane and the store
         finally:
             self._resources.close()
             self._in_flight = self._cpu_lane = None
@@ -121,12 +128,17 @@ class Engine:
         self._steps += 1
         self._step_seconds += launch.ended.seconds_since(launch.started)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
-        logprobs = launch.samples.logprobs()
-        sampled = self._scheduler.commit(launch.plan, launch.samples.tokens.tolist())
-        if sampled:
-            emit(
-                [
-                    TokenEvent(request_id, token, logprobs.get(index), reason, cached)
-                    for index, request_id, token, reason, cached in sampled
-                ]
-            )
+        self._requests.commit(launch.plan, launch.samples, emit)
+
+    def _extras(self, spans: list[Span], emit: Emit) -> Extras:
+        """Penalties and grammars depend on the last token. It is awaited while the next pass is queued."""
+        if self._requests.are_steered(spans):
+            self._finish(emit)
+        return self._requests.extras(spans)
+
+    def _expert_map(self) -> ExpertMap | None:
+        if self._peeked is None or not (self._in_flight is None or self._peeked[1].is_passed()):
+            return None
+        (table, copied), self._peeked = self._peeked, None
+        copied.wait()
+        return ExpertMap(self._runner.cache.layout.per_layer, (table.numpy() >= 0).tobytes())

@@ -5,8 +5,10 @@ from typing import Protocol
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
-from rimuru.records import EngineStats, Limits, TokenEvent
+from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
+
+Emit = Callable[[list[TokenEvent] | Refused], None]
 
 
 class SteppingEngine(Protocol):
@@ -20,8 +22,11 @@ class SteppingEngine(Protocol):
     def abort(self, request_id: str) -> None:
         """The request may have finished already."""
 
-    def step(self, emit: Callable[[list[TokenEvent]], None]) -> bool:
+    def step(self, emit: Emit) -> bool:
         """False once nothing is left to do. `emit` must not call the engine. Any exception is fatal."""
+
+    def peek(self) -> None:
+        """Asks that `stats` soon show, once, which experts are resident."""
 
     def stats(self) -> EngineStats: ...
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import signal
 import threading
@@ -14,14 +15,16 @@ from tqdm import tqdm
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
 from rimuru.engine.interface import SteppingEngine, open_engine
-from rimuru.engine.outputs import CompletionOutput, RequestOutput
-from rimuru.errors import EngineError, StartupError
-from rimuru.records import TokenEvent
+from rimuru.engine.outputs import CompletionOutput, RequestOutput, prompt_tables
+from rimuru.errors import EngineError, RequestError, StartupError
+from rimuru.records import INVALID_GRAMMAR, Logprobs, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
 from rimuru.text.prompts import Prompt, Prompter, split_batch
 from rimuru.text.reply import Piece, Reply
 from rimuru.text.tokenizer import Tokenizer
 from rimuru.units import parse_size
+
+logger = logging.getLogger(__name__)
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,11 +33,15 @@ ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 
 @dataclasses.dataclass
 class _Request:
+    """One choice."""
+
     prompt: Prompt
     params: SamplingParams
     reply: Reply
     pieces: list[Piece] = dataclasses.field(default_factory=list)
     cached_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] | None = None
+    error: str | None = None
 
 
 class LLM:
@@ -105,16 +112,17 @@ class LLM:
         with self._turn:
             if self._engine is None:
                 raise EngineError("This LLM is closed, or its engine has failed: make a new one")
-            requests = {}
+            choices: dict[str, list[_Request]] = {}
             for prompt, params in zip(prompts, _params_for_each(given, len(prompts)), strict=True):
                 self._prompter.check(params)
-                reply = Reply(self._tokenizer.vocabulary, prompt, params)
-                requests[next(self._ids)] = _Request(prompt, params, reply)
-            with tqdm(
-                total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm
-            ) as progress:
+                choices[next(self._ids)] = [
+                    _Request(prompt, choice, Reply(self._tokenizer.vocabulary, prompt, choice))
+                    for choice in map(params.for_choice, range(params.n))
+                ]
+            requests = {f"{key}.{i}": each for key in choices for i, each in enumerate(choices[key])}
+            with tqdm(total=len(requests), desc="Generating", unit="reply", disable=not use_tqdm) as progress:
                 self._complete(self._engine, requests, progress)
-        return [self._output(request_id, request) for request_id, request in requests.items()]
+        return [self._output(request_id, each) for request_id, each in choices.items()]
 
     def _complete(self, engine: SteppingEngine, requests: dict[str, _Request], progress: tqdm) -> None:
         """However this ends, the engine is left with none of these requests."""
@@ -138,31 +146,50 @@ class LLM:
                     for request_id in unfinished:
                         engine.abort(request_id)
 
-    def _step(self, engine: SteppingEngine) -> list[TokenEvent]:
-        events: list[TokenEvent] = []
+    def _step(self, engine: SteppingEngine) -> list[TokenEvent | Refused]:
+        updates: list[list[TokenEvent] | Refused] = []
         try:
-            engine.step(events.extend)
+            engine.step(updates.append)
         except BaseException:
             self.close()  # a step that was cut short leaves the engine in no known state
             raise
-        return events
+        return [event for update in updates for event in (update if isinstance(update, list) else [update])]
 
-    def _output(self, request_id: str, request: _Request) -> RequestOutput:
-        last = request.pieces[-1]
-        by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
-        stop_reason = request.reply.stop_string or (last.token if by_token else None)
-        completion = CompletionOutput.from_pieces(request.pieces, stop_reason, self._tokenizer.vocabulary)
+    def _output(self, request_id: str, choices: list[_Request]) -> RequestOutput:
+        first, vocabulary = choices[0], self._tokenizer.vocabulary
+        scored = first.prompt_logprobs
         return RequestOutput(
             request_id,
-            request.prompt.text,
-            request.prompt.tokens,
-            [completion],
-            num_cached_tokens=request.cached_tokens,
+            first.prompt.text,
+            first.prompt.tokens,
+            [
+                CompletionOutput.from_pieces(index, choice.pieces, _stop_reason(choice), vocabulary)
+                for index, choice in enumerate(choices)
+            ],
+            num_cached_tokens=first.cached_tokens,
+            prompt_logprobs=None
+            if scored is None
+            else prompt_tables(first.prompt.tokens, scored, vocabulary),
         )
 
 
-def _take(event: TokenEvent, request: _Request, engine: SteppingEngine) -> bool:
+def _stop_reason(request: _Request) -> str | int | None:
+    if request.error is not None:
+        return request.error
+    last = request.pieces[-1]
+    by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
+    return request.reply.stop_string or (last.token if by_token else None)
+
+
+def _take(event: TokenEvent | Refused, request: _Request, engine: SteppingEngine) -> bool:
     """Returns whether the request has finished."""
+    if isinstance(event, Refused):
+        if event.code == INVALID_GRAMMAR:
+            raise RequestError(event.message, event.param, event.code)
+        logger.warning("Reply %s ended with an error: %s", event.request_id, event.message)
+        request.error = event.message
+        return True
+    request.prompt_logprobs = request.prompt_logprobs or event.prompt_logprobs
     piece = request.reply.add(event)
     request.pieces.append(piece)
     request.cached_tokens = event.cached_tokens

@@ -1,7 +1,7 @@
 """What `LLM` returns, under vLLM's names."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from rimuru.records import FinishReason, Logprobs
 from rimuru.text.reply import Piece
@@ -22,19 +22,22 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
-    finish_reason: FinishReason | None
-    stop_reason: str | int | None  # the stop string, or the one of `stop_token_ids`, that ended it
+    finish_reason: FinishReason | Literal["error"] | None
+    stop_reason: str | int | None  # the stop string or stop token that ended it, or the error's message
 
     @classmethod
-    def from_pieces(cls, pieces: list[Piece], stop_reason: str | int | None, vocabulary: Vocabulary) -> Self:
+    def from_pieces(
+        cls, index: int, pieces: list[Piece], stop_reason: str | int | None, vocabulary: Vocabulary
+    ) -> Self:
+        """Pieces that come to no end were cut short by an error."""
         scored = [(piece.token, piece.logprobs) for piece in pieces if piece.logprobs is not None]
         return cls(
-            index=0,
+            index=index,
             text="".join(piece.text for piece in pieces),
             token_ids=[piece.token for piece in pieces],
             cumulative_logprob=sum(logprobs.chosen for _, logprobs in scored) if scored else None,
             logprobs=[_by_token(token, logprobs, vocabulary) for token, logprobs in scored] or None,
-            finish_reason=pieces[-1].finish_reason,
+            finish_reason=(pieces[-1].finish_reason if pieces else None) or "error",
             stop_reason=stop_reason,
         )
 
@@ -47,6 +50,13 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int = 0  # of the prompt
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+
+def prompt_tables(
+    prompt: list[int], logprobs: list[Logprobs | None], vocabulary: Vocabulary
+) -> list[dict[int, Logprob] | None]:
+    return [each and _by_token(token, each, vocabulary) for token, each in zip(prompt, logprobs, strict=True)]
 
 
 def _by_token(chosen: int, logprobs: Logprobs, vocabulary: Vocabulary) -> dict[int, Logprob]:

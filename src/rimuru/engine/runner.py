@@ -1,6 +1,6 @@
 """Turns the scheduler's plans into work on the device, without waiting for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from rimuru.config import EngineConfig
 from rimuru.engine.graphs import DecodeGraphs
 from rimuru.engine.inputs import Shape, StepInputs
-from rimuru.engine.sampler import Sampler, Samples
+from rimuru.engine.sampler import Extras, Sampler, Samples
 from rimuru.experts.cpu_lane import CpuLane
 from rimuru.experts.demand import DemandLanes
 from rimuru.experts.lanes import Lanes, Workbench
@@ -79,7 +79,7 @@ class Runner:
         self._inputs.write_rehearsal(shape)
         for lanes in self._lanes_in_graphs(may_be_complete=True):
             self._forward(lanes, shape)
-        self._sampler.sample(self._hidden, samplers[: shape.rows])
+        self._sampler.rehearse(self._hidden, samplers[: shape.rows])
 
     def capture(self, sizes: list[int], may_be_complete: bool) -> None:
         for lanes in self._lanes_in_graphs(may_be_complete):
@@ -103,8 +103,8 @@ class Runner:
         shape = Shape.of(spans)
         return shape.rows == shape.decoding and self._preferred_lanes(shape) in self._graphs
 
-    def launch(self, plan: StepPlan) -> Launch:
-        """Comes after `rearrange`."""
+    def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> Launch:
+        """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
         shape, device = Shape.of(plan.spans), self.cache.pool.device
         lanes = self._preferred_lanes(shape)
         if lanes is self._stream and not self._stream.prepare():
@@ -120,7 +120,7 @@ class Runner:
             self._forward(lanes, shape)
         else:
             graphs.replay(shape.rows)
-        samples = self._sampler.sample(self._hidden, plan.spans)
+        samples = self._sampler.sample(self._hidden, plan.spans, extras())
         streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
         return Launch(plan, samples, download(self._bench.tally), started, Marker(device), *streamed)
 

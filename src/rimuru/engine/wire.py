@@ -41,12 +41,16 @@ class Abort(NamedTuple):
     request_id: str
 
 
+class Peek:
+    """Asks which experts are resident."""
+
+
 class Ready(NamedTuple):
     limits: Limits
     stats: EngineStats
 
 
-Command = Add | Abort
+Command = Add | Abort | Peek
 # The engine sends the tokenizer's folder, then `Ready`, then updates. An error is its last message.
 Update = list[TokenEvent] | EngineStats | Refused
 Report = Path | Ready | Update | RimuruError

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rimuru.engine.interface import SteppingEngine
 from rimuru.engine.logs import log_to_stderr
-from rimuru.engine.wire import Abort, Channel, Command, Launch, Ready, Refused, ServerGone
+from rimuru.engine.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
 from rimuru.errors import EngineError, RequestError, RimuruError
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,9 @@ def _serve(engine: SteppingEngine, channel: Channel) -> None:
 def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
     if isinstance(command, Abort):
         engine.abort(command.request_id)
+        return
+    if isinstance(command, Peek):
+        engine.peek()
         return
     try:
         engine.add(command.request_id, command.prompt, command.params)

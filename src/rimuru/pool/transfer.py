@@ -64,6 +64,9 @@ class Marker:
         if self._event is not None:
             self._event.wait()
 
+    def is_passed(self) -> bool:
+        return self._event is None or self._event.query()
+
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()

@@ -43,7 +43,7 @@ class PrefixCache:
     def match(self, request: Request) -> Hit:
         """The most that a waiting request can skip. Goes on from the last match, and pins nothing."""
         path, tokens, size = request.path, request.tokens, self._page_tokens
-        usable = min(len(tokens), request.known - 1)
+        usable = min(len(tokens), request.known - 1, request.skippable)
         while path and path[-1].parent is None:
             path.pop()
         entry = _tip(request, len(path))
@@ -127,6 +127,7 @@ class PrefixCache:
             bundles.free(self._allocator, request.state)
         self._allocator.free("kv", own)
         self._store.unpin(request.path)
+        request.skippable = max(request.skippable, request.computed)
         request.pages, request.state, request.computed = array("i"), None, 0
 
     def forget(self, request: Request) -> None:

@@ -33,6 +33,7 @@ class Request:
     # The entries for its first pages. While it runs it pins them. While it waits, they may be evicted.
     path: list[Entry] = field(default_factory=list)
     cached_tokens: int | None = None  # of its prompt, when it was first admitted
+    skippable: int = 1 << 62  # the most tokens that a cache may supply: none whose logits it still needs
     snapshot_wishes: list[int] = field(default_factory=list)  # positions, ascending
     last_snapshot: int = 0  # the position of the latest that it used or left
     remainder: int = 0  # tokens that it would compute if admitted, as last estimated

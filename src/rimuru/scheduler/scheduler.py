@@ -153,6 +153,8 @@ class Scheduler:
             known=len(prompt),
             root=self._prefixes.root(),
         )
+        if params.prompt_logprobs is not None:
+            request.skippable = 0
         self._requests[request_id] = request
         self._enqueue(request)
 

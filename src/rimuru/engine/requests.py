@@ -1,0 +1,168 @@
+"""What the engine keeps about requests besides the scheduler's token counts and pages."""
+
+import random
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rimuru.engine.grammars import Compiler, Grammar
+from rimuru.engine.interface import Emit
+from rimuru.engine.sampler import Extras, Samples
+from rimuru.engine.scoring import PromptScores
+from rimuru.engine.steering import Steering
+from rimuru.errors import RequestError
+from rimuru.records import MODEL_FAULT, Limits, Refused, TokenEvent
+from rimuru.sampling import SamplingParams, refusal
+from rimuru.scheduler.plan import Span, StepPlan
+from rimuru.scheduler.request import check_prompt
+from rimuru.scheduler.scheduler import Scheduler
+
+_PAUSE_SECONDS = 0.002  # while there is nothing to do but wait for a grammar
+_NON_FINITE = (
+    "The model's logits for this request are not finite. In float16 that is an overflow: "
+    "start with --dtype bfloat16. In any other type, check the checkpoint's weights"
+)
+
+
+class _Arrival(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+
+
+@dataclass(slots=True)
+class _Opening:
+    """Kept until a request's first token."""
+
+    scores: PromptScores | None
+    started: float | None = None
+
+
+class Requests:
+    """A request reaches the scheduler once its grammar, if it has one, is compiled."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        compiler: Compiler,
+        limits: Limits,
+        end_tokens: frozenset[int],
+        seed: int | None,
+    ) -> None:
+        self._scheduler, self._compiler, self._limits = scheduler, compiler, limits
+        self._end_tokens, self._seeds = end_tokens, random.Random(seed)
+        self._live: set[str] = set()
+        self._compiling: dict[str, tuple[_Arrival, Future[Grammar]]] = {}
+        self._openings: dict[str, _Opening] = {}
+        self._steering: dict[str, Steering] = {}
+
+    @property
+    def num_compiling(self) -> int:
+        return len(self._compiling)
+
+    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
+        if request_id in self._live:
+            raise RequestError(f"A request with the id {request_id!r} has not ended yet: use another id")
+        if params.n != 1:
+            raise refusal("n", params.n, "1, and add each of `for_choice` on its own")
+        check_prompt(prompt, self._limits)
+        params.check_tokens(self._limits.vocab_size)
+        params.check_prompt_length(len(prompt))
+        arrival = _Arrival(
+            prompt, params, self._seeds.getrandbits(64) if params.seed is None else params.seed
+        )
+        if params.structured_outputs is None:
+            self._schedule(request_id, arrival, None)
+        else:
+            self._compiling[request_id] = arrival, self._compiler.submit(params.structured_outputs)
+        self._live.add(request_id)
+
+    def abort(self, request_id: str) -> None:
+        if compiling := self._compiling.pop(request_id, None):
+            compiling[1].cancel()
+        self._scheduler.abort(request_id)
+        self._forget(request_id)
+
+    def admit_compiled(self, emit: Emit, may_pause: bool) -> None:
+        if may_pause:
+            wait([future for _, future in self._compiling.values()], _PAUSE_SECONDS, FIRST_COMPLETED)
+        for request_id in [key for key, (_, future) in self._compiling.items() if future.done()]:
+            arrival, future = self._compiling.pop(request_id)
+            try:
+                self._schedule(request_id, arrival, future.result())
+            except RequestError as error:
+                self._fail(request_id, error, emit)
+
+    def begin(self, spans: list[Span]) -> None:
+        """Notes the requests that run for the first time."""
+        for span in spans if self._openings else ():
+            if (opening := self._openings.get(span.request_id)) and opening.started is None:
+                opening.started = time.monotonic()
+
+    def are_steered(self, spans: list[Span]) -> bool:
+        """If so, the step before must be committed before `extras` is asked for these spans."""
+        return bool(self._steering) and any(s.samples and s.request_id in self._steering for s in spans)
+
+    def extras(self, spans: list[Span]) -> Extras:
+        steers, prompts = {}, {}
+        for span in spans if self._steering or self._openings else ():
+            if span.samples and (steering := self._steering.get(span.request_id)):
+                steers[span.request_id] = steering.steer()
+            if (opening := self._openings.get(span.request_id)) and opening.scores:
+                prompts[span.request_id] = opening.scores
+        return Extras(steers, prompts)
+
+    def commit(self, plan: StepPlan, samples: Samples, emit: Emit) -> None:
+        """For a step that has ended."""
+        logprobs, broken = samples.logprobs(), samples.non_finite()
+        events, failed = [], []
+        for index, request_id, token, reason, cached in self._scheduler.commit(plan, samples.tokens.tolist()):
+            plain = TokenEvent(request_id, token, logprobs.get(index), reason, cached)
+            event = self._first(plain) if request_id in self._openings else plain
+            if event is None or index in broken:
+                failed.append(request_id)
+                continue
+            events.append(event)
+            if reason is not None:
+                self._forget(request_id)
+        if events:
+            emit(events)
+        for request_id in failed:
+            self._fail(request_id, RequestError(_NON_FINITE, code=MODEL_FAULT), emit)
+        for event in events if self._steering else ():
+            try:
+                if steering := self._steering.get(event.request_id):
+                    steering.accept(event.token)
+            except RequestError as error:
+                self._fail(event.request_id, error, emit)
+
+    def _schedule(self, request_id: str, arrival: _Arrival, grammar: Grammar | None) -> None:
+        prompt, params, seed = arrival
+        # A grammar that is complete allows nothing else, so its end token must end the reply.
+        ends = self._end_tokens if grammar or not params.ignore_eos else frozenset()
+        self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()))
+        alternatives = params.prompt_logprobs
+        scores = None if alternatives is None else PromptScores(prompt, alternatives)
+        self._openings[request_id] = _Opening(scores)
+        if Steering.is_needed(params):
+            self._steering[request_id] = Steering(prompt, params, ends, self._limits.vocab_size, grammar)
+
+    def _first(self, event: TokenEvent) -> TokenEvent | None:
+        """Adds what only a first event has. None if the prompt's logits were not finite."""
+        opening = self._openings.pop(event.request_id)
+        assert opening.started is not None
+        event = event._replace(prefill_seconds=time.monotonic() - opening.started)
+        if opening.scores is None:
+            return event
+        logprobs = opening.scores.read()
+        return None if logprobs is None else event._replace(prompt_logprobs=logprobs)
+
+    def _fail(self, request_id: str, error: RequestError, emit: Emit) -> None:
+        self.abort(request_id)
+        emit(Refused(request_id, str(error), error.param, error.code))
+
+    def _forget(self, request_id: str) -> None:
+        self._live.discard(request_id)
+        self._openings.pop(request_id, None)
+        self._steering.pop(request_id, None)
