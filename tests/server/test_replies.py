@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -49,6 +50,13 @@ def told(client, route, **fields):
         (["red E", "ND"], {"stop": "END!"}, ["red ", "", "END"], "stop"),
         (["red E", "ND"], {"stop": "END", "max_tokens": 2}, ["red ", ""], "stop"),
         (["red E", "x"], {"stop": "END!"}, ["red ", "Ex", ""], "stop"),
+        (
+            ["red E", "ND", "! blue"],
+            {"stop": "END!", "include_stop_str_in_output": True},
+            ["red ", "", "END!"],
+            "stop",
+        ),
+        (["a", BOS], {"skip_special_tokens": False}, ["a", "<s>", ""], "stop"),
         (["abc"], {"stop_token_ids": [ord("b")]}, ["a", ""], "stop"),
         (["a", EOS, "b"], {"ignore_eos": True, "max_tokens": 3}, ["a", "", "b"], "length"),
         (CRAB, {}, ["", "", "\N{CRAB}", ""], "stop"),
@@ -89,7 +97,122 @@ def test_usage_comes_in_one_last_chunk_and_only_when_asked(client, route):
 @both_routes
 def test_sampling_fields_reach_the_engine(client, route):
     fields = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 0, "stop": ["\n"], "stop_token_ids": [3]}
+    fields |= {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5, "min_p": 0.1}
+    fields |= {"min_tokens": 2, "logit_bias": {"5": -100}}
     assert fields.items() <= told(client, route, **fields).items()
+    assert 0 < told(client, route, top_p=0)["top_p"] < 1e-6
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("fields", "form"),
+    [
+        ({"response_format": {"type": "json_object"}}, {"json_object": True}),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}},
+            {"json": "{}"},
+        ),
+        ({"structured_outputs": {"json": {"type": "null"}}}, {"json": '{"type":"null"}'}),
+        ({"structured_outputs": {"choice": ["a"]}, "response_format": {"type": "text"}}, {"choice": ["a"]}),
+        ({"guided_json": "{}"}, {"json": "{}"}),
+        ({"guided_regex": "a+"}, {"regex": "a+"}),
+        ({"guided_grammar": 'start: "a"'}, {"grammar": 'start: "a"'}),
+    ],
+)
+def test_each_way_to_ask_for_a_form_reaches_the_engine(client, route, fields, form):
+    given = told(client, route, **fields)["structured_outputs"]
+    assert {name: value for name, value in given.items() if value is not None} == form
+
+
+@both_routes
+def test_each_of_n_choices_has_its_own_seed_and_the_prompt_counts_once(client, route):
+    body = route.body("tell;", n=3, seed=5, max_tokens=1000)
+    whole = client.post(route.path, json=body).json()
+    assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2]
+    texts = list(map(route.text, whole["choices"]))
+    given = list(map(json.loads, texts))
+    assert given[0]["seed"] == 5
+    assert len({each["seed"] for each in given}) == 3
+    assert whole["usage"]["prompt_tokens"] == len(given[0]["prompt"])
+    assert whole["usage"]["prompt_tokens_details"]["cached_tokens"] == CACHED_TOKENS
+    assert whole["usage"]["completion_tokens"] == sum(len(text) + 1 for text in texts)
+
+    streamed = ["", "", ""]
+    for chunk in events(client.post(route.path, json=body | {"stream": True})):
+        (choice,) = chunk["choices"]
+        streamed[choice["index"]] += route.text(choice) + (choice["finish_reason"] or "")
+    assert streamed == [f"{text}stop" for text in texts]
+
+
+@both_routes
+def test_usage_may_be_asked_for_in_every_chunk(client, route):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = events(client.post(route.path, json=route.body(say("hi"), stream=True, stream_options=options)))
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("prompt", [say("hi"), [BOS, *say("hi").encode()]], ids=["text", "ids"])
+def test_echo_puts_the_prompt_and_its_logprobs_before_every_choice(client, prompt):
+    order = say("hi")
+    body = {"prompt": prompt, "echo": True, "logprobs": 0, "n": 2}
+    for choice in client.post(Completions.path, json=body).json()["choices"]:
+        assert choice["text"] == f"{order}hi"
+        assert choice["logprobs"]["tokens"] == ["<s>", *order, "h", "i", "</s>"]
+        assert choice["logprobs"]["token_logprobs"] == [None, *[-3.0] * len(order), -2.0, -2.0, -2.0]
+        assert choice["logprobs"]["text_offset"] == [0, *range(len(order) + 3)]
+    chunks = [
+        chunk["choices"][0] for chunk in events(client.post(Completions.path, json=body | {"stream": True}))
+    ]
+    second = [chunk for chunk in chunks if chunk["index"] == 1]
+    assert "".join(chunk["text"] for chunk in second) == choice["text"]
+    for name, values in choice["logprobs"].items():
+        assert [value for chunk in second for value in chunk["logprobs"][name]] == values
+
+
+def test_echo_with_no_tokens_scores_the_prompt_alone(client):
+    answer = client.post(
+        Completions.path, json={"prompt": "ab", "echo": True, "logprobs": 1, "max_tokens": 0}
+    ).json()
+    (choice,) = answer["choices"]
+    assert (choice["text"], choice["logprobs"]["token_logprobs"]) == ("ab", [None, -3.0, -3.0])
+    assert (choice["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 0)
+
+
+def test_prompt_logprobs_come_in_vllms_shape(client):
+    answer = client.post(Completions.path, json={"prompt": "a", "prompt_logprobs": 1}).json()
+    assert answer["choices"][0]["prompt_logprobs"] == [
+        None,
+        {
+            "97": {"logprob": -3.0, "rank": 5, "decoded_token": "a"},
+            "120": {"logprob": -0.25, "rank": 1, "decoded_token": "x"},
+        },
+    ]
+    answer = client.post(Chat.path, json=Chat().body(say(), prompt_logprobs=0)).json()
+    assert len(answer["prompt_logprobs"]) == answer["usage"]["prompt_tokens"]
+
+
+def test_a_chat_may_continue_and_echo_its_last_message(client):
+    messages = [*user(say("le")), {"role": "assistant", "content": "Ni"}]
+    answer = client.post(Chat.path, json={"messages": messages, "continue_final_message": True, "echo": True})
+    assert answer.json()["choices"][0]["message"]["content"] == "Nile"
+
+
+def test_tokenize_gives_what_the_engine_would_get_and_detokenize_undoes_it(client):
+    for route in (Completions(), Chat()):
+        answer = client.post("/tokenize", json=route.body("tell;")).json()
+        assert (answer["tokens"], answer["count"]) == (told(client, route)["prompt"], len(answer["tokens"]))
+    tokens = client.post("/tokenize", json={"prompt": "é</s>", "add_special_tokens": False}).json()["tokens"]
+    assert client.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "é</s>"}
+    for path, body in (
+        ("/tokenize", {}),
+        ("/detokenize", {"tokens": [-1]}),
+        ("/detokenize", {"tokens": [10**30]}),
+    ):
+        assert client.post(path, json=body).status_code == 400
+
+
+def test_the_version_is_the_packages(client):
+    assert client.get("/version").json() == {"version": metadata.version("rimuru")}
 
 
 @both_routes

@@ -7,6 +7,7 @@
     queue;       stays in the queue
     prefill;     runs without ever emitting
     refuse;      is refused by `add`
+    fault;       emits "a", then fails alone in the next step
     crash;       emits "a", then raises in the next step
 
 The last such order in a prompt counts. Files in the model's folder steer its start:
@@ -28,7 +29,7 @@ from pathlib import Path
 import httpx
 
 from rimuru.errors import RequestError, StartupError
-from rimuru.records import HOLDERS, LANES, EngineStats, Limits, Logprobs, TokenEvent
+from rimuru.records import HOLDERS, LANES, MODEL_FAULT, EngineStats, Limits, Logprobs, Refused, TokenEvent
 from tests.support.serving import launched
 
 # Ids 0 to 255 are the bytes, and the words follow. The ids after EOS are the model's padding.
@@ -98,7 +99,7 @@ def events(response):
     """The JSON events of a stream, which must end properly."""
     assert response.status_code == 200
     assert response.headers["content-type"].startswith("text/event-stream")
-    *chunks, done, rest = response.text.split("\n\n")
+    *chunks, done, rest = response.text.replace(": keep-alive\n\n", "").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert all(chunk.startswith("data: ") for chunk in chunks)
     return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
@@ -152,7 +153,7 @@ class ScriptedEngine:
 
     def add(self, request_id, prompt, params):
         text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
-        orders = re.findall(r"(say|drip|tell|forever|queue|prefill|refuse|crash) ?([\d,]*);", text)
+        orders = re.findall(r"(say|drip|tell|forever|queue|prefill|refuse|fault|crash) ?([\d,]*);", text)
         order, argument = orders[-1] if orders else ("forever", "")
         if order == "refuse":
             raise RequestError("the engine refuses", param="prompt")
@@ -175,11 +176,16 @@ class ScriptedEngine:
         self.steps += 1
         emitted = [event for script in self.running.values() if (event := next(script))]
         for event in emitted:
-            if event.finish_reason:
+            if isinstance(event, Refused):
+                emit(event)
+            if isinstance(event, Refused) or event.finish_reason:
                 del self.running[event.request_id]
-        if emitted:
-            emit(emitted)
+        if tokens := [event for event in emitted if isinstance(event, TokenEvent)]:
+            emit(tokens)
         return True
+
+    def peek(self):
+        """It has no experts."""
 
     def stats(self):
         return EngineStats(
@@ -203,8 +209,10 @@ def _events(request_id, order, argument, prompt, params, cached):
     while order == "prefill":
         time.sleep(0.002)
         yield None
-    if order == "crash":
+    if order in ("fault", "crash"):
         yield TokenEvent(request_id, ord("a"), None, None)
+        if order == "fault":
+            yield Refused(request_id, "the logits are not finite", None, MODEL_FAULT)
         raise RuntimeError("scripted crash")
     if order in ("say", "drip"):
         script = map(int, filter(None, argument.split(",")))

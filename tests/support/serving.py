@@ -73,9 +73,9 @@ def serving(model, *flags, timeout=600):
         yield server.wait_until_healthy(timeout).url
 
 
-def metric(url, name, **labels):
+def metric(url, name, key="none", **labels):
     """The one sample of /metrics with this name and at least these labels."""
-    text = httpx.get(f"{url}/metrics", trust_env=False).text
+    text = httpx.get(f"{url}/metrics", headers={"x-api-key": key}, trust_env=False).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     (value,) = (each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
     return value

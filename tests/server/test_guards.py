@@ -1,0 +1,82 @@
+"""Keys, the queue's limit, and clients that leave from behind the guard."""
+
+import contextlib
+import json
+import socket
+
+import httpx
+import pytest
+
+from tests.support.protocols import KEYS, MESSAGES, PROTOCOLS, QUEUE
+from tests.support.scripted import client_of, say
+from tests.support.serving import eventually, metric
+
+
+def held(server):
+    return sum(metric(server.url, f"vllm:num_requests_{state}", KEYS[0]) for state in ("running", "waiting"))
+
+
+@contextlib.contextmanager
+def open_request(server, path, body):
+    url, data = httpx.URL(server.url), json.dumps(body).encode()
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: test\r\nX-Api-Key: {KEYS[1]}\r\nContent-Length: {len(data)}\r\n\r\n"
+    )
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(head.encode() + data)
+        yield
+
+
+def test_every_route_but_health_and_the_empty_page_needs_a_key(agent, agent_server):
+    paths = agent.get("/openapi.json").json()["paths"]
+    assert len(paths) > 10
+    with client_of(agent_server) as stranger:
+        for path, methods in {**paths, "/openapi.json": ["get"], "/health/": ["get"]}.items():
+            for method in methods:
+                status = stranger.request(method, path).status_code
+                assert status == (200 if path in ("/health", "/") else 401)
+        assert stranger.post(MESSAGES.path).json()["error"]["type"] == "authentication_error"
+        assert stranger.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"authorization": f"bearer {KEYS[1]}"}, 200),
+        ({"x-api-key": KEYS[0]}, 200),
+        ({"x-api-key": "other", "authorization": f"Bearer {KEYS[0]}"}, 200),
+        ({"authorization": KEYS[0]}, 401),
+        ({"authorization": f"Bearer {KEYS[0][:-1]}"}, 401),
+        ({"authorization": b"Bearer \xff"}, 401),
+        ({"x-api-key": ""}, 401),
+    ],
+)
+def test_any_of_the_keys_opens_in_either_header(agent_server, headers, status):
+    assert httpx.get(f"{agent_server.url}/version", headers=headers, trust_env=False).status_code == status
+    assert not any(key in agent_server.log for key in KEYS)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("order", ["queue;", "prefill;", "forever;"])
+@pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.path)
+def test_a_client_that_leaves_takes_all_its_choices_out_of_the_engine(agent_server, protocol, order, stream):
+    choices = {"n": 2} if "chat" in protocol.path else {}
+    with open_request(agent_server, protocol.path, protocol.body(order, stream=stream, **choices)):
+        eventually(lambda: held(agent_server) == choices.get("n", 1))
+    eventually(lambda: held(agent_server) == 0)
+
+
+def test_a_full_queue_asks_clients_to_come_back(agent, agent_server):
+    path = "/v1/completions"
+    with open_request(agent_server, path, {"prompt": ["queue;"] * (QUEUE - 1)}):
+        eventually(lambda: held(agent_server) == QUEUE - 1)
+        assert agent.post(path, json={"prompt": say("a"), "n": 2}).status_code == 429
+        assert agent.post(path, json={"prompt": say("a")}).status_code == 200
+        with open_request(agent_server, path, {"prompt": "queue;"}):
+            eventually(lambda: held(agent_server) == QUEUE)
+            for protocol in PROTOCOLS:
+                response = agent.post(protocol.path, json=protocol.body(say("a"), stream=True))
+                assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+                assert response.json()["error"]["type"] == "rate_limit_error"
+    eventually(lambda: held(agent_server) == 0)
+    assert agent.post(path, json={"prompt": ["a"] * (QUEUE + 1)}).status_code == 400
