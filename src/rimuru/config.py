@@ -39,6 +39,7 @@ class EngineConfig:
     device: str = "auto"
     dtype: str = "auto"
     device_memory: int | None = None
+    gpu_memory_utilization: float | None = None  # `device_memory` as a share of the card
     pool_memory: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -69,8 +70,13 @@ class EngineConfig:
         tier = self.kv_offloading_size
         if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
             raise StartupError(
-                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no host tier) to {_MAX_TIER_GIB}"
+                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}"
             )
+        if (share := self.gpu_memory_utilization) is not None:
+            if type(share) not in (int, float) or not 0 < share <= 1:
+                raise StartupError(f"--gpu-memory-utilization is {share!r}: use a share above 0, up to 1")
+            if self.device_memory is not None:
+                raise StartupError("--gpu-memory-utilization and --device-memory set the same cap: give one")
         if (self.memory_policy == "fixed") != (self.resident_experts is not None):
             raise StartupError(
                 "--memory-policy fixed and --resident-experts go together: give both or neither"

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rimuru.cli import bench, chat, serve
+from rimuru.cli import bench, chat, serve, vllm_flags
 from rimuru.errors import RimuruError
 
 _COMMANDS = {
@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(arguments)
+    args = build_parser().parse_args([*vllm_flags.respell(sys.argv[1:] if arguments is None else arguments)])
     try:
         return _COMMANDS[args.command][0].run(args)
     except RimuruError as error:

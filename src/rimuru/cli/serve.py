@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import resource
 import sys
 from typing import Any
 
 from rimuru.checkpoint.source import ModelSource
+from rimuru.cli import api_flags, vllm_flags
+from rimuru.cli.values import json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
 from rimuru.engine.interface import open_engine
 from rimuru.engine.logs import log_to_stderr
@@ -19,16 +20,14 @@ from rimuru.units import parse_size
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
-MAX_NAME_LENGTH = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
-        "--hf-overrides", type=_json_object, metavar="JSON", help="changes to the model's config.json"
+        "--hf-overrides", type=json_object, metavar="JSON", help="changes to the model's config.json"
     )
-    parser.add_argument("--served-model-name", metavar="NAME", help="the name in the API (default: MODEL)")
     parser.add_argument(
         "--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)"
     )
@@ -43,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
         ("device_memory", _size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
         ("pool_memory", _size, "SIZE", "the size of the pool that experts and requests share"),
-        ("max_model_len", int, "N", "the most tokens in a prompt and its reply together"),
+        ("max_model_len", token_count, "N", "the most tokens in a prompt and its reply together"),
         ("max_num_seqs", int, "N", "the most requests that run at once (default: as the pool allows)"),
-        ("max_num_batched_tokens", int, "N", "the most tokens in one step"),
+        ("max_num_batched_tokens", token_count, "N", "the most tokens in one step"),
         ("memory_policy", str, "POLICY", f"how the pool is divided: {', '.join(MEMORY_POLICIES)}"),
         ("resident_experts", int, "N", "the experts that the policy 'fixed' keeps on the device"),
         ("expert_offload_limit", int, "N", "the most experts that may be off the device (default: all)"),
@@ -61,11 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reuse what earlier prompts have computed (default: on)",
     )
     engine.add_argument(flag("enforce_eager"), action="store_true", help="use no CUDA graphs")
+    engine.add_argument(
+        flag("gpu_memory_utilization"),
+        "--device-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="--device-memory as a share of the card, such as 0.9",
+    )
+    api_flags.add_arguments(parser)
+    vllm_flags.add_arguments(parser)
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
     fields = (field.name for field in dataclasses.fields(EngineConfig))
-    return EngineConfig(**{name: getattr(args, name) for name in fields if name in args})
+    values = vllm_flags.engine_values(args)
+    return EngineConfig(**{name: values[name] for name in fields if name in values})
 
 
 def open_source(model: str, revision: str | None, overrides: dict[str, Any] | None = None) -> ModelSource:
@@ -83,23 +92,17 @@ def open_source(model: str, revision: str | None, overrides: dict[str, Any] | No
 
 
 def run(args: argparse.Namespace) -> int:
-    config = engine_config(args)
-    name = args.model if args.served_model_name is None else args.served_model_name
-    if not (1 <= len(name) <= MAX_NAME_LENGTH and name.isprintable()):
-        raise StartupError(
-            f"{name[:100]!r} cannot name the model in the API: "
-            f"give --served-model-name 1 to {MAX_NAME_LENGTH} printable characters"
-        )
+    config, settings = engine_config(args), api_flags.server_settings(args)
     log_to_stderr()
+    vllm_flags.apply(args)
     _keep_torch_out()
     _allow_many_connections()
 
     from rimuru.engine.wire import Launch
     from rimuru.server.run import serve
-    from rimuru.server.settings import ServerSettings
 
     source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
-    serve(Launch(source, open_engine, config), ServerSettings(model_names=(name,)), args.host, args.port)
+    serve(Launch(source, open_engine, config), settings, args.host, args.port)
     return 0
 
 
@@ -124,16 +127,6 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"this is not JSON ({error}): check the shell's quoting") from None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError('give a JSON object, such as {"max_position_embeddings": 65536}')
-    return value
 
 
 def _port(text: str) -> int:

@@ -1,13 +1,18 @@
 """Chooses the device, and accounts for its memory as `nvidia-smi` would: CUDA context included."""
 
+import dataclasses
+import logging
 import os
 from contextlib import suppress
 
 import pynvml
 import torch
 
+from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
-from rimuru.units import MIB
+from rimuru.units import MIB, format_size
+
+logger = logging.getLogger(__name__)
 
 _OLDEST_CAPABILITY = (8, 0)
 _ASSUMED_CONTEXT = 768 * MIB
@@ -28,6 +33,19 @@ def choose_device(name: str) -> torch.device:
             "and the kernels need 8.0 (Ampere) or later: use a newer card, or --device cpu"
         )
     return torch.device("cuda", index)
+
+
+def with_cap_in_bytes(config: EngineConfig) -> EngineConfig:
+    """Turns a share of the card into `device_memory`, which is all that the budget knows."""
+    if (share := config.gpu_memory_utilization) is None:
+        return config
+    device = choose_device(config.device)
+    if device.type == "cpu":
+        logger.warning("Ignoring --gpu-memory-utilization: the engine runs on the CPU")
+        return config
+    cap = max(int(share * torch.cuda.get_device_properties(device).total_memory), 1)
+    logger.info("--gpu-memory-utilization %g stands for --device-memory %s", share, format_size(cap))
+    return dataclasses.replace(config, device_memory=cap, gpu_memory_utilization=None)
 
 
 class CardMemory:

@@ -7,6 +7,7 @@ import torch
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
+from rimuru.engine.device import with_cap_in_bytes
 from rimuru.engine.grammars import Compiler
 from rimuru.engine.interface import Emit
 from rimuru.engine.requests import Requests
@@ -27,7 +28,7 @@ class Engine:
     def __init__(self, source: ModelSource, config: EngineConfig) -> None:
         with ExitStack() as resources:
             try:
-                parts = Startup(source, config, resources).assemble()
+                parts = Startup(source, with_cap_in_bytes(config), resources).assemble()
             except torch.OutOfMemoryError as error:
                 raise StartupError(
                     "the GPU ran out of memory while starting: stop other programs that use it, or lower "
