@@ -1,3 +1,5 @@
+from prometheus_client.parser import text_string_to_metric_families
+
 from rimuru.records import HOLDERS, LANES
 from tests.support.scripted import CACHED_TOKENS, say
 from tests.support.serving import eventually, metric
@@ -13,6 +15,22 @@ def test_the_engines_figures_are_exported(server):
     assert metric(server.url, "rimuru:host_tier_bytes") == 4096
 
 
+def test_every_series_of_vllm_s_grafana_dashboard_has_its_kind_and_labels(client):
+    kinds = {
+        "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc",
+        "counter": "prompt_tokens generation_tokens request_success",
+        "histogram": """e2e_request_latency_seconds time_to_first_token_seconds inter_token_latency_seconds
+            request_time_per_output_token_seconds request_queue_time_seconds request_prefill_time_seconds
+            request_decode_time_seconds request_prompt_tokens request_generation_tokens
+            request_max_num_generation_tokens""",
+    }
+    families = {each.name: each for each in text_string_to_metric_families(client.get("/metrics").text)}
+    for kind, names in kinds.items():
+        for family in (families[f"vllm:{name}"] for name in names.split()):
+            labels = {(sample.labels["model_name"], sample.labels["engine"]) for sample in family.samples}
+            assert (family.type, labels) == (kind, {("scripted", "0")})
+
+
 def test_a_request_is_counted(server, client):
     prompt = list(say("abc").encode())
     growth = {
@@ -26,6 +44,9 @@ def test_a_request_is_counted(server, client):
         "vllm:time_to_first_token_seconds_count": 1,
         "vllm:inter_token_latency_seconds_count": 3,
         "vllm:e2e_request_latency_seconds_count": 1,
+        "vllm:request_max_num_generation_tokens_sum": 4,
+        "vllm:request_queue_time_seconds_count": 1,
+        "vllm:request_prefill_time_seconds_count": 1,
         "vllm:request_decode_time_seconds_count": 1,
         "vllm:request_time_per_output_token_seconds_count": 1,
     }

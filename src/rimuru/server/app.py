@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 
 from rimuru.server.auth import KeyGuard
 from rimuru.server.body import read_json
+from rimuru.server.dashboard.page import page
 from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable, add_error_handlers
@@ -95,6 +96,16 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.ready().metrics.render(), media_type="text/plain; version=0.0.4")
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return page()
+
+    @app.get("/dashboard.json")
+    async def dashboard_data() -> Response:
+        loaded = service.ready()
+        figures = await loaded.metrics.feed.read(loaded.dispatcher.peek)
+        return JSONResponse({"model": loaded.model.name, **figures})
 
     description = functools.cache(lambda: describe(app, {**_GENERATING, **_QUERIES}))
 

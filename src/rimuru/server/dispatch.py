@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 from rimuru.engine.process import EngineProcess
-from rimuru.engine.wire import Abort, Add
+from rimuru.engine.wire import Abort, Add, Peek
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.records import MODEL_FAULT, Refused, TokenEvent
 from rimuru.server.errors import QueueFull, Unavailable
@@ -64,6 +64,9 @@ class Dispatcher:
                 if self._open.pop(request_id, None):
                     self._engine.send(Abort(request_id))
 
+    def peek(self) -> None:
+        self._engine.send(Peek())
+
     async def run(self) -> NoReturn:
         """Raises the error that ends the engine."""
         while True:
@@ -78,7 +81,7 @@ class Dispatcher:
                         else RequestError(update.message, update.param, update.code)
                     )
             else:
-                self._metrics.stats = update
+                self._metrics.feed.update(update)
 
     def close(self, error: RimuruError) -> None:
         """Fails the open requests and refuses new ones. The first cause stands."""

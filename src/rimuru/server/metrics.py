@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rimuru.records import EngineStats, FinishReason, TokenEvent
+from rimuru.server.dashboard.feed import Feed
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2, 3, 5, 7.5)][:-2]
@@ -36,7 +37,7 @@ class Progress:
 
 class Metrics(Collector):
     def __init__(self, model_name: str, stats: EngineStats) -> None:
-        self.stats = stats  # the engine's latest
+        self.feed = Feed(stats)  # it has the engine's latest figures
         self._labels = (model_name, "0")
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -74,11 +75,15 @@ class Metrics(Collector):
         self._prefill_time = histogram("request_prefill_time_seconds", "From then to the first token.")
 
     def count_token(self, progress: Progress, event: TokenEvent, now: float) -> None:
+        history = self.feed.history
+        history.advance(self.feed.stats, now)
+        history.count_token()
         if progress.tokens:
             self._between_tokens.observe(now - progress.last_token)
         else:
             progress.first_token, progress.prefill_seconds = now, event.prefill_seconds
             self._first_token.observe(now - progress.arrived)
+            history.count_prompt(progress.prompt_tokens, now - progress.arrived)
             self._prompt_tokens.inc(progress.prompt_tokens)
             self._cache_queries.inc(progress.prompt_tokens)
             self._cache_hits.inc(event.cached_tokens)
@@ -106,7 +111,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The metrics that the engine keeps."""
-        stats, gauge, counter = self.stats, GaugeMetricFamily, CounterMetricFamily
+        stats, gauge, counter = self.feed.stats, GaugeMetricFamily, CounterMetricFamily
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Requests being computed.", stats.running),
             (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
