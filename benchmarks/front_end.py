@@ -1,7 +1,7 @@
 """How many tokens a second the HTTP side carries when the model takes no time.
 
-Run it from the repository's root as `python -m benchmarks.front_end`. The server is `rimuru serve` with a real
-tokenizer and an engine that recites a text. The chat routes are given a tool, so each token passes the parser.
+Run it from the repository's root as `python -m benchmarks.front_end`. The server is `rimuru serve` with a
+real tokenizer and an engine that recites a text. Chats are given a tool, so each token passes the parser.
 The time runs from the first connection to the last byte, and every stream's text is checked afterwards.
 
 An engine that outruns the server lets it put many tokens in one write. `--pace` takes that help away.

@@ -145,6 +145,8 @@ class ScriptedEngine:
         while (folder / "loading").exists():
             time.sleep(0.02)
         self.config = config
+        if config.max_model_len:
+            self.limits = Limits(LIMITS.vocab_size, config.max_model_len, config.max_model_len)
         self.previous = [] if (folder / "remember").exists() else None
         self.running = {}
         self.waiting = set()
