@@ -14,7 +14,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile
+	$(BIN)/pytest -q -rfEs -n auto --maxprocesses 2 --dist loadfile
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

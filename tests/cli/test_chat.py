@@ -10,15 +10,15 @@ from tests.support.scripted import launched_scripted, save_tokenizer, say
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with launched_scripted(save_tokenizer(tmp_path_factory.mktemp("scripted"))) as server:
+    with launched_scripted(save_tokenizer(tmp_path_factory.mktemp("scripted")), "--api-key", "k") as server:
         yield server.wait_until_healthy().url
 
 
 @pytest.fixture
 def chat(monkeypatch, capsys):
-    def chat(url, typed=""):
+    def chat(url, typed="", key="k"):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        return main(["chat", "--url", url]), *capsys.readouterr()
+        return main(["chat", "--url", url, "--api-key", key]), *capsys.readouterr()
 
     return chat
 
@@ -39,6 +39,12 @@ def test_a_refused_turn_is_reported_and_left_out_of_the_history(chat, url):
 
 def test_a_reply_cannot_command_the_terminal(chat, url):
     assert chat(url, say("\x1b[2Jé\n"))[1] == "\\x1b[2Jé\n\n"
+
+
+@pytest.mark.parametrize("key", ["", "wrong", "clé"])
+def test_a_missing_or_wrong_key_names_the_flag(chat, url, key):
+    status, _, err = chat(url, key=key)
+    assert status == 1 and "--api-key" in err
 
 
 def test_no_server_is_a_clear_error(chat):

@@ -41,6 +41,8 @@ def test_every_setting_has_a_flag():
     )
     flags = []
     for name, value in dataclasses.asdict(expected).items():
+        if name == "gpu_memory_utilization":  # it excludes --device-memory
+            continue
         flags += [flag(name)] if value is True else [flag(name), f"{value}{'B' * name.endswith('_memory')}"]
     assert engine_config(parse(*flags)) == expected
 
@@ -65,6 +67,7 @@ def test_every_flag_is_in_the_manual():
     ("flags", "cause"),
     [
         (["--port", "70000"], "0 to 65535"),
+        (["--max-model-len", "32 k"], "such as 8192"),
         (["--device-memory", "24"], "such as 512MiB"),
         (["--max-model", "100"], "unrecognized arguments"),
         (["--hf-overrides", "{a: 1}"], "not JSON"),

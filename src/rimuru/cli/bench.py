@@ -1,12 +1,14 @@
 """`rimuru bench`: times a server on fixed workloads."""
 
 import argparse
+import os
 import signal
 import sys
 from pathlib import Path
 
 from rimuru.bench.errors import BenchError
 from rimuru.cli import serve
+from rimuru.cli.api_flags import KEY_VARIABLE
 from rimuru.config import EngineConfig
 
 _DEFAULT_CASES = "decode-1,decode-4,decode-16,decode-64,decode-256,prefill-8192"
@@ -79,6 +81,9 @@ def _check_serve_flags(args: argparse.Namespace, flags: list[str]) -> tuple[argp
     config = serve.engine_config(server)
     if server.host is not None or server.port is not None:
         raise BenchError("The benchmark picks its own address: drop --host and --port, or give --url instead")
+    if server.api_key:
+        raise BenchError("The benchmark sends no key: drop --api-key")
+    os.environ.pop(KEY_VARIABLE, None)  # or the server that it starts would want one
     only_describes = config == EngineConfig(device=config.device, dtype=config.dtype)
     if args.url is not None and (server.served_model_name or not only_describes):
         raise BenchError(

@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rimuru.cli.api_flags import KEY_VARIABLE
 from rimuru.cli.serve import DEFAULT_HOST, DEFAULT_PORT
 from rimuru.errors import RequestError, RimuruError
+from rimuru.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     import httpx
@@ -24,17 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", default=f"http://{DEFAULT_HOST}:{DEFAULT_PORT}", help="the server (default: %(default)s)"
     )
+    parser.add_argument("--api-key", metavar="KEY", help=f"the server's key (default: ${KEY_VARIABLE})")
 
 
 def run(args: argparse.Namespace) -> int:
     import httpx
 
     url = args.url.rstrip("/").removesuffix("/v1")
+    headers = {}
+    if key := args.api_key or os.environ.get(KEY_VARIABLE):
+        ServerSettings(model_names=("any",), api_keys=(key,))  # refuses one that no server could have
+        headers["authorization"] = f"Bearer {key}"
     try:
         # A proxy that the environment names could not reach this machine's loopback.
         is_local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
         timeout = httpx.Timeout(10, read=None)  # a long prompt may take minutes
-        with httpx.Client(base_url=url, timeout=timeout, trust_env=not is_local) as client:
+        with httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not is_local) as client:
             return _converse(client, _model_name(client))
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise RimuruError(f"--url is {args.url!r}: give one such as http://127.0.0.1:8000") from None
@@ -115,6 +123,8 @@ def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) ->
 def _check(response: httpx.Response) -> None:
     if response.is_success:
         return
+    if response.status_code == 401:
+        raise RimuruError("The server wants its key: give the right one with --api-key")
     try:
         message = json.loads(response.read())["error"]["message"]
     except (ValueError, LookupError, TypeError):

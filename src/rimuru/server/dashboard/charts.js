@@ -19,7 +19,7 @@ function roundUp(value) {
 // `style` is "line" or "bars" in a tile, and "bands", which are named and have a time axis, in a large chart.
 function drawChart(box, series, { style, format, top, least = 1 }) {
   const count = series[0].values.length;
-  const span = Math.max(60, Math.ceil(count / 30) * 30);
+  const span = Math.max(60, count);
   const totals = series[0].values.map((_, second) => sum(series.map(({ values }) => values[second])));
   top ??= roundUp(Math.max(least, ...totals));
 
@@ -35,7 +35,7 @@ function drawChart(box, series, { style, format, top, least = 1 }) {
     parts.push(shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }));
     parts.push(shape("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)));
   }
-  for (let ago = 0; isLarge && ago <= span; ago += right - left > 500 ? 30 : span) {
+  for (let ago = 0; isLarge && ago <= span; ago += right - left > 500 ? 30 : 60) {
     const place = { x: right - ago * step, y: low + 16 };
     const anchor = ago === 0 ? "end" : ago === span ? "start" : "middle";
     parts.push(shape("text", { ...place, "text-anchor": anchor }, ago ? `${ago} s ago` : "now"));

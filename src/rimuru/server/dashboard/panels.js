@@ -76,8 +76,12 @@ function showLanes(seconds) {
   const uses = LANES.map(({ id }) => smoothed(seconds.map((second) => second.expert_uses[id])));
   const totals = seconds.map((_, second) => sum(uses.map((values) => values[second])));
   const series = LANES.map((lane, index) => {
-    const values = uses[index].map((value, second) => value / totals[second] || 0);
-    return { ...lane, values, figure: totals.at(-1) ? percent(values.at(-1)) : "" };
+    let share = 0; // uses are counted when a step ends, so the last share stands during a long one
+    const values = uses[index].map((value, second) => {
+      if (totals[second] || !seconds[second].running) share = value / totals[second] || 0;
+      return share;
+    });
+    return { ...lane, values, figure: percent(share) };
   });
   drawLegend($("#lanes .legend"), series);
   drawChart($("#lanes .chart"), series, { style: "bands", format: percent, top: 1 });

@@ -1,0 +1,118 @@
+import dataclasses
+import os
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rimuru.cli import serve, vllm_flags
+from rimuru.cli.main import main
+from rimuru.config import EngineConfig
+from rimuru.engine import device
+from rimuru.server.settings import ServerSettings
+from rimuru.units import GIB
+from tests.support.serving import ROOT
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Runs a command line up to where the server would start, and gives what it would start with."""
+    started = []
+    monkeypatch.setattr("rimuru.server.run.serve", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr(serve, "_keep_torch_out", lambda: None)
+    monkeypatch.setattr(os, "environ", {})
+
+    def launch(line):
+        if main(["serve", *shlex.split(line)]) != 0:
+            return None
+        engine, settings, _, _ = started.pop()
+        return engine.config, settings
+
+    return launch
+
+
+def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
+    config, settings = launch(
+        """--model Qwen/Qwen3-30B-A3B --max_model_len=32K --dtype half --gpu-memory-utilization 0.9 -tp 2
+        --served_model_name a_b --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes
+        --reasoning-parser qwen3 --swap-space 16 --disable-log-requests --no-enable-chunked-prefill
+        --limit-mm-per-prompt '{"image": 0}' --tokenizer Qwen/Qwen3-30B-A3B --load-format Safetensors
+        --no-enable-lora"""
+    )
+    assert config == EngineConfig(max_model_len=32768, dtype="float16", gpu_memory_utilization=0.9)
+    assert settings == ServerSettings(model_names=("a_b",))
+    assert len(caplog.messages) == 12 and not any("\n" in notice for notice in caplog.messages)
+    assert "Ignoring --trust-remote-code: a checkpoint's code is never run" in caplog.messages
+
+
+@pytest.mark.parametrize(("text", "count"), [("32k", 32_000), ("1.5K", 1536), ("auto", None), ("-1", None)])
+def test_a_length_reads_as_in_vllm(launch, text, count):
+    assert launch(f"--model=m --max-model-len {text}")[0].max_model_len == count
+
+
+def test_flags_that_would_change_results_are_refused_together(launch, capsys):
+    flags = "--enable-lora --lora-modules a=b c=d --tokenizer other --load-format dummy --ssl-keyfile k"
+    assert launch(f"m --swap-space 4 {flags}") is None
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(f"{flag} is refused" in line for flag in flags.split() if flag.startswith("--"))
+    assert "or give auto or safetensors" in line and "--swap-space" not in line
+
+
+def test_every_setting_of_the_api_has_a_flag(launch):
+    expected = ServerSettings(
+        model_names=("a", "b"),
+        api_keys=("k1", "k2", "k3"),
+        chat_template="t.jinja",
+        default_chat_template_kwargs={"enable_thinking": False},
+        generation_config="vllm",
+        override_generation_config={"top_k": 5},
+        max_queued_requests=7,
+    )
+    _, settings = launch(
+        """m --served-model-name a b --api-key k1 k2 --api-key k3 --chat-template t.jinja
+        --default-chat-template-kwargs '{"enable_thinking": false}' --generation-config vllm
+        --override-generation-config '{"top_k": 5}' --max-queued-requests 7"""
+    )
+    defaults = dataclasses.asdict(launch("m")[1])
+    assert settings == expected
+    assert all(getattr(expected, name) != value for name, value in defaults.items())
+
+
+def test_the_key_may_come_from_the_environment_and_is_never_empty(launch):
+    os.environ["VLLM_API_KEY"] = "quiet"
+    assert (launch("m")[1].api_keys, launch("m --api-key loud")[1].api_keys) == (("quiet",), ("loud",))
+    assert launch("m --api-key ''") is None
+
+
+def test_the_hub_s_settings_reach_the_engine_s_process(launch):
+    assert launch("m --download-dir models --hf-token t")
+    assert (os.environ["HF_HUB_CACHE"], os.environ["HF_TOKEN"]) == ("models", "t")
+
+
+def test_a_share_of_the_card_becomes_the_cap(monkeypatch, caplog):
+    config = EngineConfig(gpu_memory_utilization=0.75, device="cpu")
+    assert device.with_cap_in_bytes(config).device_memory is None
+    assert "Ignoring --gpu-memory-utilization" in caplog.text
+    monkeypatch.setattr(device, "choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=24 * GIB))
+    assert device.with_cap_in_bytes(config).device_memory == 18 * GIB
+
+
+@pytest.mark.parametrize("share", ["0", "90", "nan", "0.9 --device-memory 1GiB"])
+def test_a_bad_share_is_refused(launch, capsys, share):
+    assert launch(f"m --gpu-memory-utilization {share}") is None
+    assert "--gpu-memory-utilization" in capsys.readouterr().err
+
+
+def test_the_bench_takes_no_key(capsys):
+    assert main(["bench", "standin:qwen3-30b-a3b", "--api-key", "k"]) == 1
+    assert "drop --api-key" in capsys.readouterr().err
+
+
+def test_the_manual_lists_each_flag_under_its_fate():
+    manual = (ROOT / "docs/flags.md").read_text().partition("| Ignored |")[2].partition("\n## ")[0]
+    tables = manual.split("| Refused |")
+    for entries, table in zip((vllm_flags.IGNORED, vllm_flags.REFUSED), tables, strict=True):
+        flags = " ".join(entry.flags for entry in entries).replace("/", " ").replace("=", "").split()
+        assert [flag for flag in flags if f"`{flag}`" not in table] == []
