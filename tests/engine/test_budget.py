@@ -25,7 +25,10 @@ def test_the_default_host_tier_follows_the_pool_and_the_ram(tiny, pool, availabl
 
 @pytest.mark.parametrize(
     ("size", "message"),
-    [(3, r"host tier \(3.00 GiB\).* 2.00 GiB available.* --kv-offloading-size"), (1e-9, "holds from 36.00 KiB")],
+    [
+        (3, r"host tier \(3.00 GiB\).* 2.00 GiB available.* --kv-offloading-size"),
+        (1e-9, "holds from 36.00 KiB"),
+    ],
 )
 def test_a_host_tier_that_cannot_be_is_refused(tiny, monkeypatch, size, message):
     monkeypatch.setattr(host_memory, "available_host_memory", lambda: host_memory.HostMemory(2 * GIB, "it"))

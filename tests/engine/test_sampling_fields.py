@@ -49,6 +49,7 @@ def engine(tiny):
     folder = tiny(FAMILY)[0]
     memory = pool_memory(folder, 160, states=4)
     with harsh_engine(folder, pool_memory=memory, max_num_batched_tokens=32, kv_offloading_size=0.01) as made:
+        assert bool(made._runner._graphs) == ON_GPU
         if not ON_GPU:  # as with graphs, a pass is queued before the last step's tokens are read
             made._runner.is_one_launch = lambda spans: True
         yield made
@@ -73,6 +74,7 @@ def wide(tmp_path_factory):
     config = EngineConfig(
         dtype="float16", pool_memory=64 * MIB, max_num_seqs=32, cpu_threads=0, kv_offloading_size=0
     )
+    config = dataclasses.replace(config, gpu_memory_utilization=0.5)
     with closing(Engine(Checkpoint(str(folder)), config)) as made:
         yield made
 
@@ -337,6 +339,31 @@ def test_others_are_served_while_a_grammar_compiles(engine, monkeypatch):
     params = [shaped(choice=["x"]), shaped(choice=["y"]), long(10)]
     waited, aborted, _ = serve(engine, [[1]] * 3, params, open_once_the_other_has_ended)
     assert gate.is_set() and (len(waited), aborted) == (2, [])
+
+
+@pytest.mark.parametrize(("slow", "is_known"), [("sssssssss", False), ("abcdefghi", True)])
+def test_slow_grammars_hold_up_no_other_grammar(engine, monkeypatch, slow, is_known):
+    """One grammar takes one thread for all its requests, and one that is known already needs none."""
+    quick, gate, lark, compiled = shaped(choice=[f"Q{is_known}"]), threading.Event(), grammars._lark, []
+    if is_known:
+        serve(engine, [[1]], quick)
+
+    def held(form):
+        compiled.append(form.choice[0])
+        assert form.choice[0] not in slow or gate.wait(10)
+        return lark(form)
+
+    def open_once_the_quick_one_has_begun(updates):
+        if updates[len(slow)] and not gate.is_set():
+            engine.abort("0")
+            engine.abort("8")
+            gate.set()
+
+    monkeypatch.setattr(grammars, "_lark", held)
+    params = [*(shaped(choice=[letter]) for letter in slow), quick]
+    replies = serve(engine, [[1]] * len(params), params, open_once_the_quick_one_has_begun)
+    assert [len(events) for events in replies[:-1]] == [0, *[2] * 7, 0]
+    assert sorted(compiled) == (list("abcdefgh") if is_known else ["QFalse", "s"])
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_request(engine, llm):

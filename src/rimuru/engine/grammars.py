@@ -6,7 +6,8 @@ import sys
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -60,7 +61,26 @@ class Grammar:
         self._seconds_left = min(self._seconds_left, _GRACE_SECONDS)
 
 
+@dataclass
+class _Compilation:
+    """Shared by the requests with one grammar, so that a request's choices cannot take every thread."""
+
+    result: Future[LLMatcher | str]
+    requests: int = 0
+
+    def leave(self, grammar: Future[Grammar]) -> None:
+        if grammar.cancelled():
+            self.requests -= 1
+            if not self.requests:
+                self.result.cancel()
+
+    def is_lost(self) -> bool:
+        return self.result.cancelled() or (self.result.done() and self.result.exception() is not None)
+
+
 class Compiler:
+    """Submit and cancel from one thread."""
+
     def __init__(self, source: ModelSource, vocab_size: int, end_tokens: frozenset[int]) -> None:
         """Reads the vocabulary now, because llguidance holds the GIL for all of that."""
         self._tokenizer: LLTokenizer | str
@@ -70,7 +90,8 @@ class Compiler:
         except Exception as error:  # the model is still good for everything else
             self._tokenizer = str(error)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
-        self._compiled = lru_cache(_CACHED)(_compile)
+        self._copier = ThreadPoolExecutor(1, thread_name_prefix="grammar")  # never waits for a compilation
+        self._compilations: dict[str, _Compilation] = {}  # the least recently used first
 
     def submit(self, form: StructuredOutputsParams) -> Future[Grammar]:
         """The future raises `RequestError` if the grammar does not compile."""
@@ -80,20 +101,46 @@ class Compiler:
                 "leave them out",
                 param="structured_outputs",
             )
-        return self._threads.submit(self._start, self._tokenizer, form)
+        compilation = self._compilation(self._tokenizer, form)
+        compilation.requests += 1
+        grammar: Future[Grammar] = Future()
+        grammar.add_done_callback(compilation.leave)
+
+        def hand_over(compiled: Future[LLMatcher | str]) -> None:
+            with suppress(RuntimeError):  # the compiler has been closed
+                self._copier.submit(_start, grammar, compiled, form.after_tokens or [])
+
+        compilation.result.add_done_callback(hand_over)
+        return grammar
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._compiled.cache_clear()
+        for threads in (self._copier, self._threads):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._compilations.clear()
 
-    def _start(self, tokenizer: LLTokenizer, form: StructuredOutputsParams) -> Grammar:
-        try:
-            compiled = self._compiled(tokenizer, _lark(form) + _NO_FORCING)
-        except (OSError, ValueError, RecursionError) as error:
-            compiled = str(error)
-        if isinstance(compiled, str):
-            raise _error("cannot be compiled", compiled, INVALID_GRAMMAR)
-        return Grammar(compiled.deep_copy(), form.after_tokens or [])
+    def _compilation(self, tokenizer: LLTokenizer, form: StructuredOutputsParams) -> _Compilation:
+        key = repr((form.json, form.regex, form.choice, form.grammar))
+        compilation = self._compilations.pop(key, None)
+        if compilation is None or compilation.is_lost():
+            compilation = _Compilation(self._threads.submit(_compile, tokenizer, form))
+        self._compilations[key] = compilation
+        if len(self._compilations) > _CACHED:
+            del self._compilations[next(iter(self._compilations))]
+        return compilation
+
+
+def _start(grammar: Future[Grammar], compiled: Future[LLMatcher | str], after_tokens: list[int]) -> None:
+    if not grammar.set_running_or_notify_cancel():
+        return
+    try:
+        matcher = compiled.result()
+        if isinstance(matcher, str):
+            raise ValueError(matcher)
+        grammar.set_result(Grammar(matcher.deep_copy(), after_tokens))
+    except (OSError, ValueError, RecursionError) as error:
+        grammar.set_exception(_error("cannot be compiled", str(error), INVALID_GRAMMAR))
+    except BaseException as error:  # or the request would wait for ever
+        grammar.set_exception(error)
 
 
 def _lark(form: StructuredOutputsParams) -> str:
@@ -108,8 +155,9 @@ def _lark(form: StructuredOutputsParams) -> str:
     return f"start: %json {json.dumps(json.loads(wrapped)['grammars'][0]['json_schema'])}"
 
 
-def _compile(tokenizer: LLTokenizer, lark: str) -> LLMatcher | str:
+def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher | str:
     """A matcher at its start, or why there is none."""
+    lark = _lark(form) + _NO_FORCING
     trial = subprocess.run(
         [sys.executable, "-P", grammar_trial.__file__],
         input=lark.encode(),
