@@ -240,6 +240,15 @@ def test_namespaced_and_custom_tools_make_the_round_trip(agent):
     assert all(text in prompt for text in ("Sums.", "x+", *map(json.dumps, calls)))
 
 
+def test_a_deferred_tool_is_shown_and_a_search_that_finds_it_names_it(agent):
+    body = MESSAGES.body(say(SCRIPT))
+    body["tools"][0]["defer_loading"] = True
+    found = [{"type": "tool_reference", "tool_name": "add"}]
+    MESSAGES.add_turn(body, whole(agent, MESSAGES, body), found, "tell;")
+    prompt = told(agent, MESSAGES, body)["prompt"]
+    assert (ADD["description"] in prompt, prompt.count("The tool add is ready")) == (True, 2)
+
+
 def test_reasoning_comes_back_from_its_opaque_form_alone(agent):
     body = RESPONSES.body(say(SCRIPT), include=["reasoning.encrypted_content"])
     answer = whole(agent, RESPONSES, body)

@@ -51,10 +51,17 @@ class ToolUseBlock(_Block):
     input: Json = {}
 
 
+class ToolReferenceBlock(_Block):
+    """What a client's own search among its deferred tools finds. Here every tool is shown from the start."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
 class ToolResultBlock(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock | DocumentBlock | Other, ByType()]] = ""
+    content: str | Items[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock | Other, ByType()]] = ""
     is_error: bool = False
 
 
@@ -186,9 +193,11 @@ def _is_reminder(turns: list[Turn], message: InputMessage, block: Block) -> bool
     return last is not None and last.role == "tool" and block.text.lstrip().startswith("<system-reminder>")
 
 
-def _part(block: Block) -> str | Media:
+def _part(block: Block | ToolReferenceBlock) -> str | Media:
     if isinstance(block, TextBlock):
         return block.text
+    if isinstance(block, ToolReferenceBlock):
+        return f"The tool {block.tool_name} is ready to be called."
     if isinstance(block, DocumentBlock) and block.source.get("type") == "text":
         return joined(block.title, block.context, str(block.source.get("data", "")))
     return Media(block.type[:60])
