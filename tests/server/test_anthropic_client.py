@@ -1,6 +1,7 @@
 import pytest
 from pydantic import TypeAdapter
 
+from rimuru.server.protocols.messages_request import MessagesRequest
 from tests.support.families import ARGUMENTS
 from tests.support.protocols import KEYS, MESSAGES, SCRIPT
 from tests.support.scripted import named_events, say
@@ -47,3 +48,9 @@ def test_errors_become_the_clients_exceptions(api):
         )
     with pytest.raises(anthropic.AuthenticationError):
         api.with_options(api_key="wrong").messages.create(**body)
+
+
+def test_every_published_field_is_served_or_knowingly_skipped():
+    fields = set(anthropic.types.message_create_params.MessageCreateParamsBase.__annotations__)
+    skipped = {"container", "diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id"}
+    assert fields - {*MessagesRequest.model_fields, *MessagesRequest.LABELS} == skipped

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
+from rimuru.server.protocols.responses_request import ResponsesRequest
 from tests.support.families import ARGUMENTS
 from tests.support.protocols import CHAT, KEYS, RESPONSES, SCRIPT
 from tests.support.scripted import events, named_events, say, user
@@ -128,6 +129,18 @@ def test_replies_and_events_fit_the_published_types(agent, ceiling):
             ChatRequest,
             "chat.completion_create_params.CompletionCreateParamsBase",
             {"moderation", "prediction", "verbosity", "web_search_options"},
+        ),
+        (
+            ResponsesRequest,
+            "responses.response_create_params.ResponseCreateParamsBase",
+            {
+                "access_programs",
+                "background_options",
+                "context_management",
+                "image",
+                "moderation",
+                "storage_routing",
+            },
         ),
     ],
 )

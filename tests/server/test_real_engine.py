@@ -1,5 +1,8 @@
 """`rimuru serve` and `LLM` on a tiny checkpoint, against transformers."""
 
+import json
+import re
+
 import httpx
 import pytest
 import torch
@@ -63,6 +66,54 @@ def test_the_server_says_what_the_offline_api_does(llm, http, fields):
 def test_the_engine_takes_the_ends_of_every_range_and_stops_at_the_context_limit(http, fields):
     answer = http.post("/v1/completions", json={"prompt": [5] * 60, "ignore_eos": True, **fields}).json()
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", CONTEXT)
+
+
+def choices_of(http, **fields):
+    response = http.post("/v1/completions", json={"prompt": "the river", "max_tokens": 40, **fields})
+    assert response.status_code == 200, response.text
+    return [choice["text"] for choice in response.json()["choices"]]
+
+
+def test_seeded_choices_differ_from_each_other_and_come_again(http):
+    fields = {"temperature": 2, "n": 3, "max_tokens": 8, "ignore_eos": True}
+    texts = choices_of(http, seed=0, **fields)
+    assert len({*texts, *choices_of(http, seed=1, **fields)}) == 6
+    assert choices_of(http, seed=0, **fields) == texts
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-9}])
+def test_a_tiny_temperature_or_top_p_is_greedy(http, fields):
+    assert choices_of(http, **GREEDY | {"temperature": 1, "seed": 0} | fields) == choices_of(http, **GREEDY)
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}-[a-z]{2}"}, r"[0-9]{3}-[a-z]{2}"),
+        ({"choice": ["Nile", "Po"]}, "Nile|Po"),
+        ({"json": {"type": "string", "pattern": "^[a-c]{2}$"}}, '"[a-c]{2}"'),
+    ],
+)
+def test_each_choice_of_a_random_model_takes_the_form(http, form, pattern):
+    texts = choices_of(http, structured_outputs=form, n=3, seed=0)
+    assert [bool(re.fullmatch(pattern, text)) for text in texts] == [True] * 3, texts
+
+
+def test_a_json_object_is_one(http):
+    closing = http.post("/tokenize", json={"prompt": "}", "add_special_tokens": False}).json()["tokens"][-1]
+    (text,) = choices_of(http, response_format={"type": "json_object"}, logit_bias={closing: 100}, seed=0)
+    assert json.loads(text) == {}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [({"regex": "(a"}, "regex"), ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems")],
+)
+def test_a_form_that_does_not_compile_is_a_400(http, form, cause, stream):
+    body = {"prompt": "a", "structured_outputs": form, "stream": stream, "n": 2}
+    response = http.post("/v1/completions", json=body)
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
 
 
 def test_the_pool_is_reported(http):

@@ -230,7 +230,7 @@ def _events(request_id, order, argument, prompt, params, cached):
         if order == "drip":
             time.sleep(0.02)
         elif order == "forever" and (params.max_tokens is None or params.max_tokens > 10_000):
-            time.sleep(0.0002)  # a reply without end would otherwise flood the test
+            time.sleep(0.002)  # a reply without end would otherwise flood the test
         scored = None
         if count == 1 and params.prompt_logprobs is not None:
             scored = [None] + [Logprobs(-3.0, 5, top[: params.prompt_logprobs])] * (len(prompt) - 1)
