@@ -5,12 +5,14 @@ import socket
 import pytest
 
 from rimuru.cli.main import main
-from tests.support.scripted import launched_scripted, save_tokenizer, say
+from tests.support.scripted import TEMPLATE, launched_scripted, save_tokenizer, say
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with launched_scripted(save_tokenizer(tmp_path_factory.mktemp("scripted")), "--api-key", "k") as server:
+    with launched_scripted(
+        save_tokenizer(tmp_path_factory.mktemp("scripted"), TEMPLATE + "{# <think> #}"), "--api-key", "k"
+    ) as server:
         yield server.wait_until_healthy().url
 
 
@@ -35,6 +37,10 @@ def test_a_refused_turn_is_reported_and_left_out_of_the_history(chat, url):
     status, out, err = chat(url, "refuse;\ntell;\n")
     assert (status, err) == (1, "rimuru: error: the engine refuses\n")
     assert bytes(json.loads(out)["prompt"][1:]) == b"[user]tell;\n[assistant]"
+
+
+def test_reasoning_is_shown_apart_from_the_answer(chat, url):
+    assert chat(url, say("<think>hm\x1b.</think>Nile")) == (0, "Nile\n", "hm\\x1b.\n\n")
 
 
 def test_a_reply_cannot_command_the_terminal(chat, url):

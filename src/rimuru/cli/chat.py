@@ -104,10 +104,12 @@ def _lines(prompt: str) -> Iterator[str]:
 
 
 def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) -> Iterator[str]:
+    """Yields the answer. Reasoning goes to standard error as it comes, so a pipe gets the answer alone."""
     body = json.dumps({"model": model, "messages": messages, "stream": True})
     headers = {"content-type": "application/json"}
     with client.stream("POST", "/v1/chat/completions", content=body, headers=headers) as response:
         _check(response)
+        is_reasoning = False
         for line in response.iter_lines():
             if not line.startswith("data: {"):
                 continue
@@ -115,7 +117,14 @@ def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) ->
             if "error" in chunk:
                 raise RimuruError(chunk["error"]["message"])
             for choice in chunk["choices"]:
-                yield choice["delta"].get("content") or ""
+                text = choice["delta"].get("content") or ""
+                if reasoning := choice["delta"].get("reasoning"):
+                    is_reasoning = True
+                    print(_shown(reasoning), end="", file=sys.stderr, flush=True)
+                if is_reasoning and text:
+                    is_reasoning = False
+                    print("\n", file=sys.stderr)
+                yield text
                 if choice["finish_reason"] == "length":
                     print("\n(The reply was cut off at the context limit.)", end="", file=sys.stderr)
 
