@@ -9,6 +9,7 @@ import torch
 
 from rimuru import LLM, SamplingParams
 from tests.support.checkpoints import save_tiny
+from tests.support.protocols import AGENT, PROTOCOLS, say_in_two, whole
 from tests.support.scripted import events, user
 from tests.support.serving import launched, metric, serving
 
@@ -114,6 +115,24 @@ def test_a_form_that_does_not_compile_is_a_400(http, form, cause, stream):
     body = {"prompt": "a", "structured_outputs": form, "stream": stream, "n": 2}
     response = http.post("/v1/completions", json=body)
     assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_hybrid_reuses_nine_tenths_of_the_prompt_before_in_a_ten_turn_tool_loop(agent, tmp_path):
+    """The scripted model writes the turns, and the real cache is asked for each prompt."""
+    save_tiny("qwen3_5_moe", tmp_path)
+    flags = ["--device", "cpu", "--pool-memory", "64MiB", "--chat-template", AGENT.template]
+    with (
+        serving(tmp_path, *flags, "--hf-overrides", '{"max_position_embeddings": 8192}') as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as real,
+    ):
+        for protocol in PROTOCOLS:
+            rules = protocol.path + "Be brief. " * 150  # a hybrid keeps no state for a short prompt
+            body, before = protocol.body(say_in_two(20), system=rules), 0
+            for turn in range(11):
+                answer = whole(real, protocol, body | protocol.ceiling(1))
+                assert protocol.cached(answer) >= 0.9 * before
+                before = protocol.reduced(answer)[2][0]
+                protocol.add_turn(body, whole(agent, protocol, body), f"result {turn}", f"reminder {turn}")
 
 
 def test_the_pool_is_reported(http):
