@@ -36,7 +36,9 @@ def test_experts_give_way_to_a_burst_and_come_back(url):
             seen.append((held(url, "experts"), held(url, "kv")))
     assert [request.result().json()["usage"]["completion_tokens"] for request in burst] == [40] * 16
     assert min(experts for experts, _ in seen) <= idle / 2 <= max(kv for _, kv in seen)
-    eventually(lambda: (held(url, "experts"), held(url, "kv")) == (idle, 0))
+    # With no host tier, cached prefixes keep 15% of the pool.
+    settled = {"experts": idle * 17 / 20, "prefix": idle * 3 / 20, "kv": 0}
+    eventually(lambda: {holder: held(url, holder) for holder in settled} == settled)
 
 
 def test_a_request_that_can_never_fit_is_refused_and_one_that_needs_the_experts_room_runs(url):
