@@ -14,7 +14,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile
+	$(BIN)/pytest -q -rfEs -n auto --maxprocesses 2 --dist loadfile
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -26,7 +26,8 @@ test: .venv/installed
 # What a GPU machine with torch, Triton, transformers and pytest still lacks. Run it where there is a network.
 wheels:
 	$(PYTHON) -m pip download -q -d wheels --only-binary=:all: --python-version $(or $(TARGET_PYTHON),3.12) \
-		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 fastapi uvicorn
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
+		fastapi uvicorn llguidance
 	$(PYTHON) -m pip download -q -d wheels --no-deps fla-core==0.6.0 einops
 
 gpu-check:

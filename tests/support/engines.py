@@ -69,7 +69,7 @@ def harsh_engine(folder, restless=True, **settings):
                 poison(kind, [page for _, page in pairs])
         copy(source, target, copies, kernels)
 
-    def launch(plan, launch=runner.launch):
+    def launch(plan, *extras, launch=runner.launch):
         engine._scheduler.check()
         for span in plan.spans:
             poison("kv", span.pages[-(-span.start // pool.geometry.kv_tokens) :])
@@ -77,7 +77,7 @@ def harsh_engine(folder, restless=True, **settings):
             for state in unwritten + [pages for _, pages in span.snapshots]:
                 poison("ssm", state[: len(state) // 2])
                 poison("conv", state[len(state) // 2 :])
-        return launch(plan)
+        return launch(plan, *extras)
 
     with (
         closing(engine),

@@ -15,7 +15,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.interface import SteppingEngine
 from rimuru.errors import RimuruError
-from rimuru.records import EngineStats, Limits, TokenEvent
+from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 
 HEADER = struct.Struct("!I")
@@ -30,6 +30,8 @@ class Launch(NamedTuple):
 
 
 class Add(NamedTuple):
+    """One choice: `params.n` is 1."""
+
     request_id: str
     prompt: list[int]
     params: SamplingParams
@@ -39,11 +41,8 @@ class Abort(NamedTuple):
     request_id: str
 
 
-class Refused(NamedTuple):
-    request_id: str
-    message: str
-    param: str | None
-    code: str | None
+class Peek:
+    """Asks which experts are resident."""
 
 
 class Ready(NamedTuple):
@@ -51,7 +50,7 @@ class Ready(NamedTuple):
     stats: EngineStats
 
 
-Command = Add | Abort
+Command = Add | Abort | Peek
 # The engine sends the tokenizer's folder, then `Ready`, then updates. An error is its last message.
 Update = list[TokenEvent] | EngineStats | Refused
 Report = Path | Ready | Update | RimuruError
