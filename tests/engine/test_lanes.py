@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rimuru.engine.inputs import Shape
+from rimuru.experts import lanes
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts, run
 
 EXPERTS = 3 * 32
@@ -28,7 +29,9 @@ def test_one_token_fetches_only_the_experts_that_it_routes_to(folder):
     assert uses["resident"] + uses["fetch"] == sum(uses.values()) == 3 * 2
 
 
-def test_a_long_prompt_is_streamed_in_one_pass_through_borrowed_buffers(folder):
+@pytest.mark.parametrize("slice_tokens", [lanes.SLICE_TOKENS, 1000])
+def test_a_long_prompt_is_streamed_in_one_pass_through_borrowed_buffers(folder, monkeypatch, slice_tokens):
+    monkeypatch.setattr(lanes, "SLICE_TOKENS", slice_tokens)
     staging = []
     with offloading(folder, 80, max_num_batched_tokens=4096) as engine:
         run(

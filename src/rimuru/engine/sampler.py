@@ -75,7 +75,7 @@ class Sampler:
     def __init__(self, model: Decoder, max_rows: int, scratch: Scratch) -> None:
         self._model, self._scratch, self._device = model, scratch, model.device
         self.sampled = torch.zeros(max_rows, dtype=torch.int64, device=self._device)  # read by the next step
-        self._peaks = model.head.new_zeros(max_rows)
+        self._peaks = torch.zeros(max_rows, dtype=model.dtype, device=self._device)
 
     def sample(self, hidden: Tensor, spans: list[Span], extras: Extras) -> Samples:
         """`hidden` has the rows of all `spans`, in order."""

@@ -84,7 +84,7 @@ class StreamLanes(Lanes):
         sent = self._pass.adopted | self._pass.buffered
         lanes = np.where(sent, Lane.STREAM, Lane.RESIDENT).astype(np.int32)
         self._placement = Placement(upload(self._pass.pages, self._device), upload(lanes, self._device))
-        self._sent = []
+        self._sent, self._layers_served = [], 0
         self._send(0)
 
     def end(self) -> None:
@@ -98,11 +98,15 @@ class StreamLanes(Lanes):
     def _serve(
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor
     ) -> tuple[Placement, Tensor | None]:
-        # The layer before is queued by now, and it was the last reader of the next layer's buffer.
-        if len(self._sent) == layer + 1 < self._layout.layers:
-            self._send(layer + 1)
-        self._sent[layer][1].hold_stream()
         placement = Placement(*(self._cache.of_layer(values, layer) for values in self._placement))
+        if layer < self._layers_served:  # a later slice, for which nothing crosses the bus
+            placement = placement._replace(lanes=self._all_resident)
+        else:
+            self._layers_served += 1
+            # The layer before is queued by now, and it was the last reader of the next layer's buffer.
+            if layer + 1 < self._layout.layers:
+                self._send(layer + 1)
+            self._sent[layer][1].hold_stream()
         self._multiply(x, routing, placement, outputs, Lane.RESIDENT, Lane.STREAM)
         return placement, None
 
