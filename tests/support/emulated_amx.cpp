@@ -1,5 +1,5 @@
 // The AMX kernel on software tiles. Whatever would fault on the hardware aborts here.
-// Stands in for both amx.cpp and instruction_sets.cpp.
+// Stands in for every source but api.cpp, and needs only the basic AVX-512 sets.
 #include <immintrin.h>
 
 #include <cstdio>
@@ -87,6 +87,12 @@ void multiply_add(int sums, int left, int right) {
   }
 }
 
+__attribute__((target("avx512f"))) __m512i narrow(__m512 high, __m512 low) {
+  uint16_t values[32];
+  for (int i = 0; i < 32; ++i) values[i] = rimuru::BFloat16::narrow(i < 16 ? low[i] : high[i - 16]);
+  return _mm512_loadu_si512(values);
+}
+
 }  // namespace emulated
 
 #undef _tile_zero
@@ -101,7 +107,18 @@ void multiply_add(int sums, int left, int right) {
 #define _tile_stream_loadd emulated::load
 #define _tile_stored emulated::store
 #define _tile_dpbf16ps emulated::multiply_add
+#define _mm512_cvtne2ps_pbh emulated::narrow
 
 #include "amx.cpp"
 
-rimuru::InstructionSet rimuru::best_instruction_set() { return InstructionSet::kAmx; }
+namespace rimuru {
+
+InstructionSet best_instruction_set() { return InstructionSet::kAmx; }
+
+// The tiles take any number of tokens here. The vector kernels are tested for real.
+Kernel portable_kernel(Dtype, Code code) { return amx_kernel(code); }
+Kernel avx2_kernel(Dtype, Code code) { return amx_kernel(code); }
+Kernel avx512_kernel(Dtype, Code code) { return amx_kernel(code); }
+Kernel avx512_bf16_kernel() { return amx_kernel(Code::kPlain); }
+
+}  // namespace rimuru
