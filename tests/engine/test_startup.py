@@ -45,7 +45,7 @@ def test_the_pool_gets_what_the_cap_leaves():
     [
         (
             {"device_memory": 4 * GIB},
-            r"4\.55 GiB needed, and --device-memory allows 4\.00 GiB.*128 experts of 9\.00 MiB",
+            r"4\.57 GiB needed, and --device-memory allows 4\.00 GiB.*128 experts of 9\.00 MiB",
         ),
         (
             {"card": 24 * GIB, "memory_policy": "resident"},
