@@ -20,6 +20,7 @@ from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
 
 _BLOCK_WORDS = tl.constexpr(BLOCK_WORDS)
+_SECTOR_BYTES = tl.constexpr(32)  # what a cache miss brings
 
 
 @dataclass(frozen=True)  # Triton would take a nested tuple apart
@@ -82,6 +83,17 @@ def _scale_and_zero(
 
 
 @triton.jit
+def _prefetch_rows(first: tl.tensor, row: tl.tensor, ROW_BYTES: tl.constexpr) -> None:
+    """Scales are too narrow for the loop to load ahead, so each new sector of them would stall it."""
+    if not INTERPRETED and ROW_BYTES > _SECTOR_BYTES:
+        sector = tl.arange(0, triton.next_power_of_2(ROW_BYTES // _SECTOR_BYTES + 2))[None, :]
+        address = first + row[:, None] * ROW_BYTES + tl.minimum(sector * _SECTOR_BYTES, ROW_BYTES - 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [address.to(tl.int64)], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def _run_of_weights(
     words: tl.tensor,
     base: tl.tensor,
@@ -127,6 +139,7 @@ def quantised_product(
     RUNS: tl.constexpr = READING.runs
     base, codes = matrix.to(tl.pointer_type(tl.uint8)), matrix.to(tl.pointer_type(tl.int16))
     codes += weight_row[:, None] * (READING.padded_columns // PLANES) + tl.arange(0, RUN // PLANES)[None, :]
+    _prefetch_rows(base + READING.scales_at, weight_row, READING.groups * READING.scale_bytes)
     result = tl.zeros((weight_row.shape[0], inputs.shape[0]), tl.float32)
     for step in range(READING.padded_columns // (RUN * RUNS)):
         for run in tl.static_range(RUNS):
