@@ -47,8 +47,8 @@ RIMURU_INLINE void transpose(__m512i (&rows)[kTile]) {
   }
 }
 
-RIMURU_TARGET void stage(const char* const* inputs, int tokens, int length, char* staged) {
-  const int panel = panel_tokens(tokens);
+RIMURU_TARGET void stage(const char* const* inputs, int tokens, const Projection& matrix, char* staged) {
+  const int length = matrix.length, panel = panel_tokens(tokens);
   const __mmask16 in_panel = (1u << panel) - 1;
   for (int first = 0; first < tokens; first += panel) {
     for (int column = 0; column < length; column += kStepValues) {

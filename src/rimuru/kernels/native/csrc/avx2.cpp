@@ -5,7 +5,8 @@
 
 #define RIMURU_TARGET __attribute__((target("avx2,fma,f16c")))
 #include "dot_kernel.h"
-#include "quantised_kernel.h"
+#include "float_product.h"
+#include "integer_product.h"
 
 namespace rimuru {
 namespace {
@@ -31,6 +32,32 @@ struct Vectors {
   }
 };
 
+struct ByteVectors : Vectors {
+  typedef uint32_t Words __attribute__((vector_size(32)));
+  static constexpr int kMaxCodeBits = 4;  // wider codes would overflow the sums of 16 bits
+  static constexpr int kIntegerTokens = 2;
+
+  RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
+    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+  }
+  RIMURU_TARGET static Floats pick_floats(Floats table, Ints indices) {
+    return _mm256_permutevar8x32_ps(table, (__m256i)indices);
+  }
+  RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
+    return (Words)_mm256_broadcastsi128_si256(load<__m128i>(bytes));
+  }
+  RIMURU_TARGET static Ints dot(const Words (&codes)[2], const Words (&high)[2], const Words (&low)[2]) {
+    return times(codes, high, 256) + times(codes, low, 1);
+  }
+
+ private:
+  RIMURU_TARGET static Ints times(const Words (&codes)[2], const Words (&digits)[2], int16_t worth) {
+    const __m256i sums = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)codes[0], (__m256i)digits[0]),
+                                          _mm256_maddubs_epi16((__m256i)codes[1], (__m256i)digits[1]));
+    return (Ints)_mm256_madd_epi16(sums, _mm256_set1_epi16(worth));
+  }
+};
+
 template <class F>
 struct Lanes : Vectors {
   using Weight = F;
@@ -50,7 +77,8 @@ struct Lanes : Vectors {
 }  // namespace
 
 Kernel avx2_kernel(Dtype dtype, Code code) {
-  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : quantised_kernel<Vectors>(dtype, code);
+  if (code == Code::kPlain) return dot_kernel<Lanes>(dtype);
+  return integer_kernel<ByteVectors>(dtype, code).value_or(float_kernel<Vectors>(dtype, code));
 }
 
 }  // namespace rimuru

@@ -4,7 +4,8 @@
 #define RIMURU_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,fma")))
 #include "avx512_vectors.h"
 #include "dot_kernel.h"
-#include "quantised_kernel.h"
+#include "float_product.h"
+#include "instruction_sets.h"
 
 namespace rimuru {
 namespace {
@@ -27,7 +28,9 @@ struct Lanes : Vectors {
 }  // namespace
 
 Kernel avx512_kernel(Dtype dtype, Code code) {
-  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : quantised_kernel<Vectors>(dtype, code);
+  if (code == Code::kPlain) return dot_kernel<Lanes>(dtype);
+  const Kernel in_floats = float_kernel<Vectors>(dtype, code);
+  return can_use_avx512_vnni() ? avx512_vnni_kernel(dtype, code).value_or(in_floats) : in_floats;
 }
 
 }  // namespace rimuru

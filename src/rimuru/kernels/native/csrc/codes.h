@@ -7,6 +7,8 @@
 //   kBits, kZero       kZero holds where the page has no zeros; a format whose kZero is 0 never has any
 //   Scale<F>           how its scales are stored beside activations of type F
 //   decode<V, kPlane>  one plane of V::kLanes words, divided by kUnit
+//   kFitsByte          whether its values are small multiples of one number. If so, for integer_product.h:
+//   to_bytes<V>        from codes, one to a byte, to bytes for which decode = (byte - kByteZero) * kByteUnit
 //
 // `V` describes an instruction set:
 //   kLanes, and the vectors Floats, Ints and Shorts of as many lanes
@@ -39,6 +41,13 @@ struct Integer {
   static constexpr float kZero = 1 << (kBits - 1), kUnit = 1;
   template <class F>
   using Scale = F;
+  static constexpr bool kFitsByte = true;
+  static constexpr float kByteZero = 0, kByteUnit = 1;
+
+  template <class V>
+  RIMURU_INLINE static typename V::Words to_bytes(typename V::Words codes) {
+    return codes;
+  }
 
   template <class V, int kPlane>
   RIMURU_INLINE static typename V::Floats decode(const char* words) {
@@ -56,6 +65,7 @@ struct Minifloat {
   static constexpr float kZero = 0, kUnit = 1 << (16 - (1 << (kExponentBits - 1)));
   template <class F>
   using Scale = StoredScale;
+  static constexpr bool kFitsByte = false;
 
   template <class V, int kPlane>
   RIMURU_INLINE static typename V::Floats decode(const char* words) {
@@ -70,13 +80,24 @@ struct PowerOfTwo {
   using Value = uint8_t;
 };
 
+struct Fp4 : Minifloat<2, 1, PowerOfTwo> {
+  static constexpr bool kFitsByte = true;
+  static constexpr float kByteZero = 12, kByteUnit = 0.5f / kUnit;
+
+  template <class V>
+  RIMURU_INLINE static typename V::Words to_bytes(typename V::Words codes) {
+    static constexpr uint8_t kBytes[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return V::pick_bytes(V::repeat(kBytes), codes);
+  }
+};
+
 // Calls `use` with a value of the format's type.
 template <class Use>
 auto with_code(Code code, Use use) {
   if (code == Code::kInt4) return use(Integer<4>{});
   if (code == Code::kInt8) return use(Integer<8>{});
   if (code == Code::kFp8) return use(Minifloat<4, 3, Float32>{});
-  return use(Minifloat<2, 1, PowerOfTwo>{});
+  return use(Fp4{});
 }
 
 // Bytes from a row's start. Two spans of four-bit codes share their words, and the second is read one byte

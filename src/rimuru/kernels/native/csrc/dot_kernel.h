@@ -29,7 +29,9 @@ struct DotKernel {
     return round_up(length, kLineValues) + kLineBytes / sizeof(Staged);
   }
 
-  RIMURU_TARGET static void stage(const char* const* inputs, int tokens, int length, char* staged) {
+  RIMURU_TARGET static void stage(const char* const* inputs, int tokens, const Projection& matrix,
+                                  char* staged) {
+    const int length = matrix.length;
     const int64_t stride = staged_stride(length);
     for (int token = 0; token < tokens; ++token) {
       const Weight* input = reinterpret_cast<const Weight*>(inputs[token]);

@@ -151,7 +151,7 @@ class ExpertJob {
         inputs[i] = reordered;
       }
     }
-    kernel_of(task).stage(inputs, group.tokens, matrix.length, desk.staged);
+    kernel_of(task).stage(inputs, group.tokens, matrix, desk.staged);
   }
 
   // Returns the thread's next task, which it claims one block early in order to prefetch across the seam.

@@ -63,6 +63,11 @@ bool can_use_amx() {
 
 }  // namespace
 
+bool can_use_avx512_vnni() {
+  enum { kVnni = 11 };
+  return has(Leaf(7, 0).ecx, kVnni);
+}
+
 InstructionSet best_instruction_set() {
   if (!can_use_avx2()) return InstructionSet::kPortable;
   if (!can_use_avx512()) return InstructionSet::kAvx2;

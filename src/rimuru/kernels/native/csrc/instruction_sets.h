@@ -10,6 +10,9 @@ enum class InstructionSet : int32_t { kAmx, kAvx512Bf16, kAvx512, kAvx2, kPortab
 // The best that the compiler, the processor and the operating system all allow.
 InstructionSet best_instruction_set();
 
+// Part of kAvx512 where the processor has it, as all with AVX-512 do but the first generation.
+bool can_use_avx512_vnni();
+
 // The kernels of one instruction set for one format.
 class Kernels {
  public:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "page.h"
 #include "tuning.h"
@@ -39,7 +40,7 @@ struct Block {
 };
 
 // Bytes that any kernel may use for one staged token.
-constexpr int64_t max_staged_bytes(int length) { return round_up(length, 32) * sizeof(float) + kLineBytes; }
+constexpr int64_t max_staged_bytes(int length) { return round_up(length, 128) * sizeof(float) + kLineBytes; }
 
 // Floats that any kernel may use for one block's scales and zeros.
 constexpr int64_t max_factors(int64_t groups) { return 4 * (kMaxBlockRows * groups + kMaxLanes); }
@@ -49,8 +50,8 @@ struct Kernel {
   int block_rows;
   int tokens_per_read;  // roughly how many tokens' arithmetic takes as long as reading the weights
 
-  // Copies the tokens' activations, `length` values each, into the layout that `multiply` reads.
-  void (*stage)(const char* const* inputs, int tokens, int length, char* staged);
+  // Copies the tokens' inputs to `matrix` into the layout that `multiply` reads.
+  void (*stage)(const char* const* inputs, int tokens, const Projection& matrix, char* staged);
   // Also prefetches `next`. `scratch` has room for `max_factors`.
   void (*multiply)(const Block& block, const Block& next, const char* staged, int tokens, float* sums,
                    float* scratch);
@@ -65,6 +66,8 @@ struct Kernel {
 Kernel portable_kernel(Dtype dtype, Code code);
 Kernel avx2_kernel(Dtype dtype, Code code);
 Kernel avx512_kernel(Dtype dtype, Code code);
+// Empty where codes and activations cannot be multiplied as integers.
+std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, Code code);
 Kernel avx512_bf16_kernel();   // plain bfloat16 only
 Kernel amx_kernel(Code code);  // bfloat16 activations only
 

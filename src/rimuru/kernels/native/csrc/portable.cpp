@@ -1,7 +1,7 @@
 // The compiler's generic vectors, which become SSE2, NEON or scalar code.
 #define RIMURU_TARGET
 #include "dot_kernel.h"
-#include "quantised_kernel.h"
+#include "float_product.h"
 
 namespace rimuru {
 namespace {
@@ -61,7 +61,7 @@ struct Lanes : Vectors {
 }  // namespace
 
 Kernel portable_kernel(Dtype dtype, Code code) {
-  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : quantised_kernel<Vectors>(dtype, code);
+  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : float_kernel<Vectors>(dtype, code);
 }
 
 }  // namespace rimuru

@@ -40,20 +40,21 @@ class Prefetcher {
   int64_t due_ = 0, done_ = 0;
 };
 
-// Prefetches a block as `Prefetcher` does, with no branch and few registers, but at most a line a step from
-// each stream. Decoding leaves room for little else.
+// Prefetches a block as `Prefetcher` does, with no branch and few registers, but at most `kLines` lines a
+// step from each stream. Decoding leaves room for little else.
+template <int kStreams, int kLines>
 class SteadyPrefetcher {
  public:
   SteadyPrefetcher(const Block& block, int64_t steps)
       : first_(block.halves[0]),
         to_second_(block.halves[1] - block.halves[0]),
-        stream_bytes_(divide_up(block.rows * block.row_bytes, kQuantisedStreams)),
-        step_bytes_(std::min<int64_t>(divide_up(stream_bytes_, steps), kLineBytes)) {}
+        stream_bytes_(divide_up(block.rows * block.row_bytes, kStreams)),
+        step_bytes_(std::min<int64_t>(divide_up(stream_bytes_, steps), kLines * kLineBytes)) {}
 
   __attribute__((always_inline)) void step() {
     if constexpr (kQuantisedPrefetch != Cache::kNone) {
-      for (int stream = 0; stream < kQuantisedStreams; ++stream) {
-        const char* line = first_ + stream * stream_bytes_;
+      for (int i = 0; i < kStreams * kLines; ++i) {
+        const char* line = first_ + i / kLines * stream_bytes_ + i % kLines * kLineBytes;
         __builtin_prefetch(line, 0, static_cast<int>(kQuantisedPrefetch));
         __builtin_prefetch(line + to_second_, 0, static_cast<int>(kQuantisedPrefetch));
       }

@@ -12,7 +12,7 @@ enum class Cache { kNone = -1, kL3 = 1, kL2 = 2, kL1 = 3 };
 constexpr Cache kDotPrefetch = Cache::kL1;
 constexpr int kDotStreams = 4;
 constexpr Cache kQuantisedPrefetch = Cache::kL1;
-constexpr int kQuantisedStreams = 1;
+constexpr int kIntegerStreams = 2;
 constexpr Cache kAmxPrefetch = Cache::kL1;
 constexpr int kAmxStreams = 4;
 constexpr int kPrefetchStride = 64;  // bytes; lines that this skips are left to the hardware's prefetchers

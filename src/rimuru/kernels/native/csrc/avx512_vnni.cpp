@@ -1,0 +1,45 @@
+#include "kernel.h"
+
+#ifdef RIMURU_HAS_AVX512
+#define RIMURU_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma")))
+#include "avx512_vectors.h"
+#include "integer_product.h"
+
+namespace rimuru {
+namespace {
+
+struct ByteVectors : Vectors {
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  static constexpr int kMaxCodeBits = 8, kIntegerTokens = 4;
+
+  RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+  }
+  RIMURU_TARGET static Floats pick_floats(Floats table, Ints indices) { return look_up(table, indices); }
+  RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
+    return (Words)_mm512_broadcast_i32x4(load<__m128i>(bytes));
+  }
+  template <int kPlane>
+  RIMURU_TARGET static Words gather_plane(Words first, Words second) {
+    const __m512i eighths = _mm512_setr_epi64(0, 4, 2, 6, 8, 12, 10, 14) + kPlane;
+    return (Words)_mm512_permutex2var_epi64((__m512i)first, eighths, (__m512i)second);
+  }
+  RIMURU_TARGET static Ints dot(const Words (&codes)[2], const Words (&high)[2], const Words (&low)[2]) {
+    return (Ints)add(_mm512_slli_epi32(add(_mm512_setzero_si512(), codes, high), 8), codes, low);
+  }
+
+ private:
+  RIMURU_TARGET static __m512i add(__m512i sums, const Words (&codes)[2], const Words (&digits)[2]) {
+    sums = _mm512_dpbusd_epi32(sums, (__m512i)codes[0], (__m512i)digits[0]);
+    return _mm512_dpbusd_epi32(sums, (__m512i)codes[1], (__m512i)digits[1]);
+  }
+};
+
+}  // namespace
+
+std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, Code code) {
+  return integer_kernel<ByteVectors>(dtype, code);
+}
+
+}  // namespace rimuru
+#endif

@@ -1,0 +1,191 @@
+// Multiplies a tile in integers: codes as bytes, by activations in fixed point. A lane sums just eight
+// products, less than 2^26 together, before it is converted and scaled.
+//
+// Beside what float_product.h takes, `V` gives:
+//   Words                    unsigned Ints
+//   kMaxCodeBits             of the formats that it takes
+//   kIntegerTokens           the size of a panel
+//   repeat, pick_bytes       16 bytes in each 128 bits of a vector, and a look-up within those
+//   pick_floats              a look-up by the lowest bits of each lane
+//   dot                      each lane's eight products of an unsigned byte and a `FixedPoint`'s digits
+//   gather_plane<kPlane>     for eight-bit codes: one plane of a step, from its two split vectors
+#pragma once
+
+#include "fixed_point.h"
+#include "quantised_block.h"
+
+namespace rimuru {
+namespace {
+
+// Within each 128 bits, the words' low bytes and then their high bytes.
+template <class V>
+RIMURU_INLINE typename V::Words load_split(const char* words) {
+  static constexpr uint8_t kOrder[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+  return V::pick_bytes(load<typename V::Words>(words), V::repeat(kOrder));
+}
+
+// One step of a row, in the order of fixed_point.h.
+template <class V, class C>
+RIMURU_INLINE void unpack(const char* words, typename V::Words (&planes)[2]) {
+  const auto first = load_split<V>(words);
+  if constexpr (C::kBits == 4) {
+    planes[0] = first & 0x0f0f0f0f;
+    planes[1] = first >> 4 & 0x0f0f0f0f;
+  } else {
+    const auto second = load_split<V>(words + sizeof first);
+    planes[0] = V::template gather_plane<0>(first, second);
+    planes[1] = V::template gather_plane<1>(first, second);
+  }
+  for (auto& plane : planes) plane = C::template to_bytes<V>(plane);
+}
+
+// Staged are each step's groups, and then the panels, each [steps, tokens] of `FixedPoint`.
+//
+// A row's last step may reach 64 codes past its end. Those bytes are in the page, as scales follow codes,
+// and they meet activations of zero and the row's last scale.
+template <class V, class C>
+class IntegerProduct {
+ public:
+  static constexpr int kPanel = V::kIntegerTokens, kStepCodes = kLaneCodes * V::kLanes;
+  static constexpr int kStepBytes = kStepCodes * C::kBits / 8;
+  static constexpr int kStepLines = kTileRows * kStepBytes / kLineBytes / 2;  // of each half
+  static constexpr int kStreams = std::min(kIntegerStreams, kStepLines);
+  using Ahead = SteadyPrefetcher<kStreams, kStepLines / kStreams>;
+
+  template <class F>
+  RIMURU_TARGET static void stage(const char* const* inputs, int tokens, const Projection& matrix,
+                                  char* staged) {
+    using Value = typename F::Value;
+    Ints* groups = reinterpret_cast<Ints*>(staged);
+    for (int column = 0; column < matrix.length; column += kStepCodes) *groups++ = groups_at(column, matrix);
+    // Where all groups have the same zero, it goes into the totals.
+    const float zero = matrix.zeros_at == Projection::kAbsent ? C::kZero + C::kByteZero : -1;
+    Step* out = reinterpret_cast<Step*>(groups);
+    for (int first = 0; first < tokens; first += kPanel) {
+      for (int column = 0; column < matrix.length; column += kStepCodes) {
+        for (int token = first; token < std::min(tokens, first + kPanel); ++token, ++out) {
+          const Value* values = reinterpret_cast<const Value*>(inputs[token]) + column;
+          Value padded[kStepCodes];
+          if (matrix.length - column < kStepCodes) {
+            std::fill(std::copy_n(values, matrix.length - column, padded), padded + kStepCodes, Value{});
+            values = padded;
+          }
+          *out = to_fixed_point<V, F>(reinterpret_cast<const char*>(values));
+          out->factor *= C::kByteUnit;
+          out->total *= -zero * C::kByteUnit;
+        }
+      }
+    }
+  }
+
+  IntegerProduct(const Projection& matrix, const char* staged)
+      : groups_(reinterpret_cast<const Ints*>(staged)),
+        steps_(divide_up(matrix.length, kStepCodes)),
+        one_group_(matrix.groups == 1 || matrix.group % kStepCodes == 0),
+        has_zeros_(matrix.zeros_at != Projection::kAbsent) {}
+
+  template <int kTokens = kPanel>
+  RIMURU_INLINE void multiply_tile(const Tile& tile, int first, int tokens, Ahead& ahead, float* out) const {
+    if constexpr (kTokens > 1) {
+      if (tokens < kTokens) return multiply_tile<kTokens - 1>(tile, first, tokens, ahead, out);
+    }
+    const Step* x = reinterpret_cast<const Step*>(groups_ + steps_) + first * steps_;
+    if constexpr (C::kZero != 0) {
+      if (has_zeros_ && one_group_) return multiply<kTokens, true, true>(tile, x, ahead, out);
+      if (has_zeros_) return multiply<kTokens, false, true>(tile, x, ahead, out);
+    }
+    if (one_group_) return multiply<kTokens, true, false>(tile, x, ahead, out);
+    multiply<kTokens, false, false>(tile, x, ahead, out);
+  }
+
+ private:
+  using Floats = typename V::Floats;
+  using Ints = typename V::Ints;
+  using Step = FixedPoint<V>;
+  static_assert(sizeof(Ints) + sizeof(Step) <= kStepCodes * sizeof(float), "see max_staged_bytes");
+
+  // In each lane, V::kLanes times the step's first group, plus how many groups later the lane's own comes.
+  RIMURU_INLINE static Ints groups_at(int column, const Projection& matrix) {
+    const int first = column / matrix.group, within = column % matrix.group;
+    Ints starts;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < V::kLanes; ++lane) starts[lane] = span_of_lane(lane) * kSpanCodes;
+    Ints groups = Ints{} + first * V::kLanes;
+    for (int later = 1; later < std::min(kStepCodes / kSpanCodes, matrix.groups - first); ++later) {
+      groups = starts + within >= later * matrix.group ? groups + 1 : groups;
+    }
+    return groups;
+  }
+
+  // Each lane's scale or offset. What is loaded beyond the step's groups is within `max_factors`.
+  template <bool kOneGroup>
+  RIMURU_INLINE static Floats by_lane(const float* from_first_group, Ints groups) {
+    if constexpr (kOneGroup) return *from_first_group - Floats{};
+    return V::pick_floats(load<Floats>(from_first_group), groups);
+  }
+
+  template <int kTokens, bool kOneGroup, bool kHasZeros>
+  RIMURU_TARGET __attribute__((noinline)) void multiply(const Tile& tile, const Step* x, Ahead& ahead,
+                                                        float* out) const {
+    const char* codes = tile.codes;
+    const int64_t row_bytes = tile.row_bytes, row_groups = tile.row_groups;
+    const Ints *groups = groups_, *const end = groups + steps_;
+    Ahead in_registers = ahead;
+    Floats sums[kTileRows][kTokens] = {};
+    do {
+      in_registers.step();
+      const uint32_t first_group = load<uint32_t>(groups) / V::kLanes;
+      const float *scales = tile.factors.scales + first_group, *offsets = tile.factors.offsets + first_group;
+      advance(scales, 0);
+      if constexpr (kHasZeros) advance(offsets, 0);
+#pragma GCC unroll 8
+      for (int i = 0; i < kTileRows; ++i) {
+        // Unless they all fit in the registers, activations are better read afresh for each row.
+        if constexpr (kTokens > kPanel / 2) advance(x, 0);
+        typename V::Words planes[2];
+        unpack<V, C>(codes + i * row_bytes, planes);
+        const Floats scale = by_lane<kOneGroup>(scales + i * row_groups, *groups);
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token) {
+          const Step& step = x[token];
+          const Floats products = __builtin_convertvector(V::dot(planes, step.high, step.low), Floats);
+          if constexpr (kHasZeros) {
+            sums[i][token] += products * step.factor * scale;
+            sums[i][token] += step.total * by_lane<kOneGroup>(offsets + i * row_groups, *groups);
+          } else {
+            sums[i][token] += (products * step.factor + step.total) * scale;
+          }
+        }
+      }
+      advance(codes, kStepBytes);
+      advance(x, kTokens);
+      advance(groups, 1);
+    } while (groups < end);
+    ahead = in_registers;
+#pragma GCC unroll 8
+    for (int token = 0; token < kTokens; ++token) {
+      V::reduce(sums[0][token], sums[1][token], sums[2][token], sums[3][token],
+                out + token * kQuantisedBlockRows);
+    }
+  }
+
+  const Ints* const groups_;
+  const int64_t steps_;
+  const bool one_group_, has_zeros_;  // the first, in each step
+};
+
+// Empty for float32, which fixed point would coarsen, and for codes that `V` cannot multiply as bytes.
+template <class V>
+std::optional<Kernel> integer_kernel(Dtype dtype, Code code) {
+  return with_types(dtype, code, [](auto type, auto format) -> std::optional<Kernel> {
+    using F = decltype(type);
+    using C = decltype(format);
+    if constexpr (!std::is_same_v<F, Float32> && C::kFitsByte && C::kBits <= V::kMaxCodeBits) {
+      return quantised_kernel<V, C, F, IntegerProduct<V, C>>();
+    }
+    return std::nullopt;
+  });
+}
+
+}  // namespace
+}  // namespace rimuru
