@@ -25,6 +25,7 @@ TIMEOUT_SECONDS = 30
 FORMATS = {
     "bf16": PLAIN,
     "int4": Format("int4", 128, zeros=True),
+    "int4-symmetric": Format("int4", 128),
     "int4-32": Format("int4", 32, zeros=True),
     "int4-ordered": Format("int4", 128, zeros=True, ordered=True),
     "int8": Format("int8"),
@@ -41,6 +42,8 @@ CASES = [
     (30, 3),
     (1, 4),
     (50, 4),
+    (50, 5),
+    (50, 6),
     (50, 8),
     (1, 16),
     (50, 16),

@@ -29,8 +29,9 @@ class ExpertWorkers:
 
     An expert's page starts 256 * addresses[expert] bytes into `base`. Rows of y whose id or address is
     negative are left alone. Sums are float32, rounded to the page's dtype after the gating and at the end.
-    Dequantised weights are float32 too, or bfloat16 on AMX. Results depend on the instruction set and the
-    routing, but not on the threads.
+    Dequantised weights are float32 too, or bfloat16 on AMX. Where codes are multiplied as integers, 16-bit
+    activations are off by about 2^-15 of the largest among eight, and infinity gives NaN
+    (csrc/fixed_point.h). Results depend on the instruction set and the routing, but not on the threads.
     """
 
     def __init__(

@@ -35,7 +35,7 @@ struct Vectors {
 struct ByteVectors : Vectors {
   typedef uint32_t Words __attribute__((vector_size(32)));
   static constexpr int kMaxCodeBits = 4;  // wider codes would overflow the sums of 16 bits
-  static constexpr int kIntegerTokens = 2;
+  static constexpr int kRowsTogether = 2;
 
   RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
@@ -46,8 +46,9 @@ struct ByteVectors : Vectors {
   RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
     return (Words)_mm256_broadcastsi128_si256(load<__m128i>(bytes));
   }
-  RIMURU_TARGET static Ints dot(const Words (&codes)[2], const Words (&high)[2], const Words (&low)[2]) {
-    return times(codes, high, 256) + times(codes, low, 1);
+  RIMURU_INLINE static void dot(const Words (*codes)[2], const Words (&high)[2], const Words (&low)[2],
+                                Ints (&sums)[kRowsTogether]) {
+    for (int i = 0; i < kRowsTogether; ++i) sums[i] = times(codes[i], high, 256) + times(codes[i], low, 1);
   }
 
  private:

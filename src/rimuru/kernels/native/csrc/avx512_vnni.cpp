@@ -10,7 +10,7 @@ namespace {
 
 struct ByteVectors : Vectors {
   typedef uint32_t Words __attribute__((vector_size(64)));
-  static constexpr int kMaxCodeBits = 8, kIntegerTokens = 4;
+  static constexpr int kMaxCodeBits = 8, kRowsTogether = 4;
 
   RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
@@ -24,14 +24,22 @@ struct ByteVectors : Vectors {
     const __m512i eighths = _mm512_setr_epi64(0, 4, 2, 6, 8, 12, 10, 14) + kPlane;
     return (Words)_mm512_permutex2var_epi64((__m512i)first, eighths, (__m512i)second);
   }
-  RIMURU_TARGET static Ints dot(const Words (&codes)[2], const Words (&high)[2], const Words (&low)[2]) {
-    return (Ints)add(_mm512_slli_epi32(add(_mm512_setzero_si512(), codes, high), 8), codes, low);
+  RIMURU_INLINE static void dot(const Words (*codes)[2], const Words (&high)[2], const Words (&low)[2],
+                                Ints (&sums)[kRowsTogether]) {
+    for (Ints& sum : sums) sum = Ints{};
+    add(codes, high, sums);
+    for (Ints& sum : sums) sum *= 256;
+    add(codes, low, sums);
   }
 
  private:
-  RIMURU_TARGET static __m512i add(__m512i sums, const Words (&codes)[2], const Words (&digits)[2]) {
-    sums = _mm512_dpbusd_epi32(sums, (__m512i)codes[0], (__m512i)digits[0]);
-    return _mm512_dpbusd_epi32(sums, (__m512i)codes[1], (__m512i)digits[1]);
+  RIMURU_INLINE static void add(const Words (*codes)[2], const Words (&digits)[2], Ints* sums) {
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kRowsTogether; ++i) {
+      const int row = i % kRowsTogether, plane = i / kRowsTogether;
+      sums[row] =
+          (Ints)_mm512_dpbusd_epi32((__m512i)sums[row], (__m512i)codes[row][plane], (__m512i)digits[plane]);
+    }
   }
 };
 

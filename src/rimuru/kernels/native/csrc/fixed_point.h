@@ -1,9 +1,9 @@
 // Activations as 16-bit integers, in the order in which integer_product.h unpacks codes.
 //
 // A step is 8 * V::kLanes columns. Each lane takes eight of them from one span: four neighbours in plane 0,
-// and the four above those in plane 1. The eight share a power of two, so each is off by at most 2^-15 of
-// their largest, and all together by less than that one's own rounding to float16. An outlier blurs only
-// those seven others. NaN or infinity makes the lane's factor NaN.
+// and the four above those in plane 1. The eight share a power of two, so each is off by up to about 2^-15
+// of their largest, and all together by less than rounding to float16 may move that one. An outlier blurs
+// only seven others. NaN or infinity makes the lane's factor NaN.
 #pragma once
 
 #include "factors.h"

@@ -17,8 +17,7 @@ bool can_use_avx512_vnni();
 class Kernels {
  public:
   Kernels([[maybe_unused]] InstructionSet set, Dtype dtype, Code code)
-      : few_(portable_kernel(dtype, code)),
-        many_from_(code == Code::kPlain ? kAmxMinTokens : kAmxMinQuantisedTokens) {
+      : few_(portable_kernel(dtype, code)), many_from_(amx_min_tokens(code)) {
 #ifdef RIMURU_HAS_AVX2
     if (set <= InstructionSet::kAvx2) few_ = avx2_kernel(dtype, code);
 #endif
@@ -37,6 +36,12 @@ class Kernels {
   const Kernel& for_tokens(int tokens) const { return tokens < many_from_ ? few_ : many_; }
 
  private:
+  static int amx_min_tokens(Code code) {
+    if (code == Code::kPlain) return kAmxMinTokens;
+    if (code == Code::kInt8) return kAmxMinInt8Tokens;
+    return code == Code::kFp8 ? kAmxMinFp8Tokens : kAmxMinFourBitTokens;
+  }
+
   Kernel few_, many_;
   int many_from_;
 };

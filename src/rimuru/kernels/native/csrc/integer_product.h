@@ -4,10 +4,10 @@
 // Beside what float_product.h takes, `V` gives:
 //   Words                    unsigned Ints
 //   kMaxCodeBits             of the formats that it takes
-//   kIntegerTokens           the size of a panel
+//   kRowsTogether            rows whose instructions are interleaved, to hide their latency
 //   repeat, pick_bytes       16 bytes in each 128 bits of a vector, and a look-up within those
 //   pick_floats              a look-up by the lowest bits of each lane
-//   dot                      each lane's eight products of an unsigned byte and a `FixedPoint`'s digits
+//   dot                      for those rows, each lane's sum of unsigned bytes times a `FixedPoint`'s digits
 //   gather_plane<kPlane>     for eight-bit codes: one plane of a step, from its two split vectors
 #pragma once
 
@@ -46,7 +46,7 @@ RIMURU_INLINE void unpack(const char* words, typename V::Words (&planes)[2]) {
 template <class V, class C>
 class IntegerProduct {
  public:
-  static constexpr int kPanel = V::kIntegerTokens, kStepCodes = kLaneCodes * V::kLanes;
+  static constexpr int kPanel = V::kDecodedTokens, kStepCodes = kLaneCodes * V::kLanes;
   static constexpr int kStepBytes = kStepCodes * C::kBits / 8;
   static constexpr int kStepLines = kTileRows * kStepBytes / kLineBytes / 2;  // of each half
   static constexpr int kStreams = std::min(kIntegerStreams, kStepLines);
@@ -58,8 +58,8 @@ class IntegerProduct {
     using Value = typename F::Value;
     Ints* groups = reinterpret_cast<Ints*>(staged);
     for (int column = 0; column < matrix.length; column += kStepCodes) *groups++ = groups_at(column, matrix);
-    // Where all groups have the same zero, it goes into the totals.
-    const float zero = matrix.zeros_at == Projection::kAbsent ? C::kZero + C::kByteZero : -1;
+    // Totals meet each group's offset, or where all groups have the same zero, are multiplied with it here.
+    const float times = matrix.zeros_at == Projection::kAbsent ? -(C::kZero + C::kByteZero) : 1;
     Step* out = reinterpret_cast<Step*>(groups);
     for (int first = 0; first < tokens; first += kPanel) {
       for (int column = 0; column < matrix.length; column += kStepCodes) {
@@ -72,7 +72,7 @@ class IntegerProduct {
           }
           *out = to_fixed_point<V, F>(reinterpret_cast<const char*>(values));
           out->factor *= C::kByteUnit;
-          out->total *= -zero * C::kByteUnit;
+          out->total *= times * C::kByteUnit;
         }
       }
     }
@@ -127,6 +127,7 @@ class IntegerProduct {
   template <int kTokens, bool kOneGroup, bool kHasZeros>
   RIMURU_TARGET __attribute__((noinline)) void multiply(const Tile& tile, const Step* x, Ahead& ahead,
                                                         float* out) const {
+    constexpr int kTogether = V::kRowsTogether;
     const char* codes = tile.codes;
     const int64_t row_bytes = tile.row_bytes, row_groups = tile.row_groups;
     const Ints *groups = groups_, *const end = groups + steps_;
@@ -139,21 +140,26 @@ class IntegerProduct {
       advance(scales, 0);
       if constexpr (kHasZeros) advance(offsets, 0);
 #pragma GCC unroll 8
-      for (int i = 0; i < kTileRows; ++i) {
-        // Unless they all fit in the registers, activations are better read afresh for each row.
-        if constexpr (kTokens > kPanel / 2) advance(x, 0);
-        typename V::Words planes[2];
-        unpack<V, C>(codes + i * row_bytes, planes);
-        const Floats scale = by_lane<kOneGroup>(scales + i * row_groups, *groups);
+      for (int row = 0; row < kTileRows; row += kTogether) {
+        if constexpr (kTokens > 1) advance(x, 0);  // activations are read afresh, rather than spilled
+        typename V::Words planes[kTogether][2];
+#pragma GCC unroll 8
+        for (int i = 0; i < kTogether; ++i) unpack<V, C>(codes + (row + i) * row_bytes, planes[i]);
 #pragma GCC unroll 8
         for (int token = 0; token < kTokens; ++token) {
           const Step& step = x[token];
-          const Floats products = __builtin_convertvector(V::dot(planes, step.high, step.low), Floats);
-          if constexpr (kHasZeros) {
-            sums[i][token] += products * step.factor * scale;
-            sums[i][token] += step.total * by_lane<kOneGroup>(offsets + i * row_groups, *groups);
-          } else {
-            sums[i][token] += (products * step.factor + step.total) * scale;
+          Ints products[kTogether];
+          V::dot(planes, step.high, step.low, products);
+#pragma GCC unroll 8
+          for (int i = row; i < row + kTogether; ++i) {
+            const Floats unscaled = __builtin_convertvector(products[i - row], Floats) * step.factor;
+            const Floats scale = by_lane<kOneGroup>(scales + i * row_groups, *groups);
+            if constexpr (kHasZeros) {
+              sums[i][token] += unscaled * scale;
+              sums[i][token] += step.total * by_lane<kOneGroup>(offsets + i * row_groups, *groups);
+            } else {
+              sums[i][token] += (unscaled + step.total) * scale;
+            }
           }
         }
       }
@@ -171,7 +177,8 @@ class IntegerProduct {
 
   const Ints* const groups_;
   const int64_t steps_;
-  const bool one_group_, has_zeros_;  // the first, in each step
+  const bool one_group_;  // in each step
+  const bool has_zeros_;
 };
 
 // Empty for float32, which fixed point would coarsen, and for codes that `V` cannot multiply as bytes.

@@ -42,8 +42,8 @@ struct Block {
 // Bytes that any kernel may use for one staged token.
 constexpr int64_t max_staged_bytes(int length) { return round_up(length, 128) * sizeof(float) + kLineBytes; }
 
-// Floats that any kernel may use for one block's scales and zeros.
-constexpr int64_t max_factors(int64_t groups) { return 4 * (kMaxBlockRows * groups + kMaxLanes); }
+// Floats that any kernel may use for one block's scales and zeros, and read beyond them.
+constexpr int64_t max_factors(int64_t groups) { return 4 * kMaxBlockRows * groups + 5 * kMaxLanes; }
 
 // `sums` is [2 halves, tokens, block_rows]; entries past a block's own rows mean nothing.
 struct Kernel {
