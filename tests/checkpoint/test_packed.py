@@ -68,6 +68,7 @@ def formats(source, name):
         ("qwen2_moe", PackQuantized(group=128), EVERYTHING + "|_gate.w", {}),
         ("qwen3_5_moe", PackQuantized(symmetric=False, ordered=True), EVERYTHING + "|_proj_[ab]", {}),
         ("granitemoe", PackQuantized(bits=8, symmetric=False, group=-1), PROJECTIONS, {}),
+        ("qwen3_moe", PackQuantized(group=-1), EXPERTS, {"moe_intermediate_size": 45}),
         ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
     ],
 )
@@ -159,6 +160,15 @@ def test_an_exponent_that_means_nan_is_refused(packed):
     change = _set("model.layers.0.mlp.experts.down_proj_scales", 255)
     with pytest.raises(StartupError, match="down_proj_scales' holds a scale that is not finite"):
         read_all(packed(Mxfp4(), EXPERTS, change, "gpt_oss", intermediate_size=32, num_hidden_layers=2))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("stored", "named"), [("gptq_v2", None), ("gptq", "gptq_v2")])
+def test_a_symmetric_zero_point_is_the_middle_in_either_format(tmp_path, bits, stored, named):
+    """Qwen3.5's releases name no format, and store 8 where the `gptq` format has 7."""
+    expected = oracle(save_quantised("qwen3_moe", tmp_path, Gptq(bits, stored=stored), num_hidden_layers=1))
+    source = Checkpoint(str(tmp_path), overrides={"quantization_config": {"checkpoint_format": named}})
+    torch.testing.assert_close(read_all(source), expected)
 
 
 def test_zero_points_that_the_config_denies_can_be_used(packed):

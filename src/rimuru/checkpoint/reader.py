@@ -97,14 +97,12 @@ class FileWeights:
         if not self._is_packed(weight):
             self._read(weight, out.values)
             return
-        unpackers, layout, top, order = self._unpackers(), out.layout, 0, None
+        unpackers, top, order = self._unpackers(), 0, None
         step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
         for block in weight.blocks:
             packed = self._layout.packed[block.tensor]
             index = block.rows.start // packed.rows
-            unpacker, columns = unpackers(block.tensor, index), slice(block.columns.start, block.columns.stop)
-            group = layout.format.group or packed.columns
-            groups = slice(columns.start // group, -(-columns.stop // group))
+            unpacker = unpackers(block.tensor, index)
             if unpacker.order is not None:
                 if order is not None and not torch.equal(order, unpacker.order):
                     raise StartupError(
@@ -114,9 +112,9 @@ class FileWeights:
                 out.order.copy_(order := unpacker.order)
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
-                codes, scales, zeros = unpacker.rows(rows[first : first + step])
-                scales = _convert(scales[:, groups], out.scales.dtype, packed.scales.name)
-                out.write(top + first, codes[:, columns], scales, None if zeros is None else zeros[:, groups])
+                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns)
+                scales = _convert(scales, out.scales.dtype, packed.scales.name)
+                out.write_packed(top + first, octets, scales, zeros)
             top += len(rows)
 
     # The mode is per thread, and a target made under it can be written only under it.

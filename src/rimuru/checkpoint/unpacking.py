@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rimuru.checkpoint.packing import Packed, Wanted
 from rimuru.errors import StartupError
+from rimuru.kernels.matrices import pack
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # that hold a word's eight rows
 _ONES = {4: 0x11111111, 8: 0x01010101}
@@ -19,7 +20,7 @@ ReadValues = Callable[[str, int, int], Tensor]
 
 
 class Rows(NamedTuple):
-    codes: Tensor  # uint8 [rows, columns], the columns in the matrix's order
+    octets: Tensor  # as `Matrix.write_packed` takes them, the columns in the matrix's order
     scales: Tensor  # [rows, groups]
     zeros: Tensor | None  # uint8 [rows, groups]
 
@@ -33,14 +34,20 @@ class Unpacker:
         if packed.idle_bias is not None and self._whole(packed.idle_bias).any():
             raise self._fault(packed.idle_bias, "is a bias that is not zero, though the model has none there")
 
-    def rows(self, rows: range) -> Rows:
-        taken = slice(rows.start, rows.stop, rows.step)
-        codes = self._codes(rows)[:, : self._packed.columns]
-        if self._scheme.packing == "fp8" and (codes | 0x80).max() == 0xFF:
+    def rows(self, rows: range, columns: range) -> Rows:
+        bits, group = self._scheme.bits, self._scheme.format.group or self._packed.columns
+        octets = self._octets(rows)
+        if self._scheme.packing == "fp8" and (octets | 0x80).max() == 0xFF:
             raise self._fault(self._packed.codes, "holds a NaN")
         if self.order is not None:
-            codes = codes.index_select(1, self.order)
-        return Rows(codes, self._scales[taken], None if self._zeros is None else self._zeros[taken])
+            octets = pack(_split(octets, bits).index_select(1, self.order), bits)
+        if len(columns) * bits < 8 * octets.shape[1]:
+            octets = pack(_split(octets, bits)[:, columns.start : columns.stop], bits)
+        taken = (
+            slice(rows.start, rows.stop, rows.step),
+            slice(columns.start // group, columns[-1] // group + 1),
+        )
+        return Rows(octets, self._scales[taken], None if self._zeros is None else self._zeros[taken])
 
     @cached_property
     def order(self) -> Tensor | None:
@@ -55,17 +62,17 @@ class Unpacker:
             raise self._fault(tensor, "does not fit the group size and activation order in config.json")
         return order
 
-    def _codes(self, rows: range) -> Tensor:
-        packed, bits = self._packed, self._scheme.bits
+    def _octets(self, rows: range) -> Tensor:
+        packed = self._packed
         if self._scheme.packing == "gptq":
-            return _split(self._words[:, rows.start : rows.stop : rows.step].T, bits)
+            return _bytes(self._words[:, rows.start : rows.stop : rows.step].T)
         if self._scheme.packing == "awq":
             words = self._words[:, rows.start // 8 : rows[-1] // 8 + 1]
-            return _split_awq(words)[rows.start % 8 :: rows.step][: len(rows)]
+            return pack(_split_awq(words)[rows.start % 8 :: rows.step][: len(rows)], 4)
         length = math.prod(packed.codes.shape) // packed.stack // packed.rows
         first, count = self._index * packed.rows + rows.start, rows[-1] + 1 - rows.start
         stored = self._read(packed.codes.name, first * length, count * length)
-        return _split(stored.view(count, length)[:: rows.step], bits)
+        return _bytes(stored.view(count, length)[:: rows.step])
 
     @cached_property
     def _words(self) -> Tensor:
@@ -93,21 +100,22 @@ class Unpacker:
         if tensor is None:
             return None
         words = self._whole(tensor).view(tensor.shape[-2:])
-        if scheme.zeros_less_one:
-            words += _ONES[scheme.bits]  # taken from the whole word, so a zero of 0 borrowed from the next
-        if scheme.packing == "awq":
-            zeros = _split_awq(words)
-        else:
-            zeros = _split(words if self._by_column else words.T, scheme.bits).T
-        zeros = zeros[: self._packed.rows]
+        # One was taken from the whole word, so a zero of 0 borrowed from the next.
+        ones = _ONES[scheme.bits]
         if scheme.format.zeros:
-            return zeros
-        if (zeros != 1 << scheme.bits - 1).any():
+            return self._split_zeros(words + ones * scheme.zeros_less_one)
+        # The middle may be stored in either way: Qwen3.5's releases name no format, and take nothing off.
+        if not any((self._split_zeros(words + add) == 1 << scheme.bits - 1).all() for add in (ones, 0)):
             raise StartupError(
                 f"{tensor.name!r} holds zero points off the middle, but config.json calls them symmetric: "
                 """to use them, give --hf-overrides '{"quantization_config": {"sym": false}}'"""
             )
         return None
+
+    def _split_zeros(self, words: Tensor) -> Tensor:
+        if self._scheme.packing == "awq":
+            return _split_awq(words)[: self._packed.rows]
+        return _split(words if self._by_column else words.T, self._scheme.bits).T[: self._packed.rows]
 
     def _whole(self, tensor: Wanted) -> Tensor:
         size = math.prod(tensor.shape) // self._packed.stack
@@ -119,12 +127,15 @@ class Unpacker:
         )
 
 
+def _bytes(words: Tensor) -> Tensor:
+    return words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+
+
 def _split(words: Tensor, bits: int) -> Tensor:
     """Each row's codes, lowest bits first."""
-    octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     if bits == 8:
-        return octets
-    pairs = octets.short()
+        return _bytes(words)
+    pairs = _bytes(words).short()
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
 

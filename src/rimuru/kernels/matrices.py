@@ -1,7 +1,8 @@
-"""Tensors over the bytes that `rimuru.formats` lays out, and the plain way to write and read them."""
+"""Tensors over the bytes that `rimuru.formats` lays out, and how to write and read them."""
 
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,13 +43,13 @@ class Matrix(NamedTuple):
 
     def write(self, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> None:
         """Some rows, from the host. `codes` is uint8 [rows, columns]; the rest omit the padding's groups."""
-        layout, rows = self.layout, slice(first_row, first_row + len(codes))
-        bits = CODE_BITS[layout.format.code]
-        planes = _padded(codes, layout.padded_columns).view(len(codes), -1, 16 // bits, BLOCK_WORDS).short()
-        words = planes[:, :, 0].clone()
-        for plane in range(1, 16 // bits):
-            words |= planes[:, :, plane] << plane * bits
-        self.words[rows].copy_(words.flatten(1))
+        self.write_packed(first_row, pack(codes, CODE_BITS[self.layout.format.code]), scales, zeros)
+
+    def write_packed(self, first_row: int, octets: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
+        """As `write`, with the codes as `pack` gives them."""
+        layout, rows = self.layout, slice(first_row, first_row + len(octets))
+        words = _as_words(_padded(octets, layout.row_bytes), CODE_BITS[layout.format.code])
+        self.words[rows].copy_(words.view(len(octets), -1))
         self.scales[rows].copy_(_padded(scales, layout.groups))
         if zeros is not None:
             self.zeros[rows].copy_(_padded(zeros, layout.groups))
@@ -82,6 +83,29 @@ class Matrix(NamedTuple):
     def _part(self, start: int, type_name: str, *shape: int) -> Tensor:
         dtype = getattr(torch, type_name)
         return self.bytes[start : start + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Each row's codes one after another, lowest bits first, as most checkpoints store them."""
+    if bits == 8:
+        return codes
+    pairs = _padded(codes, codes.shape[1] + codes.shape[1] % 2).flatten().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8).view(len(codes), -1)
+
+
+def _as_words(octets: Tensor, bits: int) -> Tensor:
+    """Whole blocks of packed codes, rearranged as a format's words. NumPy is the faster at strided copies."""
+    runs = octets.numpy(force=True).reshape(-1).view(f"V{BLOCK_WORDS * bits // 8}")
+    planes = runs.reshape(-1, 16 // bits).T.copy().view(np.uint8)  # plane p: every block's p-th 16 codes
+    turns = [0, 1]
+    if bits == 4:
+        # Planes 0 and 1 trade nibbles, as do 2 and 3, to hold the even words' bytes and the odd words'.
+        even, odd = planes[0::2].view(np.uint64), planes[1::2].view(np.uint64)
+        change = (even >> 4 ^ odd) & 0x0F0F_0F0F_0F0F_0F0F
+        even ^= change << 4
+        odd ^= change
+        turns = [0, 2, 1, 3]
+    return torch.from_numpy(np.stack([planes[turn] for turn in turns], axis=1)).view(torch.int16)
 
 
 def _padded(rows: Tensor, length: int) -> Tensor:
