@@ -117,9 +117,14 @@ def test_the_flag_may_repeat_the_scheme_but_not_change_it(packed):
 
 
 def test_scales_for_activations_are_skipped(packed):
-    spare = {UP + "input_scale": torch.ones(()), "model.layers.0.self_attn.k_scale": torch.ones(())}
-    expected = read_all(packed(Fp8("tensor")))
-    torch.testing.assert_close(read_all(packed(Fp8("tensor"), change=lambda t: t.update(spare))), expected)
+    names = [
+        UP + "input_scale",
+        *(f"model.layers.0.self_attn.k_{end}" for end in ("scale", "proj.output_scale")),
+    ]
+    spare, expected = {name: torch.ones(()) for name in names}, read_all(packed(Fp8("tensor"), EXPERTS))
+    source = Checkpoint(packed(Fp8("tensor"), EXPERTS, lambda tensors: tensors.update(spare)))
+    torch.testing.assert_close(read_all(source), expected)
+    assert source.spec().dense_format == PLAIN
 
 
 def _set(name, value):
@@ -177,9 +182,55 @@ def test_zero_points_that_the_config_denies_can_be_used(packed):
     assert read_all(source)[0, 3, "gate_up"][-8:, 32:].mean() > 0.1  # their zero is 1, and was 8
 
 
-def test_experts_in_two_formats_are_refused(packed):
-    with pytest.raises(StartupError, match=r"3 of the 24 .* not int4 .*experts\.7\.gate_proj.* one format"):
-        Checkpoint(packed(Gptq(), r"experts\.[0-6]")).open()
+@pytest.mark.parametrize(
+    ("layout", "steps"),
+    [
+        (Awq(), 15),
+        (ORDERED, 14),
+        (Gptq(bits=8, symmetric=False), 255),
+        (PackQuantized(bits=8), 254),
+        (Fp8(), 16),
+    ],
+)
+def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, layout, steps):
+    """Several AWQ releases of Qwen3.5 leave out the first layer."""
+    model = save_quantised("qwen3_5_moe", tmp_path, layout, r"1\.mlp\.experts", num_hidden_layers=2)
+    source = Checkpoint(str(tmp_path))
+    code = source.spec().expert_format.code
+    for name in (None, "awq"):
+        with pytest.raises(StartupError, match=f"some routed experts unquantised.* --quantization {code} "):
+            with_quantization(source, name)
+    found = read_all(with_quantization(source, code))
+    for key, weight in oracle(model).items():
+        if isinstance(key, tuple) and key[0] == 0:
+            assert 0 < (found[key] - weight).abs().max() <= 1.001 * weight.abs().max() / steps
+        else:
+            torch.testing.assert_close(found[key], weight)
+
+
+def test_a_plain_gate_beside_a_quantised_up_is_refused(packed):
+    with pytest.raises(StartupError, match=r"experts\.0\.gate_proj.weight' is not int4 .* one format"):
+        Checkpoint(packed(Gptq(), r"experts.*(up|down)_proj")).open()
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "scale", "options"),
+    [
+        (Gptq(), UP + "scales", 9000, {}),
+        (Fp8(), UP + "weight_scale_inv", 200, {}),
+        (
+            Mxfp4(),
+            "model.layers.0.mlp.experts.down_proj_scales",
+            127 + 14,
+            {"family": "gpt_oss", "intermediate_size": 32, "num_hidden_layers": 2},
+        ),
+    ],
+)
+def test_a_scale_that_takes_codes_beyond_float16_is_refused(packed, layout, name, scale, options):
+    path = packed(layout, EXPERTS, _set(name, scale), **options)
+    assert all(weight.isfinite().all() for weight in read_all(path, dtype=torch.bfloat16).values())
+    with pytest.raises(StartupError, match=f"'{name}' gives a value .* use --dtype bfloat16"):
+        read_all(path, dtype=torch.float16)
 
 
 @pytest.mark.parametrize("layout", [Fp8(), Awq(), PackQuantized(bits=8, group=-1)])

@@ -85,11 +85,12 @@ def test_overflow_of_float16_is_refused(saved, value):
     assert read_all(checkpoint.path)[2, 5, "gate_up"][-1, -1] == value
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_nested_language_model_loads_without_its_extras(saved, fused):
-    checkpoint = saved(fused=fused)
-    tensors = {name.replace("model.", "model.language_model."): t for name, t in checkpoint.tensors().items()}
+@pytest.mark.parametrize(("fused", "depth"), [(False, 1), (True, 1), (False, 3), (False, 0)])
+def test_a_nested_language_model_loads_without_its_extras(saved, fused, depth):
+    checkpoint, prefix = saved(fused=fused), "model." + "language_model." * depth
+    tensors = {name.replace("model.", prefix): tensor for name, tensor in checkpoint.tensors().items()}
     extras = (
+        "model.language_model.visual.merger.norm.bias",
         "model.visual.blocks.0.attn.qkv.weight",
         "mtp.layers.0.mlp.experts.0.down_proj.weight",
         "mtp.layers.0.input_layernorm.weight",

@@ -1,6 +1,7 @@
 """Prefix hits against transformers. On a machine with a GPU these run on it, with graphs on.
 
-A family's tests share one engine, and each begins with an empty cache.
+A family's tests share one engine, and each begins with an empty cache. gpt-oss counts as a hybrid: its
+sliding windows are a state.
 """
 
 from unittest import mock
@@ -15,6 +16,7 @@ from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, po
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 TIERS = ("pool", "host")
+STATEFUL = (*HYBRIDS, "gpt_oss")
 
 
 class Served:
@@ -52,12 +54,12 @@ class Served:
             self._store.remove(entry)
 
 
-@pytest.fixture(scope="module", params=["qwen3_moe", *HYBRIDS])
+@pytest.fixture(scope="module", params=["qwen3_moe", *STATEFUL])
 def shared_engine(request, tiny):
     folder, oracle = tiny(request.param)
     settings = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "kv_offloading_size": 0.01}
     with harsh_engine(folder, pool_memory=pool_memory(folder, 400, states=2), **settings) as engine:
-        served, rearrange = Served(engine, oracle, request.param in HYBRIDS), engine._runner.rearrange
+        served, rearrange = Served(engine, oracle, request.param in STATEFUL), engine._runner.rearrange
         with mock.patch.object(engine._runner, "rearrange", lambda p: rearrange(served.plans.append(p) or p)):
             yield served
 

@@ -8,13 +8,23 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
+from rimuru.engine import rounds
 from rimuru.kernels import native
 from rimuru.pool.transfer import SideStream
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.engines import (
+    full_logprobs,
+    harsh_engine,
+    logprob_table,
+    oracle_errors,
+    pool_memory,
+    random_prompts,
+    run,
+)
 from tests.support.quantised import (
     EVERYTHING,
     EXPERTS,
@@ -138,6 +148,42 @@ def test_bfloat16(model, case):
     errors, _ = serve(model, case, "half", dtype="bfloat16")
     assert errors.median() < 0.25
     assert errors.isfinite().all()
+
+
+@pytest.mark.parametrize(("step", "round_"), [(5, 100), (100, 11), (100, 70)])
+def test_gpt_oss_takes_long_prompts_in_pieces_below_and_above_its_window(model, monkeypatch, step, round_):
+    monkeypatch.setattr(rounds, "ROUND_TOKENS", round_)
+    (folder, oracle, _), prompts = model("gpt-oss-mxfp4"), random_prompts([11, 150, 12])
+    with harsh_engine(folder, pool_memory=8 << 20, max_num_batched_tokens=step, max_num_seqs=4) as engine:
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(3))).max() < TOLERANCE
+
+
+def test_gpt_oss_rebuilds_its_windows_after_preemption(model):
+    (folder, oracle, _), prompts = model("gpt-oss-mxfp4"), random_prompts([20] * 3)
+    size = pool_memory(folder, 100, states=1)
+    with harsh_engine(folder, pool_memory=size, max_num_batched_tokens=32, max_num_seqs=4) as engine:
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(80))).max() < TOLERANCE
+        assert engine.stats().preemptions > 0
+
+
+def test_fp8_kv_rounds_gpt_oss_only_in_layers_without_a_window(model):
+    (folder, oracle, _), (prompt,) = model("gpt-oss-mxfp4"), random_prompts([14])
+    settings = {"pool_memory": 8 << 20, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    with harsh_engine(folder, kv_cache_dtype="fp8", **settings) as engine:
+        (events,) = run(engine, [prompt], full_logprobs(8))
+
+    def error(*kinds):
+        class Rounding(DynamicCache):
+            def update(self, keys, values, layer, *others):
+                if oracle.config.layer_types[layer] in kinds:
+                    keys, values = (each.to(torch.float8_e4m3fn).float() for each in (keys, values))
+                return super().update(keys, values, layer, *others)
+
+        tokens = torch.tensor([prompt + [event.token for event in events[:-1]]])
+        expected = oracle(tokens, past_key_values=Rounding()).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        return (logprob_table(events) - expected).abs().amax(-1).median()
+
+    assert error("full_attention") < min(error(), error("full_attention", "sliding_attention")) / 10
 
 
 def test_the_oracle_tells_quantised_weights_from_plain_ones(model):

@@ -102,9 +102,12 @@ class Checkpoint:
             names = list(_weight_map(self._folder / INDEX))
         else:
             return
-        quantised = quantised_names(self._scheme, (name for name in names if not is_unused(name)))
+        names = [name for name in names if not is_unused(name)]
+        quantised = quantised_names(self._scheme, names)
         if not any(map(is_expert, quantised)):
             self._spec = replace(self._spec, expert_format=PLAIN)
+        elif any(is_expert(name) and name.endswith(".weight") and name not in quantised for name in names):
+            self._spec = replace(self._spec, some_experts_plain=True)
         if not any(".layers." in name and not is_expert(name) for name in quantised):
             self._spec = replace(self._spec, dense_format=PLAIN)
 

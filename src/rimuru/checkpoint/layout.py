@@ -18,11 +18,12 @@ from rimuru.models.spec import ModelSpec, RecurrentSpec
 from rimuru.models.tensor_names import PLAIN_MLP, ExpertNames
 
 _HEAD = "lm_head.weight"
-_NESTED_PREFIX = "model.language_model."
+# Some versions of transformers nest the language model several times over, and the vision tower inside it.
+_PREFIX = re.compile(r"model\.(?:language_model\.)*")
 # Vision towers, multi-token prediction and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
 _UNUSED = re.compile(
-    r"(model\.)?(visual|mtp)\..+"
-    r"|model\.(language_model\.)?(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
+    rf"({_PREFIX.pattern})?(visual|mtp)\..+"
+    rf"|{_PREFIX.pattern}(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
 
 _Part = tuple[int, int]  # (heads, rows in each): ranks share out whole heads
@@ -88,15 +89,15 @@ def plan_layout(
 
 
 def _check_expert_format(layout: Layout, spec: ModelSpec) -> None:
-    names = {
-        block.tensor: None for own in layout.experts.values() for part in own[:2] for block in part.blocks
-    }
-    if odd := [name for name in names if (name in layout.packed) != spec.expert_format.quantised]:
-        raise StartupError(
-            f"{len(odd)} of the {len(names)} matrices of routed experts are not {spec.expert_format}, first "
-            f"{odd[0]!r}, but experts must share one format: use a release that quantises them all, or the "
-            "unquantised one with --quantization"
-        )
+    for weight in (part for own in layout.experts.values() for part in own[:2]):
+        names = [block.tensor for block in weight.blocks]
+        packed = any(name in layout.packed for name in names)
+        wanted = packed if spec.some_experts_plain else spec.expert_format.quantised
+        if odd := [name for name in names if (name in layout.packed) != wanted]:
+            raise StartupError(
+                f"{odd[0]!r} is not {spec.expert_format}, but routed experts must share one format: use a "
+                "release that quantises them all, or the unquantised one with --quantization"
+            )
 
 
 def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
@@ -136,8 +137,8 @@ class _Planner:
         self._shard = shard
         self._stored, self._quantised = stored, quantised
         self._shapes = spec.dense_shapes()
-        nested = any(name.startswith(_NESTED_PREFIX) for name in stored)
-        self._prefix = _NESTED_PREFIX if nested else "model."
+        prefixes = (_PREFIX.match(name) for name in stored if not is_unused(name))
+        self._prefix = max((found[0] for found in prefixes if found), key=len, default="model.")
 
     def plan(self) -> Layout:
         spec = self._spec

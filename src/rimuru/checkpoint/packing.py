@@ -17,6 +17,7 @@ _MARKS = {
     "pack-quantized": (("_packed", ""),),
 }
 _EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
+_SPARE = re.compile(r"(\.weight_shape|(\.input|\.output|activation|\.q|\.k|\.v|\.kv)_scale)\Z")
 _FLOATS, _WORDS, _BYTES = tuple(FLOAT_TYPES), ("I32",), ("U8",)
 
 
@@ -50,7 +51,10 @@ def quantised_names(scheme: Scheme | None, stored: Iterable[str]) -> set[str]:
     """The plain names of the matrices that are stored quantised."""
     marks = () if scheme is None else _MARKS[scheme.packing]
     return {
-        name.removesuffix(mark) + plain for name in stored for mark, plain in marks if name.endswith(mark)
+        name.removesuffix(mark) + plain
+        for name in stored
+        for mark, plain in marks
+        if name.endswith(mark) and not is_spare(name)
     }
 
 
@@ -61,9 +65,7 @@ def is_expert(name: str) -> bool:
 
 def is_spare(name: str) -> bool:
     """In a quantised checkpoint: a record of a shape, or a scale for activations, which are not quantised."""
-    return name.endswith(
-        (".weight_shape", ".input_scale", "activation_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
-    )
+    return _SPARE.search(name) is not None
 
 
 def packed_matrix(

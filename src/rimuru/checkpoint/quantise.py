@@ -15,10 +15,18 @@ _KERNEL_NAMES = {"gptq": ("gptq_marlin", "moe_wna16"), "awq": ("awq_marlin", "mo
 
 
 def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
-    """`source` itself, if there is no `name` or it only repeats the checkpoint's own scheme."""
+    """`source` itself, unless all its experts are plain and `name` says how to quantise them."""
+    spec = source.spec()
+    if spec.some_experts_plain:
+        if name != spec.expert_format.code:
+            raise StartupError(
+                f"{source.name} leaves some routed experts unquantised, but experts must share one format: "
+                f"give --quantization {spec.expert_format.code} to round those to the others' "
+                f"({spec.expert_format}), or use a release that quantises them all"
+            )
+        return source
     if name is None:
         return source
-    spec = source.spec()
     own = (spec.quant_method, *_KERNEL_NAMES.get(spec.quant_method, ())) if spec.quant_method else ()
     if name in own:
         return source

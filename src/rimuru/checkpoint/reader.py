@@ -15,13 +15,15 @@ from torch import Tensor
 from rimuru.checkpoint.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.layout import Block, Layout, Weight, shifted
+from rimuru.checkpoint.rounding import round_into
 from rimuru.checkpoint.unpacking import Unpacker
 from rimuru.errors import StartupError
-from rimuru.formats import PLAIN, MatrixLayout
+from rimuru.formats import PLAIN, Format, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 
 # As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
 _PIECE_VALUES = 1 << 21
+_FARTHEST_CODE = {"int4": 15, "int8": 255, "fp8": 448, "fp4": 6}  # from its zero
 
 
 class FileWeights:
@@ -94,9 +96,15 @@ class FileWeights:
 
     @torch.inference_mode()
     def _read_matrix(self, weight: Weight, out: Matrix) -> None:
-        if not self._is_packed(weight):
+        if not out.layout.format.quantised:
             self._read(weight, out.values)
-            return
+        elif self._is_packed(weight):
+            self._repack(weight, out)
+        else:
+            self._read(weight, plain := torch.empty(weight.shape, dtype=getattr(torch, out.layout.dtype)))
+            round_into(out, plain, repr(weight.blocks[0].tensor))
+
+    def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None
         step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
         for block in weight.blocks:
@@ -113,7 +121,8 @@ class FileWeights:
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
                 octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns)
-                scales = _convert(scales, out.scales.dtype, packed.scales.name)
+                if out.layout.dtype == "float16":
+                    _require_float16(scales, out.layout.format, packed.scales.name)
                 out.write_packed(top + first, octets, scales, zeros)
             top += len(rows)
 
@@ -191,8 +200,20 @@ class FileWeights:
 def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     converted = values.to(dtype).contiguous()
     if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
-        raise StartupError(
-            f"{name!r} holds a value of magnitude {float(values.abs().max()):g}, and float16 ends at "
-            f"{torch.finfo(dtype).max:g}: use --dtype bfloat16 or float32"
-        )
+        raise _beyond_float16(float(values.abs().max()), name)
     return converted
+
+
+def _require_float16(scales: Tensor, format: Format, name: str) -> None:
+    """Kernels multiply a code by its scale in the model's type."""
+    scale = float(scales.abs().max())
+    largest = (2 ** (scale - 127) if format.code == "fp4" else scale) * _FARTHEST_CODE[format.code]
+    if largest > torch.finfo(torch.float16).max:
+        raise _beyond_float16(largest, name)
+
+
+def _beyond_float16(magnitude: float, name: str) -> StartupError:
+    return StartupError(
+        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
+        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
+    )

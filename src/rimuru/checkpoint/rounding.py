@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import Weights
 from rimuru.errors import StartupError
-from rimuru.formats import PLAIN, MatrixLayout
+from rimuru.formats import CODE_BITS, PLAIN, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 
 _PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
-_LARGEST_CODE = {"int8": 127, "fp8": 448}
+_LARGEST_CODE = {"int4": 7, "int8": 127, "fp8": 448}
 
 
 class RoundingWeights:
@@ -40,19 +40,25 @@ class RoundingWeights:
         gate_up, down = self._local.matrices
         self._plain.read_expert(layer, expert, out._replace(gate_up=gate_up, down=down))
         for plain, target in ((gate_up, out.gate_up), (down, out.down)):
-            step = _PIECE_VALUES // target.layout.columns
-            for index, rows in enumerate(plain.values.split(step)):
-                codes, scales, zeros = _rounded(rows, target.layout)
-                if not scales.isfinite().all():
-                    raise StartupError(
-                        f"expert {expert} of layer {layer} holds a value that is not finite, and so cannot "
-                        "be quantised: use an intact copy of the model"
-                    )
-                target.write(index * step, codes, scales, zeros)
+            round_into(target, plain.values, f"expert {expert} of layer {layer}")
 
     def close(self) -> None:
         self._local = threading.local()
         self._plain.close()
+
+
+def round_into(target: Matrix, values: Tensor, title: str) -> None:
+    step = _PIECE_VALUES // target.layout.columns
+    for index, rows in enumerate(values.split(step)):
+        codes, scales, zeros = _rounded(rows, target.layout)
+        if not scales.isfinite().all():
+            raise StartupError(
+                f"{title} holds a value that is not finite, and so cannot be quantised: "
+                "use an intact copy of the model"
+            )
+        target.write(index * step, codes, scales, zeros)
+    if target.layout.format.ordered:
+        target.order.copy_(torch.arange(target.layout.columns))
 
 
 def _rounded(rows: Tensor, layout: MatrixLayout) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -62,7 +68,8 @@ def _rounded(rows: Tensor, layout: MatrixLayout) -> tuple[Tensor, Tensor, Tensor
         rows = F.pad(rows, (0, padding))
     values = rows.to(torch.float32, copy=True).view(len(rows), -1, group)
     low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
-    steps = (high - low) / 15 if code == "int4" else torch.maximum(high, -low) / _LARGEST_CODE[code]
+    top = (1 << CODE_BITS[code]) - 1
+    steps = (high - low) / top if layout.format.zeros else torch.maximum(high, -low) / _LARGEST_CODE[code]
     # Codes are chosen for the scale as it is stored, which is never zero.
     limits = torch.finfo(scale_type := getattr(torch, layout.scale_type))
     scales = steps.clamp_(min=max(limits.tiny * limits.eps, 1e-30)).to(scale_type)
@@ -70,10 +77,9 @@ def _rounded(rows: Tensor, layout: MatrixLayout) -> tuple[Tensor, Tensor, Tensor
     zeros = None
     if code == "fp8":
         codes = values.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    elif code == "int8":
-        codes = values.round_().clamp_(-128, 127).to(torch.int8).view(torch.uint8).bitwise_xor_(128)
     else:
-        zeros = (-low / scales).round_().clamp_(0, 15)
-        codes = values.round_().add_(zeros[..., None]).clamp_(0, 15).to(torch.int8).view(torch.uint8)
-        zeros = zeros.to(torch.uint8)
+        if layout.format.zeros:
+            zeros = (-low / scales).round_().clamp_(0, top).to(torch.uint8)
+        values.round_().add_((top + 1) // 2 if zeros is None else zeros[..., None].float())
+        codes = values.clamp_(0, top).short().to(torch.uint8)  # faster than straight to bytes
     return codes.flatten(1)[:, : layout.columns], scales, zeros

@@ -121,6 +121,7 @@ class ModelSpec:
     renormalise: bool  # whether the chosen experts' weights are scaled to sum to one
     router_bias: bool = False
     expert_format: Format = PLAIN
+    some_experts_plain: bool = False  # in the files, and so rounded to `expert_format` as they load
     expert_bias: bool = False
     gate_limit: float = 0.0  # see `PageLayout`
     shared_width: int = 0  # of the shared expert; 0 where there is none
