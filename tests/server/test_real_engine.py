@@ -92,6 +92,7 @@ def test_a_tiny_temperature_or_top_p_is_greedy(http, fields):
     [
         ({"regex": r"[0-9]{3}-[a-z]{2}"}, r"[0-9]{3}-[a-z]{2}"),
         ({"choice": ["Nile", "Po"]}, "Nile|Po"),
+        ({"choice": ['"\x7f\\']}, r'"\x7f\\'),
         ({"json": {"type": "string", "pattern": "^[a-c]{2}$"}}, '"[a-c]{2}"'),
     ],
 )

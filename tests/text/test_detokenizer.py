@@ -71,3 +71,12 @@ def test_tokens_keep_their_raw_bytes_and_distinct_labels(tokenizer, sentencepiec
     assert len(set(map(vocabulary.label, range(LIMITS.vocab_size)))) == LIMITS.vocab_size
     assert list(map(vocabulary.label, (256, 259, EOS))) == ["red E", r"bytes:\xf0\x9f", "</s>"]
     assert list(map(sentencepiece.raw_bytes, (0xF0, HELLO, SPECIAL))) == [b"\xf0", b" hello", b"</s>"]
+
+
+@pytest.mark.parametrize("broken", [b"\x80", b"\xf0\x9f\xa6", BROKEN.encode()])
+def test_a_run_of_broken_characters_is_not_held_without_end(tokenizer, broken):
+    for length in range(100, 140):
+        reply = (broken * length)[:length] + CRAB.encode()
+        streamed = pieces(tokenizer.vocabulary, reply)
+        assert "".join(streamed) == reply.decode(errors="replace")
+        assert max(map(len, streamed)) <= 32

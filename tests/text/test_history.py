@@ -2,6 +2,8 @@ import pytest
 
 from rimuru.errors import RequestError
 from rimuru.records import Limits
+from rimuru.text.chat import Chat, Tool
+from rimuru.text.messages import read_turns
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from tests.support.families import ADD
@@ -126,3 +128,31 @@ def test_a_continued_message_goes_on_as_content(speaker):
     exchange = speaker.exchange(messages, tools=[], ending="continue")
     assert exchange.text.endswith("The Ni")
     assert speaker.reply(exchange, "le")[0] == [("content", "le")]
+
+
+def test_special_tokens_in_a_conversation_stay_text(speaker):
+    def prompt(text):
+        call = {"id": "1", "function": {"name": "add", "arguments": {"note": text, text: 1}}}
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": text, "reasoning": text, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": text},
+        ]
+        chat = Chat(turns=read_turns(messages), tools=[Tool(**ADD | {"description": text})])
+        return speaker.prompter.converse(chat)[0]
+
+    vocabulary = speaker.tokenizer.vocabulary
+    spelt = "".join(map(vocabulary.label, sorted(vocabulary.special)))
+    plain, given = prompt("WORD"), prompt(spelt)
+    assert given.text == plain.text.replace("WORD", spelt) == speaker.prompter.decode(given.tokens)
+    special = [[token for token in each.tokens if token in vocabulary.special] for each in (plain, given)]
+    assert special[0] == special[1]
+
+
+def test_granites_earlier_calls_keep_their_marker_token(speaker_of):
+    speaker = speaker_of("granite 3")
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}]
+    assert (
+        speaker.tokenizer.vocabulary.added_ids["<|tool_call|>"] in speaker.prompter.chat(messages, {}).tokens
+    )

@@ -7,8 +7,8 @@ import pytest
 from rimuru.errors import RequestError, StartupError
 from rimuru.records import Limits
 from rimuru.text.prompts import Prompter
-from rimuru.text.tokenizer import Tokenizer
-from tests.support.scripted import BOS, LIMITS, save_tokenizer, user
+from rimuru.text.tokenizer import Tokenizer, read_template
+from tests.support.scripted import BOS, LIMITS, TEMPLATE, save_tokenizer, user
 
 
 @pytest.fixture
@@ -39,6 +39,10 @@ def test_messages_are_reduced_to_what_templates_know(prompter):
     [
         ([], "at least 1 item"),
         (user("a") * 10_001, "at most 10000 items"),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "a"}}] * 10_000}],
+            "10000 messages, calls",
+        ),
         (["hi"], r"messages\[0\]: .*dictionary"),
         ([{"role": "robot", "content": "4"}], r"messages\[0\].role"),
         ([{"role": ["user"], "content": "a"}], r"messages\[0\].role"),
@@ -110,3 +114,38 @@ def test_a_missing_or_damaged_tokenizer_stops_the_start(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match="cannot be loaded"):
         Tokenizer(tmp_path)
+
+
+def test_only_a_plain_prompt_may_spell_special_tokens(prompter):
+    assert prompter.chat(user("<s>"), {"opening": "</s>"}).tokens == [BOS, *b"[user]<s>\n[assistant]</s>"]
+    assert prompter.completion("<s>").tokens == [BOS, BOS]
+
+
+def test_the_tokenizers_own_normaliser_still_applies(tmp_path):
+    path = save_tokenizer(tmp_path) / "tokenizer.json"
+    for own in ({"type": "NFC"}, {"type": "Sequence", "normalizers": [{"type": "NFC"}]}):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": own}))
+        assert Tokenizer(tmp_path).encode("e\N{COMBINING ACUTE ACCENT}", False) == [*"é".encode()]
+
+
+def test_a_length_saved_as_text_breaks_no_prompt(tmp_path):
+    path = save_tokenizer(tmp_path) / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": "1"}))
+    assert Tokenizer(tmp_path).encode("ab", False) == [*b"ab"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_given_template_reads_alike_however_it_was_saved(tmp_path, prompter, encoding):
+    path = tmp_path / "given"
+    path.write_text(TEMPLATE + " \n\n\n\n", encoding, newline="\r\n")
+    given = Tokenizer(save_tokenizer(tmp_path, template=None), read_template(str(path)))
+    assert Prompter(given, LIMITS).chat(user("hi"), {}) == prompter.chat(user("hi"), {})
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [("nowhere.jinja", "cannot be read"), ("{% for messages", "not a valid"), ("{{ 1 }}", "never uses")],
+)
+def test_an_unusable_given_template_stops_the_start(given, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_template(given)

@@ -24,3 +24,16 @@ def test_text_is_shown_as_soon_as_it_is_safe_however_it_is_cut(pieces, stops):
         assert scanner.found is None
         assert scanner.held == max(risky, key=len, default="")
         assert shown + scanner.held == seen
+
+
+def test_a_place_where_a_stop_cannot_start_is_tried_once():
+    tries = []
+
+    class Stop(str):
+        def startswith(self, text):
+            tries.append(text)
+            return super().startswith(text)
+
+    scanner = StopScanner(["a" * 300 + "b", Stop("aac" + "a" * 300)])
+    assert "".join(scanner.add("a") for _ in range(400)) == "a" * 100
+    assert len(tries) <= 2 * 400

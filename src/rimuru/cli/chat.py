@@ -115,7 +115,7 @@ def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) ->
                 continue
             chunk = json.loads(line.removeprefix("data: "))
             if "error" in chunk:
-                raise RimuruError(chunk["error"]["message"])
+                raise RimuruError(_shown(chunk["error"]["message"]))
             for choice in chunk["choices"]:
                 text = choice["delta"].get("content") or ""
                 if reasoning := choice["delta"].get("reasoning"):

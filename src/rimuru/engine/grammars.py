@@ -18,6 +18,7 @@ from rimuru.engine import grammar_trial
 from rimuru.errors import RequestError
 from rimuru.records import FAILED_GRAMMAR, INVALID_GRAMMAR
 from rimuru.sampling import StructuredOutputsParams
+from rimuru.text.grammar import quoted
 from rimuru.text.tokenizer import Tokenizer
 
 _THREADS = 4
@@ -137,18 +138,15 @@ def _start(grammar: Future[Grammar], compiled: Future[LLMatcher | str], after_to
         if isinstance(matcher, str):
             raise ValueError(matcher)
         grammar.set_result(Grammar(matcher.deep_copy(), after_tokens))
-    except (OSError, ValueError, RecursionError) as error:
+    except BaseException as error:  # llguidance's panics are no `Exception`, and must not end the engine
         grammar.set_exception(_error("cannot be compiled", str(error), INVALID_GRAMMAR))
-    except BaseException as error:  # or the request would wait for ever
-        grammar.set_exception(error)
 
 
 def _lark(form: StructuredOutputsParams) -> str:
     if form.grammar is not None:
         return form.grammar.removeprefix("\N{BYTE ORDER MARK}")
     if form.choice is not None:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in form.choice)
-        return f"start: CHOICE\nCHOICE: {' | '.join(choices)}"
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, form.choice))}"
     if form.regex is not None:
         return json.loads(LLMatcher.grammar_from_regex(form.regex))["grammars"][0]["lark_grammar"]
     wrapped = LLMatcher.grammar_from_json_schema(form.json or {"type": "object"}, _JSON_OPTIONS)  # type: ignore[arg-type]

@@ -80,6 +80,11 @@ class Chat:
     ending: Literal["ask", "continue", "none"] = "ask"  # for a new message, or for more of the last one
 
     def __post_init__(self) -> None:
+        if len(self.turns) + sum(len(turn.calls) for turn in self.turns) > MAX_MESSAGES:
+            raise RequestError(
+                f"The conversation has over {MAX_MESSAGES} messages, calls and results: send fewer",
+                "messages",
+            )
         names = [tool.name for tool in self.tools]
         if len(names) > MAX_TOOLS:
             raise refusal("tools", names, f"at most {MAX_TOOLS} tools")

@@ -8,6 +8,7 @@ from rimuru.text.vocabulary import Vocabulary
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
+_MAX_HELD = 32  # the stream decodes all that it holds again for every token
 
 
 class Detokenizer:
@@ -32,7 +33,7 @@ class Detokenizer:
             self._restart(self._held)
             return text
         if text is None:
-            return ""
+            return "" if len(self._held) < _MAX_HELD else self._release()
         self._context, self._held = self._held, []
         return text
 
@@ -41,6 +42,16 @@ class Detokenizer:
         before = self._vocabulary.decode(self._context)
         text = self._vocabulary.decode(self._context + self._held)
         return text[len(before) :] if text.startswith(before) else self._vocabulary.decode(self._held)
+
+    def _release(self) -> str:
+        """Gives up on a run of broken characters, but for its last tokens, which may begin a whole one."""
+        decode, held = self._vocabulary.decode, self._held
+        cuts = range(len(held) - 3, len(held) - _CONTEXT_TOKENS, -1)
+        cut = next((at for at in cuts if decode(held[:at]) + decode(held[at:]) == decode(held)), cuts[0])
+        self._held = held[:cut]
+        text = self.flush()
+        self._restart(self._held)
+        return text + "".join(map(self.add, held[cut:]))
 
     def _restart(self, before: Sequence[int]) -> None:
         """The context must end on a whole character, or the stream would return its text as new."""

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from rimuru.errors import RequestError
 from rimuru.sampling import StructuredOutputsParams
 from rimuru.text.calls import JsonSyntax, Syntax, XmlSyntax
-from rimuru.text.chat import Chat, Tool, Turn, joined
+from rimuru.text.chat import Call, Chat, Tool, Turn, joined
+from rimuru.text.escaping import Verbatim
 from rimuru.text.fields import Json
 from rimuru.text.grammar import ANY_TEXT, Grammar
 from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
@@ -28,7 +29,7 @@ _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # t
 class Exchange(NamedTuple):
     """A conversation's prompt, and how its reply is to be bound and read."""
 
-    text: str
+    text: str  # escaped: for the tokenizer, and not for people
     form: StructuredOutputsParams | None
     new_parser: Callable[[], Parser] | None
     markers: frozenset[int]  # the special tokens that the parser must see
@@ -135,7 +136,9 @@ class GraniteDialect(TagDialect):
         messages = []
         for turn in chat.turns:
             role = "tool_response" if turn.role == "tool" else turn.role
-            messages.append({"role": role, "content": _with_calls(turn, GRANITE_LIST)})
+            text, calls = self._tokenizer.escaper.escape([turn.text, turn.calls])
+            escaped = replace(turn, parts=[text], calls=[Call(*call) for call in calls])
+            messages.append({"role": role, "content": Verbatim(_with_calls(escaped, GRANITE_LIST))})
         return messages
 
 
@@ -181,9 +184,7 @@ class PlainDialect(TagDialect):
             own = turns[:1] if turns[0].role == "system" else []
             text = joined(*(turn.text for turn in own), _instructions(chat.shown_tools))
             turns = [Turn("system", [text]), *turns[len(own) :]]
-        groups: list[
-            list[Turn]
-        ] = []  # each becomes one message, since such templates want roles to alternate
+        groups: list[list[Turn]] = []  # each becomes one message, since such templates want roles in turn
         recast = ("tool",) if self._shows_system else ("tool", "system")
         for turn in turns:
             roles = (groups[-1][-1].role, turn.role) if groups else ()

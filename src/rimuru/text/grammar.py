@@ -32,13 +32,13 @@ class Grammar:
 
     def literal(self, text: str) -> str:
         return " ".join(
-            f"<[{self._tokens[part]}]>" if part in self._tokens else _quoted(part)
+            f"<[{self._tokens[part]}]>" if part in self._tokens else quoted(part)
             for part in self._marker.split(text)
             if part
         )
 
     def repeated(self, item: str, separator: str, several: bool) -> str:
-        return f"{item} ({_quoted(separator)} {item})*" if several else item
+        return f"{item} ({quoted(separator)} {item})*" if several else item
 
     def json(self, schema: Json, strict: bool = True) -> str:
         """Unless it is strict, keywords that llguidance lacks are passed over, and are no error."""
@@ -47,7 +47,7 @@ class Grammar:
 
     def answer(self, form: StructuredOutputsParams) -> str:
         if form.choice is not None:
-            return self.rule(*map(_quoted, form.choice))
+            return self.rule(*map(quoted, form.choice))
         if form.regex is not None:
             return self.rule(f"/{_escaped(form.regex)}/" if form.regex else '""')
         if form.grammar is not None:
@@ -59,8 +59,9 @@ def arguments_schema(tool: Tool) -> Json:
     return {"type": "object", **(tool.parameters or {"additionalProperties": False})}
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def quoted(text: str) -> str:
+    """Lark's strings are JSON's, but for DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _escaped(regex: str) -> str:

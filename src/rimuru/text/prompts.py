@@ -64,7 +64,8 @@ class Prompter:
         except RequestError as error:
             error.param = "messages"
             raise
-        return Prompt(tokens, exchange.text, is_chat=chat.ending != "continue"), exchange
+        text = self._tokenizer.escaper.unescape(exchange.text)
+        return Prompt(tokens, text, is_chat=chat.ending != "continue"), exchange
 
     def exchange(self, chat: Chat) -> Exchange:
         return self._dialect.exchange(chat, self._template_defaults)

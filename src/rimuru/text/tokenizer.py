@@ -2,7 +2,9 @@
 
 import codecs
 import inspect
+import re
 import reprlib
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.errors import RequestError, StartupError
+from rimuru.text.escaping import Escaper
 from rimuru.text.vocabulary import Vocabulary
 from rimuru.units import MIB, format_size
 
@@ -42,7 +45,10 @@ class Tokenizer:
         # transformers would otherwise clear these on the first call, racing with other threads.
         backend.no_truncation()
         backend.no_padding()
+        if not isinstance(self.pretrained.model_max_length, int | float):
+            self.pretrained.model_max_length = sys.maxsize  # it limits nothing here, but is compared
         self.vocabulary = Vocabulary(backend)
+        self.escaper = Escaper(backend)
         if template is not None:
             self.pretrained.chat_template = template
         templates = self.pretrained.chat_template or ""
@@ -73,7 +79,7 @@ class Tokenizer:
         variables: Mapping[str, Any],
         ending: str,
     ) -> str:
-        """The text holds its own special tokens. `ending` is as in `Chat`."""
+        """The text holds the template's special tokens, and escapes all others. `ending` is as in `Chat`."""
         if not self.template:
             raise RequestError(
                 "This model has no chat template: send a plain prompt instead (/v1/completions or "
@@ -81,6 +87,7 @@ class Tokenizer:
                 param="messages",
             )
         self.check_variables(variables)
+        messages, tools, variables = self.escaper.escape([messages, tools, variables])
         try:
             return self.pretrained.apply_chat_template(
                 messages,
@@ -91,8 +98,9 @@ class Tokenizer:
                 **variables,
             )
         except Exception as error:  # a template is a program, and may fail in any way
+            cause = self.escaper.unescape(str(error))[:500]
             raise RequestError(
-                f"The model's chat template refused these messages: {str(error)[:500]}", param="messages"
+                f"The model's chat template refused these messages: {cause}", param="messages"
             ) from error
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
@@ -126,7 +134,7 @@ def read_template(given: str) -> str:
         raise StartupError(f"--chat-template is not a valid template ({error}): correct it") from None
     if "messages" not in text:
         raise StartupError("--chat-template never uses `messages`: give the model's chat template")
-    return text
+    return re.sub(r"(?<=[%#]})\s+\Z", "", text)  # an editor's blank lines would end every prompt
 
 
 @contextmanager

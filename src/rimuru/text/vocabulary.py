@@ -1,5 +1,6 @@
 """What each token stands for."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ class Vocabulary:
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        self.label = functools.cache(self._label)
 
     def has_text(self, token: int) -> bool:
         """False for special tokens, and for the ids with which a model pads its vocabulary."""
@@ -39,7 +41,7 @@ class Vocabulary:
             return bytes.fromhex(match[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()  # SentencePiece's space
 
-    def label(self, token: int) -> str:
+    def _label(self, token: int) -> str:
         """The token's name in logprobs. Tokens that are not text get names that tell them apart."""
         raw = self.raw_bytes(token)
         try:
