@@ -16,7 +16,7 @@ BAD = {
     "ignore_eos": [1, "yes"],
     "stop": ["", [""], [3], 3, {"a": 1}, ["a"] * 33, "a" * 1025],
     "stop_token_ids": [3, [-1], [1.5], [1] * 257, "12"],
-    "n": [0, 129, 1.0],
+    "n": [0, 129, 1.5],
     "min_p": [-0.1, 1.1, math.nan],
     "presence_penalty": [-2.1, 2.1, math.nan],
     "frequency_penalty": [-2.1, 2.1, "1"],

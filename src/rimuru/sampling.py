@@ -13,7 +13,7 @@ from rimuru.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-MAX_PROMPT_LOGPROBS = 1 << 18  # values for one prompt: its length times (`prompt_logprobs` + 1)
+MAX_PROMPT_LOGPROBS = 1 << 18  # values for one request: its prompts' tokens times (`prompt_logprobs` + 1)
 MAX_BIASED_TOKENS = 1024
 MAX_TEMPERATURE = 100
 MAX_STOP_STRINGS = 32
@@ -63,6 +63,11 @@ class StructuredOutputsParams:
         if self.after_tokens is not None:
             name = "structured_outputs.after_tokens"
             self.after_tokens = _token_ids(name, self.after_tokens, MAX_AFTER_TOKENS) or None
+
+    @property
+    def characters(self) -> int:
+        texts = (self.json, self.regex, self.grammar, *(self.choice or ()))
+        return sum(len(text) for text in texts if text)
 
 
 @dataclass(kw_only=True)
@@ -157,7 +162,7 @@ class SamplingParams:
         if self.prompt_logprobs is not None and length * (self.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
             raise RequestError(
                 f"{length} prompt tokens with {self.prompt_logprobs} alternatives each make more than "
-                f"{MAX_PROMPT_LOGPROBS} logprobs: ask for fewer alternatives, or shorten the prompt",
+                f"{MAX_PROMPT_LOGPROBS} logprobs: ask for fewer alternatives or choices, or send less",
                 param="prompt_logprobs",
             )
 
@@ -172,6 +177,8 @@ def refusal(name: str, value: object, wanted: str) -> RequestError:
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
+        value = int(value)  # JSON does not tell 20.0 from 20
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise refusal(name, value, f"a whole number from {low} to {high}")
     return int(value)

@@ -142,3 +142,23 @@ def test_the_engines_own_refusal_is_a_400(client, stream):
 def test_a_wrong_route_or_method_gets_the_same_shape_of_error(client):
     assert "/v1/embeddings" in error_of(client.post("/v1/embeddings"), 404)["message"]
     assert "GET" in error_of(client.get(COMPLETIONS), 405)["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": [1] * 40_000, "n": 128}, "5120000 prompt tokens"),
+        ({"prompt": ["a"] * 64, "guided_regex": "a" * 300_000}, "19200000 characters of grammar"),
+        ({"prompt": [1] * 100, "n": 128, "echo": True, "logprobs": 20}, "262144 logprobs"),
+        ({"prompt": [[1] * 100] * 128, "prompt_logprobs": 20}, "262144 logprobs"),
+    ],
+)
+def test_choices_cannot_multiply_a_request_without_limit(client, fields, cause):
+    assert cause in error_of(client.post(COMPLETIONS, json=fields))["message"]
+
+
+def test_the_parts_of_a_body_are_limited(client):
+    response = client.post(COMPLETIONS, content=b'{"prompt": "a", "metadata": [%b[]]}' % (b"[]," * 500_000))
+    assert "500000 opening brackets" in error_of(response, 413)["message"]
+    response = client.post("/v1/messages", json={"messages": user([{"type": "text", "text": ""}] * 10_001)})
+    assert (response.status_code, "10000 blocks" in response.json()["error"]["message"]) == (400, True)

@@ -11,6 +11,7 @@ from rimuru.server.errors import BodyTooLarge
 from rimuru.units import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
+MAX_BRACKETS = 500_000  # each may open a list or an object, and every stream waits while those are made
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -25,6 +26,8 @@ async def read_json(request: Request) -> dict[str, Any]:
         raise BodyTooLarge(
             f"The request's body is over the limit of {format_size(MAX_BODY_BYTES)}: send less"
         )
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise BodyTooLarge(f"The request's body has over {MAX_BRACKETS} opening brackets: send less")
     try:
         # Unlike the standard library's, this parser refuses lone surrogates and runaway nesting.
         fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -1,6 +1,7 @@
 """Sends prompts to the engine, and hands each token to the HTTP request that waits for it."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from rimuru.records import MODEL_FAULT, Refused, TokenEvent
 from rimuru.server.errors import QueueFull, Unavailable
 from rimuru.server.generation import Generation
 from rimuru.server.metrics import Metrics, Progress
+
+logger = logging.getLogger(__name__)
 
 
 class _Choice(NamedTuple):
@@ -96,7 +99,14 @@ class Dispatcher:
             choice = self._open.get(event.request_id)
             if choice is None:  # its abort is still on the way
                 continue
-            piece = choice.generation.put(choice.position, event)
+            try:
+                piece = choice.generation.put(choice.position, event)
+            except Exception:  # it would end the loop that every other request depends on
+                logger.exception("A reply could not be read")
+                choice.generation.fail(EngineError("The reply could not be read: the log has the cause"))
+                del self._open[event.request_id]
+                self._engine.send(Abort(event.request_id))
+                continue
             self._metrics.count_token(choice.progress, event, now)
             if piece.finish_reason is not None:
                 self._metrics.count_finish(choice.progress, piece.finish_reason)

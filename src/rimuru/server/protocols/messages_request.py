@@ -122,6 +122,8 @@ class MessagesFields(Fields):
 
     def chat(self) -> Chat:
         turns = [Turn("system", [_part(block) for block in _blocks(self.system)])] if self.system else []
+        if sum(len(_blocks(message.content)) for message in self.messages) > MAX_MESSAGES:
+            raise RequestError(f"messages has over {MAX_MESSAGES} blocks: send fewer", param="messages")
         for message in self.messages:
             _add_message(turns, message)
         tools = []

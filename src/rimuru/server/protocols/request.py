@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import SkipValidation
 
+from rimuru.errors import RequestError
 from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.server.errors import UnknownModel
 from rimuru.server.generation import Generation
@@ -21,6 +22,10 @@ from rimuru.text.vocabulary import Vocabulary
 # `SamplingParams` checks these, for the offline API too. Their types here are for the OpenAPI description.
 Number = SkipValidation[float | None]
 Whole = SkipValidation[int | None]
+
+# The engine gets a copy of the prompt and of the grammar for each choice. These bound one request's copies.
+MAX_COPIED_TOKENS = 1 << 22
+MAX_COPIED_GRAMMAR = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,18 @@ class ServedModel:
         return params
 
     def generation(self, prompts: list[Prompt], params: SamplingParams, reading: Reading) -> Generation:
-        for prompt in prompts:
-            params.check_prompt_length(len(prompt.tokens))
+        length, form = sum(len(prompt.tokens) for prompt in prompts), params.structured_outputs
+        for what, amount, most in (
+            ("prompt tokens", length, MAX_COPIED_TOKENS),
+            ("characters of grammar", len(prompts) * form.characters if form else 0, MAX_COPIED_GRAMMAR),
+        ):
+            if params.n * amount > most:
+                raise RequestError(
+                    f"The request's choices hold {params.n * amount} {what} in all, over the limit of "
+                    f"{most}: lower n, or send fewer prompts at once",
+                    param="n",
+                )
+        params.check_prompt_length(params.n * length)
         return Generation(self.vocabulary, prompts, params, reading)
 
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading | None = None) -> Generation:
