@@ -1,33 +1,19 @@
-import json
 import socket
 
-import httpx
 import pytest
 
 from rimuru.errors import StartupError
 from rimuru.server.listener import listen, url_of
 from tests.support.scripted import say
-from tests.support.serving import eventually, metric
+from tests.support.serving import eventually, held, metric, open_request
 
-
-def open_request(server, body, missing_bytes=0):
-    url, data = httpx.URL(server.url), json.dumps(body).encode()
-    connection = socket.create_connection((url.host, url.port))
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data) + missing_bytes}\r\n\r\n"
-    )
-    connection.sendall(head.encode() + data)
-    return connection
-
-
-def held(server):
-    return sum(metric(server.url, f"vllm:num_requests_{state}") for state in ("running", "waiting"))
+PATH = "/v1/completions"
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("order", ["queue;", "prefill;", "forever;"])
 def test_a_client_that_leaves_takes_all_its_prompts_out_of_the_engine(server, order, stream):
-    with open_request(server, {"prompt": [order, order], "stream": stream, "max_tokens": 10**9}):
+    with open_request(server, PATH, {"prompt": [order, order], "stream": stream, "max_tokens": 10**9}):
         eventually(lambda: held(server) == 2)
     eventually(lambda: held(server) == 0)
 
@@ -37,16 +23,16 @@ def test_a_client_that_leaves_takes_all_its_prompts_out_of_the_engine(server, or
 )
 def test_a_request_that_the_server_ends_leaves_the_engine(server, client, prompt):
     steps = metric(server.url, "rimuru:steps_total")
-    client.post("/v1/completions", json={"prompt": prompt, "stop": "aaa", "max_tokens": 10**9})
+    client.post(PATH, json={"prompt": prompt, "stop": "aaa", "max_tokens": 10**9})
     eventually(lambda: metric(server.url, "rimuru:steps_total") > steps and held(server) == 0)
 
 
 def test_a_client_that_stalls_or_leaves_mid_body_holds_up_nobody(server, client):
     not_reading = open_request(
-        server, {"prompt": "forever;", "stream": True, "max_tokens": 10**9, "logprobs": 3}
+        server, PATH, {"prompt": "forever;", "stream": True, "max_tokens": 10**9, "logprobs": 3}
     )
-    with not_reading, open_request(server, {"prompt": "a"}, missing_bytes=10):
-        assert client.post("/v1/completions", json={"prompt": say("a")}).json()["choices"][0]["text"] == "a"
+    with not_reading, open_request(server, PATH, {"prompt": "a"}, missing_bytes=10):
+        assert client.post(PATH, json={"prompt": say("a")}).json()["choices"][0]["text"] == "a"
     eventually(lambda: held(server) == 0)
 
 

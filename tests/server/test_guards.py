@@ -1,30 +1,17 @@
 """Keys, the queue's limit, and clients that leave from behind the guard."""
 
-import contextlib
-import json
-import socket
+import functools
 
 import httpx
 import pytest
 
+from tests.support import serving
 from tests.support.protocols import KEYS, MESSAGES, PROTOCOLS, QUEUE
 from tests.support.scripted import client_of, say
-from tests.support.serving import eventually, metric
+from tests.support.serving import eventually
 
-
-def held(server):
-    return sum(metric(server.url, f"vllm:num_requests_{state}", KEYS[0]) for state in ("running", "waiting"))
-
-
-@contextlib.contextmanager
-def open_request(server, path, body):
-    url, data = httpx.URL(server.url), json.dumps(body).encode()
-    head = (
-        f"POST {path} HTTP/1.1\r\nHost: test\r\nX-Api-Key: {KEYS[1]}\r\nContent-Length: {len(data)}\r\n\r\n"
-    )
-    with socket.create_connection((url.host, url.port)) as connection:
-        connection.sendall(head.encode() + data)
-        yield
+held = functools.partial(serving.held, key=KEYS[0])
+open_request = functools.partial(serving.open_request, key=KEYS[1])
 
 
 def test_every_route_but_health_and_the_empty_page_needs_a_key(agent, agent_server):

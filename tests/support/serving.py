@@ -1,6 +1,8 @@
 """Runs `rimuru serve` as a user does, on a free loopback port."""
 
+import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -75,10 +77,25 @@ def serving(model, *flags, timeout=600):
 
 def metric(url, name, key="none", **labels):
     """The one sample of /metrics with this name and at least these labels."""
-    text = httpx.get(f"{url}/metrics", headers={"x-api-key": key}, trust_env=False).text
+    # With `verify`, each call would spend most of its time loading certificates.
+    text = httpx.get(f"{url}/metrics", headers={"x-api-key": key}, trust_env=False, verify=False).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     (value,) = (each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
     return value
+
+
+def held(server, key="none"):
+    """The requests in the engine."""
+    return sum(metric(server.url, f"vllm:num_requests_{state}", key) for state in ("running", "waiting"))
+
+
+def open_request(server, path, body, key="none", missing_bytes=0):
+    """A connection that has sent a request, and reads nothing."""
+    url, data = httpx.URL(server.url), json.dumps(body).encode()
+    headers = f"Host: test\r\nX-Api-Key: {key}\r\nContent-Length: {len(data) + missing_bytes}"
+    connection = socket.create_connection((url.host, url.port))
+    connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+    return connection
 
 
 def eventually(condition, timeout=20):
