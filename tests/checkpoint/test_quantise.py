@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,16 @@ def test_rows_that_are_zero_tiny_or_of_one_sign(saved, name, dtype):
     found = read_all(with_quantization(Checkpoint(checkpoint.path), name), dtype=dtype)[2, 5, "gate_up"]
     torch.testing.assert_close(found[48:54].float(), rows, rtol=0.08, atol=2.5e-6)
     assert not found[48].any()
+
+
+@pytest.mark.parametrize("room", [0, 2])
+def test_threads_share_a_bounded_number_of_plain_experts(saved, monkeypatch, room):
+    source = Checkpoint(saved().path)
+    expected = read_all(with_quantization(source, "int8"))
+    monkeypatch.setattr(rounding, "_MOST_PLAIN_BYTES", room * source.spec().page_layout("float32").nbytes)
+    with mock.patch.object(rounding.Matrix, "empty", wraps=rounding.Matrix.empty) as empty:
+        torch.testing.assert_close(read_all(with_quantization(source, "int8")), expected, rtol=0, atol=0)
+    assert 0 < empty.call_count <= 2 * max(room, 1)
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

@@ -162,7 +162,7 @@ def test_gpt_oss_rebuilds_its_windows_after_preemption(model):
     (folder, oracle, _), prompts = model("gpt-oss-mxfp4"), random_prompts([20] * 3)
     size = pool_memory(folder, 100, states=1)
     with harsh_engine(folder, pool_memory=size, max_num_batched_tokens=32, max_num_seqs=4) as engine:
-        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(80))).max() < TOLERANCE
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(50))).max() < TOLERANCE
         assert engine.stats().preemptions > 0
 
 

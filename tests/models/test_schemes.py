@@ -23,6 +23,7 @@ def spec_of(settings, family="qwen3_moe", key="quantization_config"):
         ({"quant_method": "GPTQ", "bits": 8}, Format("int8", 128)),
         (GPTQ | {"desc_act": True, "group_size": -1}, Format("int4")),
         (GPTQ | {"dynamic": {"-:.*attn.*": {}, "lm_head": {"bits": 4}}}, Format("int4", 32)),
+        (GPTQ | {"bits": 4.0, "group_size": 128.0}, Format("int4", 128)),
         ({"quant_method": "awq", "group_size": 64}, Format("int4", 64, zeros=True)),
         (
             compressed_config("pack-quantized", num_bits=4, group_size=128, actorder="weight"),

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from queue import SimpleQueue
 
 import torch
 import torch.nn.functional as F
@@ -11,17 +12,21 @@ from rimuru.checkpoint.source import Weights
 from rimuru.errors import StartupError
 from rimuru.formats import CODE_BITS, PLAIN, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
+from rimuru.units import GIB
 
 _PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
+_MOST_PLAIN_BYTES = 1 * GIB  # for all threads together: one of Mixtral's experts is a third of that
 _LARGEST_CODE = {"int4": 7, "int8": 127, "fp8": 448}
 
 
 class RoundingWeights:
-    """`Weights` over others, whose experts are plain. Each reading thread holds one plain expert."""
+    """`Weights` over others, whose experts are plain. Every target has the same layout."""
 
     def __init__(self, plain: Weights) -> None:
         self._plain = plain
-        self._local = threading.local()
+        self._spare: SimpleQueue[list[Matrix]] = SimpleQueue()
+        self._held = 0  # bytes, lent or spare
+        self._lock = threading.Lock()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         return self._plain.dense_parts(name, dtype)
@@ -34,16 +39,26 @@ class RoundingWeights:
 
     @torch.inference_mode()
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        layouts = [replace(matrix.layout, format=PLAIN) for matrix in out[:2]]
-        if [matrix.layout for matrix in getattr(self._local, "matrices", ())] != layouts:
-            self._local.matrices = [Matrix.empty(layout) for layout in layouts]
-        gate_up, down = self._local.matrices
-        self._plain.read_expert(layer, expert, out._replace(gate_up=gate_up, down=down))
-        for plain, target in ((gate_up, out.gate_up), (down, out.down)):
-            round_into(target, plain.values, f"expert {expert} of layer {layer}")
+        gate_up, down = plain = self._borrow(out)
+        try:
+            self._plain.read_expert(layer, expert, out._replace(gate_up=gate_up, down=down))
+            for source, target in zip(plain, out[:2], strict=True):
+                round_into(target, source.values, f"expert {expert} of layer {layer}")
+        finally:
+            self._spare.put(plain)
+
+    def _borrow(self, like: Expert) -> list[Matrix]:
+        """Room for a plain expert. It waits for another thread's if no more may be made."""
+        layouts = [replace(matrix.layout, format=PLAIN) for matrix in like[:2]]
+        size = sum(layout.nbytes for layout in layouts)
+        with self._lock:
+            if self._spare.empty() and (not self._held or self._held + size <= _MOST_PLAIN_BYTES):
+                self._held += size
+                return [Matrix.empty(layout) for layout in layouts]
+        return self._spare.get()
 
     def close(self) -> None:
-        self._local = threading.local()
+        self._spare, self._held = SimpleQueue(), 0
         self._plain.close()
 
 

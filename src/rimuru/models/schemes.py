@@ -86,9 +86,9 @@ def _word(settings: ConfigValues, key: str, default: str = "") -> str:
 def _group(size: Any, title: str) -> int:
     if size in _WHOLE_ROW:
         return 0
-    if type(size) is not int or not 0 < size <= MAX_WIDTH or size % GROUP_MULTIPLE:
+    if type(size) not in (int, float) or not 0 < size <= MAX_WIDTH or size % GROUP_MULTIPLE:
         raise _refusal(f"{title} in groups of {reprlib.repr(size)}, not a multiple of {GROUP_MULTIPLE}")
-    return size
+    return int(size)
 
 
 def _integers(title: str, bits: Any, group_size: Any, zeros: bool, ordered: bool = False) -> Format:
