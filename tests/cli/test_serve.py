@@ -25,6 +25,9 @@ def test_every_setting_has_a_flag():
     expected = EngineConfig(
         device="cpu",
         dtype="float32",
+        quantization="int8",
+        kv_cache_dtype="fp8",
+        host_memory=32 * GIB,
         device_memory=24 * GIB,
         pool_memory=GIB,
         max_model_len=100,

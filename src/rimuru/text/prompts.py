@@ -107,8 +107,9 @@ class Prompter:
             end = min(start + _SLICE_CHARACTERS, len(text))
             count += len(self._tokenizer.encode(text[start:end], False))
             if count > 2 * self.token_limit:
+                characters = len(self._tokenizer.escaper.unescape(text))
                 raise PromptTooLong(
-                    f"The prompt has {len(text)} characters, far more than fit in the limit of "
+                    f"The prompt has {characters} characters, far more than fit in the limit of "
                     f"{self.token_limit} tokens for a prompt and its reply together: shorten the prompt",
                     count * len(text) // end,
                     self.token_limit,

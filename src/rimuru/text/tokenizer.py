@@ -6,6 +6,7 @@ import re
 import reprlib
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from rimuru.text.vocabulary import Vocabulary
 from rimuru.units import MIB, format_size
 
 MAX_TEMPLATE_BYTES = MIB
+MAX_RENDER_SECONDS = 10  # of CPU time
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -90,7 +92,7 @@ class Tokenizer:
         messages, tools, variables = self.escaper.escape([messages, tools, variables])
         try:
             return self.pretrained.apply_chat_template(
-                messages,
+                _timed(messages),
                 tools=tools or None,
                 add_generation_prompt=ending == "ask",
                 continue_final_message=ending == "continue",
@@ -135,6 +137,19 @@ def read_template(given: str) -> str:
     if "messages" not in text:
         raise StartupError("--chat-template never uses `messages`: give the model's chat template")
     return re.sub(r"(?<=[%#]})\s+\Z", "", text)  # an editor's blank lines would end every prompt
+
+
+def _timed(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some templates take quadratic time, and a thread cannot be stopped. So reading a message may raise."""
+    deadline = time.thread_time() + MAX_RENDER_SECONDS
+
+    class Timed(dict[str, Any]):
+        def __getitem__(self, key: str) -> Any:
+            if time.thread_time() > deadline:
+                raise TimeoutError(f"they take over {MAX_RENDER_SECONDS} s to render, so send fewer")
+            return super().__getitem__(key)
+
+    return [Timed(message) for message in messages]
 
 
 @contextmanager
