@@ -44,13 +44,12 @@ def read_sampling_defaults(checkpoint: Path, settings: ServerSettings) -> Json:
             continue
         field = "max_tokens" if name == "max_new_tokens" else name
         try:
-            SamplingParams(**{field: given[name]})
+            defaults[field] = getattr(SamplingParams(**{field: given[name]}), field)
         except RequestError as error:
             source = "--override-generation-config" if name in overrides else path
             raise StartupError(
                 f"{source} gives an unusable {name} ({error}): set it with --override-generation-config"
             ) from None
-        defaults[field] = given[name]
     if defaults:
         logger.info("Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in defaults.items()))
     return defaults
