@@ -15,13 +15,15 @@ from torch import Tensor
 from rimuru.checkpoint.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.layout import Block, Layout, Weight, shifted
+from rimuru.checkpoint.rounding import round_into
 from rimuru.checkpoint.unpacking import Unpacker
 from rimuru.errors import StartupError
-from rimuru.formats import PLAIN, MatrixLayout
+from rimuru.formats import PLAIN, Format, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 
 # As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
 _PIECE_VALUES = 1 << 21
+_FARTHEST_CODE = {"int4": 15, "int8": 255, "fp8": 448, "fp4": 6}  # from its zero
 
 
 class FileWeights:
@@ -94,17 +96,21 @@ class FileWeights:
 
     @torch.inference_mode()
     def _read_matrix(self, weight: Weight, out: Matrix) -> None:
-        if not self._is_packed(weight):
+        if not out.layout.format.quantised:
             self._read(weight, out.values)
-            return
-        unpackers, layout, top, order = self._unpackers(), out.layout, 0, None
+        elif self._is_packed(weight):
+            self._repack(weight, out)
+        else:
+            self._read(weight, plain := torch.empty(weight.shape, dtype=getattr(torch, out.layout.dtype)))
+            round_into(out, plain, repr(weight.blocks[0].tensor))
+
+    def _repack(self, weight: Weight, out: Matrix) -> None:
+        unpackers, top, order = self._unpackers(), 0, None
         step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
         for block in weight.blocks:
             packed = self._layout.packed[block.tensor]
             index = block.rows.start // packed.rows
-            unpacker, columns = unpackers(block.tensor, index), slice(block.columns.start, block.columns.stop)
-            group = layout.format.group or packed.columns
-            groups = slice(columns.start // group, -(-columns.stop // group))
+            unpacker = unpackers(block.tensor, index)
             if unpacker.order is not None:
                 if order is not None and not torch.equal(order, unpacker.order):
                     raise StartupError(
@@ -114,9 +120,10 @@ class FileWeights:
                 out.order.copy_(order := unpacker.order)
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
-                codes, scales, zeros = unpacker.rows(rows[first : first + step])
-                scales = _convert(scales[:, groups], out.scales.dtype, packed.scales.name)
-                out.write(top + first, codes[:, columns], scales, None if zeros is None else zeros[:, groups])
+                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns)
+                if out.layout.dtype == "float16":
+                    _require_float16(scales, out.layout.format, packed.scales.name)
+                out.write_packed(top + first, octets, scales, zeros)
             top += len(rows)
 
     # The mode is per thread, and a target made under it can be written only under it.
@@ -193,8 +200,20 @@ class FileWeights:
 def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     converted = values.to(dtype).contiguous()
     if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
-        raise StartupError(
-            f"{name!r} holds a value of magnitude {float(values.abs().max()):g}, and float16 ends at "
-            f"{torch.finfo(dtype).max:g}: use --dtype bfloat16 or float32"
-        )
+        raise _beyond_float16(float(values.abs().max()), name)
     return converted
+
+
+def _require_float16(scales: Tensor, format: Format, name: str) -> None:
+    """Kernels multiply a code by its scale in the model's type."""
+    scale = float(scales.abs().max())
+    largest = (2 ** (scale - 127) if format.code == "fp4" else scale) * _FARTHEST_CODE[format.code]
+    if largest > torch.finfo(torch.float16).max:
+        raise _beyond_float16(largest, name)
+
+
+def _beyond_float16(magnitude: float, name: str) -> StartupError:
+    return StartupError(
+        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
+        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
+    )

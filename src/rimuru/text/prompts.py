@@ -64,7 +64,8 @@ class Prompter:
         except RequestError as error:
             error.param = "messages"
             raise
-        return Prompt(tokens, exchange.text, is_chat=chat.ending != "continue"), exchange
+        text = self._tokenizer.escaper.unescape(exchange.text)
+        return Prompt(tokens, text, is_chat=chat.ending != "continue"), exchange
 
     def exchange(self, chat: Chat) -> Exchange:
         return self._dialect.exchange(chat, self._template_defaults)
@@ -106,8 +107,9 @@ class Prompter:
             end = min(start + _SLICE_CHARACTERS, len(text))
             count += len(self._tokenizer.encode(text[start:end], False))
             if count > 2 * self.token_limit:
+                characters = len(self._tokenizer.escaper.unescape(text))
                 raise PromptTooLong(
-                    f"The prompt has {len(text)} characters, far more than fit in the limit of "
+                    f"The prompt has {characters} characters, far more than fit in the limit of "
                     f"{self.token_limit} tokens for a prompt and its reply together: shorten the prompt",
                     count * len(text) // end,
                     self.token_limit,
