@@ -8,7 +8,9 @@ if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
 
-THREADS = torch.get_num_threads()
+# Workers share the cores, with the servers that they start: threads beyond those spin and slow everyone.
+THREADS = max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+os.environ["OMP_NUM_THREADS"] = str(THREADS)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

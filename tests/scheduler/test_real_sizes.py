@@ -27,7 +27,7 @@ class Server:
         config = EngineConfig()
         needs = budget.assess(StandIn(f"standin:{model}").spec(), config, on_gpu=True)
         geometry, adjuster = needs.geometry, make_adjuster(config, needs.experts)
-        host_pages = budget.default_host_tier_bytes(needs, POOL, 64 * GIB) // geometry.huge_bytes
+        host_pages = budget.default_host_tier_bytes(needs, POOL, 120 * GIB) // geometry.huge_bytes
         self.scheduler = Scheduler(
             Allocator(geometry, budget.huge_pages(needs, POOL)),
             needs.experts,
