@@ -1,27 +1,10 @@
 // The C interface that library.py loads. Sizes and pointers are checked there; routing is checked here.
+#include "exports.h"
 #include "workers.h"
-
-#define RIMURU_API extern "C" __attribute__((visibility("default")))
 
 using namespace rimuru;
 
-namespace {
-
-// What a call returns when memory or threads ran out. Exceptions must not cross the interface.
-constexpr int32_t kNoResources = -1;
-
-template <class Call>
-auto guarded(Call call) -> decltype(call()) {
-  try {
-    return call();
-  } catch (const std::exception&) {
-    return kNoResources;
-  }
-}
-
-}  // namespace
-
-RIMURU_API int32_t rimuru_interface_version() { return 2; }
+RIMURU_API int32_t rimuru_interface_version() { return 3; }
 
 RIMURU_API InstructionSet rimuru_best_instruction_set() { return best_instruction_set(); }
 

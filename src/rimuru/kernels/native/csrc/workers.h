@@ -6,21 +6,15 @@
 
 #include "expert_job.h"
 #include "read_job.h"
+#include "team.h"
 
 namespace rimuru {
 
-// `Mailbox` and `Team` are mirrored in library.py.
+// Mirrored in library.py.
 struct Mailbox {
   const uint32_t* header;  // sequence, tokens
   uint32_t* done;
   Request payload;
-};
-
-// The OpenMP threads of the calling thread. They spin for a while after each parallel region, so a
-// caller that alternates between torch and us does better to lend them than to have ours compete.
-struct Team {
-  void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);  // GOMP_parallel
-  int32_t threads;  // 0: there is no team
 };
 
 // `serve`, `multiply`, `time_reads` and the destructor must not overlap each other.
@@ -110,12 +104,11 @@ class Workers {
     occupied_.store(false, std::memory_order_release);
   }
 
-  // The whole team enters even where fewer threads are wanted: libgomp ends those that a region leaves out.
   template <class Job>
   void run_on_team(Job& job, const Team& team) {
     std::atomic<int> arrivals{0};
     std::atomic<bool> complete{false};
-    auto body = [&] {
+    team.run([&] {
       const int thread = arrivals.fetch_add(1, std::memory_order_relaxed);
       for (Backoff backoff(kSpinForTeam); thread < count_ && !complete.load();) {
         if (!job.available()) {
@@ -124,9 +117,7 @@ class Workers {
           complete.store(true);
         }
       }
-    };
-    team.parallel([](void* argument) { (*static_cast<decltype(body)*>(argument))(); }, &body, team.threads,
-                  0);
+    });
   }
 
   void loop(int thread) {

@@ -1,0 +1,172 @@
+"""Kernels for steps of a few tokens on the CPU back end (csrc/small_steps.cpp).
+
+There the references spend their time starting a hundred small operations a layer. Each of these has its
+reference's signature, and hands it the steps and the variants that the C++ does not take.
+"""
+
+import ctypes
+import time
+from ctypes import c_bool, c_float, c_int32, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rimuru.kernels.native import library
+from rimuru.kernels.native.page import DTYPES
+from rimuru.kernels.operands import (
+    KVLayer,
+    Mixture,
+    Norm,
+    Placement,
+    Residual,
+    Rotary,
+    Routing,
+    Sequences,
+    Tally,
+    Tokens,
+)
+from rimuru.kernels.reference import attention, moe, residual, rope
+from rimuru.kernels.scratch import Scratch
+from rimuru.memory.geometry import PAGE_UNIT
+
+# Beyond these, torch's threads and wider vectors can make up for its starts.
+_MAX_TOKENS, _MAX_CONTEXT = 32, 512
+_MAX_HEAD_SIZE = 256
+_DTYPES = {getattr(torch, name): index for index, name in enumerate(DTYPES)}
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64), ("dtype", c_int32))
+
+
+class _Norm(ctypes.Structure):
+    _fields_ = (("weight", _Rows), ("eps", c_float))
+
+
+class _Stream(ctypes.Structure):
+    _fields_ = (
+        *(("hidden", _Rows), ("normed", _Rows), ("norm", _Norm)),
+        *(("scale", c_float), ("tokens", c_int32), ("width", c_int32)),
+    )
+
+
+class _Routing(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("ids", "weights", "counts")),
+        *((name, c_int32) for name in ("experts", "top_k")),
+    )
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (("pages", _Rows), *((name, c_int32) for name in ("page_tokens", "kv_heads", "size", "heads")))
+
+
+_ARGUMENTS: dict[str, list[Any]] = {
+    "add_norm": [_Rows, _Stream],
+    "route": [_Rows, c_int32, c_void_p, c_bool, _Routing, c_void_p, c_int64, c_void_p],
+    "combine": [_Rows, _Rows, _Rows, _Routing, c_void_p, _Stream, c_void_p],
+    "rope_and_store": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, c_int32, _Norm, _Norm, _Heads],
+    "attend": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, _Heads, c_float, _Rows, library.Team],
+}
+
+
+@cache
+def _function(name: str) -> Any:
+    function = getattr(library.load(), f"rimuru_{name}")
+    function.restype, function.argtypes = c_int32, _ARGUMENTS[name]
+    return function
+
+
+def _call(name: str, *arguments: object) -> None:
+    if _function(name)(*arguments) == library.NO_RESOURCES:
+        raise MemoryError(f"the host has no memory left for {name}")
+
+
+def _rows(tensor: Tensor | None) -> _Rows:
+    """Rows may lie apart, but each is contiguous."""
+    return _Rows() if tensor is None else _Rows(tensor.data_ptr(), tensor.stride(0), _DTYPES[tensor.dtype])
+
+
+def _norm(norm: Norm | None) -> _Norm:
+    return _Norm() if norm is None else _Norm(_rows(norm.weight), norm.eps)
+
+
+def _stream(stream: Residual, norm: Norm) -> _Stream:
+    return _Stream(
+        _rows(stream.hidden), _rows(stream.normed), _norm(norm), stream.scale, *stream.hidden.shape
+    )
+
+
+def _routing(routing: Routing) -> _Routing:
+    ids, weights, counts, _ = routing
+    return _Routing(ids.data_ptr(), weights.data_ptr(), counts.data_ptr(), counts.numel(), ids.shape[1])
+
+
+def _heads(kv: KVLayer, heads: int) -> _Heads:
+    pages = _Rows(kv.values.data_ptr(), PAGE_UNIT // kv.values.itemsize, _DTYPES[kv.values.dtype])
+    return _Heads(pages, kv.page_tokens, kv.num_kv_heads, kv.head_size, heads)
+
+
+def _takes(kv: KVLayer) -> bool:
+    return kv.values.dtype in _DTYPES and kv.head_size <= _MAX_HEAD_SIZE
+
+
+def add_norm(delta: Tensor, stream: Residual, norm: Norm) -> None:
+    if delta.shape[0] > _MAX_TOKENS:
+        residual.add_norm(delta, stream, norm)
+        return
+    _call("add_norm", _rows(delta), _stream(stream, norm))
+
+
+def route(
+    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, tally: Tensor
+) -> None:
+    if (tokens := logits.shape[0]) > _MAX_TOKENS:
+        moe.route(logits, use_weights, renormalise, routing, scores, tally)
+        return
+    tally.numpy()[Tally.EXPERT_NS] -= time.perf_counter_ns()
+    members = (routing.members.data_ptr(), routing.members.stride(0))
+    inputs = (_rows(logits), tokens, use_weights.data_ptr(), renormalise)
+    _call("route", *inputs, _routing(routing), *members, scores.data_ptr())
+
+
+def combine(
+    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, tally: Tensor
+) -> None:
+    if routing.ids.shape[0] > _MAX_TOKENS:
+        moe.combine(mixture, routing, placement, stream, norm, tally)
+        return
+    terms, lanes = map(_rows, mixture), placement.lanes.data_ptr()
+    _call("combine", *terms, _routing(routing), lanes, _stream(stream, norm), tally.data_ptr())
+    tally.numpy()[Tally.EXPERT_NS] += time.perf_counter_ns()
+
+
+def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
+    rows, heads, _ = qkv.shape
+    if rows > _MAX_TOKENS or not _takes(kv):
+        rope.rope_and_store(qkv, tokens, rotary, kv)
+        return
+    places = (tokens.positions.data_ptr(), tokens.kv_pages.data_ptr())
+    angles = (rotary.table.data_ptr(), rotary.table.shape[1] // 2)
+    norms, target = (_norm(rotary.q_norm), _norm(rotary.k_norm)), _heads(kv, heads - 2 * kv.num_kv_heads)
+    _call("rope_and_store", _rows(qkv), rows, *places, *angles, *norms, target)
+
+
+def attend(
+    query: Tensor,
+    sequences: Sequences,
+    kv: KVLayer,
+    scale: float,
+    out: Tensor,
+    scratch: Scratch,
+    sinks: Tensor | None = None,
+) -> None:
+    rows, heads, _ = query.shape
+    is_short = rows == sequences.decoding and sequences.lengths.numpy().max() <= _MAX_CONTEXT
+    if not is_short or sinks is not None or not _takes(kv):
+        attention.attend(query, sequences, kv, scale, out, scratch, sinks)
+        return
+    lists = (sequences.lengths.data_ptr(), sequences.page_starts.data_ptr(), sequences.pages.data_ptr())
+    _call("attend", _rows(query), rows, *lists, _heads(kv, heads), scale, _rows(out), library.torch_team())
