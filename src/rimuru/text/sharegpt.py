@@ -1,0 +1,39 @@
+"""Conversations in ShareGPT's format: records like `{"conversations": [{"from": ..., "value": ...}]}`."""
+
+from pathlib import Path
+from typing import Any
+
+from rimuru.text.data_files import DataFileError, damaged, json_records, read_text
+
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+
+
+def read_conversations(path: Path | str) -> list[list[tuple[str, str]]]:
+    """Every record's turns as (role, text), in the file's order. A conversation may have no turns.
+
+    People are `user` and models `assistant`. Any other role, such as `system`, is kept, in lower case.
+    """
+    path = Path(path)
+    conversations = []
+    for line, record in json_records(path, read_text(path)):
+        if not isinstance(turns := record.get("conversations"), list):
+            raise damaged(path, line, 'this record has no list "conversations": give a ShareGPT file')
+        try:
+            conversations.append([_read_turn(number, turn) for number, turn in enumerate(turns, 1)])
+        except ValueError as error:
+            raise damaged(path, line, f"{error}: repair or remove the record that starts here") from None
+    if not conversations:
+        raise DataFileError(f"{path} holds no conversations: give a ShareGPT file")
+    return conversations
+
+
+def _read_turn(number: int, turn: Any) -> tuple[str, str]:
+    for key in ("from", "value"):
+        if not isinstance(turn, dict) or not isinstance(turn.get(key), str):
+            raise ValueError(f'turn {number} has no text under "{key}"')
+    try:
+        turn["value"].encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"turn {number} holds half of a surrogate pair") from None
+    role = turn["from"].strip().lower()
+    return _ROLES.get(role, role), turn["value"]
