@@ -1,5 +1,6 @@
 """The engine's settings. Each field is a flag of `rimuru serve` and an argument of `LLM`."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -34,6 +35,11 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def _is_file_name(value: object) -> bool:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return isinstance(name, str) and name != "" and "\0" not in name
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """`None` and "auto" leave a choice to the engine. Sizes are in bytes."""
@@ -53,6 +59,8 @@ class EngineConfig:
     resident_experts: int | None = None
     expert_offload_limit: int | None = None
     expert_loading: str = "auto"
+    expert_profile: str | os.PathLike[str] | None = None
+    save_expert_profile: str | os.PathLike[str] | None = None
     cpu_threads: int | None = None
     enable_prefix_caching: bool = True
     kv_offloading_size: float | None = None  # of the host tier, in GiB
@@ -72,6 +80,14 @@ class EngineConfig:
         for field in ("enable_prefix_caching", "enforce_eager"):
             if type(value := getattr(self, field)) is not bool:
                 raise StartupError(f"{field} is {value!r}: use True or False")
+        for field in ("expert_profile", "save_expert_profile"):
+            if (value := getattr(self, field)) is not None and not _is_file_name(value):
+                raise StartupError(f"{flag(field)} is {value!r}: give a file's name")
+        if self.memory_policy == "threshold" and self.save_expert_profile is not None:
+            raise StartupError(
+                "--memory-policy threshold keeps no scores, so it learns nothing: "
+                "drop --save-expert-profile, or change the policy"
+            )
         tier = self.kv_offloading_size
         if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
             raise StartupError(

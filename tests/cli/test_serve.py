@@ -37,6 +37,8 @@ def test_every_setting_has_a_flag():
         resident_experts=4,
         expert_offload_limit=5,
         expert_loading="stream",
+        expert_profile="old",
+        save_expert_profile="new",
         cpu_threads=0,
         kv_offloading_size=0.5,
         enforce_eager=True,
@@ -110,7 +112,7 @@ def test_a_stand_in_is_picked_by_its_name():
 def test_help_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "rimuru", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "{serve,chat,bench}" in result.stdout
+    assert "{serve,chat,bench," in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "fastapi", "httpx", "numpy"}

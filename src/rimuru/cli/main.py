@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rimuru.cli import bench, chat, serve, vllm_flags
+from rimuru.cli import bench, chat, profile, serve, vllm_flags
 from rimuru.errors import RimuruError
 
 _COMMANDS = {
     "serve": (serve, "serve a model through OpenAI's API"),
     "chat": (chat, "talk to a running server"),
     "bench": (bench, "measure speed"),
+    "profile": (profile, "record which experts a dataset uses"),
 }
 
 

@@ -25,10 +25,11 @@ from rimuru.scheduler.plan import Span, StepPlan
 class Engine:
     """Use it from one thread."""
 
-    def __init__(self, source: ModelSource, config: EngineConfig) -> None:
+    def __init__(self, source: ModelSource, config: EngineConfig, recording: bool = False) -> None:
+        """`recording` is for an engine that only reads text to make a profile of it."""
         with ExitStack() as resources:
             try:
-                parts = Startup(source, with_cap_in_bytes(config), resources).assemble()
+                parts = Startup(source, with_cap_in_bytes(config), resources, recording).assemble()
             except torch.OutOfMemoryError as error:
                 raise StartupError(
                     "the GPU ran out of memory while starting: stop other programs that use it, or lower "
@@ -38,6 +39,7 @@ class Engine:
             compiler = resources.enter_context(closing(Compiler(source, parts.vocab_size, end_tokens)))
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
+        self.profiles = parts.profiles
         self.limits = Limits(parts.vocab_size, parts.max_model_len, parts.scheduler.pool_tokens)
         self._windowed = source.spec().window is not None
         self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
@@ -56,6 +58,7 @@ class Engine:
     def step(self, emit: Emit) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
         requests = self._requests
+        self.profiles.save_if_due()
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
         plan, runner = self._scheduler.schedule(), self._runner
@@ -112,9 +115,10 @@ class Engine:
             return
         try:
             Marker(self._runner.cache.pool.device).wait()  # queued work may need the CPU lane and the store
+            self.profiles.save()
         finally:
             self._resources.close()
-            self._in_flight = self._cpu_lane = None
+            self._in_flight = self._cpu_lane = self.profiles.counter = None
             del self._runner
             torch.cuda.empty_cache()
 

@@ -57,6 +57,7 @@ class StepInputs:
     ) -> None:
         """A request has `state_pages`. Unless `scored`, tokens add nothing to their experts' scores."""
         self._page_tokens, self._scored = page_tokens, scored
+        self.whole_prompts = False  # whether every token of a prompt adds as much as its last
         self._state_pages = state_pages
         self._segment_width = state_pages and Segment.PAGES + state_pages
         self._prompt_rounds: list[Round] = []  # no graph reads them, so they lie outside the buffer
@@ -96,6 +97,8 @@ class StepInputs:
         positions = np.arange(rows) + (starts - first_rows)[owner]
         # A prompt scores as if it had been decoded, so it cannot outweigh one stream's recent history.
         ages = (starts + sizes + unread - 1)[owner] - positions
+        if self.whole_prompts:
+            ages[:] = 0
         weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
 
         segments = np.empty(0, np.int32)

@@ -1,6 +1,7 @@
 """Turns the scheduler's plans into work on the device, without waiting for it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +16,7 @@ from rimuru.experts.cpu_lane import CpuLane
 from rimuru.experts.demand import DemandLanes
 from rimuru.experts.lanes import Lanes, Workbench
 from rimuru.experts.stream import StreamLanes
+from rimuru.experts.uses import UseCounter
 from rimuru.layers.batch import Batch
 from rimuru.models.decoder import Decoder
 from rimuru.pool.transfer import Marker, download
@@ -73,6 +75,12 @@ class Runner:
             StreamLanes(bench),
         )
         self._graphs: dict[Lanes, DecodeGraphs] = {}
+        self._counter: UseCounter | None = None
+
+    def count_uses(self, whole_prompts: bool) -> UseCounter:
+        """From now on. Unless `whole_prompts`, a prompt counts as it scores: by its last tokens."""
+        self._inputs.whole_prompts, self._counter = whole_prompts, UseCounter(self.cache)
+        return self._counter
 
     def rehearse(self, shape: Shape, samplers: list[Span]) -> None:
         """Runs padding rows through every path, and samples as these one-token spans ask.
@@ -119,10 +127,11 @@ class Runner:
             shape = Shape.decode(graphs.padded(shape.rows))
         self._inputs.write(plan.spans, shape)
         started = Marker(device)
-        if graphs is None:
-            self._forward(lanes, shape)
-        else:
-            graphs.replay(shape.rows)
+        with nullcontext() if self._counter is None else self._counter.step():
+            if graphs is None:
+                self._forward(lanes, shape)
+            else:
+                graphs.replay(shape.rows)
         samples = self._sampler.sample(self._hidden, plan.spans, extras())
         streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
         return Launch(plan, samples, download(self._bench.tally), started, Marker(device), *streamed)

@@ -15,6 +15,7 @@ from rimuru.engine.device import CardMemory, choose_device
 from rimuru.engine.graphs import batch_sizes
 from rimuru.engine.inputs import Shape
 from rimuru.engine.loading import load_dense, load_experts
+from rimuru.engine.profiles import Profiles
 from rimuru.engine.runner import Runner
 from rimuru.engine.warmup import SAMPLERS, rehearse
 from rimuru.errors import StartupError
@@ -54,14 +55,18 @@ class Assembly:
     tally: Tensor
     vocab_size: int
     max_model_len: int
+    profiles: Profiles
 
 
 class Startup:
     """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed."""
 
-    def __init__(self, source: ModelSource, config: EngineConfig, resources: ExitStack) -> None:
+    def __init__(
+        self, source: ModelSource, config: EngineConfig, resources: ExitStack, recording: bool = False
+    ) -> None:
         self._source, self._resources = with_quantization(source, config.quantization), resources
         self._spec = spec = self._source.spec()
+        self._profiles = Profiles(self._source, config, recording)
         self._device = choose_device(config.device)
         self._card = CardMemory(self._device) if self._device.type == "cuda" else None
         self._host_room = host_budget.room(config)
@@ -85,6 +90,7 @@ class Startup:
         needs, config = self._needs, self._config
         self._kernels = self._choose_kernels()
         with closing(self._source.open()) as weights:
+            self._profiles.check_weights(weights)
             self._load(weights)
             self._lane = self._start_lane()
             if self._card is not None:
@@ -109,6 +115,8 @@ class Startup:
         if self._graphed:
             may_be_complete = len(scheduler.initial_slots) == needs.experts.offloadable
             runner.capture(self._decode_sizes(scheduler.max_running), may_be_complete)
+        if self._profiles.learns:
+            self._profiles.counter = runner.count_uses(whole_prompts=self._profiles.recording)
         logger.info(
             "Pool: %s on %s, holding %d of %d experts when idle, or a request of up to %d tokens",
             format_size(huge_pages * needs.geometry.huge_bytes),
@@ -118,7 +126,13 @@ class Startup:
             min(scheduler.pool_tokens, needs.max_model_len),
         )
         return Assembly(
-            runner, scheduler, self._lane, self._tally, self._spec.vocab_size, needs.max_model_len
+            runner,
+            scheduler,
+            self._lane,
+            self._tally,
+            self._spec.vocab_size,
+            needs.max_model_len,
+            self._profiles,
         )
 
     @property
@@ -211,7 +225,9 @@ class Startup:
         embedding = HostBuffer(needs.host_embedding_bytes) if needs.host_embedding_bytes else None
         dense = load_dense(weights, spec, needs.dtype, self._device, embedding.bytes if embedding else None)
         self._model = Decoder(spec, dense, needs.max_model_len, Linear(self._kernels, self._scratch))
-        self._store = store = HostStore(layout, needs.geometry.expert_bytes, needs.experts.offloadable)
+        self._store = store = HostStore(
+            layout, needs.geometry.expert_bytes, needs.experts.offloadable, self._profiles.loaded
+        )
         load_experts(weights, spec, layout, store.experts, store.page)
         for buffer in (embedding, store.buffer) if self._card is not None and store.experts else ():
             if buffer is not None:
@@ -228,7 +244,9 @@ class Startup:
 
     def _workbench(self, huge_pages: int) -> Workbench:
         pool = Pool(self._needs.geometry, huge_pages, self._device)
-        cache = ExpertCache(self._layout, self._store, pool, self._needs.experts.floor, self._kernels)
+        cache = ExpertCache(
+            self._layout, self._store, pool, self._needs.experts.floor, self._kernels, self._profiles.loaded
+        )
         return Workbench(cache, self._kernels, self._scratch, self._tally)
 
     def _runner(self, huge_pages: int, max_pages: int, host_tier: Tensor) -> Runner:

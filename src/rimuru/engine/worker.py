@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import threading
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 def main(connection: socket.socket, launch: Launch) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if launch.config.save_expert_profile is not None:
+        # A service manager signals both processes. This one must last until the server lets it save.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
     channel = Channel(connection)

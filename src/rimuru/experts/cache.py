@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rimuru.experts.layout import ExpertLayout
+from rimuru.experts.profile import Profile
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import CacheTables
@@ -16,12 +17,18 @@ from rimuru.pool.storage import Pool
 from rimuru.pool.transfer import upload
 
 SCORE_DECAY = 0.5 ** (1 / 16)  # each step
-_PRIOR = 1e-3  # the highest starting score: enough to order the experts, and less than any use
+_PRIOR = 1e-3  # the highest score without a profile: enough to order the experts, and less than any use
 
 
 class ExpertCache:
     def __init__(
-        self, layout: ExpertLayout, store: HostStore, pool: Pool, floor: int, kernels: Kernels
+        self,
+        layout: ExpertLayout,
+        store: HostStore,
+        pool: Pool,
+        floor: int,
+        kernels: Kernels,
+        profile: Profile | None = None,
     ) -> None:
         self.layout, self.store, self.pool, self._kernels = layout, store, pool, kernels
         self.empty, self._no_slot = layout.total, layout.total + 1  # the pseudo-experts of `CacheTables`
@@ -29,7 +36,10 @@ class ExpertCache:
         self.maybe_empty = 0  # at least the number of empty slots; steps fill them unseen
 
         scores = np.append(np.zeros(layout.total), [-1.0, np.inf]).astype(np.float32)
-        scores[layout.hot_order()] = np.linspace(_PRIOR, 0, layout.total, endpoint=False)
+        order = layout.hot_order() if profile is None else profile.order
+        scores[order] = np.linspace(_PRIOR, 0, layout.total, endpoint=False)
+        if profile is not None:  # as if one stream had long been decoding
+            scores[: layout.total] += profile.probabilities / (1 - SCORE_DECAY)
         pages, device = len(pool.bytes) // store.page_bytes, pool.device
         self.tables = CacheTables(
             table=torch.full((layout.total + 2,), -1, dtype=torch.int32, device=device),

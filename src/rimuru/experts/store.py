@@ -5,14 +5,18 @@ from torch import Tensor
 
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.pinned import HostBuffer
+from rimuru.experts.profile import Profile
 from rimuru.memory.geometry import PAGE_UNIT
 
 
 class HostStore:
     """Pages laid out as in the pool, so that bringing an expert in is one plain copy."""
 
-    def __init__(self, layout: ExpertLayout, page_bytes: int, offloadable: int) -> None:
-        order = layout.hot_order()
+    def __init__(
+        self, layout: ExpertLayout, page_bytes: int, offloadable: int, profile: Profile | None = None
+    ) -> None:
+        # Layers share the permanent experts evenly, profile or not: the floor on slots counts on it.
+        order = layout.hot_order() if profile is None else profile.layer_by_layer()
         self.page_bytes = page_bytes
         self.permanent: list[int] = order[: layout.total - offloadable].tolist()
         self.experts: list[int] = sorted(order[layout.total - offloadable :].tolist())

@@ -1,0 +1,114 @@
+"""The profile that an engine starts from, and the one that it learns."""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from rimuru.checkpoint.source import ModelSource, Weights
+from rimuru.config import EngineConfig
+from rimuru.engine.profile_file import check_writable, read_profile, write_profile
+from rimuru.errors import StartupError
+from rimuru.experts.profile import ROUTER_SAMPLES, Profile, ProfiledModel
+from rimuru.experts.uses import UseCounter
+
+logger = logging.getLogger(__name__)
+
+SAVE_SECONDS = 300
+MAX_INHERITED_TOKENS = 1_000_000  # what a loaded profile weighs at most, so that new traffic can outweigh it
+
+
+def identify(source: ModelSource, weights: Weights) -> ProfiledModel:
+    """Samples the routers times the gain of the norm before them, since AWQ moves scales between the two."""
+    spec, sample, quantised = source.spec(), [], False
+    router, gain = torch.empty(spec.num_experts, spec.hidden_size), torch.empty(spec.hidden_size)
+    last = len(spec.expert_layers) * router.numel() - 1
+    places = [divmod(i * last // (ROUTER_SAMPLES - 1), router.numel()) for i in range(ROUTER_SAMPLES)]
+    for number, layer in enumerate(spec.expert_layers):
+        weights.read_dense(f"layers.{layer}.router", router)
+        weights.read_dense(f"layers.{layer}.mlp_norm", gain)
+        quantised |= bool(weights.dense_parts(f"layers.{layer}.router", "float32"))
+        sample += (router * gain).flatten()[[place for owner, place in places if owner == number]].tolist()
+    return ProfiledModel(
+        name=source.name,
+        layers=len(spec.expert_layers),
+        experts_per_layer=spec.num_experts,
+        experts_per_token=spec.top_k,
+        router_sample=tuple(float(f"{value:.4g}") for value in sample),
+        routers_quantised=quantised,
+    )
+
+
+class Profiles:
+    """Making one checks all that can be checked without weights. With `recording`, every token counts."""
+
+    def __init__(self, source: ModelSource, config: EngineConfig, recording: bool = False) -> None:
+        self._source, self.recording = source, recording
+        self._path, self._target = (
+            None if name is None else Path(os.path.expanduser(name))
+            for name in (config.expert_profile, config.save_expert_profile)
+        )
+        if self._target is not None:
+            check_writable(self._target)
+        self.loaded = self._load()
+        self.counter: UseCounter | None = None  # the runner's, if the engine `learns`
+        self._saved_at = time.monotonic()
+
+    @property
+    def learns(self) -> bool:
+        return self.recording or self._target is not None
+
+    def check_weights(self, weights: Weights) -> None:
+        if self.loaded is None and not self.learns:
+            return
+        self._model = identify(self._source, weights)
+        if (loaded := self.loaded) is not None:
+            if not self._model.has_routers_of(loaded.model):
+                raise self._foreign(loaded, "its routers have other weights")
+            logger.info(
+                "Expert profile: %s, from %d tokens of %.200r", self._path, loaded.tokens, loaded.model.name
+            )
+
+    def learnt(self) -> Profile | None:
+        """`None` until a token has been routed. Waits for the queued steps."""
+        if self.counter is None or not (uses := self.counter.read()).any():
+            return None
+        if self.loaded is not None:
+            uses += self.loaded.probabilities * min(self.loaded.tokens, MAX_INHERITED_TOKENS)
+        return Profile.from_uses(self._model, uses)
+
+    def save_if_due(self) -> None:
+        if self._target is not None and time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        """A full disk must not end the requests that are running."""
+        self._saved_at = time.monotonic()
+        if self._target is not None and (profile := self.learnt()) is not None:
+            try:
+                write_profile(self._target, profile)
+            except StartupError as error:
+                logger.warning("The expert profile was not saved: %s", error)
+
+    def _load(self) -> Profile | None:
+        if (path := self._path) is None:
+            return None
+        is_target = self._target is not None and os.path.realpath(path) == os.path.realpath(self._target)
+        if is_target and not (path.exists() and path.stat().st_size):
+            logger.info("Starting without an expert profile, since none has been saved to %s yet", path)
+            return None
+        profile, spec = read_profile(path), self._source.spec()
+        if profile.model.shape != (shape := (len(spec.expert_layers), spec.num_experts, spec.top_k)):
+            words = "{} layers of {} experts with {} for each token"
+            raise self._foreign(
+                profile, f"it has {words.format(*profile.model.shape)}, not {words.format(*shape)}"
+            )
+        return profile
+
+    def _foreign(self, profile: Profile, difference: str) -> StartupError:
+        return StartupError(
+            f"{self._path} is a profile of another model, {profile.model.name[:200]!r}: {difference}. "
+            f"Record one of {self._source.name} with `rimuru profile`, or drop --expert-profile"
+        )
