@@ -11,6 +11,7 @@ ROOT = Path(rimuru.__file__).parent
 ORDER = [
     "cli",
     "bench",
+    "plan",
     "server",
     "engine",
     "text",
@@ -50,10 +51,10 @@ def test_imports_point_down():
     assert upward == []
 
 
-def test_scheduler_memory_and_server_import_no_torch():
+def test_scheduler_memory_server_and_planner_import_no_torch():
     modules = [
         f"rimuru.{path.parent.name}.{path.stem}"
-        for name in ("scheduler", "memory", "server")
+        for name in ("scheduler", "memory", "server", "plan")
         for path in (ROOT / name).glob("[a-z]*.py")
     ]
     program = f"import sys; sys.modules['torch'] = None; import {', '.join(modules)}"

@@ -1,0 +1,50 @@
+"""Sets what `rimuru plan` expects of its default machine beside result files of `rimuru bench`.
+
+python benchmarks/plan_accuracy.py RESULT.json ...
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from rimuru.checkpoint.quantise import with_quantization
+from rimuru.cli.main import build_parser
+from rimuru.cli.serve import engine_config, open_source
+from rimuru.plan.fit import fit
+from rimuru.plan.machines import Machine
+from rimuru.plan.speed import Speeds
+from rimuru.units import GIB
+
+LONG_PROMPT = 2048  # the planner says nothing of shorter ones
+
+
+def compare(path):
+    result = json.loads(path.read_text())
+    config = engine_config(build_parser().parse_args(["serve", result["model"], *result["serve_flags"]]))
+    spec = with_quantization(open_source(result["model"], None), config.quantization).spec()
+    machine = Machine()
+    fitted = fit(spec, config, machine.card)
+    speeds = Speeds(spec, fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
+
+    def show(what, expected, measured, note=""):
+        print(f"  {what:14} {expected:10,.1f} {measured:10,.1f} {expected / measured - 1:+7.1%}  {note}")
+
+    print(f"{path.stem}: {result['model']} {' '.join(result['serve_flags'])} (expected, measured)")
+    cases = [case for case in result["cases"] if case.get("step")]
+    show("pool, GiB", fitted.pool_bytes / GIB, sum(cases[0]["pool_bytes"].values()) / GIB)
+    show("RAM, GiB", fitted.host_bytes / GIB, result["peaks"]["host_bytes"] / GIB)
+    for case in cases:
+        kind, size = case["case"].split("-")
+        if kind == "decode" and (decode := speeds.decode(int(size))):
+            uses = case["step"]["expert_uses"]
+            note = f"misses {decode.misses:,.1f} against {sum(uses.values()) - uses['resident']:,.1f}"
+            show(case["case"], decode.running / decode.step_seconds, case["figure"], note)
+        elif kind == "prefill" and int(size) >= LONG_PROMPT:
+            show(case["case"], int(size) / speeds.first_token_seconds(int(size)), case["figure"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path)
+    for result_file in parser.parse_args().results:
+        compare(result_file)

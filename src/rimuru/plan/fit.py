@@ -1,0 +1,94 @@
+"""Sizes the pool as the server's start does, with an estimate in place of its warm-up."""
+
+from dataclasses import dataclass
+
+from rimuru.config import DTYPE_BYTES, EngineConfig
+from rimuru.engine import budget, host_budget
+from rimuru.engine.budget import Needs
+from rimuru.errors import StartupError
+from rimuru.memory.allocator import Allocator
+from rimuru.models.spec import ModelSpec
+from rimuru.plan.machines import Card
+from rimuru.scheduler.adjuster import make_adjuster
+from rimuru.scheduler.slots import ExpertSlots
+from rimuru.scheduler.supply import prefix_quota
+from rimuru.units import GIB, MIB, format_size
+
+SLICE_TOKENS = 8192  # the most that an expert layer takes at once
+_CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
+_AMPLE_RAM = 1 << 60
+_BESIDES_WEIGHTS = host_budget.SYSTEM_RESERVE + host_budget.PROCESS_BYTES
+
+
+@dataclass(frozen=True)
+class Fit:
+    needs: Needs
+    slots: ExpertSlots
+    pool_bytes: int
+    working_bytes: int  # on the GPU, besides dense weights and the pool
+    tier_bytes: int
+    pass_tokens: int
+
+    @property
+    def host_bytes(self) -> int:
+        weights = self.needs.store_bytes + self.needs.host_embedding_bytes
+        return weights + self.tier_bytes + host_budget.PROCESS_BYTES
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.slots.max_kv_pages * self.needs.geometry.kv_tokens
+
+    @property
+    def longest_context(self) -> int:
+        return min(self.pool_tokens, self.needs.max_model_len)
+
+    def holds(self, requests: int, tokens_each: int) -> bool:
+        return self._room(requests, tokens_each) >= self.slots.least
+
+    def slots_beside(self, requests: int, tokens_each: int) -> int:
+        """On a server that has run long enough for cached prefixes to have their share."""
+        prefixes = prefix_quota(self.pool_bytes, self.tier_bytes) // self.needs.geometry.expert_bytes
+        return max(min(self._room(requests, tokens_each) - prefixes, self.slots.most), self.slots.least)
+
+    def _room(self, requests: int, tokens_each: int) -> int:
+        return self.slots.room(requests * -(-tokens_each // self.needs.geometry.kv_tokens), requests)
+
+
+def fit(spec: ModelSpec, config: EngineConfig, card: Card) -> Fit:
+    """Raises the `StartupError` that the server would. The machine that runs this plays no part."""
+    host_room = (config.host_memory or _AMPLE_RAM) - _BESIDES_WEIGHTS
+    limited = host_budget.limit_offloading(spec, config, host_room)
+    needs = budget.assess(spec, limited, on_gpu=True)
+    host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
+    host_budget.require_within_limit(host, config, "the server", "or use a smaller model")
+    card_bytes = card.usable_bytes or config.device_memory or GIB
+
+    def pool_beside(working: int) -> int:
+        try:
+            return budget.gpu_pool_bytes(needs, limited, working, card_bytes - working, needs.dense_bytes)
+        except StartupError as error:
+            if limited == config:
+                raise
+            raise StartupError(
+                f"{error}. With --host-memory at {format_size(config.host_memory or 0)}, "
+                f"{needs.experts.permanent} of {needs.experts.total} experts must stay on the GPU alone; "
+                "with more RAM, or a quantised model, fewer would"
+            ) from None
+
+    permanent_bytes = needs.experts.permanent * needs.geometry.expert_bytes
+    pass_tokens = budget.pass_tokens(config, pool_beside(_CUDA_BYTES) - permanent_bytes)
+    working = _CUDA_BYTES + _activation_values(spec, pass_tokens) * DTYPE_BYTES[needs.dtype]
+    allocator = Allocator(needs.geometry, budget.huge_pages(needs, pool_beside(working)))
+    slots = ExpertSlots(
+        allocator, needs.experts, make_adjuster(limited, needs.experts), needs.recurrent_layers
+    )
+    tier = budget.default_host_tier_bytes(needs, allocator.total_bytes, host_room)
+    return Fit(needs, slots, allocator.total_bytes, working + budget.GROWTH_MARGIN, tier, pass_tokens)
+
+
+def _activation_values(spec: ModelSpec, tokens: int) -> int:
+    """Of the largest pass. The multiple of the widest projection is fitted."""
+    inputs = (".qkv", ".recurrent_in", ".mlp_gate_up")
+    widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
+    experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.hidden_size + spec.expert_width)
+    return tokens * (3 * spec.hidden_size + 5 * widest // 2) + experts

@@ -1,0 +1,116 @@
+"""Cards, buses and CPUs that a plan can assume, each with where its figures come from."""
+
+import math
+from dataclasses import dataclass
+
+from rimuru.scheduler.costs import Rates
+from rimuru.units import GIB, MIB
+
+GB, TFLOP = 1e9, 1e12
+MEASURED, SPECIFIED, GIVEN = "measured", "specification", "given"
+
+_DRIVER_BYTES = 512 * MIB  # of a card's nominal size, which no process can have
+# Shares of a specification that the measured machine reaches. RAM's is assumed.
+_CARD_SHARE, _BUS_SHARE, _RAM_SHARE = 0.9, 0.83, 0.7
+_THREAD_READ = 9.3 * GB
+_AMX_THREAD_FLOPS = 175e9  # the most that the CPU lane's kernel was seen to reach
+_AVX2_THREAD_FLOPS = 60e9  # assumed: half the peak at 3.75 GHz
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    source: str
+    read: float
+    flops: float
+    usable_bytes: int | None  # `None`: as large as --device-memory
+
+
+@dataclass(frozen=True)
+class Bus:
+    name: str
+    source: str
+    rate: float
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    source: str
+    read: float  # by all its threads
+    read_with_bus: float  # the sum of both
+    threads: int  # that the CPU lane takes by default
+    thread_flops: float
+
+
+def _specified_card(name: str, gib: int, gb_per_second: float, tflops: float) -> Card:
+    return Card(name, SPECIFIED, _CARD_SHARE * gb_per_second * GB, tflops * TFLOP, gib * GIB - _DRIVER_BYTES)
+
+
+def _desktop(name: str, gb_per_second: float) -> Cpu:
+    read = _RAM_SHARE * gb_per_second * GB
+    return Cpu(name, SPECIFIED, read, read, 6, _AVX2_THREAD_FLOPS)
+
+
+# Arithmetic is the peak for dense BF16 products that are summed in FP32.
+CARDS = {
+    card.name: card
+    for card in (
+        Card("h100", MEASURED, 3006 * GB, 989 * TFLOP, 80 * GIB - _DRIVER_BYTES),
+        _specified_card("rtx-3060", 12, 360, 25),
+        _specified_card("rtx-3090", 24, 936, 71),
+        _specified_card("rtx-4090", 24, 1008, 165),
+        _specified_card("rtx-5080", 16, 960, 113),
+        _specified_card("rtx-5090", 32, 1792, 210),
+    )
+}
+BUSES = {
+    bus.name: bus
+    for bus in (
+        Bus("pcie5", MEASURED, 52.4 * GB),
+        Bus("pcie4", SPECIFIED, _BUS_SHARE * 31.5 * GB),
+        Bus("pcie3", SPECIFIED, _BUS_SHARE * 15.75 * GB),
+    )
+}
+CPUS = {
+    cpu.name: cpu
+    for cpu in (
+        Cpu("xeon", MEASURED, 93 * GB, 116 * GB, 14, _AMX_THREAD_FLOPS),
+        _desktop("ddr5", 89.6),  # two channels of DDR5-5600
+        _desktop("ddr4", 51.2),  # two channels of DDR4-3200
+    )
+}
+
+
+def given_card(gb_per_second: float, tflops: float) -> Card:
+    return Card("custom", GIVEN, gb_per_second * GB, tflops * TFLOP, None)
+
+
+def given_bus(gb_per_second: float) -> Bus:
+    return Bus("custom", GIVEN, gb_per_second * GB)
+
+
+def given_cpu(gb_per_second: float) -> Cpu:
+    """With as many threads as that rate takes."""
+    read = gb_per_second * GB
+    return Cpu("custom", GIVEN, read, read, math.ceil(read / _THREAD_READ), _AVX2_THREAD_FLOPS)
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card = CARDS["h100"]
+    bus: Bus = BUSES["pcie5"]
+    cpu: Cpu = CPUS["xeon"]
+
+    def lane_threads(self, asked: int | None) -> int:
+        return self.cpu.threads if asked is None else asked
+
+    def rates(self, threads: int) -> Rates:
+        return Rates(
+            gpu_read=self.card.read,
+            gpu_flops=self.card.flops,
+            bus=self.bus.rate,
+            cpu_read=min(threads * _THREAD_READ, self.cpu.read),
+            cpu_flops=threads * self.cpu.thread_flops,
+            host_read=self.cpu.read_with_bus,
+        )

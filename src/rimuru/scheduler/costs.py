@@ -1,0 +1,163 @@
+"""How long a step takes, from a model's sizes, a machine's rates and the experts that the step misses.
+
+Plain numbers only. Sizes are in bytes, times in seconds, and rates per second. The constants were fitted
+on an H100; docs/planning.md says on which runs, and how well they carry over to others.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rimuru.formats import Code
+
+# Small kernels, whose time does not follow their size.
+_STEP_SECONDS = 60e-6
+_LAYER_SECONDS = 32e-6
+_SHARED_EXPERT_SECONDS = 11e-6
+_MULTIPLY_SECONDS = 8e-6
+_MISS_PLAN_SECONDS = 10e-6  # in each layer, unless every expert is resident
+_HANDSHAKE_SECONDS = 30e-6  # in each layer that gives the CPU work
+_COPY_SECONDS = 4e-6  # for each streamed expert
+
+_FETCH_SHARE = 0.955  # of a plain copy's rate
+_DENSE_SHARE, _ATTENTION_SHARE = 0.71, 0.40  # of the card's peak arithmetic
+_BYTES_PER_ACTIVATION = 38  # that norms, RoPE and residuals move in a layer, for each hidden value
+_FLOPS_PER_STATE_BYTE = 44  # the dense arithmetic that takes as long as a prompt token's recurrence
+# The CPU takes the misses with fewest tokens: beyond their first, about half as many as the mean miss.
+_CPU_TOKEN_SHARE = 0.5
+
+
+class _Kernel(NamedTuple):
+    gpu_read: float  # share of the card's memory rate
+    gpu_arithmetic: float  # share of its peak
+    cpu_read: tuple[float, float, float]  # shares of a plain read, at 1, 4 and 16 tokens an expert
+
+
+_KERNELS: dict[Code, _Kernel] = {
+    "plain": _Kernel(1.0, 0.45, (1.0, 1.0, 0.94)),
+    "int8": _Kernel(0.95, 0.38, (0.97, 0.85, 0.60)),
+    "fp8": _Kernel(0.93, 0.37, (0.93, 0.55, 0.49)),
+    "int4": _Kernel(0.79, 0.47, (0.88, 0.63, 0.44)),
+    "fp4": _Kernel(0.66, 0.37, (0.91, 0.62, 0.40)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    gpu_read: float
+    gpu_flops: float  # the maker's peak for dense 16-bit products
+    bus: float  # of a plain copy
+    cpu_read: float  # of a plain read by the CPU lane's threads; 0 without that lane
+    cpu_flops: float
+    host_read: float  # the most that bus and CPU get of RAM together
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSizes:
+    layers: int
+    hidden_size: int
+    dense_bytes: int  # that every step reads
+    dense_weights: int  # that multiply every token
+    head_weights: int  # that multiply only a sampled token
+    kv_token_bytes: int
+    attention_width: int  # heads times their size, summed over the layers that see every token
+    state_bytes: int  # that a decode step moves for one request
+    recurrent_bytes: int  # of one request's SSM state
+    expert_layers: int
+    shared_expert: bool
+    top_k: int
+    expert_bytes: int
+    expert_weights: int
+    expert_code: Code
+
+
+class Traffic(NamedTuple):
+    """Means for one expert layer in one step."""
+
+    used: float
+    missed: float
+    tokens_per_miss: float = 1.0
+
+
+@dataclass(frozen=True)
+class CostModel:
+    model: ModelSizes
+    rates: Rates
+
+    def decode_seconds(self, requests: int, context: float, traffic: Traffic) -> float:
+        """One token for each request, whose mean length is `context`."""
+        model = self.model
+        state = requests * (context * model.kv_token_bytes + model.state_bytes) / self.rates.gpu_read
+        experts = model.expert_layers * self._demand_seconds(requests, traffic)
+        return self._dense_seconds(requests, sampled=requests) + state + experts
+
+    def prompt_seconds(self, tokens: int, before: int, traffic: Traffic, streamed: bool) -> float:
+        """One pass over `tokens` of a prompt, which follow `before` others."""
+        model, rates = self.model, self.rates
+        attention = 4 * model.attention_width * tokens * (before + tokens / 2) / _ATTENTION_SHARE
+        recurrence = _FLOPS_PER_STATE_BYTE * model.recurrent_bytes * tokens / _DENSE_SHARE
+        other = self._dense_seconds(tokens, sampled=1) + (attention + recurrence) / rates.gpu_flops
+        if not streamed:
+            return other + model.expert_layers * self._demand_seconds(tokens, traffic)
+        compute = other / model.expert_layers + self._multiply_seconds(traffic.used, tokens * model.top_k)
+        copies = traffic.missed * (model.expert_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
+        # Each layer's copies run beside the layer before.
+        return model.expert_layers * max(compute, copies) + min(compute, copies)
+
+    def _dense_seconds(self, tokens: int, sampled: int) -> float:
+        model, rates = self.model, self.rates
+        small = _STEP_SECONDS + model.layers * (_LAYER_SECONDS + model.shared_expert * _SHARED_EXPERT_SECONDS)
+        moved = model.dense_bytes + _BYTES_PER_ACTIVATION * model.layers * model.hidden_size * tokens
+        flops = 2 * (tokens * model.dense_weights + sampled * model.head_weights)
+        return small + moved / rates.gpu_read + flops / (_DENSE_SHARE * rates.gpu_flops)
+
+    def _multiply_seconds(self, experts: float, assignments: float) -> float:
+        model, kernel = self.model, _KERNELS[self.model.expert_code]
+        read = experts * model.expert_bytes / (kernel.gpu_read * self.rates.gpu_read)
+        arithmetic = 2 * assignments * model.expert_weights / (kernel.gpu_arithmetic * self.rates.gpu_flops)
+        return _MULTIPLY_SECONDS + max(read, arithmetic)
+
+    def _demand_seconds(self, tokens: int, traffic: Traffic) -> float:
+        """One layer. A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
+        assignments, mean = tokens * self.model.top_k, traffic.missed
+        if not mean:
+            return self._multiply_seconds(traffic.used, assignments)
+        resident = self._multiply_seconds(traffic.used - mean, assignments - mean * traffic.tokens_per_miss)
+        spread = 6 * math.sqrt(mean) + 3
+        return _MISS_PLAN_SECONDS + sum(
+            math.exp(misses * math.log(mean) - mean - math.lgamma(misses + 1))  # Poisson's law
+            * self._serve_seconds(misses, traffic.tokens_per_miss, resident)
+            for misses in range(max(int(mean - spread), 0), int(mean + spread) + 1)
+        )
+
+    def _serve_seconds(self, misses: int, tokens_each: float, resident: float) -> float:
+        """With the best split. Resident experts are multiplied during the fetch, and fetched ones after."""
+        size, rates = self.model.expert_bytes, self.rates
+
+        def on_gpu(fetched: int, rate: float) -> float:
+            after = self._multiply_seconds(fetched, fetched * tokens_each) if fetched else 0.0
+            return max(resident, fetched * size / rate) + after
+
+        bus = min(_FETCH_SHARE * rates.bus, rates.host_read)
+        alone = on_gpu(misses, bus)
+        if not rates.cpu_read or not misses:
+            return alone
+        cpu = self._cpu_rate(1 + (tokens_each - 1) * _CPU_TOKEN_SHARE)
+        share = min(rates.host_read / (bus + cpu), 1.0)
+        even = misses * bus / (bus + cpu)
+        together = (
+            max(on_gpu(fetched, share * bus), _HANDSHAKE_SECONDS + (misses - fetched) * size / (share * cpu))
+            for fetched in (math.floor(even), math.ceil(even))
+        )
+        return min(alone, *together)
+
+    def _cpu_rate(self, tokens: float) -> float:
+        """Bytes of experts a second. The time is linear in the tokens, between the measured points."""
+        model, rates = self.model, self.rates
+        one, four, sixteen = (1 / share for share in _KERNELS[model.expert_code].cpu_read)
+        if tokens <= 4:
+            slowdown = one + (four - one) * (tokens - 1) / 3
+        else:
+            slowdown = four + (sixteen - four) * (tokens - 4) / 12
+        arithmetic = rates.cpu_flops * model.expert_bytes / (2 * tokens * model.expert_weights)
+        return min(rates.cpu_read / slowdown, arithmetic)
