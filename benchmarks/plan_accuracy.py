@@ -15,8 +15,6 @@ from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
 from rimuru.units import GIB
 
-LONG_PROMPT = 2048  # the planner says nothing of shorter ones
-
 
 def compare(path):
     result = json.loads(path.read_text())
@@ -39,7 +37,7 @@ def compare(path):
             uses = case["step"]["expert_uses"]
             note = f"misses {decode.misses:,.1f} against {sum(uses.values()) - uses['resident']:,.1f}"
             show(case["case"], decode.running / decode.step_seconds, case["figure"], note)
-        elif kind == "prefill" and int(size) >= LONG_PROMPT:
+        elif kind == "prefill" and int(size) >= Speeds.LONG_PROMPT:
             show(case["case"], int(size) / speeds.first_token_seconds(int(size)), case["figure"])
 
 

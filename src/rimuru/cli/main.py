@@ -4,12 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rimuru.cli import bench, chat, profile, serve, vllm_flags
+from rimuru.cli import bench, chat, plan, profile, serve, vllm_flags
 from rimuru.errors import RimuruError
 
 _COMMANDS = {
     "serve": (serve, "serve a model through OpenAI's API"),
     "chat": (chat, "talk to a running server"),
+    "plan": (plan, "say whether a model fits and how fast it would run"),
     "bench": (bench, "measure speed"),
     "profile": (profile, "record which experts a dataset uses"),
 }

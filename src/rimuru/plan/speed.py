@@ -23,6 +23,8 @@ class Decode(NamedTuple):
 
 
 class Speeds:
+    LONG_PROMPT = 2048  # tokens; a shorter one leaves many experts unused, which is not modelled
+
     def __init__(self, spec: ModelSpec, fit: Fit, rates: Rates) -> None:
         self._spec, self._fit = spec, fit
         self._costs = CostModel(_sizes(spec, fit), rates)
@@ -40,7 +42,7 @@ class Speeds:
         return Decode(running, resident, traffic.missed * len(spec.expert_layers), seconds)
 
     def first_token_seconds(self, prompt: int) -> float:
-        """For a prompt that is long enough to use every expert."""
+        """For a prompt of at least `LONG_PROMPT` tokens."""
         fit, spec = self._fit, self._spec
         slots, layers = fit.slots_beside(1, prompt), len(spec.expert_layers)
         missing = (fit.needs.experts.offloadable - slots) / layers

@@ -1,0 +1,90 @@
+"""`rimuru plan`: whether a model fits and how fast it would run, before its weights are downloaded."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from rimuru.checkpoint.quantise import with_quantization
+from rimuru.cli import serve
+from rimuru.config import EngineConfig
+from rimuru.engine.logs import log_to_stderr
+from rimuru.errors import StartupError
+from rimuru.plan import machines
+from rimuru.plan.machines import Machine
+from rimuru.units import parse_size
+
+_LEAST_RATE, _MOST_RATE = 0.1, 100_000
+
+Part = TypeVar("Part")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+    engine = parser.add_argument_group("as for `rimuru serve`")
+    engine.add_argument("--device-memory", type=_size, metavar="SIZE", help="default: the whole card")
+    engine.add_argument("--host-memory", type=_size, metavar="SIZE", help="default: as much as is needed")
+    engine.add_argument("--quantization", metavar="FORMAT", help="int8, fp8 or int4")
+    engine.add_argument("--kv-cache-dtype", default="auto", metavar="DTYPE", help="auto or fp8")
+    engine.add_argument("--cpu-threads", type=int, metavar="N", help="default: all cores but two")
+
+    machine, default = parser.add_argument_group("the machine to plan for"), Machine()
+    _add_part(machine, "--card", machines.CARDS, default.card, machines.given_card, "GB/s,TFLOP/s")
+    _add_part(machine, "--bus", machines.BUSES, default.bus, machines.given_bus, "GB/s")
+    _add_part(machine, "--cpu", machines.CPUS, default.cpu, machines.given_cpu, "GB/s")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rimuru.plan.report import as_text, make_plan
+
+    config = EngineConfig(
+        device_memory=args.device_memory,
+        host_memory=args.host_memory,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
+        cpu_threads=args.cpu_threads,
+    )
+    if args.card.usable_bytes is None and config.device_memory is None:
+        raise StartupError("--card gives rates but no size: add --device-memory")
+    log_to_stderr()
+    source = with_quantization(serve.open_source(args.model, None), config.quantization)
+    plan = make_plan(args.model, source.spec(), config, Machine(args.card, args.bus, args.cpu))
+    print(json.dumps(plan, indent=2) if args.json else as_text(plan))
+    return 0 if plan["fits"] else 1
+
+
+def _add_part(
+    group: "argparse._ArgumentGroup",
+    flag: str,
+    presets: Mapping[str, Part],
+    default: Part,
+    given: Callable[..., Part],
+    units: str,
+) -> None:
+    choices = f"{', '.join(presets)}, or figures as {units}"
+
+    def parse(text: str) -> Part:
+        if (name := text.strip().lower()) in presets:
+            return presets[name]
+        figures = [part.strip() for part in name.split(",")]
+        if len(figures) == len(units.split(",")) and all(map(_is_rate, figures)):
+            return given(*map(float, figures))
+        raise argparse.ArgumentTypeError(
+            f"{text[:100]!r} is not known: use {choices}, from {_LEAST_RATE} to {_MOST_RATE}"
+        )
+
+    group.add_argument(flag, type=parse, default=default, help=f"{choices} (default: the first)")
+
+
+def _is_rate(text: str) -> bool:
+    return bool(re.fullmatch(r"\d+(\.\d+)?", text, re.ASCII)) and _LEAST_RATE <= float(text) <= _MOST_RATE
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

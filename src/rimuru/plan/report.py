@@ -1,0 +1,145 @@
+"""A plan as the JSON that docs/planning.md lists, and the same as text."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rimuru.config import EngineConfig
+from rimuru.engine.host_budget import SYSTEM_RESERVE
+from rimuru.errors import StartupError
+from rimuru.models.spec import ModelSpec
+from rimuru.plan.fit import Fit, fit
+from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
+from rimuru.plan.speed import Speeds
+from rimuru.units import format_size
+
+_REQUESTS = (1, 4, 16, 64, 256)
+_PROMPTS = (8192, 32768)
+_ROUTING = "assumed to follow the benchmark's stand-in recipe, which is fitted to Qwen3-30B-A3B only"
+_SOURCES = {
+    MEASURED: "measured",
+    SPECIFIED: "from the maker's specification, not measured",
+    GIVEN: "as given",
+}
+
+
+def make_plan(name: str, spec: ModelSpec, config: EngineConfig, machine: Machine) -> dict[str, Any]:
+    card, bus, cpu = machine.card, machine.bus, machine.cpu
+    threads = machine.lane_threads(config.cpu_threads)
+    rates = machine.rates(threads)
+    plan = {
+        "version": 1,
+        "model": name,
+        "machine": {
+            "card": {"name": card.name, "source": card.source, "rate": card.read, "flops": card.flops},
+            "bus": {"name": bus.name, "source": bus.source, "rate": bus.rate},
+            "cpu": {"name": cpu.name, "source": cpu.source, "rate": rates.cpu_read, "threads": threads},
+        },
+    }
+    try:
+        fitted = fit(spec, config, card)
+    except StartupError as error:
+        return plan | {"fits": False, "reason": str(error)}
+    return plan | {"fits": True} | _memory(fitted) | _speed(fitted, Speeds(spec, fitted, rates))
+
+
+def _memory(fitted: Fit) -> dict[str, Any]:
+    needs = fitted.needs
+    return {
+        "gpu_bytes": {"dense": needs.dense_bytes, "working": fitted.working_bytes, "pool": fitted.pool_bytes},
+        "host_bytes": {
+            "experts": needs.store_bytes,
+            "tier": fitted.tier_bytes,
+            "server": fitted.host_bytes,
+            "machine": fitted.host_bytes + SYSTEM_RESERVE,
+        },
+        "pages": asdict(needs.geometry),
+        "experts": {
+            "total": needs.experts.total,
+            "resident": needs.experts.permanent + len(fitted.slots.slots),
+            "permanent": needs.experts.permanent,
+        },
+        "longest_context": fitted.longest_context,
+        "pool_tokens": fitted.pool_tokens,
+    }
+
+
+def _speed(fitted: Fit, speeds: Speeds) -> dict[str, Any]:
+    prompts = sorted({min(tokens, fitted.longest_context - 1) for tokens in _PROMPTS})
+    return {
+        "routing": _ROUTING,
+        "decode": [
+            {
+                "requests": requests,
+                "running": decode.running,
+                "resident_experts": decode.resident_experts,
+                "tokens_per_second": decode.running / decode.step_seconds,
+            }
+            for requests in _REQUESTS
+            if (decode := speeds.decode(requests))
+        ],
+        "prefill": [
+            {"tokens": tokens, "ttft_seconds": speeds.first_token_seconds(tokens)}
+            for tokens in prompts
+            if tokens >= Speeds.LONG_PROMPT
+        ],
+    }
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    if not plan["fits"]:
+        return "\n".join([f"{plan['model']} does not fit: {plan['reason']}", "", *_machine_lines(plan)])
+    lines = [f"{plan['model']} fits.", "", *_memory_lines(plan), "", *_machine_lines(plan), ""]
+    return "\n".join(
+        [*lines, *_speed_lines(plan), "", f"Speeds are estimates. Routing is {plan['routing']}."]
+    )
+
+
+def _memory_lines(plan: dict[str, Any]) -> list[str]:
+    gpu, host, pages = (
+        {key: format_size(size) for key, size in plan[part].items() if size}
+        for part in ("gpu_bytes", "host_bytes", "pages")
+    )
+    experts, longest = plan["experts"], plan["longest_context"]
+    kinds = {"huge": "huge", "expert": "expert", "ssm": "SSM", "conv": "conv", "kv": "KV"}
+    sizes = [f"{title} {pages[key]}" for kind, title in kinds.items() if (key := f"{kind}_bytes") in pages]
+    alone = f"; {experts['permanent']:,} never leave it, as RAM is short" if experts["permanent"] else ""
+    if longest < plan["pool_tokens"]:
+        limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"
+    else:
+        limit = "as many as the pool holds"
+    return [
+        f"GPU memory  pool {gpu['pool']}, dense weights {gpu['dense']}, CUDA and activations {gpu['working']}",
+        f"Host RAM    {host['server']} for the server (experts {host.get('experts', 'none')}, host tier "
+        f"{host.get('tier', 'none')}), on a machine with {host['machine']}",
+        f"Pages       {', '.join(sizes)} ({plan['pages']['kv_tokens']} tokens)",
+        f"Experts     {experts['resident']:,} of {experts['total']:,} "
+        f"({experts['resident'] / experts['total']:.0%}) on the GPU when idle{alone}",
+        f"Context     {longest:,} tokens, {limit}",
+    ]
+
+
+def _machine_lines(plan: dict[str, Any]) -> list[str]:
+    card, bus, cpu = (plan["machine"][part] for part in ("card", "bus", "cpu"))
+
+    def rate(part: dict[str, Any]) -> str:
+        return f"{part['name']}: {part['rate'] / GB:,.0f} GB/s"
+
+    return [
+        f"--card      {rate(card)}, {_SOURCES[card['source']]}; a peak of {card['flops'] / TFLOP:,.0f} TFLOP/s",
+        f"--bus       {rate(bus)}, {_SOURCES[bus['source']]}",
+        f"--cpu       {rate(cpu)} with {cpu['threads']} threads, {_SOURCES[cpu['source']]}",
+    ]
+
+
+def _speed_lines(plan: dict[str, Any]) -> list[str]:
+    lines = [f"{'Requests':>8}{'tok/s':>10}{'each':>8}{'experts on the GPU':>21}"] if plan["decode"] else []
+    for row in plan["decode"]:
+        speed, share = row["tokens_per_second"], row["resident_experts"] / plan["experts"]["total"]
+        waiting = f"   only {row['running']} run at once" if row["running"] < row["requests"] else ""
+        lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share:21.0%}{waiting}")
+    lines += (
+        f"A prompt of {row['tokens']:,} tokens: {row['ttft_seconds']:.2f} s to the first token "
+        f"({row['tokens'] / row['ttft_seconds']:,.0f} tok/s)"
+        for row in plan["prefill"]
+    )
+    return lines or ["The context is too short for the requests whose speed is estimated."]
