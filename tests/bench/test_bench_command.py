@@ -1,6 +1,5 @@
 """`rimuru bench` as a user runs it."""
 
-import argparse
 import json
 import random
 import socket
@@ -11,26 +10,9 @@ import pytest
 
 from rimuru.bench import cases
 from rimuru.bench.errors import BenchError
-from rimuru.cli import bench as command
 from rimuru.errors import RimuruError
 from rimuru.units import MIB
 from tests.support.mock_stream_server import USES_A_STEP, VOCAB_SIZE, MockServer
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "result.json"
-
-
-@pytest.fixture
-def bench(output):
-    def run(*flags, model="standin:tiny"):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        status = command.run(parser.parse_args(["--no-rates", model, "--output", str(output), *flags]))
-        return status, json.loads(output.read_text())
-
-    return run
 
 
 def shapes(server):
@@ -192,7 +174,10 @@ def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkey
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     before = psutil.Process().children(recursive=True)
     flags = ["--device", "cpu", "--pool-memory", "4MiB"]
-    status, result = bench(*flags, "--cases", "decode-2,prefill-100", "--decode-steps", "32")
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"timestamp": 0, "input_length": 20, "output_length": 6}\n' * 3)
+    load = ["--trace-path", trace, "--cases", "decode-2,prefill-100,trace"]
+    status, result = bench(*flags, *load, "--decode-steps", "32")
     assert (status, result["serve_flags"], result["finished"]) == (0, flags, True)
     assert psutil.Process().children(recursive=True) == before
     assert result["peaks"]["host_bytes"] > result["expert_bytes"] == 6 * MIB
@@ -200,3 +185,6 @@ def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkey
     step = result["cases"][1]["step"]
     assert step["count"] == 1
     assert 0 < step["expert_uses"]["resident"] < sum(step["expert_uses"].values()) <= 64
+    (phase,) = result["cases"][2]["phases"]
+    assert (phase["prompt_tokens"], phase["output_tokens"], phase["server"]["preemptions"]) == (60, 18, 0)
+    assert phase["server"]["steps"] >= 6

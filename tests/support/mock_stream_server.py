@@ -93,3 +93,71 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(text.encode())
+
+
+class TextServer(MockServer):
+    """Another maker's server: it takes text alone, and says no more than OpenAI's API demands.
+
+    Requests whose prompt has `crowd_prompt` words are answered only once `together` of them are open.
+    """
+
+    def __init__(self, key=None, usage=True, strict=False, longest_reply=None, crowd_prompt=None, **faults):
+        self.key, self.usage, self.strict = key, usage, strict
+        self.longest_reply, self.crowd_prompt = longest_reply, crowd_prompt
+        self.open = 0
+        self.lock = threading.Lock()
+        super().__init__(**{"metrics": False} | faults)
+        self.RequestHandlerClass = _TextHandler
+
+
+class _TextHandler(_Handler):
+    def do_GET(self):
+        if self._turned_away():
+            return
+        if self.path == "/v1/models":
+            self._answer(200, '{"data": [{"id": "other"}, {"id": "llama3:8b"}]}')
+        elif self.server.metrics:
+            self._answer(200, self.server.metrics(self.server))
+        else:
+            self._answer(200, "<html>Any other path gets the home page</html>")
+
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self._turned_away():
+            return
+        chat = self.path == "/v1/chat/completions"
+        words = (request["messages"][0]["content"] if chat else request["prompt"]).split()
+        with server.lock:
+            server.requests.append(request | {"words": words, "among": server.open})
+        if server.strict and "ignore_eos" in request:
+            self._answer(422, '{"error": "unknown field ignore_eos"}')
+        elif len(words) > server.longest_prompt:
+            self._answer(400, '{"error": {"message": "the prompt is too long"}}')
+        else:
+            with suppress(ConnectionError, threading.BrokenBarrierError):
+                self._reply(words, request["max_tokens"], chat)
+
+    def _turned_away(self):
+        given = self.headers["Authorization"]
+        if refused := self.server.key and given != f"Bearer {self.server.key}":
+            self._answer(401, f"{given} is not our key")
+        return refused
+
+    def _reply(self, words, most, chat):
+        server = self.server
+        count = min(most, server.longest_reply or most)
+        with server.lock:
+            server.open += 1
+        if len(words) == server.crowd_prompt:
+            server.barrier.wait()
+        self._answer(200, "")
+        last = int(words[-1][1:]) if words[-1][1:].isdigit() else 0
+        texts = server.edit([f" t{(last + 1 + n) % VOCAB_SIZE}" for n in range(count)])
+        for text in ("", "".join(texts[:1]), "".join(texts[1:])):
+            self._event(json.dumps({"choices": [{"delta": {"content": text}} if chat else {"text": text}]}))
+        with server.lock:
+            server.open -= 1
+        if server.ending:
+            usage = {"prompt_tokens": len(words), "completion_tokens": count} if server.usage else None
+            reason = "length" if count == most else "stop"
+            self._event(json.dumps({"choices": [{"finish_reason": reason}], "usage": usage}))

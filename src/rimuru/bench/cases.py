@@ -1,6 +1,5 @@
 """The workloads. They are fixed, so that figures compare between releases and between engines."""
 
-import random
 import re
 import statistics
 import time
@@ -12,6 +11,8 @@ from rimuru.bench.counters import Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
+from rimuru.bench.token_runs import TokenRuns
+from rimuru.bench.workloads import LOAD_KINDS
 
 _LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20, "prefix": 1 << 20}
 
@@ -34,13 +35,19 @@ class Case(NamedTuple):
         return f"{self.kind}-{self.size}"
 
 
-def parse_cases(text: str) -> list[Case]:
-    cases = []
+def parse_cases(text: str) -> list[Case | str]:
+    """A load case is given by its kind alone."""
+    cases: list[Case | str] = []
     for name in text.split(","):
+        if name.strip().lower() in LOAD_KINDS:
+            cases.append(name.strip().lower())
+            continue
         match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})", name.strip().lower())
         if match is None or not 1 <= int(match[2]) <= _LARGEST.get(match[1], 0):
             known = ", ".join(f"{kind}-1 to {kind}-{largest}" for kind, largest in _LARGEST.items())
-            raise BenchError(f"--cases names {name!r}: use {known}, separated by commas")
+            raise BenchError(
+                f"--cases names {name!r}: use {known}, {', '.join(LOAD_KINDS)}, separated by commas"
+            )
         cases.append(Case(match[1], int(match[2])))
     return cases
 
@@ -68,23 +75,16 @@ class Measurement:
 
 
 class Load:
-    """Runs cases against one server. Outside a prefix case, no two prompts start with the same token.
-
-    A server that is not `fresh` may have cached an earlier run's prompts. Then all first tokens move by one
-    random distance, which leaves the work the same.
-    """
+    """Runs the cases that send token ids. Outside a prefix case, every prompt is a new one of `runs`."""
 
     def __init__(
-        self, endpoint: Endpoint, vocab_size: int, checked: bool, decode_steps: int | None, fresh: bool
+        self, endpoint: Endpoint, model: str, runs: TokenRuns, checked: bool, decode_steps: int | None
     ) -> None:
         self._endpoint = endpoint
-        self._model = endpoint.served_model()
-        self._vocab_size = vocab_size
+        self._model = model
+        self._runs = runs
         self._checked = checked
         self._decode_steps = decode_steps
-        self._starts: set[int] = set()
-        self._random = random.Random("warm-up")
-        self._shift = 0 if fresh else random.SystemRandom().randrange(vocab_size)
 
     def warm_up(self) -> None:
         with self._flight(16, prompt=32, reply=64) as flight:
@@ -92,7 +92,7 @@ class Load:
         self._drain()
 
     def run(self, case: Case) -> Measurement:
-        self._random.seed(str(case))  # so that a case's prompts do not depend on the cases before it
+        self._runs.begin(str(case))
         kinds = {
             "decode": self._decode,
             "prefill": self._prefill,
@@ -166,7 +166,7 @@ class Load:
         runs, uses = [], []
         for _ in range(_PREFIX_RUNS):
             before = self._scrape(_SETTLE_SECONDS)
-            stream = self._alone(prefix + self._new_prompt(_NEW_TOKENS))
+            stream = self._alone(prefix + self._runs.new_prompt(_NEW_TOKENS))
             runs.append((stream.ttft, (before, self._scrape(_COUNTER_LAG_SECONDS))))
             uses.append(PrefixUse(stream.cached_tokens, held_by_prefixes(before)))
         ttft, window = sorted(runs)[len(runs) // 2]
@@ -180,7 +180,7 @@ class Load:
         )
 
     def _first_token(self, length: int) -> Stream:
-        stream = self._alone(self._new_prompt(length))
+        stream = self._alone(self._runs.new_prompt(length))
         if (stream.cached_tokens or 0) > 1:  # another run's prompt may share the first by chance
             raise CaseError(
                 f"The server had {stream.cached_tokens} tokens of a new prompt cached, so its time would "
@@ -202,26 +202,11 @@ class Load:
         return self._endpoint.get("/metrics") or ""
 
     def _flight(self, count: int, prompt: int, reply: int) -> Flight:
-        streams = [self._stream(self._new_prompt(prompt), reply) for _ in range(count)]
+        streams = [self._stream(self._runs.new_prompt(prompt), reply) for _ in range(count)]
         return Flight(self._endpoint, self._model, streams)
 
     def _stream(self, prompt: list[int], reply: int) -> Stream:
-        return Stream(prompt, reply, self._run_from(prompt[-1] + 1, reply) if self._checked else None)
-
-    def _new_prompt(self, length: int) -> list[int]:
-        start = self._fresh_start()
-        return self._run_from(start + self._shift, 1) + self._run_from(start + 1, length - 1)
-
-    def _run_from(self, start: int, length: int) -> list[int]:
-        return [(start + n) % self._vocab_size for n in range(length)]
-
-    def _fresh_start(self) -> int:
-        if len(self._starts) == self._vocab_size:
-            raise BenchError(f"A vocabulary of {self._vocab_size} gives too few prompts: run fewer cases")
-        while (start := self._random.randrange(self._vocab_size)) in self._starts:
-            pass
-        self._starts.add(start)
-        return start
+        return Stream(prompt, reply, self._runs.run_from(prompt[-1] + 1, reply) if self._checked else None)
 
 
 def _let_advance(flight: Flight) -> None:

@@ -5,10 +5,11 @@ requests leave within milliseconds. No proxy is ever consulted.
 """
 
 import json
+import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
@@ -19,12 +20,26 @@ from rimuru.units import MIB
 
 _CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _MAX_ANSWER = 16 * MIB  # of one event, or of a reply that is not streamed
+_MAX_REASON = 1000
 _POLL_SECONDS = 0.02
 
 
+class RefusalError(BenchError):
+    """The server answered with a status other than 200."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        remedy = ": give its key with --api-key" if status in (401, 403) else ""
+        super().__init__(f"The server answered {status}: {reason!r}{remedy}")
+        self.status = status
+
+
 class Endpoint:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
+        if key is not None and not re.fullmatch(r"[!-~]{1,8192}", key):
+            raise BenchError("The API key is empty, too long or not printable ASCII without spaces: check it")
         self.url = url
+        self._key = key
+        self._headers = {} if key is None else {"Authorization": f"Bearer {key}"}
         self._timeout = timeout
         try:
             parts = urlsplit(url)
@@ -54,16 +69,46 @@ class Endpoint:
 
     def get(self, path: str) -> str | None:
         """The reply's text, or None unless its status is 200."""
-        with self.explaining_failures(), closing(self.connect()) as connection:
-            connection.request("GET", self.root + path)
-            response = connection.getresponse()
-            return response.read(_MAX_ANSWER).decode(errors="replace") if response.status == 200 else None
+        status, text = self._fetch(path)
+        return text if status == 200 else None
 
-    def served_model(self) -> str:
+    def served_model(self, wanted: str) -> str:
+        """`wanted` if the server lists it, and otherwise the first that it lists."""
+        status, text = self._fetch("/v1/models")
+        if status in (401, 403):
+            raise RefusalError(status, self.without_key(text)[:_MAX_REASON])
         try:
-            return str(json.loads(self.get("/v1/models") or "")["data"][0]["id"])
+            names = [str(model["id"]) for model in json.loads(text)["data"]]
+            return wanted if wanted in names else names[0]
         except (ValueError, LookupError, TypeError):
-            raise BenchError(f"{self.url} lists no model at /v1/models: is it a Rimuru server?") from None
+            raise BenchError(
+                f"{self.url} lists no model at /v1/models: check --url, or give --served-model-name"
+            ) from None
+
+    def post(self, connection: HTTPConnection, path: str, body: bytes) -> None:
+        connection.request(
+            "POST", self.root + path, body, self._headers | {"Content-Type": "application/json"}
+        )
+
+    def events(self, connection: HTTPConnection) -> Generator[bytes, None, None]:
+        """The data of each server-sent event in the answer to a `post`."""
+        with connection.getresponse() as response:
+            if response.status != 200:
+                reason = self.without_key(response.read(_MAX_ANSWER).decode(errors="replace"))
+                raise RefusalError(response.status, reason[:_MAX_REASON])
+            while line := response.readline(_MAX_ANSWER):
+                if line.startswith(b"data:") and (data := line[5:].strip()):
+                    yield data
+
+    def without_key(self, text: str) -> str:
+        """Some servers repeat a key in their errors, which end up in result files."""
+        return re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "<key>", text) if self._key else text
+
+    def _fetch(self, path: str) -> tuple[int, str]:
+        with self.explaining_failures(), closing(self.connect()) as connection:
+            connection.request("GET", self.root + path, headers=self._headers)
+            response = connection.getresponse()
+            return response.status, response.read(_MAX_ANSWER).decode(errors="replace")
 
 
 class Flight:
@@ -119,10 +164,9 @@ class Flight:
             reader.start()
             self._readers.append(reader)
             prepared.append((stream, connection, self._body(stream)))
-        path, headers = f"{self._endpoint.root}/v1/completions", {"Content-Type": "application/json"}
         for stream, connection, body in prepared:
             stream.sent = time.perf_counter()
-            connection.request("POST", path, body, headers)
+            self._endpoint.post(connection, "/v1/completions", body)
         self._launched.set()
 
     def _body(self, stream: Stream) -> bytes:
@@ -142,21 +186,18 @@ class Flight:
         try:
             with self._endpoint.explaining_failures(), closing(connection):
                 self._read_events(connection, stream)
+        except RefusalError as error:
+            self._failures.append(CaseError(str(error)) if 400 <= error.status < 500 else error)
         except BenchError as error:
             self._failures.append(error)
         self._news.set()
 
     def _read_events(self, connection: HTTPConnection, stream: Stream) -> None:
-        with connection.getresponse() as response:
-            if response.status != 200:
-                kind = CaseError if 400 <= response.status < 500 else BenchError
-                reason = response.read(1000).decode(errors="replace")
-                raise kind(f"The server answered {response.status}: {reason!r}")
-            while not stream.done:
-                line = response.readline(_MAX_ANSWER)
-                if not line:
-                    raise BenchError("The server closed a stream before its end: see its log")
-                if line.startswith(b"data:"):
-                    stream.receive(line[5:].strip(), time.perf_counter())
-                    if len(stream.times) == 2:
-                        self._news.set()
+        with closing(self._endpoint.events(connection)) as events:
+            for data in events:
+                stream.receive(data, time.perf_counter())
+                if stream.done:
+                    return
+                if len(stream.times) == 2:
+                    self._news.set()
+        raise BenchError("The server closed a stream before its end: see its log")

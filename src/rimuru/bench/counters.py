@@ -10,7 +10,10 @@ from rimuru.bench.errors import BenchError
 from rimuru.records import HOLDERS, LANES
 
 _PARTS = ("step", "experts", "bus", "cpu")
+_RUNNING, _PREEMPTIONS = "vllm:num_requests_running", "vllm:num_preemptions_total"
 _LABEL_OF = {
+    _RUNNING: "",
+    _PREEMPTIONS: "",
     "rimuru:steps_total": "",
     "rimuru:expert_uses_total": "lane",
     "rimuru:busy_seconds_total": "part",
@@ -45,6 +48,26 @@ def activity(windows: Iterable[Scrapes]) -> Activity | None:
         expert_uses={lane: growth["rimuru:expert_uses_total", lane] for lane in LANES},
         busy_seconds={part: growth["rimuru:busy_seconds_total", part] for part in _PARTS},
         pool_bytes={holder: last["rimuru:pool_bytes", holder] for holder in HOLDERS},
+    )
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """The server at one moment."""
+
+    running: float
+    preemptions: float | None  # so far
+    pool_bytes: dict[str, float] | None  # by holder
+
+
+def occupancy(scrape: str) -> Occupancy | None:
+    """None if the server does not count its running requests."""
+    values = _samples(scrape)
+    if (_RUNNING, "") not in values:
+        return None
+    pool: dict[str, float] = {holder: values["rimuru:pool_bytes", holder] for holder in HOLDERS}
+    return Occupancy(
+        values[_RUNNING, ""], values.get((_PREEMPTIONS, "")), pool if any(pool.values()) else None
     )
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from rimuru.bench.cases import PrefixUse
 from rimuru.bench.errors import BenchError
 from rimuru.bench.footprint import Peaks
+from rimuru.bench.latency import PhaseResult
 from rimuru.bench.limits import Limit, Step
 from rimuru.bench.rates import Rates
+from rimuru.bench.workloads import LoadOptions
 from rimuru.units import format_size
 
 FORMAT_VERSION = 1
@@ -17,6 +19,7 @@ TOKENS_A_SECOND, SECONDS = "tok/s", "s"
 
 _REFERENCE_BUS_AND_CPU = 150e9  # the host that the project's targets were set on
 _INDENT = " " * 15
+_LATE_SECONDS = 0.5  # of a request, from which the report warns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class CaseResult:
     step: Step | None
     pool_bytes: dict[str, float] | None
     prefix: list[PrefixUse] | None
+    request_rate: float | None = None
+    phases: list[PhaseResult] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,10 @@ class Report:
     url: str | None
     decode_steps: int | None
     tokens_checked: bool
-    expert_bytes: int
+    expert_bytes: int | None
+    load: LoadOptions
+    served_model: str | None = None
+    ignore_eos: bool = True
     rates: Rates | None = None
     startup_seconds: float | None = None
     peaks: Peaks | None = None
@@ -92,7 +100,10 @@ def describe_case(result: CaseResult | CaseFailure) -> str:
     name = result.case.ljust(len(_INDENT) - 1)
     if isinstance(result, CaseFailure):
         return f"{name} FAILED: {result.error}"
-    if result.prefix is None:
+    if result.phases:
+        lines = [line for phase in result.phases for line in _describe_phase(phase, result.case)]
+        lines[0] = f"{name} {lines[0]}"
+    elif result.prefix is None:
         lines = [f"{name} {_describe_figure(result)}"]
     else:
         lines = [
@@ -122,6 +133,46 @@ def _describe_figure(result: CaseResult) -> str:
     if len(result.runs) > 1:
         parts.append(f"{len(result.runs)} runs, {min(result.runs):,.1f} to {max(result.runs):,.1f}")
     return " | ".join(parts)
+
+
+def _describe_phase(phase: PhaseResult, case: str) -> list[str]:
+    lines = [
+        ("" if phase.name == case else f"{phase.name}: ")
+        + f"{phase.output_throughput:,.1f} output tok/s | {phase.request_throughput:,.2f} requests/s "
+        f"| {phase.completed:,} requests in {phase.seconds:,.1f} s "
+        f"| {phase.prompt_tokens:,} tokens in, {phase.output_tokens:,} out",
+        "  ms  " + "".join(f"{name:>11}" for name in asdict(phase.ttft)),
+    ]
+    for name, spread in (
+        ("TTFT", phase.ttft),
+        ("TPOT", phase.tpot),
+        ("ITL", phase.itl),
+        ("E2EL", phase.e2el),
+    ):
+        if spread:
+            lines.append(
+                f"  {name:4}" + "".join(f" {1000 * value:10,.1f}" for value in asdict(spread).values())
+            )
+    if server := phase.server:
+        counts = {"preemptions": server.preemptions, "steps": server.steps}
+        lines.append(
+            f"  running requests: mean {server.mean_running:,.1f}, peak {server.peak_running:,.0f}"
+            + "".join(f" | {count:,.0f} {name}" for name, count in counts.items() if count is not None)
+        )
+    if phase.failed:
+        first = next(request["error"] for request in phase.requests if request["error"])
+        lines.append(
+            f"  FAILED: {phase.failed:,} more requests, which count in no figure. The first: {first}"
+        )
+    if phase.short:
+        lines.append(f"  {phase.short:,} replies ended early: the server does not honour ignore_eos")
+    if not phase.counted_by_server:
+        lines.append("  The server sent no usage, so output tokens were counted from the text")
+    if phase.late_seconds > _LATE_SECONDS:
+        lines.append(
+            f"  Requests left up to {phase.late_seconds:.1f} s late: the load was lighter than asked for"
+        )
+    return lines
 
 
 def _describe_prefix(seconds: float, use: PrefixUse) -> str:

@@ -74,10 +74,15 @@ class Stream:
         self.done = True
 
     def _wrong_token(self) -> BenchError:
-        got, right = ([*text.split(), "<end>"] for text in (self._text, self._expected or ""))
-        index = next((n for n, pair in enumerate(zip(got, right, strict=False)) if pair[0] != pair[1]), 0)
-        return BenchError(
-            f"WRONG TOKEN: after a prompt of {len(self.prompt)} tokens that ends in {word(self.prompt[-1])}, "
-            f"output token {index + 1} is {got[index][:80]!r} and should be {right[index]!r}. "
-            "The server is faulty or serves another model, and this run's figures mean nothing"
-        )
+        return wrong_token([*map(word, self.prompt)], self._text.split(), (self._expected or "").split())
+
+
+def wrong_token(prompt: Sequence[str], got: Sequence[str], right: Sequence[str]) -> BenchError:
+    """Each is a list of a stand-in's words."""
+    got, right = [*got, "<end>"], [*right, "<end>"]
+    index = next((n for n, pair in enumerate(zip(got, right, strict=False)) if pair[0] != pair[1]), 0)
+    return BenchError(
+        f"WRONG TOKEN: after a prompt of {len(prompt)} tokens that ends in {prompt[-1]}, "
+        f"output token {index + 1} is {got[index][:80]!r} and should be {right[index]!r}. "
+        "The server is faulty or serves another model, and this run's figures mean nothing"
+    )
