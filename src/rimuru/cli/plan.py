@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.cli import serve
+from rimuru.cli.values import byte_size
 from rimuru.config import EngineConfig
 from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
 from rimuru.plan import machines
 from rimuru.plan.machines import Machine
-from rimuru.units import parse_size
 
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
 
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
     engine = parser.add_argument_group("as for `rimuru serve`")
-    engine.add_argument("--device-memory", type=_size, metavar="SIZE", help="default: the whole card")
-    engine.add_argument("--host-memory", type=_size, metavar="SIZE", help="default: as much as is needed")
+    engine.add_argument("--device-memory", type=byte_size, metavar="SIZE", help="default: the whole card")
+    engine.add_argument("--host-memory", type=byte_size, metavar="SIZE", help="default: as much as is needed")
     engine.add_argument("--quantization", metavar="FORMAT", help="int8, fp8 or int4")
     engine.add_argument("--kv-cache-dtype", default="auto", metavar="DTYPE", help="auto or fp8")
     engine.add_argument("--cpu-threads", type=int, metavar="N", help="default: all cores but two")
@@ -81,10 +81,3 @@ def _add_part(
 
 def _is_rate(text: str) -> bool:
     return bool(re.fullmatch(r"\d+(\.\d+)?", text, re.ASCII)) and _LEAST_RATE <= float(text) <= _MOST_RATE
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

@@ -12,12 +12,11 @@ from typing import Any
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.cli import api_flags, vllm_flags
-from rimuru.cli.values import json_object, token_count
+from rimuru.cli.values import byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
 from rimuru.engine.interface import open_engine
 from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
-from rimuru.units import parse_size
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -66,9 +65,9 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
         ("quantization", str, "FORMAT", "quantise the routed experts while loading: int8, fp8 or int4"),
         ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
-        ("host_memory", _size, "SIZE", "plan as if the machine had this much RAM"),
-        ("device_memory", _size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
-        ("pool_memory", _size, "SIZE", "the size of the pool that experts and requests share"),
+        ("host_memory", byte_size, "SIZE", "plan as if the machine had this much RAM"),
+        ("device_memory", byte_size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
+        ("pool_memory", byte_size, "SIZE", "the size of the pool that experts and requests share"),
         ("max_model_len", token_count, "N", "the most tokens in a prompt and its reply together"),
         ("max_num_seqs", int, "N", "the most requests that run at once (default: as the pool allows)"),
         ("max_num_batched_tokens", token_count, "N", "the most tokens in one step"),
@@ -135,13 +134,6 @@ def _allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _port(text: str) -> int:

@@ -6,6 +6,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from rimuru.units import parse_size
+
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 
 
@@ -17,6 +19,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError('give a JSON object, such as {"name": 1}')
     return value
+
+
+def byte_size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def token_count(text: str) -> int | None:

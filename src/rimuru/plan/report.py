@@ -10,7 +10,7 @@ from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit, fit
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
 from rimuru.plan.speed import Speeds
-from rimuru.units import format_size
+from rimuru.units import GIB, format_size
 
 _REQUESTS = (1, 4, 16, 64, 256)
 _PROMPTS = (8192, 32768)
@@ -90,7 +90,7 @@ def as_text(plan: dict[str, Any]) -> str:
         return "\n".join([f"{plan['model']} does not fit: {plan['reason']}", "", *_machine_lines(plan)])
     lines = [f"{plan['model']} fits.", "", *_memory_lines(plan), "", *_machine_lines(plan), ""]
     return "\n".join(
-        [*lines, *_speed_lines(plan), "", f"Speeds are estimates. Routing is {plan['routing']}."]
+        [*lines, *_speed_lines(plan), "", f"Speeds are estimates.\nRouting is {plan['routing']}."]
     )
 
 
@@ -103,12 +103,14 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     kinds = {"huge": "huge", "expert": "expert", "ssm": "SSM", "conv": "conv", "kv": "KV"}
     sizes = [f"{title} {pages[key]}" for kind, title in kinds.items() if (key := f"{kind}_bytes") in pages]
     alone = f"; {experts['permanent']:,} never leave it, as RAM is short" if experts["permanent"] else ""
+    per_gib = GIB * plan["pages"]["kv_tokens"] // plan["pages"]["kv_bytes"]
     if longest < plan["pool_tokens"]:
         limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"
     else:
-        limit = "as many as the pool holds"
+        limit = f"as many as the pool holds; {per_gib:,} fewer for each GiB less"
     return [
-        f"GPU memory  pool {gpu['pool']}, dense weights {gpu['dense']}, CUDA and activations {gpu['working']}",
+        f"GPU memory  pool {gpu['pool']}, dense weights {gpu['dense']}, "
+        f"CUDA and activations about {gpu['working']}",
         f"Host RAM    {host['server']} for the server (experts {host.get('experts', 'none')}, host tier "
         f"{host.get('tier', 'none')}), on a machine with {host['machine']}",
         f"Pages       {', '.join(sizes)} ({plan['pages']['kv_tokens']} tokens)",
@@ -125,7 +127,8 @@ def _machine_lines(plan: dict[str, Any]) -> list[str]:
         return f"{part['name']}: {part['rate'] / GB:,.0f} GB/s"
 
     return [
-        f"--card      {rate(card)}, {_SOURCES[card['source']]}; a peak of {card['flops'] / TFLOP:,.0f} TFLOP/s",
+        f"--card      {rate(card)}, {_SOURCES[card['source']]}; "
+        f"a stated peak of {card['flops'] / TFLOP:,.0f} TFLOP/s",
         f"--bus       {rate(bus)}, {_SOURCES[bus['source']]}",
         f"--cpu       {rate(cpu)} with {cpu['threads']} threads, {_SOURCES[cpu['source']]}",
     ]
