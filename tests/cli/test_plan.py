@@ -1,0 +1,144 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from rimuru.cli.main import build_parser, main
+from rimuru.plan import machines, report
+from rimuru.units import GIB, MIB
+from tests.support.serving import ROOT
+
+QWEN = "standin:qwen3-30b-a3b"
+CONFIG = {
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 1000,
+    "max_position_embeddings": 4096,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+}
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    monkeypatch.setattr(report, "_REQUESTS", (16,))
+
+    def run(*arguments):
+        status = main(["plan", *arguments, "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert status == (0 if result["fits"] else 1)
+        return result
+
+    return run
+
+
+def speed(result):
+    return result["decode"][0]["tokens_per_second"]
+
+
+def test_a_config_is_enough_and_torch_is_not_needed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    program = "import sys; sys.modules['torch'] = None; from rimuru.cli.main import main; sys.exit(main())"
+    arguments = ["plan", str(tmp_path), "--device-memory", "2GiB", "--card", "RTX-4090"]
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for text in (
+        "32 of 32 (100%)",
+        "4,096 tokens, the model's limit",
+        "A prompt of 4,095",
+        "stand-in recipe",
+    ):
+        assert text in result.stdout
+    assert re.search(r"rtx-4090: .* specification, not measured", result.stdout)
+    assert re.findall(r"^ +(\d+) ", result.stdout, re.MULTILINE) == ["1", "4", "16", "64", "256"]
+
+
+def test_memory_adds_up_and_follows_the_formats(plan):
+    plain = plan(QWEN, "--device-memory", "24GiB")
+    assert 24 * GIB - 9 * MIB < sum(plain["gpu_bytes"].values()) <= 24 * GIB
+    assert plain["experts"]["resident"] == plain["gpu_bytes"]["pool"] // (9 * MIB)
+    assert plain["pool_tokens"] == (plain["experts"]["resident"] - 128) * 96
+    assert plain["host_bytes"]["experts"] == 54 * GIB
+    small = plan(QWEN, "--device-memory", "24GiB", "--quantization", "int4", "--kv-cache-dtype", "fp8")
+    assert small["experts"]["resident"] == 6144
+    assert small["pool_tokens"] > 1.9 * plain["pool_tokens"]
+    assert speed(small) > 5 * speed(plain)
+
+
+def test_short_ram_keeps_as_many_experts_on_the_gpu_as_the_server_does(plan):
+    result = plan("standin:gpt-oss-120b", "--device-memory", "16GiB", "--host-memory", "56GiB")
+    assert result["experts"]["permanent"] == 802  # as the server logged on an H100
+    assert result["host_bytes"]["machine"] <= 56 * GIB
+    assert result["longest_context"] == result["pool_tokens"] == result["prefill"][-1]["tokens"] + 1
+
+
+def test_requests_beyond_the_pool_wait(plan):
+    (row,) = plan("standin:qwen3.5-35b-a3b", "--device-memory", "7GiB")["decode"]
+    assert 0 < row["running"] < row["requests"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--device-memory 4GiB", "not enough GPU memory: .* raise --device-memory"),
+        ("--device-memory 16GiB --host-memory 32GiB", "experts must stay on the GPU alone; with more RAM"),
+        ("--device-memory 16GiB --card rtx-3060", "the card can give this process 11.50 GiB"),
+        ("--host-memory 1MiB", "not enough host RAM"),
+    ],
+)
+def test_what_does_not_fit_says_why(plan, flags, reason):
+    result = plan(QWEN, *flags.split())
+    assert not result["fits"] and "decode" not in result
+    assert re.search(reason, report.as_text(result))
+
+
+def test_each_part_of_the_machine_counts(plan):
+    flags = (QWEN, "--device-memory", "16GiB")
+    default = speed(plan(*flags))
+    for slower in ("--card 300,20", "--bus pcie3", "--bus 12.5", "--cpu ddr4", "--cpu 40", "--cpu-threads 0"):
+        assert speed(plan(*flags, *slower.split())) < 0.97 * default, slower
+
+
+@pytest.mark.parametrize(
+    "flags", ["--card 900", "--card a,b", "--bus 0", "--bus nan", "--cpu 1e9", "--cpu 1,2"]
+)
+def test_an_unknown_part_is_refused_with_the_choices(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", QWEN, *flags.split()])
+    assert "or figures as GB/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--card 900,100", "add --device-memory"),
+        ("--quantization int3", "give one of int8"),
+        ("--kv-cache-dtype int4", "use one of auto"),
+        ("--cpu-threads -1", "from 0 to 1024"),
+    ],
+)
+def test_a_bad_setting_is_an_error_and_not_a_plan(capsys, flags, message):
+    assert main(["plan", QWEN, *flags.split()]) == 1
+    output = capsys.readouterr()
+    assert message in output.err and not output.out
+
+
+def test_every_flag_preset_and_key_is_in_the_manual(plan):
+    def keys(value):
+        if isinstance(value, dict):
+            return [*value, *keys(list(value.values()))]
+        return [key for item in value for key in keys(item)] if isinstance(value, list) else []
+
+    manual = (ROOT / "docs/planning.md").read_text()
+    options = set(vars(build_parser().parse_args(["plan", QWEN]))) - {"command", "model"}
+    names = [f"--{name.replace('_', '-')}" for name in options]
+    names += [*machines.CARDS, *machines.BUSES, *machines.CPUS, *keys(plan(QWEN))]
+    assert [name for name in names if f"`{name}" not in manual] == []

@@ -1,0 +1,58 @@
+import pytest
+
+from rimuru.bench.standin import StandIn
+from rimuru.config import EngineConfig
+from rimuru.engine import runner
+from rimuru.experts import cache, cpu_lane, lanes
+from rimuru.plan import fit as fitting
+from rimuru.plan import routing, speed
+from rimuru.plan.fit import fit
+from rimuru.plan.machines import Machine
+from rimuru.plan.speed import Speeds
+from rimuru.units import GIB
+
+MACHINE = Machine()
+
+
+def spec_of(name):
+    return StandIn(f"standin:{name}").spec()
+
+
+@pytest.mark.parametrize(
+    ("name", "cap", "pool", "ram", "decode_1", "decode_16", "prefill"),
+    [  # as measured on an H100
+        ("qwen3-30b-a3b", 32, 27.9, 60.4, 153, 254, 13433),
+        ("qwen3-30b-a3b-int8", 16, 12.0, 33.5, 190, 357, 22781),
+        ("qwen3.5-122b-a10b-int4", 24, 11.4, 63.3, 86, 135, 7949),
+        ("gpt-oss-120b", 24, 19.2, 63.8, 150, 259, 9357),
+    ],
+)
+def test_estimates_are_near_what_was_measured(name, cap, pool, ram, decode_1, decode_16, prefill):
+    fitted = fit(spec := spec_of(name), EngineConfig(device_memory=cap * GIB), MACHINE.card)
+    speeds = Speeds(spec, fitted, MACHINE.rates(14))
+    assert (fitted.pool_bytes / GIB, fitted.host_bytes / GIB) == pytest.approx((pool, ram), abs=0.35)
+    expected = [count / speeds.decode(count).step_seconds for count in (1, 16)]
+    assert expected == pytest.approx([decode_1, decode_16], rel=0.2)
+    assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.05)
+
+
+@pytest.mark.parametrize(("requests", "touched", "fetches"), [(4, 20.7, 14.2), (16, 49.9, 16.3)])
+def test_routing_is_that_of_the_stand_ins_own_routers(requests, touched, fetches):
+    traffic = routing.decode_traffic(spec_of("qwen3-30b-a3b"), requests, int(0.4 * 6144), 0)
+    assert 100 * traffic.used / 128 == pytest.approx(touched, abs=1)
+    assert 100 * traffic.missed / (8 * requests) == pytest.approx(fetches, abs=1)
+
+
+def test_experts_that_are_resident_for_good_are_no_better_than_chance():
+    spec = spec_of("tiny")
+    traffic = routing.decode_traffic(spec, 1, resident=16, permanent=16)
+    assert traffic.missed == pytest.approx(0.75 * spec.top_k, rel=0.15)
+    assert routing.decode_traffic(spec, 1, resident=16, permanent=0).missed < 0.8 * traffic.missed
+    assert routing.decode_traffic(spec, 1, resident=64, permanent=0).missed == 0
+
+
+def test_constants_that_are_repeated_to_keep_torch_out_are_the_engines():
+    assert routing.SCORE_DECAY == cache.SCORE_DECAY
+    assert fitting.SLICE_TOKENS == lanes.SLICE_TOKENS
+    assert speed.CPU_LANE_TOKENS == cpu_lane.MAX_TOKENS
+    assert speed.STREAM_TOKENS_PER_EXPERT == runner._STREAM_TOKENS_PER_EXPERT
