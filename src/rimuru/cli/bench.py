@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     suite = Suite(
         functools.partial(serve.open_source, args.model, server.revision, server.hf_overrides), settings
     )
-    serve._allow_many_connections()
+    serve.allow_many_connections()
     # Unwinding stops the server, which would otherwise outlive us and keep the GPU.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

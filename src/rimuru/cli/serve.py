@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     log_to_stderr()
     vllm_flags.apply(args)
     _keep_torch_out()
-    _allow_many_connections()
+    allow_many_connections()
 
     from rimuru.engine.wire import Launch
     from rimuru.server.run import serve
@@ -129,7 +129,7 @@ def _keep_torch_out() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that torch is missing
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """Each takes a file descriptor, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
