@@ -139,7 +139,8 @@ def _checked(kind: type[Record], line: int, value: Any) -> Record:
 
 
 def _read_rows(header: _Header, line: int, records: Iterator[tuple[int, Any]]) -> Profile:
-    model = ProfiledModel(**dict(header.model) | {"router_sample": tuple(header.model.router_sample)})
+    fields: dict[str, Any] = dict(header.model) | {"router_sample": tuple(header.model.router_sample)}
+    model = ProfiledModel(**fields)
     layers, per_layer, per_token = model.shape
     lines: dict[int, int] = {}  # by expert, in the file's order
     ranked: list[float] = []
