@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rimuru.cli.main import build_parser, main
-from rimuru.plan import machines, report
+from rimuru.plan import machines, report, routing
 from rimuru.units import GIB, MIB
 from tests.support.serving import ROOT
 
@@ -30,6 +30,7 @@ CONFIG = {
 @pytest.fixture
 def plan(capsys, monkeypatch):
     monkeypatch.setattr(report, "_REQUESTS", (16,))
+    monkeypatch.setattr(routing, "_LOGITS_PER_STEP", 1024)
 
     def run(*arguments):
         status = main(["plan", *arguments, "--json"])
@@ -120,6 +121,10 @@ def test_an_unknown_part_is_refused_with_the_choices(capsys, flags):
     ("flags", "message"),
     [
         ("--card 900,100", "add --device-memory"),
+        ("--plot pool.png", "add --workload"),
+        ("--workload tide --plot pool.txt", "name a .png"),
+        ("--workload tide --plot absent/pool.png", "a folder that exists"),
+        ("--workload tidal", "give tide, or"),
         ("--quantization int3", "give one of int8"),
         ("--kv-cache-dtype int4", "use one of auto"),
         ("--cpu-threads -1", "from 0 to 1024"),
@@ -131,7 +136,27 @@ def test_a_bad_setting_is_an_error_and_not_a_plan(capsys, flags, message):
     assert message in output.err and not output.out
 
 
-def test_every_flag_preset_and_key_is_in_the_manual(plan):
+@pytest.fixture
+def trace(tmp_path):
+    records = [
+        {"timestamp": 2000 * n, "input_length": size, "output_length": 3}
+        for n, size in enumerate((2, 50000, 2))
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return str(path)
+
+
+def test_a_trace_is_simulated_and_drawn(plan, trace, tmp_path):
+    result = plan(
+        "standin:tiny", "--device-memory", "2GiB", "--workload", trace, "--plot", str(tmp_path / "pool.svg")
+    )
+    (phase,) = result["workload"]["phases"]
+    assert (phase["output_tokens"], phase["seconds"]) == (6, pytest.approx(4, abs=0.1))
+    assert "3 requests in 4.0 s, 1 refused as too long" in report.as_text(result)
+    assert "<!-- experts -->" in (tmp_path / "pool.svg").read_text()
+
+
+def test_every_flag_preset_and_key_is_in_the_manual(plan, trace):
     def keys(value):
         if isinstance(value, dict):
             return [*value, *keys(list(value.values()))]
@@ -140,5 +165,10 @@ def test_every_flag_preset_and_key_is_in_the_manual(plan):
     manual = (ROOT / "docs/planning.md").read_text()
     options = set(vars(build_parser().parse_args(["plan", QWEN]))) - {"command", "model"}
     names = [f"--{name.replace('_', '-')}" for name in options]
-    names += [*machines.CARDS, *machines.BUSES, *machines.CPUS, *keys(plan(QWEN))]
+    names += [
+        *machines.CARDS,
+        *machines.BUSES,
+        *machines.CPUS,
+        *keys(plan("standin:tiny", "--device-memory", "2GiB", "--workload", trace)),
+    ]
     assert [name for name in names if f"`{name}" not in manual] == []

@@ -1,11 +1,12 @@
 import pytest
 
+from rimuru.bench import traces
 from rimuru.bench.standin import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine import runner
 from rimuru.experts import cache, cpu_lane, lanes
 from rimuru.plan import fit as fitting
-from rimuru.plan import routing, speed
+from rimuru.plan import routing, simulation, speed
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
@@ -38,20 +39,21 @@ def test_estimates_are_near_what_was_measured(name, cap, pool, ram, decode_1, de
 
 @pytest.mark.parametrize(("requests", "touched", "fetches"), [(4, 20.7, 14.2), (16, 49.9, 16.3)])
 def test_routing_is_that_of_the_stand_ins_own_routers(requests, touched, fetches):
-    traffic = routing.decode_traffic(spec_of("qwen3-30b-a3b"), requests, int(0.4 * 6144), 0)
+    traffic = routing.SampledRouting(spec_of("qwen3-30b-a3b"), requests, 0).traffic(int(0.4 * 6144))
     assert 100 * traffic.used / 128 == pytest.approx(touched, abs=1)
     assert 100 * traffic.missed / (8 * requests) == pytest.approx(fetches, abs=1)
 
 
 def test_experts_that_are_resident_for_good_are_no_better_than_chance():
     spec = spec_of("tiny")
-    traffic = routing.decode_traffic(spec, 1, resident=16, permanent=16)
-    assert traffic.missed == pytest.approx(0.75 * spec.top_k, rel=0.15)
-    assert routing.decode_traffic(spec, 1, resident=16, permanent=0).missed < 0.8 * traffic.missed
-    assert routing.decode_traffic(spec, 1, resident=64, permanent=0).missed == 0
+    traffic, adaptive = routing.SampledRouting(spec, 4, 16).traffic(16), routing.SampledRouting(spec, 4, 0)
+    assert traffic.missed == pytest.approx(0.75 * traffic.used, rel=0.15)
+    assert adaptive.traffic(16).missed < 0.9 * traffic.missed
+    assert adaptive.traffic(64).missed == 0
 
 
-def test_constants_that_are_repeated_to_keep_torch_out_are_the_engines():
+def test_constants_that_are_repeated_to_keep_imports_light_agree():
+    assert simulation.BLOCK_TOKENS == traces.BLOCK_TOKENS
     assert routing.SCORE_DECAY == cache.SCORE_DECAY
     assert fitting.SLICE_TOKENS == lanes.SLICE_TOKENS
     assert speed.CPU_LANE_TOKENS == cpu_lane.MAX_TOKENS

@@ -60,7 +60,7 @@ def test_decoding_reads_every_requests_context_and_state():
 def test_streaming_hides_compute_or_copies_behind_the_other():
     def seconds(missed, before):
         costs = CostModel(replace(SIZES, attention_width=10**9), RATES)
-        return costs.prompt_seconds(1000, before, Traffic(200, missed), streamed=True)
+        return costs.prompt_seconds(1000, 1000 * (before + 500), Traffic(200, missed), streamed=True)
 
     compute = seconds(0, 10**4)
     assert compute == pytest.approx(105, rel=0.001)

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.cli import serve
@@ -15,7 +17,12 @@ from rimuru.errors import StartupError
 from rimuru.plan import machines
 from rimuru.plan.machines import Machine
 
+if TYPE_CHECKING:
+    from rimuru.bench.workloads import Phase
+
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
+_MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four bytes a token
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 Part = TypeVar("Part")
 
@@ -23,6 +30,8 @@ Part = TypeVar("Part")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument("--workload", metavar="tide|FILE", help="simulate that case, or a file of arrivals")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the workload's memory over time")
 
     engine = parser.add_argument_group("as for `rimuru serve`")
     engine.add_argument("--device-memory", type=byte_size, metavar="SIZE", help="default: the whole card")
@@ -49,11 +58,43 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.card.usable_bytes is None and config.device_memory is None:
         raise StartupError("--card gives rates but no size: add --device-memory")
+    if args.plot is not None:
+        _check_plot(args.plot, args.workload)
+    phases = [] if args.workload is None else _phases(args.workload)
     log_to_stderr()
     source = with_quantization(serve.open_source(args.model, None), config.quantization)
-    plan = make_plan(args.model, source.spec(), config, Machine(args.card, args.bus, args.cpu))
+    plan = make_plan(args.model, source.spec(), config, Machine(args.card, args.bus, args.cpu), phases)
     print(json.dumps(plan, indent=2) if args.json else as_text(plan))
+    if plan["fits"] and args.plot is not None:
+        from rimuru.plan.plot import write_plot
+
+        write_plot(plan, args.plot)
     return 0 if plan["fits"] else 1
+
+
+def _check_plot(path: Path, workload: str | None) -> None:
+    if workload is None:
+        raise StartupError("--plot draws a workload: add --workload")
+    if path.suffix.lower() not in _PLOT_SUFFIXES or not os.path.isdir(path.parent):
+        raise StartupError(
+            f"--plot is {path}: name a {', '.join(_PLOT_SUFFIXES)} file in a folder that exists"
+        )
+
+
+def _phases(workload: str) -> "list[Phase]":
+    from rimuru.bench.traces import read_trace
+    from rimuru.bench.workloads import LoadOptions, Phase, Workloads
+
+    if workload.lower() == "tide":
+        return Workloads(LoadOptions(), len).cases("tide")[0].phases
+    if not os.path.lexists(workload):
+        raise StartupError(f"--workload is {workload!r}: give tide, or an Azure or Mooncake trace file")
+    arrivals = read_trace(Path(workload))
+    if (tokens := sum(each.prompt_tokens + each.output_tokens for each in arrivals)) > _MOST_TRACE_TOKENS:
+        raise StartupError(
+            f"{workload} has {tokens:,} tokens, over the limit of {_MOST_TRACE_TOKENS:,}: give a part of it"
+        )
+    return [Phase("trace", arrivals)]
 
 
 def _add_part(

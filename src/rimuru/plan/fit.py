@@ -22,6 +22,7 @@ _BESIDES_WEIGHTS = host_budget.SYSTEM_RESERVE + host_budget.PROCESS_BYTES
 
 @dataclass(frozen=True)
 class Fit:
+    config: EngineConfig  # with any limit that short RAM sets
     needs: Needs
     slots: ExpertSlots
     pool_bytes: int
@@ -83,7 +84,9 @@ def fit(spec: ModelSpec, config: EngineConfig, card: Card) -> Fit:
         allocator, needs.experts, make_adjuster(limited, needs.experts), needs.recurrent_layers
     )
     tier = budget.default_host_tier_bytes(needs, allocator.total_bytes, host_room)
-    return Fit(needs, slots, allocator.total_bytes, working + budget.GROWTH_MARGIN, tier, pass_tokens)
+    return Fit(
+        limited, needs, slots, allocator.total_bytes, working + budget.GROWTH_MARGIN, tier, pass_tokens
+    )
 
 
 def _activation_values(spec: ModelSpec, tokens: int) -> int:

@@ -1,7 +1,10 @@
 """A plan as the JSON that docs/planning.md lists, and the same as text."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+from tqdm import tqdm
 
 from rimuru.config import EngineConfig
 from rimuru.engine.host_budget import SYSTEM_RESERVE
@@ -9,6 +12,7 @@ from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit, fit
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
+from rimuru.plan.simulation import Arrival, Simulation
 from rimuru.plan.speed import Speeds
 from rimuru.units import GIB, format_size
 
@@ -21,8 +25,12 @@ _SOURCES = {
     GIVEN: "as given",
 }
 
+Phase = tuple[str, Sequence[Arrival], bool]  # its name, and whether each request waits for the one before
 
-def make_plan(name: str, spec: ModelSpec, config: EngineConfig, machine: Machine) -> dict[str, Any]:
+
+def make_plan(
+    name: str, spec: ModelSpec, config: EngineConfig, machine: Machine, phases: Sequence[Phase]
+) -> dict[str, Any]:
     card, bus, cpu = machine.card, machine.bus, machine.cpu
     threads = machine.lane_threads(config.cpu_threads)
     rates = machine.rates(threads)
@@ -39,7 +47,9 @@ def make_plan(name: str, spec: ModelSpec, config: EngineConfig, machine: Machine
         fitted = fit(spec, config, card)
     except StartupError as error:
         return plan | {"fits": False, "reason": str(error)}
-    return plan | {"fits": True} | _memory(fitted) | _speed(fitted, Speeds(spec, fitted, rates))
+    speeds = Speeds(spec, fitted, rates)
+    plan |= {"fits": True} | _memory(fitted) | _speed(fitted, speeds)
+    return plan | {"workload": _workload(Simulation(fitted, speeds), phases)} if phases else plan
 
 
 def _memory(fitted: Fit) -> dict[str, Any]:
@@ -85,13 +95,25 @@ def _speed(fitted: Fit, speeds: Speeds) -> dict[str, Any]:
     }
 
 
+def _workload(simulation: Simulation, phases: Sequence[Phase]) -> dict[str, Any]:
+    total = sum(len(arrivals) for _, arrivals, _ in phases)
+    with tqdm(desc="Simulating", total=total, unit=" requests", mininterval=1, delay=3, leave=False) as bar:
+        outcomes = [
+            {"name": name} | asdict(simulation.run(arrivals, in_turn, bar.update))
+            for name, arrivals, in_turn in phases
+        ]
+    return {"phases": outcomes, "timeline": [point._asdict() for point in simulation.timeline]}
+
+
 def as_text(plan: dict[str, Any]) -> str:
     if not plan["fits"]:
         return "\n".join([f"{plan['model']} does not fit: {plan['reason']}", "", *_machine_lines(plan)])
-    lines = [f"{plan['model']} fits.", "", *_memory_lines(plan), "", *_machine_lines(plan), ""]
-    return "\n".join(
-        [*lines, *_speed_lines(plan), "", f"Speeds are estimates.\nRouting is {plan['routing']}."]
-    )
+    verdict = f"{plan['model']} fits, on a machine with {format_size(plan['host_bytes']['machine'])} of RAM."
+    parts = [[verdict], _memory_lines(plan), _machine_lines(plan), _speed_lines(plan)]
+    if "workload" in plan:
+        parts.append([_phase_line(phase) for phase in plan["workload"]["phases"]])
+    parts.append(["Speeds are estimates.", f"Routing is {plan['routing']}."])
+    return "\n\n".join("\n".join(lines) for lines in parts)
 
 
 def _memory_lines(plan: dict[str, Any]) -> list[str]:
@@ -112,7 +134,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         f"GPU memory  pool {gpu['pool']}, dense weights {gpu['dense']}, "
         f"CUDA and activations about {gpu['working']}",
         f"Host RAM    {host['server']} for the server (experts {host.get('experts', 'none')}, host tier "
-        f"{host.get('tier', 'none')}), on a machine with {host['machine']}",
+        f"{host.get('tier', 'none')}), and {format_size(SYSTEM_RESERVE)} for the system",
         f"Pages       {', '.join(sizes)} ({plan['pages']['kv_tokens']} tokens)",
         f"Experts     {experts['resident']:,} of {experts['total']:,} "
         f"({experts['resident'] / experts['total']:.0%}) on the GPU when idle{alone}",
@@ -146,3 +168,16 @@ def _speed_lines(plan: dict[str, Any]) -> list[str]:
         for row in plan["prefill"]
     )
     return lines or ["The context is too short for the requests whose speed is estimated."]
+
+
+def _phase_line(phase: dict[str, Any]) -> str:
+    figures = [f"{phase['requests']:,} requests in {phase['seconds']:,.1f} s"]
+    if phase["refused"]:
+        figures.append(f"{phase['refused']:,} refused as too long")
+    if phase["output_tokens"]:
+        figures.append(f"{phase['output_tokens'] / phase['seconds']:,.0f} output tok/s")
+        figures.append(f"mean TTFT {phase['mean_ttft_seconds']:,.2f} s")
+    if phase["mean_tpot_seconds"]:
+        figures.append(f"mean TPOT {1000 * phase['mean_tpot_seconds']:,.1f} ms")
+    figures += [f"up to {phase['peak_running']:,} running", f"{phase['preemptions']:,} preemptions"]
+    return f"Simulated {phase['name']}: {', '.join(figures)}"

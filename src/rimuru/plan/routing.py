@@ -1,4 +1,4 @@
-"""The experts that decoding uses and misses, if a model routes by the stand-in recipe of docs/benchmark.md.
+"""The experts that steps use and miss, if a model routes by the stand-in recipe of docs/benchmark.md.
 
 A router's rows are random unit vectors, so its logits are nearly independent and are drawn directly.
 """
@@ -18,36 +18,54 @@ _WARM_STEPS, _COUNTED_STEPS = 80, 48
 _LOGITS_PER_STEP = 1 << 14  # layers are added up to this many, so that few requests still give many samples
 
 
-def decode_traffic(spec: ModelSpec, requests: int, resident: int, permanent: int) -> Traffic:
-    """With `resident` experts on the device, of which `permanent` are there for good."""
-    experts, top_k = spec.num_experts, spec.top_k
-    random = np.random.default_rng(0)
-    layers = max(_LOGITS_PER_STEP // (requests * experts), 1)
-    shape = (requests, layers, experts)
-    quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
-    biases = (quantiles * np.where(quantiles > 0, _HOT_BIAS, _COLD_BIAS)).astype(np.float32)
-    total = layers * experts
-    # Permanent experts are chosen before any is used, so they are spread evenly from hot to cold.
-    fixed = np.diff(np.floor(np.arange(total + 1) * permanent / spec.total_experts + 0.5)) > 0
-    scores = np.where(fixed, np.inf, 1e-3 * random.random(total))
-    absent, most_absent = ((1 - count / spec.total_experts) * total for count in (resident, permanent))
-    passing = 0.0  # slots that one layer's misses pass through, and that so keep nothing for the next step
-    slow = random.standard_normal(shape, dtype=np.float32)
-    used = missed = missed_tokens = 0.0
-    for step in range(_WARM_STEPS + _COUNTED_STEPS):
-        drift, noise = random.standard_normal((2, *shape), dtype=np.float32)
-        slow = _SLOW_CORRELATION * slow + math.sqrt(1 - _SLOW_CORRELATION**2) * drift
-        logits = math.sqrt(0.5) * (slow + noise) + biases
-        bar = np.partition(logits, -top_k, axis=-1)[..., -top_k, None]
-        tokens = (logits >= bar).sum(axis=0).ravel()
-        coldest_first = tokens[np.argsort(scores)]
-        chance_absent = np.clip(min(absent + passing, most_absent) - np.arange(total), 0, 1)
-        misses = float(chance_absent @ (coldest_first > 0))
-        passing = min(misses / len(spec.expert_layers), absent)
-        if step >= _WARM_STEPS:
-            used += np.count_nonzero(tokens)
-            missed += misses
-            missed_tokens += float(chance_absent @ coldest_first)
-        scores = SCORE_DECAY * scores + tokens
-    samples = layers * _COUNTED_STEPS
-    return Traffic(float(used) / samples, missed / samples, missed_tokens / missed if missed else 1.0)
+class SampledRouting:
+    """Decode steps of so many requests. The cache keeps the best scores, so one sample serves every size."""
+
+    def __init__(self, spec: ModelSpec, requests: int, permanent: int) -> None:
+        """`permanent` experts are on the device for good."""
+        self._spec, self._permanent = spec, permanent
+        experts, top_k, random = spec.num_experts, spec.top_k, np.random.default_rng(0)
+        self._layers = max(_LOGITS_PER_STEP // (requests * experts), 1)
+        shape, total = (requests, self._layers, experts), self._layers * experts
+        quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
+        biases = (quantiles * np.where(quantiles > 0, _HOT_BIAS, _COLD_BIAS)).astype(np.float32)
+        # Permanent experts are chosen before any is used, so they are spread evenly from hot to cold.
+        fixed = np.diff(np.floor(np.arange(total + 1) * permanent / spec.total_experts + 0.5)) > 0
+        scores = np.where(fixed, np.inf, 1e-3 * random.random(total))
+        slow = random.standard_normal(shape, dtype=np.float32)
+        # [step, n]: the experts in use among the n coldest, and their tokens.
+        self._used, self._tokens = np.zeros((2, _WARM_STEPS + _COUNTED_STEPS, total + 1), dtype=np.int32)
+        for used, tokens in zip(self._used, self._tokens, strict=True):
+            drift, noise = random.standard_normal((2, *shape), dtype=np.float32)
+            slow = _SLOW_CORRELATION * slow + math.sqrt(1 - _SLOW_CORRELATION**2) * drift
+            logits = math.sqrt(0.5) * (slow + noise) + biases
+            bar = np.partition(logits, -top_k, axis=-1)[..., -top_k, None]
+            counts = (logits >= bar).sum(axis=0).ravel()
+            coldest_first = counts[np.argsort(scores)]
+            used[1:], tokens[1:] = np.cumsum(coldest_first > 0), np.cumsum(coldest_first)
+            scores = SCORE_DECAY * scores + counts
+
+    def traffic(self, resident: int) -> Traffic:
+        """With so many of the model's experts on the device, the permanent ones among them."""
+        spec, total = self._spec, self._layers * self._spec.num_experts
+        absent, most = ((1 - count / spec.total_experts) * total for count in (resident, self._permanent))
+        passing = (
+            0.0  # slots that one layer's misses pass through, and that so keep nothing for the next step
+        )
+        missed = missed_tokens = 0.0
+        for step, (used, tokens) in enumerate(zip(self._used, self._tokens, strict=True)):
+            coldest = min(absent + passing, most)
+            misses = _between(used, coldest)
+            passing = min(misses / len(spec.expert_layers), absent)
+            if step >= _WARM_STEPS:
+                missed += misses
+                missed_tokens += _between(tokens, coldest)
+        samples = self._layers * _COUNTED_STEPS
+        in_use = float(self._used[_WARM_STEPS:, -1].sum())
+        return Traffic(in_use / samples, missed / samples, missed_tokens / missed if missed else 1.0)
+
+
+def _between(values: np.ndarray, position: float) -> float:
+    index = min(int(position), len(values) - 2)
+    low, high = values[index : index + 2].tolist()
+    return float(low + (high - low) * (position - index))

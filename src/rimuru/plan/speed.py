@@ -1,18 +1,23 @@
-"""The expected figures of the benchmark's decode and prefill cases."""
+"""How long the server's steps should take, for one model, pool and machine."""
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit
-from rimuru.plan.routing import decode_traffic
+from rimuru.plan.routing import SampledRouting
 from rimuru.scheduler.costs import CostModel, ModelSizes, Rates, Traffic
 
 # When the runner streams a pass, and when it gives up the CPU lane.
 STREAM_TOKENS_PER_EXPERT = 128
 CPU_LANE_TOKENS = 4096
 _REQUEST_SECONDS, _SECONDS_PER_PROMPT_TOKEN = 3e-3, 1e-6  # HTTP and scheduling, before the first pass
+# Neighbouring tokens route alike, so a prompt token touches as many experts as this share of a request.
+_REQUESTS_PER_PROMPT_TOKEN = 0.3
+_MOST_SAMPLED_REQUESTS = 512  # more are taken to use every expert
 
 
 class Decode(NamedTuple):
@@ -22,43 +27,72 @@ class Decode(NamedTuple):
     step_seconds: float
 
 
+class Step(NamedTuple):
+    seconds: float
+    misses: float
+
+
 class Speeds:
-    LONG_PROMPT = 2048  # tokens; a shorter one leaves many experts unused, which is not modelled
+    LONG_PROMPT = 2048  # tokens; estimates for shorter ones are too rough to be shown alone
 
     def __init__(self, spec: ModelSpec, fit: Fit, rates: Rates) -> None:
-        self._spec, self._fit = spec, fit
+        self._spec, self._fit, self.rates = spec, fit, rates
         self._costs = CostModel(_sizes(spec, fit), rates)
+        permanent = fit.needs.experts.permanent
+        sample = cache(lambda requests: SampledRouting(spec, requests, permanent))
+        self._sampled = cache(lambda requests, slots: sample(requests).traffic(permanent + slots))
 
     def decode(self, requests: int) -> Decode | None:
-        """`None` if not even one such request fits."""
-        fit, spec, experts = self._fit, self._spec, self._fit.needs.experts
+        """The benchmark's case. `None` if not even one such request fits."""
+        fit = self._fit
         context = 256 + (256 if requests <= 16 else 48) // 2  # halfway through the reply
         running = bisect_left(range(1, requests + 1), True, key=lambda count: not fit.holds(count, context))
         if not running or context > fit.longest_context:
             return None
-        resident = experts.permanent + fit.slots_beside(running, context)
-        traffic = decode_traffic(spec, running, resident, experts.permanent)
-        seconds = self._costs.decode_seconds(running, context, traffic)
-        return Decode(running, resident, traffic.missed * len(spec.expert_layers), seconds)
+        slots = fit.slots_beside(running, context)
+        step = self.step(running, context, [], slots)
+        return Decode(running, fit.needs.experts.permanent + slots, step.misses, step.seconds)
 
     def first_token_seconds(self, prompt: int) -> float:
-        """For a prompt of at least `LONG_PROMPT` tokens."""
-        fit, spec = self._fit, self._spec
-        slots, layers = fit.slots_beside(1, prompt), len(spec.expert_layers)
-        missing = (fit.needs.experts.offloadable - slots) / layers
+        slots, most = self._fit.slots_beside(1, prompt), self._fit.pass_tokens
+        chunks = [(min(most, prompt - before), before) for before in range(0, prompt, most)]
+        passes = sum(self.step(0, 0, [chunk], slots).seconds for chunk in chunks)
+        return _REQUEST_SECONDS + _SECONDS_PER_PROMPT_TOKEN * prompt + passes
+
+    def step(self, decoding: int, context: float, chunks: Sequence[tuple[int, int]], slots: int) -> Step:
+        """`decoding` requests of a mean `context`, and chunks of prompts as (tokens, tokens before them)."""
+        spec, costs, experts = self._spec, self._costs, self._fit.needs.experts
+        layers, prompt = len(spec.expert_layers), sum(tokens for tokens, _ in chunks)
+        rows = decoding + prompt
+        missing = (experts.offloadable - slots) / layers
         # The two loading buffers are slots, so their experts are missing too.
-        buffer = min(missing * layers / max(layers - 2, 1), fit.needs.experts.floor)
-        seconds = _REQUEST_SECONDS + _SECONDS_PER_PROMPT_TOKEN * prompt
-        for before in range(0, prompt, fit.pass_tokens):
-            tokens = min(fit.pass_tokens, prompt - before)
-            each = tokens * spec.top_k / spec.num_experts
-            with_cpu = self._costs.rates.cpu_read > 0 and tokens <= CPU_LANE_TOKENS
-            streamed = each >= STREAM_TOKENS_PER_EXPERT * (1 + with_cpu) and 0 < 2 * buffer <= slots
-            touched = min(each, 1.0)
-            missed = buffer if streamed else missing * touched
-            traffic = Traffic(spec.num_experts * touched, missed, max(each, 1.0))
-            seconds += self._costs.prompt_seconds(tokens, before, traffic, streamed)
-        return seconds
+        buffer = min(missing * layers / max(layers - 2, 1), experts.floor)
+        with_cpu = self.rates.cpu_read > 0 and rows <= CPU_LANE_TOKENS
+        enough = STREAM_TOKENS_PER_EXPERT * (1 + with_cpu) * spec.num_experts
+        streamed = prompt * spec.top_k >= enough and 0 < 2 * buffer <= slots
+        requests = max(decoding + _REQUESTS_PER_PROMPT_TOKEN * prompt, 1)
+        if streamed or requests > _MOST_SAMPLED_REQUESTS:
+            each = max(rows * spec.top_k / spec.num_experts, 1)
+            traffic = Traffic(spec.num_experts, buffer if streamed else missing, each)
+        else:
+            traffic = self._traffic(requests, slots)
+            traffic = traffic._replace(tokens_per_miss=traffic.tokens_per_miss * rows / requests)
+        if chunks:
+            pairs = sum(tokens * (before + tokens / 2) for tokens, before in chunks)
+            seconds = costs.state_seconds(decoding, context)
+            seconds += costs.prompt_seconds(rows, pairs, traffic, streamed, with_cpu)
+        else:
+            seconds = costs.decode_seconds(decoding, context, traffic)
+        return Step(seconds, traffic.missed * layers)
+
+    def _traffic(self, requests: float, slots: int) -> Traffic:
+        """Between the samples at the nearest powers of two."""
+        fewer = 1 << int(math.log2(requests))
+        low: Traffic = self._sampled(fewer, slots)
+        if requests == fewer:
+            return low
+        high, weight = self._sampled(2 * fewer, slots), math.log2(requests / fewer)
+        return Traffic(*(a + (b - a) * weight for a, b in zip(low, high, strict=True)))
 
 
 def _sizes(spec: ModelSpec, fit: Fit) -> ModelSizes:

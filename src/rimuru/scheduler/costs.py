@@ -86,19 +86,23 @@ class CostModel:
 
     def decode_seconds(self, requests: int, context: float, traffic: Traffic) -> float:
         """One token for each request, whose mean length is `context`."""
-        model = self.model
-        state = requests * (context * model.kv_token_bytes + model.state_bytes) / self.rates.gpu_read
-        experts = model.expert_layers * self._demand_seconds(requests, traffic)
-        return self._dense_seconds(requests, sampled=requests) + state + experts
+        experts = self.model.expert_layers * self._demand_seconds(requests, traffic, with_cpu=True)
+        return self._dense_seconds(requests, requests) + self.state_seconds(requests, context) + experts
 
-    def prompt_seconds(self, tokens: int, before: int, traffic: Traffic, streamed: bool) -> float:
-        """One pass over `tokens` of a prompt, which follow `before` others."""
+    def state_seconds(self, requests: int, context: float) -> float:
+        """The part of decoding that reads the requests' keys, values and states."""
+        return requests * (context * self.model.kv_token_bytes + self.model.state_bytes) / self.rates.gpu_read
+
+    def prompt_seconds(
+        self, tokens: int, pairs: float, traffic: Traffic, streamed: bool, with_cpu: bool = False
+    ) -> float:
+        """One pass over prompts' `tokens`, in which attention meets so many `pairs` of query and key."""
         model, rates = self.model, self.rates
-        attention = 4 * model.attention_width * tokens * (before + tokens / 2) / _ATTENTION_SHARE
+        attention = 4 * model.attention_width * pairs / _ATTENTION_SHARE
         recurrence = _FLOPS_PER_STATE_BYTE * model.recurrent_bytes * tokens / _DENSE_SHARE
         other = self._dense_seconds(tokens, sampled=1) + (attention + recurrence) / rates.gpu_flops
         if not streamed:
-            return other + model.expert_layers * self._demand_seconds(tokens, traffic)
+            return other + model.expert_layers * self._demand_seconds(tokens, traffic, with_cpu)
         compute = other / model.expert_layers + self._multiply_seconds(traffic.used, tokens * model.top_k)
         copies = traffic.missed * (model.expert_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
         # Each layer's copies run beside the layer before.
@@ -117,7 +121,7 @@ class CostModel:
         arithmetic = 2 * assignments * model.expert_weights / (kernel.gpu_arithmetic * self.rates.gpu_flops)
         return _MULTIPLY_SECONDS + max(read, arithmetic)
 
-    def _demand_seconds(self, tokens: int, traffic: Traffic) -> float:
+    def _demand_seconds(self, tokens: int, traffic: Traffic, with_cpu: bool) -> float:
         """One layer. A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
         assignments, mean = tokens * self.model.top_k, traffic.missed
         if not mean:
@@ -126,11 +130,11 @@ class CostModel:
         spread = 6 * math.sqrt(mean) + 3
         return _MISS_PLAN_SECONDS + sum(
             math.exp(misses * math.log(mean) - mean - math.lgamma(misses + 1))  # Poisson's law
-            * self._serve_seconds(misses, traffic.tokens_per_miss, resident)
+            * self._serve_seconds(misses, traffic.tokens_per_miss, resident, with_cpu)
             for misses in range(max(int(mean - spread), 0), int(mean + spread) + 1)
         )
 
-    def _serve_seconds(self, misses: int, tokens_each: float, resident: float) -> float:
+    def _serve_seconds(self, misses: int, tokens_each: float, resident: float, with_cpu: bool) -> float:
         """With the best split. Resident experts are multiplied during the fetch, and fetched ones after."""
         size, rates = self.model.expert_bytes, self.rates
 
@@ -140,7 +144,7 @@ class CostModel:
 
         bus = min(_FETCH_SHARE * rates.bus, rates.host_read)
         alone = on_gpu(misses, bus)
-        if not rates.cpu_read or not misses:
+        if not (with_cpu and rates.cpu_read and misses):
             return alone
         cpu = self._cpu_rate(1 + (tokens_each - 1) * _CPU_TOKEN_SHARE)
         share = min(rates.host_read / (bus + cpu), 1.0)
