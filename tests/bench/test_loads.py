@@ -9,9 +9,11 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rimuru.bench import plots
+from rimuru.bench.counters import Occupancy
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.latency import Outcome, Spread, summarise
 from rimuru.bench.reply import Reply
+from rimuru.bench.watch import Watch
 from rimuru.errors import RimuruError
 from tests.support.mock_stream_server import TextServer, metrics_text
 
@@ -86,7 +88,7 @@ def test_a_burst_reads_the_servers_own_counts(bench, dataset):
     assert (status, len(shapes(server)), set(shapes(server))) == (0, 256, {(5, 10), (6, 12), (7, 14)})
     seen = result["cases"][0]["phases"][0]["server"]
     assert (seen["peak_running"], seen["preemptions"], seen["steps"]) == (3, 512, 256)
-    assert 0 < seen["mean_running"] < 3
+    assert 0 < round(seen["mean_running"], 6) <= 3
     assert seen["timeline"][0]["pool_bytes"]["kv"] == 4096
 
 
@@ -232,6 +234,14 @@ def test_figures_leave_out_failed_requests_and_one_token_replies_have_no_tpot():
     assert (result.seconds, result.output_throughput, result.request_throughput) == (4, 1.5, 0.5)
     assert (result.prompt_tokens, result.tpot.mean, result.itl.p50) == (20, 0.5, 1)
     assert result.ttft == Spread(2, 2, pytest.approx(2.8), pytest.approx(2.98), 3)
+
+
+def test_running_requests_are_averaged_over_time_and_only_while_the_load_ran():
+    watch = Watch(None, 0)
+    samples = {0: 0, 10: 0, 11: 8, 11.5: 8, 12: 8, 14: 8, 99: 8}
+    watch._samples = [(seconds, Occupancy(running, None, None)) for seconds, running in samples.items()]
+    view = watch.view(10, 18)
+    assert (view.mean_running, view.peak_running, view.preemptions) == (7.5, 8, None)
 
 
 def test_a_role_is_no_first_token_but_reasoning_is():

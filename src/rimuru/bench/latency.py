@@ -66,12 +66,18 @@ class PhaseResult:
     requests: list[dict[str, Any]]
 
 
+def span(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+    """From the first request to the last reply."""
+    return min(each.sent for each in outcomes), max(each.sent + (each.e2el or 0) for each in outcomes)
+
+
 def summarise(name: str, outcomes: Sequence[Outcome], server: ServerView | None) -> PhaseResult:
     """At least one request must have been served."""
     served = [outcome for outcome in outcomes if outcome.error is None]
     ttft, e2el = spread([each.ttft for each in served]), spread([each.e2el for each in served])
     assert ttft and e2el
-    seconds = max(each.sent + (each.e2el or 0) for each in outcomes) - min(each.sent for each in outcomes)
+    start, end = span(outcomes)
+    seconds = end - start
     output_tokens = sum(each.output_tokens for each in served)
     return PhaseResult(
         name=name,

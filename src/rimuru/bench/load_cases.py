@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rimuru.bench.client import Endpoint
 from rimuru.bench.counters import Activity
 from rimuru.bench.errors import BenchError, CaseError
-from rimuru.bench.latency import Outcome, PhaseResult, summarise
+from rimuru.bench.latency import Outcome, PhaseResult, span, summarise
 from rimuru.bench.texts import Writer, load_tokenizer, one_token_words
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival
@@ -76,7 +76,7 @@ class LoadRunner:
             errors = [outcome.error for outcome in outcomes if outcome.error]
             if len(errors) == len(outcomes) or (errors and case.fixed):
                 raise CaseError(f"{len(errors)} of {len(outcomes)} requests failed. The first: {errors[0]}")
-            result = summarise(phase.name, outcomes, watch.view())
+            result = summarise(phase.name, outcomes, watch.view(*span(outcomes)))
             if result.short and case.fixed:
                 raise CaseError(
                     f"{result.short} of {len(outcomes)} replies ended early, so this was another workload: "

@@ -61,15 +61,17 @@ class Watch:
     def activity(self) -> Activity | None:
         return activity([(self._first, self._last)])
 
-    def view(self) -> ServerView | None:
+    def view(self, start: float, end: float) -> ServerView | None:
+        """The mean is over that span, which leaves out the time taken to prepare requests."""
         if len(self._samples) < 2:
             return None
         points = [Point(seconds, seen.running, seen.pool_bytes) for seconds, seen in self._samples]
         times, running = [point.seconds for point in points], [point.running for point in points]
         before, after = self._samples[0][1].preemptions, self._samples[-1][1].preemptions
         done = self.activity()
+        inside = [start, *(seconds for seconds in times if start < seconds < end), end]
         return ServerView(
-            mean_running=float(np.trapezoid(running, times)) / (times[-1] - times[0]),
+            mean_running=float(np.trapezoid(np.interp(inside, times, running), inside)) / (end - start),
             peak_running=max(running),
             preemptions=None if before is None or after is None else after - before,
             steps=done.steps if done else None,
