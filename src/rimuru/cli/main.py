@@ -10,8 +10,8 @@ from rimuru.errors import RimuruError
 _COMMANDS = {
     "serve": (serve, "serve a model through OpenAI's API"),
     "chat": (chat, "talk to a running server"),
-    "plan": (plan, "say whether a model fits and how fast it would run"),
     "bench": (bench, "measure speed"),
+    "plan": (plan, "say whether a model fits and how fast it would run"),
     "profile": (profile, "record which experts a dataset uses"),
 }
 
