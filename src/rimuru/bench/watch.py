@@ -70,8 +70,9 @@ class Watch:
         before, after = self._samples[0][1].preemptions, self._samples[-1][1].preemptions
         done = self.activity()
         inside = [start, *(seconds for seconds in times if start < seconds < end), end]
+        levels = np.interp(inside, times, running)
         return ServerView(
-            mean_running=float(np.trapezoid(np.interp(inside, times, running), inside)) / (end - start),
+            mean_running=float(np.average((levels[:-1] + levels[1:]) / 2, weights=np.diff(inside))),
             peak_running=max(running),
             preemptions=None if before is None or after is None else after - before,
             steps=done.steps if done else None,
