@@ -6,7 +6,6 @@ read the topic, which drifts slowly from token to token, and take their biases f
 
 import math
 import threading
-from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -15,9 +14,7 @@ from torch import Tensor
 from rimuru.formats import MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.models.spec import ModelSpec
-
-_TOPIC_CORRELATION = math.exp(-1 / 150)
-_POPULAR_BIAS, _UNPOPULAR_BIAS = 0.52, 0.65
+from rimuru.routing_recipe import TOPIC_CORRELATION, router_biases
 
 # Every other weight has a random sign and a magnitude in [2**e, 2**(e + 1)): never zero, and a normal number
 # in every dtype, -14 being float16's least exponent.
@@ -119,9 +116,9 @@ class StandInWeights:
         size = out.shape[1]
         # slow[t] = c * slow[t - 1] + sqrt(1 - c**2) * shock[t], unrolled over a slice of rows.
         steps = torch.arange(_TOPIC_ROWS, dtype=torch.float32, device="cpu")
-        from_shocks = (_TOPIC_CORRELATION ** (steps[:, None] - steps)).tril()
-        from_shocks *= math.sqrt(1 - _TOPIC_CORRELATION**2)
-        from_previous = _TOPIC_CORRELATION ** (steps[:, None] + 1)
+        from_shocks = (TOPIC_CORRELATION ** (steps[:, None] - steps)).tril()
+        from_shocks *= math.sqrt(1 - TOPIC_CORRELATION**2)
+        from_previous = TOPIC_CORRELATION ** (steps[:, None] + 1)
         slow = _unit_noise(rng, 1, size)
         for rows in out.split(_TOPIC_ROWS):
             shocks, noise = _unit_noise(rng, 2, _TOPIC_ROWS, size)
@@ -132,10 +129,9 @@ class StandInWeights:
         experts, hidden = self._spec.num_experts, self._spec.hidden_size
         rng = np.random.default_rng([_ROUTER_SEED, layer])
         directions = rng.standard_normal((experts, hidden - self._code_size - 1), dtype=np.float32)
-        quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / experts) for i in range(experts)])
         router = np.zeros((experts, hidden), dtype=np.float32)
         router[:, self._code_size : -1] = directions / np.linalg.norm(directions, axis=1, keepdims=True)
-        router[:, -1] = rng.permutation(quantiles * np.where(quantiles > 0, _POPULAR_BIAS, _UNPOPULAR_BIAS))
+        router[:, -1] = rng.permutation(router_biases(experts))
         return torch.from_numpy(router)
 
     def _fill_matrix(self, out: Matrix, number: int, exponent: int) -> None:

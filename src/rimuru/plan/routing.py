@@ -4,16 +4,14 @@ A router's rows are random unit vectors, so its logits are nearly independent an
 """
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 
 from rimuru.models.spec import ModelSpec
+from rimuru.routing_recipe import TOPIC_CORRELATION, router_biases
 from rimuru.scheduler.costs import Traffic
 
 SCORE_DECAY = 0.5 ** (1 / 16)  # the expert cache's, each step
-_SLOW_CORRELATION = math.exp(-1 / 150)
-_HOT_BIAS, _COLD_BIAS = 0.52, 0.65
 _WARM_STEPS, _COUNTED_STEPS = 80, 48
 _LOGITS_PER_STEP = 1 << 14  # layers are added up to this many, so that few requests still give many samples
 
@@ -27,8 +25,7 @@ class SampledRouting:
         experts, top_k, random = spec.num_experts, spec.top_k, np.random.default_rng(0)
         self._layers = max(_LOGITS_PER_STEP // (requests * experts), 1)
         shape, total = (requests, self._layers, experts), self._layers * experts
-        quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
-        biases = (quantiles * np.where(quantiles > 0, _HOT_BIAS, _COLD_BIAS)).astype(np.float32)
+        biases = router_biases(experts).astype(np.float32)
         # Permanent experts are chosen before any is used, so they are spread evenly from hot to cold.
         fixed = np.diff(np.floor(np.arange(total + 1) * permanent / spec.total_experts + 0.5)) > 0
         scores = np.where(fixed, np.inf, 1e-3 * random.random(total))
@@ -37,7 +34,7 @@ class SampledRouting:
         self._used, self._tokens = np.zeros((2, _WARM_STEPS + _COUNTED_STEPS, total + 1), dtype=np.int32)
         for used, tokens in zip(self._used, self._tokens, strict=True):
             drift, noise = random.standard_normal((2, *shape), dtype=np.float32)
-            slow = _SLOW_CORRELATION * slow + math.sqrt(1 - _SLOW_CORRELATION**2) * drift
+            slow = TOPIC_CORRELATION * slow + math.sqrt(1 - TOPIC_CORRELATION**2) * drift
             logits = math.sqrt(0.5) * (slow + noise) + biases
             bar = np.partition(logits, -top_k, axis=-1)[..., -top_k, None]
             counts = (logits >= bar).sum(axis=0).ravel()
