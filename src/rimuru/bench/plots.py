@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from rimuru.bench.errors import BenchError
 from rimuru.bench.latency import PhaseResult
 from rimuru.bench.report import CaseResult, Report
-from rimuru.records import HOLDERS
-from rimuru.units import GIB
+from rimuru.plotting import stack_pool
 
 _Panel = Callable[[Axes], None]
 
@@ -113,9 +112,5 @@ def _running(running: dict[float, float], axes: Axes) -> None:
 
 
 def _pool(pools: dict[float, dict[str, float]], axes: Axes) -> None:
-    held = {holder: [pool[holder] / GIB for pool in pools.values()] for holder in HOLDERS}
-    used = [holder for holder in HOLDERS if any(held[holder])]
-    colours = [f"C{HOLDERS.index(holder)}" for holder in used]
-    axes.stackplot([*pools], *(held[holder] for holder in used), labels=used, colors=colours)
+    stack_pool(axes, [*pools], pools.values())
     axes.legend(loc="lower right", fontsize="small")
-    axes.set(xlabel="time, s", ylabel="pool, GiB")

@@ -32,11 +32,11 @@ from rimuru.bench.workloads import LoadCase, LoadOptions
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
+from rimuru.plotting import PLOT_SUFFIXES
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _MAX_DECODE_STEPS = 4096
 _MAX_TIMEOUT = 86400
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +62,9 @@ class Settings:
         if not 0 < self.timeout <= _MAX_TIMEOUT:
             raise BenchError(f"--timeout is {self.timeout}: use more than 0 seconds, up to {_MAX_TIMEOUT}")
         if plot := self.plot:
-            if plot.suffix.lower() not in _PLOT_SUFFIXES or plot == self.output:
+            if plot.suffix.lower() not in PLOT_SUFFIXES or plot == self.output:
                 raise BenchError(
-                    f"--plot is {plot}: name a file of its own, ending in {', '.join(_PLOT_SUFFIXES)}"
+                    f"--plot is {plot}: name a file of its own, ending in {', '.join(PLOT_SUFFIXES)}"
                 )
             if plot.is_dir() or not os.access(plot.parent, os.W_OK):
                 raise BenchError(f"Cannot write {plot}: choose another --plot, in a folder that exists")

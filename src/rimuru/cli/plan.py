@@ -16,13 +16,13 @@ from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
 from rimuru.plan import machines
 from rimuru.plan.machines import Machine
+from rimuru.plotting import PLOT_SUFFIXES
 
 if TYPE_CHECKING:
     from rimuru.bench.workloads import Phase
 
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
 _MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four bytes a token
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 Part = TypeVar("Part")
 
@@ -75,9 +75,9 @@ def run(args: argparse.Namespace) -> int:
 def _check_plot(path: Path, workload: str | None) -> None:
     if workload is None:
         raise StartupError("--plot draws a workload: add --workload")
-    if path.suffix.lower() not in _PLOT_SUFFIXES or not os.path.isdir(path.parent):
+    if path.suffix.lower() not in PLOT_SUFFIXES or not os.path.isdir(path.parent):
         raise StartupError(
-            f"--plot is {path}: name a {', '.join(_PLOT_SUFFIXES)} file in a folder that exists"
+            f"--plot is {path}: name a {', '.join(PLOT_SUFFIXES)} file in a folder that exists"
         )
 
 

@@ -1,0 +1,23 @@
+"""What the plots of `rimuru bench` and `rimuru plan` share. Importing it does not import matplotlib."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rimuru.records import HOLDERS
+from rimuru.units import GIB
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def stack_pool(
+    axes: "Axes", seconds: list[float], pools: Collection[Mapping[str, float]], **style: Any
+) -> None:
+    """The pool by holder over time. A holder has the same colour in every plot."""
+    held = {holder: [pool[holder] / GIB for pool in pools] for holder in HOLDERS}
+    used = [holder for holder in HOLDERS if any(held[holder])]
+    colours = [f"C{HOLDERS.index(holder)}" for holder in used]
+    axes.stackplot(seconds, *(held[holder] for holder in used), labels=used, colors=colours, **style)
+    axes.set(xlabel="time, s", ylabel="pool, GiB")
