@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rimuru.bench.client import Endpoint, Flight
-from rimuru.bench.counters import Activity, Scrapes, activity, held_by_prefixes
+from rimuru.bench.counters import COUNTER_LAG_SECONDS, Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
@@ -18,7 +18,6 @@ _LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20, "prefix": 1 <<
 
 _DECODE_PROMPT = 256
 _WARM_UP_SECONDS = 2.0
-_COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _PAUSE_STREAMS = 8
 _PAUSE_REPLY = 2048  # more than a pause case uses: its streams are cancelled
 _PAUSE_MARGIN = 8  # chunks that every stream receives before the long prompt, and again after its token
@@ -136,10 +135,10 @@ class Load:
         return flight.streams, (before, after)
 
     def _prefill(self, length: int) -> Measurement:
-        runs, before = [], self._scrape(_COUNTER_LAG_SECONDS)
+        runs, before = [], self._scrape(COUNTER_LAG_SECONDS)
         for _ in range(5 if length <= 2048 else 3 if length <= 8192 else 1):
             ttft = self._first_token(length).ttft
-            after = self._scrape(_COUNTER_LAG_SECONDS)
+            after = self._scrape(COUNTER_LAG_SECONDS)
             runs.append((ttft, (before, after)))
             before = after
         ttft, window = sorted(runs)[len(runs) // 2]
@@ -167,7 +166,7 @@ class Load:
         for _ in range(_PREFIX_RUNS):
             before = self._scrape(_SETTLE_SECONDS)
             stream = self._alone(prefix + self._runs.new_prompt(_NEW_TOKENS))
-            runs.append((stream.ttft, (before, self._scrape(_COUNTER_LAG_SECONDS))))
+            runs.append((stream.ttft, (before, self._scrape(COUNTER_LAG_SECONDS))))
             uses.append(PrefixUse(stream.cached_tokens, held_by_prefixes(before)))
         ttft, window = sorted(runs)[len(runs) // 2]
         return Measurement(

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rimuru.bench.errors import BenchError
 from rimuru.records import HOLDERS, LANES
 
+COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _PARTS = ("step", "experts", "bus", "cpu")
 _RUNNING, _PREEMPTIONS = "vllm:num_requests_running", "vllm:num_preemptions_total"
 _LABEL_OF = {

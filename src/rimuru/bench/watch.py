@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rimuru.bench.client import Endpoint
-from rimuru.bench.counters import Activity, Occupancy, activity, occupancy
+from rimuru.bench.counters import COUNTER_LAG_SECONDS, Activity, Occupancy, activity, occupancy
 from rimuru.bench.errors import BenchError
 
 _SAMPLE_SECONDS = 0.1
-_COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _MAX_POINTS = 1000
 
 
@@ -55,7 +54,7 @@ class Watch:
         self._left.set()
         if self._samples and failure is None:
             self._sampler.join()
-            time.sleep(_COUNTER_LAG_SECONDS)
+            time.sleep(COUNTER_LAG_SECONDS)
             self._sample()
 
     def activity(self) -> Activity | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rimuru.errors import StartupError
-from rimuru.formats import GROUP_MULTIPLE, Format
+from rimuru.formats import CODE_BITS, GROUP_MULTIPLE, Format
 from rimuru.models.config_values import MAX_WIDTH, ConfigValues
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
@@ -34,7 +34,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return int(self.format.code[-1])
+        return CODE_BITS[self.format.code]
 
 
 def unsupported(what: str) -> StartupError:
