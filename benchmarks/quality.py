@@ -5,12 +5,10 @@ reply's tokens are scored. Float32 is there to show how far BF16's own rounding 
 """
 
 import argparse
-import json
 import math
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from transformers import AutoTokenizer
@@ -19,8 +17,8 @@ from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
-from rimuru.models.decoder import Decoder
-from rimuru.sampling import SamplingParams
+from rimuru.sampling import MAX_LOGPROBS, SamplingParams
+from rimuru.text.sharegpt import read_conversations
 
 BASELINE = {"dtype": "bfloat16", "memory_policy": "resident", "enable_prefix_caching": False}
 VARIANTS = {
@@ -43,17 +41,17 @@ class Scores(NamedTuple):
 def read_exchanges(path, tokenizer, count, most_tokens):
     """The file's first that leave at least half of `most_tokens` to the reply, which is cut there."""
     exchanges = []
-    for record in json.loads(path.read_bytes()):
-        turns = record["conversations"][:2]
-        if [turn["from"] for turn in turns] != ["human", "gpt"]:
+    for turns in read_conversations(path):
+        if [role for role, _ in turns[:2]] != ["user", "assistant"]:
             continue
+        (_, question), (_, answer) = turns[:2]
         # Granite's template would otherwise put today's date in the prompt.
         chat = [
             {"role": "system", "content": "You are a helpful assistant."},
-            {"role": "user", "content": turns[0]["value"]},
+            {"role": "user", "content": question},
         ]
         opening = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        prompt, reply = tokenizer([opening, turns[1]["value"]], add_special_tokens=False).input_ids
+        prompt, reply = tokenizer([opening, answer], add_special_tokens=False).input_ids
         if reply and len(prompt) <= most_tokens // 2:
             exchanges.append(Exchange((prompt + reply)[:most_tokens], len(prompt)))
         if len(exchanges) == count:
@@ -61,28 +59,24 @@ def read_exchanges(path, tokenizer, count, most_tokens):
     raise SystemExit(f"{path} has only {len(exchanges)} such conversations: lower --conversations")
 
 
-@torch.inference_mode()
+def likeliest_token(position):
+    """The lowest on a tie, as greedy decoding chooses. BF16 logits often tie."""
+    return min(position.top, key=lambda entry: (-entry[1], entry[0]))[0]
+
+
 def score(source, config, exchanges):
-    """The engine gives no log-probabilities for a prompt, so this watches what its decoder computes."""
-    logits, losses, likeliest = [], [], []
-
-    def forward(model, batch, hidden, forward=Decoder.forward):
-        forward(model, batch, hidden)
-        own = hidden[exchange.reply_at - 1 : len(exchange.tokens) - 1]
-        with batch.scratch.scope():
-            logits.append(model.logits(own, own.new_empty(len(own), model.spec.vocab_size)).float().cpu())
-
-    with closing(Engine(source, config)) as engine, mock.patch.object(Decoder, "forward", forward):
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=MAX_LOGPROBS)
+    losses, likeliest = [], []
+    with closing(Engine(source, config)) as engine:
         for index, exchange in enumerate(exchanges):
-            engine.add(str(index), exchange.tokens, SamplingParams(temperature=0, max_tokens=1))
-            while engine.step(lambda events: None):
+            events = []
+            engine.add(str(index), exchange.tokens, params)
+            while engine.step(events.extend):
                 pass
-            (table,) = logits  # the prompt took one pass
-            reply = torch.tensor(exchange.tokens[exchange.reply_at :])
-            losses.append(torch.nn.functional.cross_entropy(table, reply, reduction="sum"))
-            likeliest.append(table.argmax(-1))
-            logits.clear()
-    return Scores(torch.stack(losses).double(), torch.cat(likeliest))
+            reply = events[0].prompt_logprobs[exchange.reply_at :]
+            losses.append(-sum(position.chosen for position in reply))
+            likeliest += map(likeliest_token, reply)
+    return Scores(torch.tensor(losses, dtype=torch.float64), torch.tensor(likeliest))
 
 
 def report(name, scores, baseline, lengths):
