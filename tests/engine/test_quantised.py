@@ -8,7 +8,6 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
@@ -17,12 +16,13 @@ from rimuru.kernels import native
 from rimuru.pool.transfer import SideStream
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
+    Fp8Cache,
     full_logprobs,
     harsh_engine,
-    logprob_table,
     oracle_errors,
     pool_memory,
     random_prompts,
+    reply_errors,
     run,
 )
 from tests.support.quantised import (
@@ -173,15 +173,8 @@ def test_fp8_kv_rounds_gpt_oss_only_in_layers_without_a_window(model):
         (events,) = run(engine, [prompt], full_logprobs(8))
 
     def error(*kinds):
-        class Rounding(DynamicCache):
-            def update(self, keys, values, layer, *others):
-                if oracle.config.layer_types[layer] in kinds:
-                    keys, values = (each.to(torch.float8_e4m3fn).float() for each in (keys, values))
-                return super().update(keys, values, layer, *others)
-
-        tokens = torch.tensor([prompt + [event.token for event in events[:-1]]])
-        expected = oracle(tokens, past_key_values=Rounding()).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        return (logprob_table(events) - expected).abs().amax(-1).median()
+        layers = [layer for layer, kind in enumerate(oracle.config.layer_types) if kind in kinds]
+        return reply_errors(oracle, prompt, events, Fp8Cache(layers)).median()
 
     assert error("full_attention") < min(error(), error("full_attention", "sliding_attention")) / 10
 

@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from transformers import DynamicCache
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
@@ -124,11 +125,26 @@ def logprob_table(events):
     return torch.tensor([[value for _, value in sorted(event.logprobs.top)] for event in events])
 
 
-def oracle_errors(oracle, prompts, replies):
+def reply_errors(oracle, prompt, events, cache=None):
     """For each generated token, the largest difference from the teacher-forced log-probabilities."""
-    errors = []
-    for prompt, events in zip(prompts, replies, strict=True):
-        tokens = torch.tensor([prompt + [event.token for event in events[:-1]]], device=oracle.device)
-        expected = oracle(tokens).logits[0, len(prompt) - 1 :].float().log_softmax(-1).cpu()
-        errors.append((logprob_table(events) - expected).abs().amax(-1))
+    tokens = torch.tensor([prompt + [event.token for event in events[:-1]]], device=oracle.device)
+    logits = oracle(tokens, past_key_values=cache).logits[0, len(prompt) - 1 :]
+    return (logprob_table(events) - logits.float().log_softmax(-1).cpu()).abs().amax(-1)
+
+
+def oracle_errors(oracle, prompts, replies):
+    errors = [reply_errors(oracle, prompt, events) for prompt, events in zip(prompts, replies, strict=True)]
     return torch.cat(errors).nan_to_num(torch.inf)
+
+
+class Fp8Cache(DynamicCache):
+    """An oracle's cache that rounds the keys and values of some layers to E4M3."""
+
+    def __init__(self, rounded_layers):
+        super().__init__()
+        self._rounded_layers = rounded_layers
+
+    def update(self, keys, values, layer, *others):
+        if layer in self._rounded_layers:
+            keys, values = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (keys, values))
+        return super().update(keys, values, layer, *others)
