@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.engine import worker
+from rimuru.engine.children import start_sheltered
 from rimuru.engine.wire import HEADER, Command, Launch, Ready, Update, frame
 from rimuru.errors import EngineError, RimuruError
 
@@ -73,13 +74,8 @@ async def engine_process(launch: Launch) -> AsyncIterator[EngineProcess]:
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     process = multiprocessing.get_context("spawn").Process(target=worker.main, args=(theirs, launch))
-    # Ctrl-C reaches both processes, and the server ends the engine. A child inherits an ignored signal.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        with theirs:
-            process.start()
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with theirs:
+        start_sheltered(process)
     engine = EngineProcess(process, reader, writer)
     try:
         yield engine

@@ -2,15 +2,13 @@
 
 import gc
 import logging
-import multiprocessing
-import os
-import signal
 import socket
 import sys
 import threading
 
 from tqdm import tqdm
 
+from rimuru.engine.children import depend_on_parent
 from rimuru.engine.interface import SteppingEngine
 from rimuru.engine.logs import log_to_stderr
 from rimuru.engine.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
@@ -20,10 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(connection: socket.socket, launch: Launch) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if launch.config.save_expert_profile is not None:
-        # A service manager signals both processes. This one must last until the server lets it save.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    depend_on_parent()
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
     channel = Channel(connection)
@@ -72,11 +67,3 @@ def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
         engine.add(command.request_id, command.prompt, command.params)
     except RequestError as error:
         channel.send(Refused(command.request_id, str(error), error.param, error.code))
-
-
-def _exit_with_parent() -> None:
-    """The loop would notice only between steps, and loading may take minutes."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
