@@ -242,9 +242,31 @@ def test_ranks_take_whole_groups(packed, layout):
     assert torch.equal(second["layers.0.attention_out"], whole["layers.0.attention_out"][:, 64:])
 
 
-@pytest.mark.parametrize(("layout", "width"), [(Fp8(), 96), (ORDERED, 64)])
-def test_ranks_that_would_cut_a_group_are_refused(packed, layout, width):
-    with pytest.raises(StartupError, match="2 ways would cut through its groups of 32"):
+@pytest.mark.parametrize(
+    ("layout", "width", "size"),
+    [
+        (Fp8((128, 128)), 768, 4),
+        (Gptq(group=128), 1408, 2),
+        (Awq(group=128), 192, 2),
+        (PackQuantized(group=128, symmetric=False), 128, 4),
+    ],
+)
+def test_a_slice_that_cuts_a_group_holds_the_same_values(packed, layout, width, size):
+    """Known fault 36."""
+    path = packed(layout, moe_intermediate_size=width, num_hidden_layers=1)
+    whole, ranks = read_all(path), [read_all(path, Shard(rank, size)) for rank in range(size)]
+    for key in ((0, 5, "down"), "layers.0.attention_out"):
+        assert torch.equal(torch.cat([rank[key] for rank in ranks], dim=1), whole[key])
+    halves = torch.cat([rank[0, 5, "gate_up"].view(2, -1, 64) for rank in ranks], dim=1)
+    assert torch.equal(halves.flatten(0, 1), whole[0, 5, "gate_up"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "width", "cause"),
+    [(Fp8(), 96, "each rank 48, which is no multiple of 32"), (ORDERED, 64, "activation order")],
+)
+def test_ranks_that_cannot_keep_the_scales_are_refused(packed, layout, width, cause):
+    with pytest.raises(StartupError, match=f"is 2, but .*{cause}.*: use one of 1$"):
         Checkpoint(packed(layout, moe_intermediate_size=width)).open(Shard(0, 2))
 
 

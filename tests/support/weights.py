@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from itertools import product
 
 import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import WHOLE
 from rimuru.kernels.matrices import Expert, Matrix
 
@@ -111,7 +111,7 @@ def oracle(model):
 def read_all(source, shard=WHOLE, dtype=torch.float32, device="cpu"):
     """What a source, or the checkpoint at a path, delivers: dequantised, and named as by `oracle`."""
     source = Checkpoint(source) if isinstance(source, str) else source
-    spec, type_name = _share(source.spec(), shard), str(dtype).removeprefix("torch.")
+    spec, type_name = slice_spec(source.spec(), shard.size), str(dtype).removeprefix("torch.")
     page = spec.page_layout(type_name)
 
     def dirty(size):
@@ -142,18 +142,3 @@ def _values(weight):
     if isinstance(weight, Matrix):
         return weight.dequantised()
     return torch.cat([part.dequantised() for part in weight]) if isinstance(weight, tuple) else weight
-
-
-def _share(whole, shard):
-    divided = ("num_heads", "expert_width", "shared_width", "dense_width")
-    spec = replace(
-        whole,
-        num_kv_heads=max(1, whole.num_kv_heads // shard.size),
-        **{field: getattr(whole, field) // shard.size for field in divided},
-    )
-    if recurrent := whole.recurrent:
-        heads = {
-            name: max(1, getattr(recurrent, name) // shard.size) for name in ("key_heads", "value_heads")
-        }
-        spec = replace(spec, recurrent=replace(recurrent, **heads))
-    return spec

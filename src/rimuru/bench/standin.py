@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.formats import Format
@@ -215,9 +216,7 @@ class StandIn:
     def open(self, shard: Shard = WHOLE) -> Weights:
         from rimuru.bench.standin_weights import StandInWeights  # imports torch
 
-        if shard != WHOLE:
-            raise StartupError(f"{self.name} cannot be split over {shard.size} ranks: serve it on one")
-        return StandInWeights(self._spec)
+        return StandInWeights(slice_spec(self._spec, shard.size), shard)
 
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:

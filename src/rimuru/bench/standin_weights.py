@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.formats import MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.models.spec import ModelSpec
@@ -55,8 +56,9 @@ def _random_block(size: int, exponent: int | None) -> Tensor:
 
 
 class StandInWeights:
-    def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
+        """`spec` is the rank's own. Ranks have the same embedding, routers and head, and differ elsewhere."""
+        self._spec, self._shard = spec, shard
         self._code_size = spec.hidden_size // 2
         self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
         self._blocks: dict[tuple[torch.device, int | None], Tensor] = {}
@@ -145,13 +147,14 @@ class StandInWeights:
     def _fill(self, out: Tensor, number: int, exponent: int | None) -> None:
         """Copies windows of one random block, from offsets that belong to tensor `number` alone."""
         block = self._block(out.device, exponent)
-        for offset, piece in enumerate(out.view(-1).split(_WINDOW), start=number * _WINDOW_STRIDE):
+        first = (number * self._shard.size + self._shard.rank) * _WINDOW_STRIDE
+        for offset, piece in enumerate(out.view(-1).split(_WINDOW), start=first):
             piece.copy_(block[offset : offset + len(piece)])
 
     def _block(self, device: torch.device, exponent: int | None) -> Tensor:
         with self._lock:
             if (device, exponent) not in self._blocks:
-                tensors = self._spec.total_experts + len(self._dense_numbers)
+                tensors = (self._spec.total_experts + len(self._dense_numbers)) * self._shard.size
                 block = _random_block(_WINDOW + tensors * _WINDOW_STRIDE, exponent)
                 self._blocks[device, exponent] = block.to(device)
             return self._blocks[device, exponent]

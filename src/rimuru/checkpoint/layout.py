@@ -12,6 +12,7 @@ from rimuru.checkpoint.packing import Packed, Wanted, is_spare, packed_matrix, q
 from rimuru.checkpoint.shards import share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
+from rimuru.formats import GROUP_MULTIPLE
 from rimuru.models.families import FAMILIES
 from rimuru.models.schemes import Scheme
 from rimuru.models.spec import ModelSpec, RecurrentSpec
@@ -101,16 +102,16 @@ def _check_expert_format(layout: Layout, spec: ModelSpec) -> None:
 
 
 def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
+    """The spec has allowed the split, but a checkpoint may quantise more than its config says."""
     if shard.size == 1 or not scheme.format.group:
         return
-    for weight in (*layout.dense.values(), *(part for own in layout.experts.values() for part in own)):
-        for block in weight.blocks:
-            cut = block.tensor in layout.packed and len(block.columns) < block.row_length
-            if cut and (scheme.format.ordered or len(block.columns) % scheme.format.group):
-                raise StartupError(
-                    f"splitting {block.tensor!r} {shard.size} ways would cut through its groups of "
-                    f"{scheme.format.group} columns: use fewer ranks, or the unquantised release"
-                )
+    for block in (block for weight in layout.dense.values() for block in weight.blocks):
+        cut = block.tensor in layout.packed and len(block.columns) < block.row_length
+        if cut and (scheme.format.ordered or len(block.columns) % GROUP_MULTIPLE):
+            raise StartupError(
+                f"splitting {block.tensor!r} {shard.size} ways would cut through its groups of "
+                f"{scheme.format.group} columns: use fewer ranks, or the unquantised release"
+            )
 
 
 def _stack(*parts: Weight) -> Weight:

@@ -4,6 +4,7 @@ import reprlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.formats import GROUP_MULTIPLE, Format
@@ -71,4 +72,5 @@ class _QuantisingSource:
     def open(self, shard: Shard = WHOLE) -> Weights:
         from rimuru.checkpoint.rounding import RoundingWeights
 
+        check_shard(self.spec(), shard)
         return RoundingWeights(self.source.open(shard))

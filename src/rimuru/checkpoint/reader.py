@@ -16,6 +16,7 @@ from rimuru.checkpoint.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.layout import Block, Layout, Weight, shifted
 from rimuru.checkpoint.rounding import round_into
+from rimuru.checkpoint.shards import regrouped
 from rimuru.checkpoint.unpacking import Unpacker
 from rimuru.errors import StartupError
 from rimuru.formats import PLAIN, Format, MatrixLayout
@@ -76,9 +77,12 @@ class FileWeights:
         return any(block.tensor in self._layout.packed for block in weight.blocks)
 
     def _matrix_layout(self, run: Weight, dtype: str) -> MatrixLayout:
-        packed = self._layout.packed.get(run.blocks[0].tensor)
-        rows, columns = run.shape
-        return MatrixLayout(PLAIN if packed is None else packed.scheme.format, rows, columns, dtype)
+        (rows, columns), format = run.shape, PLAIN
+        if packed := self._layout.packed.get(run.blocks[0].tensor):
+            format = packed.scheme.format
+            if columns < packed.columns:
+                format = regrouped(format, columns)
+        return MatrixLayout(format, rows, columns, dtype)
 
     def _unpackers(self) -> Callable[[str, int], Unpacker]:
         return cache(lambda name, index: Unpacker(self._layout.packed[name], index, self._values))
@@ -106,7 +110,7 @@ class FileWeights:
 
     def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None
-        step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
+        step, group = max(1, _PIECE_VALUES // weight.blocks[0].row_length), out.layout.format.group
         for block in weight.blocks:
             packed = self._layout.packed[block.tensor]
             index = block.rows.start // packed.rows
@@ -120,7 +124,7 @@ class FileWeights:
                 out.order.copy_(order := unpacker.order)
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
-                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns)
+                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns, group)
                 if out.layout.dtype == "float16":
                     _require_float16(scales, out.layout.format, packed.scales.name)
                 out.write_packed(top + first, octets, scales, zeros)

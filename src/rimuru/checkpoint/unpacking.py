@@ -34,8 +34,9 @@ class Unpacker:
         if packed.idle_bias is not None and self._whole(packed.idle_bias).any():
             raise self._fault(packed.idle_bias, "is a bias that is not zero, though the model has none there")
 
-    def rows(self, rows: range, columns: range) -> Rows:
-        bits, group = self._scheme.bits, self._scheme.format.group or self._packed.columns
+    def rows(self, rows: range, columns: range, group: int) -> Rows:
+        """With a scale for every `group` columns, which divides the stored group; for 0, one for all."""
+        bits, stored = self._scheme.bits, self._scheme.format.group or self._packed.columns
         octets = self._octets(rows)
         if self._scheme.packing == "fp8" and (octets | 0x80).max() == 0xFF:
             raise self._fault(self._packed.codes, "holds a NaN")
@@ -43,10 +44,10 @@ class Unpacker:
             octets = pack(_split(octets, bits).index_select(1, self.order), bits)
         if len(columns) * bits < 8 * octets.shape[1]:
             octets = pack(_split(octets, bits)[:, columns.start : columns.stop], bits)
-        taken = (
-            slice(rows.start, rows.stop, rows.step),
-            slice(columns.start // group, columns[-1] // group + 1),
-        )
+        groups: slice | Tensor = slice(columns.start // stored, columns[-1] // stored + 1)
+        if 0 < group < stored:
+            groups = torch.arange(columns.start, columns.stop, group) // stored
+        taken = slice(rows.start, rows.stop, rows.step), groups
         return Rows(octets, self._scales[taken], None if self._zeros is None else self._zeros[taken])
 
     @cached_property
