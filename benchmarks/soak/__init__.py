@@ -1,0 +1,1 @@
+"""A real server under a long and rude load, with every answer checked."""

@@ -1,0 +1,66 @@
+"""Runs `rimuru serve` on a tiny random hybrid with a tight pool, under a load that never lets it settle.
+
+Run it from the repository's root as `python -m benchmarks.soak --seconds 1800`. Lengths are mixed, prefixes
+are shared, requests come in bursts, and a third of the clients disconnect. It ends with status 1 as soon as
+an answer's log-probabilities differ from transformers', a page is unaccounted for or a process grows, and
+at the end if it saw no preemption, prefix hit, expert miss or resize. `--plant` shows that it would notice.
+"""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.soak.run import Settings, soak
+from benchmarks.soak.server import FAULTS
+from rimuru.host_cpus import usable_cpus
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.soak",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--seconds", type=float, required=True, help="of load")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--cpu-threads", type=int, help="of the CPU lane (default: 1 on a GPU, or else 0)")
+    parser.add_argument(
+        "--checkers", type=int, default=1 if usable_cpus() < 8 else 3, help="cores that run the reference"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the load")
+    parser.add_argument("--plant", choices=FAULTS, help="give the engine a fault")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the report as JSON")
+    return parser.parse_args()
+
+
+def main():
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+    torch.set_num_threads(1)
+    report = soak(
+        Settings(
+            seconds=args.seconds,
+            device=args.device,
+            cpu_threads=int(args.device != "cpu") if args.cpu_threads is None else args.cpu_threads,
+            checkers=args.checkers,
+            seed=args.seed,
+            fault=args.plant,
+        )
+    )
+    for line in report["log"]:
+        print("server:", line)
+    for part in ("load", "logprobs", "events", "pool_bytes", "memory_mib"):
+        print(f"{part}:", ", ".join(f"{name} {value:,}" for name, value in report[part].items()))
+    outcome = f"FAILED: {report['failure']}" if report["failure"] else "Everything held"
+    print(f"After {report['seconds']} s on {args.device}: {outcome}")
+    if args.output:
+        args.output.write_text(json.dumps(report, indent=2) + "\n")
+    return int(report["failure"] is not None)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

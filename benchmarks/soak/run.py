@@ -1,0 +1,203 @@
+"""Starts the server and the checkers, keeps the load on, and says what held."""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from unittest import mock
+
+import httpx
+from tokenizers import Tokenizer
+
+from benchmarks.soak import reference
+from benchmarks.soak.clients import Client, Failure, Visit, Visits, body
+from benchmarks.soak.server import PLANTED
+from benchmarks.soak.watch import Watch
+from rimuru.text.vocabulary import Vocabulary
+from rimuru.units import GIB, MIB
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import pool_memory
+from tests.support.serving import launched
+
+_POOL_TOKENS = 2000
+_STEADY_CLIENTS = 2
+_BURSTS = (20, 40)  # the fewest and the most requests in one
+_MOST_UNCHECKED = 64  # requests, open or awaiting their check: the load waits for the checkers
+_WARM_UP = 1 / 3  # of the run
+_PATIENCE_SECONDS = 120
+_SAMPLE_SECONDS = 0.1
+_REQUIRED = ("preemptions", "cached_tokens", "fetch_experts", "expert_shrinks", "expert_growths")
+_LOG_LINES = 40
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The load lasts until both `seconds` and `requests` are reached."""
+
+    seconds: float = 0
+    requests: int = 0
+    device: str = "cpu"
+    cpu_threads: int = 0
+    checkers: int = 1
+    seed: int = 0
+    fault: str | None = None
+
+
+def soak(settings):
+    """Returns a report, whose "failure" is None if everything held."""
+    with contextlib.ExitStack() as stack:
+        checkers = _checkers(settings.checkers)
+        stack.callback(checkers.shutdown, cancel_futures=True)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        save_tiny(reference.FAMILY, folder)
+        prepared = [checkers.submit(reference.prepare) for _ in range(settings.checkers)]
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # the server's whole log
+        with mock.patch.dict(os.environ, {PLANTED: settings.fault or "", "OMP_NUM_THREADS": "1"}):
+            server = stack.enter_context(
+                launched(folder, *_flags(folder, settings), module="benchmarks.soak.server")
+            )
+        server.wait_until_healthy()
+        for each in prepared:
+            each.result()
+        return asyncio.run(Load(settings, server, checkers, _token_ids(folder)).run())
+
+
+def _checkers(count):
+    if count == 1:
+        return ThreadPoolExecutor(1)
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def _flags(folder, settings):
+    return (
+        *("--device", settings.device, "--dtype", "float32", "--cpu-threads", settings.cpu_threads),
+        *("--pool-memory", f"{pool_memory(folder, _POOL_TOKENS, states=6)}B"),
+        *("--kv-offloading-size", 4 * MIB / GIB, "--max-num-batched-tokens", 640, "--max-num-seqs", 32),
+    )
+
+
+def _token_ids(folder):
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    vocabulary = Vocabulary(tokenizer)
+    return {vocabulary.label(token): token for token in range(tokenizer.get_vocab_size())}
+
+
+class Load:
+    def __init__(self, settings, server, checkers, token_ids):
+        self._settings, self._server, self._checkers = settings, server, checkers
+        limits = httpx.Limits(max_connections=None)
+        self._http = httpx.AsyncClient(
+            base_url=server.url, trust_env=False, timeout=_PATIENCE_SECONDS, limits=limits
+        )
+        self._client, self._visits = Client(self._http, token_ids), Visits(settings.seed)
+        self._watch = Watch(server)
+        self._unchecked = asyncio.Semaphore(_MOST_UNCHECKED)
+        self._tasks = asyncio.TaskGroup()  # the first failure in any of them ends the run
+        self._counts = Counter(requests=0, disconnected=0, answers=0, tokens=0, near_ties=0)
+        self._worst_error = 0.0
+        self._started = time.monotonic()
+
+    async def run(self):
+        failure = None
+        async with self._http:
+            await self._sample()
+            try:
+                async with self._tasks:
+                    watching = self._tasks.create_task(self._keep_watch())
+                    clients = [self._steady() for _ in range(_STEADY_CLIENTS)] + [self._bursts()]
+                    await asyncio.wait([self._tasks.create_task(client) for client in clients])
+                    await self._account_for_pages()
+                    watching.cancel()
+                self._require_events()
+            except* Failure as errors:
+                failure = str(errors.exceptions[0])
+            except* Exception as errors:  # a dead or silent server, or a reply of another shape
+                failure = failure or repr(errors.exceptions[0])
+        return {
+            "failure": failure,
+            "settings": asdict(self._settings),
+            "seconds": round(time.monotonic() - self._started, 1),
+            "load": dict(self._counts),
+            "logprobs": {"worst_error": float(f"{self._worst_error:.2g}"), "tolerance": reference.TOLERANCE},
+            "events": self._watch.events(),
+            "pool_bytes": self._watch.pool(),
+            "memory_mib": self._watch.memory(),
+            "log": self._server.log.splitlines()[-_LOG_LINES:] if failure else [],
+        }
+
+    def _has_done(self, share):
+        settings, elapsed = self._settings, time.monotonic() - self._started
+        return elapsed >= share * settings.seconds and self._counts["requests"] >= share * settings.requests
+
+    async def _steady(self):
+        while not self._has_done(1):
+            await self._visit(self._visits.next())
+            await asyncio.sleep(self._visits.random.uniform(0, 0.2))
+
+    async def _bursts(self):
+        draw = self._visits.random
+        growing = itertools.cycle((True, False, False))
+        while not self._has_done(1):
+            visit = partial(self._visits.next, next(growing))
+            burst = [self._visit(visit()) for _ in range(draw.randint(*_BURSTS))]
+            await asyncio.wait([self._tasks.create_task(each) for each in burst])
+            await asyncio.sleep(draw.uniform(0, 1))
+
+    async def _visit(self, visit):
+        await self._unchecked.acquire()
+        answers = await self._client.pay(visit)
+        self._counts.update(requests=1, disconnected=not answers)
+        self._tasks.create_task(self._check(answers))
+
+    async def _check(self, answers):
+        for answer in answers:
+            self._visits.remember(answer)
+            verdict = await asyncio.wrap_future(self._checkers.submit(reference.judge, answer))
+            self._counts.update(answers=1, tokens=len(answer.tokens), near_ties=verdict.other_routing)
+            self._worst_error = max(self._worst_error, verdict.error)
+            if verdict.error > reference.TOLERANCE:
+                raise Failure(
+                    f"A log-probability is off by {verdict.error:.2g}, at token {verdict.position} "
+                    f"of {len(answer.tokens)} after a prompt of {len(answer.prompt)}"
+                )
+        self._unchecked.release()
+
+    async def _sample(self):
+        self._watch.read_metrics((await self._http.get("/metrics")).raise_for_status().text)
+        self._watch.read_memory(warming_up=not self._has_done(_WARM_UP))
+
+    async def _keep_watch(self):
+        while True:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            await self._sample()
+
+    async def _account_for_pages(self):
+        """The engine audits itself whenever it idles. Besides, one request must be able to fill the pool."""
+        await self._until_idle()
+        longest = (await self._http.get("/v1/models")).json()["data"][0]["max_model_len"]
+        await self._visit(Visit(body(self._visits.text(longest - 2, longest - 2), 2)))
+        await self._until_idle()
+
+    async def _until_idle(self):
+        deadline = time.monotonic() + _PATIENCE_SECONDS / 4
+        await self._sample()
+        while not self._watch.is_idle():
+            if time.monotonic() > deadline:
+                raise Failure(f"Every client has gone, and the pool is still held as {self._watch.pool()}")
+            await asyncio.sleep(_SAMPLE_SECONDS)
+
+    def _require_events(self):
+        seen = self._watch.events() | self._counts
+        required = [*_REQUIRED, "disconnected", "answers"] + ["cpu_experts"] * bool(
+            self._settings.cpu_threads
+        )
+        if missing := [name for name in required if not seen[name]]:
+            raise Failure(f"The run proves too little, since it had no {', '.join(missing)}: make it longer")
