@@ -112,6 +112,7 @@ class Load:
             try:
                 async with self._tasks:
                     watching = self._tasks.create_task(self._keep_watch())
+                    await self._account_for_pages()  # its request also takes the heap to its peak
                     clients = [self._steady() for _ in range(_STEADY_CLIENTS)] + [self._bursts()]
                     await asyncio.wait([self._tasks.create_task(client) for client in clients])
                     await self._account_for_pages()

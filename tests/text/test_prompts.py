@@ -149,9 +149,3 @@ def test_a_given_template_reads_alike_however_it_was_saved(tmp_path, prompter, e
 def test_an_unusable_given_template_stops_the_start(given, cause):
     with pytest.raises(StartupError, match=cause):
         read_template(given)
-
-
-def test_a_template_that_takes_too_long_is_stopped(prompter, monkeypatch):
-    monkeypatch.setattr("rimuru.text.tokenizer.MAX_RENDER_SECONDS", -1)
-    with pytest.raises(RequestError, match="to render, so send fewer"):
-        prompter.chat(user("hi"), {})

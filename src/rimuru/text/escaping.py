@@ -36,7 +36,9 @@ class Escaper:
             return {self.escape(key): self.escape(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape(inner) for inner in value]
-        if isinstance(value, str) and not isinstance(value, Verbatim):
+        if isinstance(value, Verbatim):
+            return str(value)
+        if isinstance(value, str):
             for start, tokens in self._by_start.items():
                 for token in tokens if start in value else ():
                     value = value.replace(token, token[0] + self._mark + token[1:])

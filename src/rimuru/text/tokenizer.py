@@ -2,24 +2,30 @@
 
 import codecs
 import inspect
+import json
 import re
 import reprlib
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rimuru.errors import RequestError, StartupError
+from rimuru.text import templates
 from rimuru.text.escaping import Escaper
 from rimuru.text.vocabulary import Vocabulary
 from rimuru.units import MIB, format_size
 
 MAX_TEMPLATE_BYTES = MIB
-MAX_RENDER_SECONDS = 10  # of CPU time
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# transformers would open whatever paths these hold. No published model needs them.
+_KEYS_THAT_NAME_FILES = {
+    "tokenizer_config.json": ("fast_tokenizer_files", "gguf_file", "vocab", "merges", "init_inputs"),
+    "special_tokens_map.json": ("gguf_file", "vocab", "merges"),
+    "config.json": ("configuration_files",),
+}
 
 
 class Tokenizer:
@@ -34,6 +40,7 @@ class Tokenizer:
         if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
             raise StartupError(f"{folder} has no tokenizer: add the model's tokenizer.json to it")
         try:
+            _refuse_named_files(folder)
             with _without_byte_order_marks(folder) as clean:
                 self.pretrained = AutoTokenizer.from_pretrained(
                     clean, trust_remote_code=False, local_files_only=True
@@ -53,13 +60,8 @@ class Tokenizer:
         self.escaper = Escaper(backend)
         if template is not None:
             self.pretrained.chat_template = template
-        templates = self.pretrained.chat_template or ""
-        # Of several, transformers takes the first of these when there are tools.
-        self.template: str = (
-            templates
-            if isinstance(templates, str)
-            else templates.get("tool_use", templates.get("default", ""))
-        )
+        self._plain_template, self.template = _templates(self.pretrained.chat_template, folder)
+        self._special_tokens = self.pretrained.special_tokens_map
         arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
@@ -90,16 +92,12 @@ class Tokenizer:
             )
         self.check_variables(variables)
         messages, tools, variables = self.escaper.escape([messages, tools, variables])
+        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": ending == "ask"}
+        render = templates.render_unfinished if ending == "continue" else templates.render
         try:
-            return self.pretrained.apply_chat_template(
-                _timed(messages),
-                tools=tools or None,
-                add_generation_prompt=ending == "ask",
-                continue_final_message=ending == "continue",
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
+            source = self.template if tools else self._plain_template
+            return render(source, {**self._special_tokens, "documents": None, **variables, **given})
+        except templates.TemplateFailure as error:
             cause = self.escaper.unescape(str(error))[:500]
             raise RequestError(
                 f"The model's chat template refused these messages: {cause}", param="messages"
@@ -116,8 +114,6 @@ class Tokenizer:
 
 def read_template(given: str) -> str:
     """`given` is the value of --chat-template: a file's path, or the template itself."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     text = given
     if not any(mark in given for mark in ("{{", "{%")):
         try:
@@ -131,25 +127,32 @@ def read_template(given: str) -> str:
                 f"--chat-template {given[:200]!r} cannot be read ({error}): give a Jinja file in UTF-8"
             ) from None
     try:
-        render_jinja_template([], chat_template=text)  # compiles it
-    except Exception as error:
+        templates.check_syntax(text)
+    except templates.TemplateFailure as error:
         raise StartupError(f"--chat-template is not a valid template ({error}): correct it") from None
     if "messages" not in text:
         raise StartupError("--chat-template never uses `messages`: give the model's chat template")
     return re.sub(r"(?<=[%#]})\s+\Z", "", text)  # an editor's blank lines would end every prompt
 
 
-def _timed(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Some templates take quadratic time, and a thread cannot be stopped. So reading a message may raise."""
-    deadline = time.thread_time() + MAX_RENDER_SECONDS
+def _refuse_named_files(folder: Path) -> None:
+    for name, keys in _KEYS_THAT_NAME_FILES.items():
+        settings = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+        if key := next((key for key in keys if settings.get(key)), None):
+            raise ValueError(f"{key} in {name} can name files outside the checkpoint, so remove it")
 
-    class Timed(dict[str, Any]):
-        def __getitem__(self, key: str) -> Any:
-            if time.thread_time() > deadline:
-                raise TimeoutError(f"they take over {MAX_RENDER_SECONDS} s to render, so send fewer")
-            return super().__getitem__(key)
 
-    return [Timed(message) for message in messages]
+def _templates(found: Any, folder: Path) -> tuple[str, str]:
+    """For conversations without tools, and with them. Empty where there is none."""
+    named: dict[str, Any] = found if isinstance(found, dict) else {"default": "" if found is None else found}
+    plain: Any = named.get("default", named.get("tool_use", ""))
+    chosen = plain, named.get("tool_use", plain)
+    if not all(isinstance(source, str) and len(source) <= MAX_TEMPLATE_BYTES for source in chosen):
+        raise StartupError(
+            f"The chat template in {folder} is not a text of at most {format_size(MAX_TEMPLATE_BYTES)}: "
+            "correct it, or give --chat-template"
+        )
+    return chosen
 
 
 @contextmanager

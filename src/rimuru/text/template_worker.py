@@ -1,0 +1,97 @@
+"""Runs chat templates as transformers does, in a process whose time and memory are limited.
+
+It is run as a script and imports nothing of Rimuru or transformers, so that it starts in a moment.
+"""
+
+import contextlib
+import functools
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import psutil
+from jinja2 import Template, TemplateError, ext, nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+# An answer is one of these, then text in UTF-8. It is never a pickle, since a template made it.
+RENDERED, FAILED, TOO_LARGE = b"r", b"f", b"l"
+
+
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own would escape for HTML, and sort the keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def environment() -> ImmutableSandboxedEnvironment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return sandbox
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    return environment().from_string(source)
+
+
+def _answer(source: str, variables: dict[str, Any] | None, most_characters: int) -> bytes:
+    try:
+        template = _compiled(source)
+        text = "" if variables is None else template.render(variables)
+        return TOO_LARGE if len(text) > most_characters else RENDERED + text.encode(errors="surrogatepass")
+    except MemoryError:
+        return TOO_LARGE
+    except Exception as error:  # a template is a program, and may fail in any way
+        return FAILED + str(error)[:10_000].encode(errors="surrogatepass")
+
+
+def _limit_memory(more_bytes: int) -> None:
+    most = psutil.Process().memory_info().vms + more_bytes
+    with contextlib.suppress(ValueError):  # a lower limit holds already, or this is macOS
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
+def main(connection: Connection, memory_bytes: int) -> None:
+    _limit_memory(memory_bytes)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside one long operation
+    with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
+        while True:
+            seconds, *job = connection.recv()
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            answer = _answer(*job)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            connection.send_bytes(answer)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])), int(sys.argv[2]))
