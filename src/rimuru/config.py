@@ -18,6 +18,7 @@ _CHOICES = {
     "expert_loading": EXPERT_LOADINGS,
 }
 _RANGES = {
+    "tensor_parallel_size": (1, 64),
     "device_memory": (1, 1 << 39),
     "pool_memory": (1, 1 << 39),
     "host_memory": (1, 1 << 44),
@@ -45,6 +46,7 @@ class EngineConfig:
     """`None` and "auto" leave a choice to the engine. Sizes are in bytes."""
 
     device: str = "auto"
+    tensor_parallel_size: int = 1
     dtype: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
@@ -75,7 +77,8 @@ class EngineConfig:
                 raise StartupError(f"{flag(field)} is {value!r}: use one of {', '.join(choices)}")
         for field, (low, high) in _RANGES.items():
             value = getattr(self, field)
-            if value is not None and (type(value) is not int or not low <= value <= high):
+            is_given = value is not None or field == "tensor_parallel_size"
+            if is_given and (type(value) is not int or not low <= value <= high):
                 raise StartupError(f"{flag(field)} is {value!r}: use a whole number from {low} to {high}")
         for field in ("enable_prefix_caching", "enforce_eager"):
             if type(value := getattr(self, field)) is not bool:

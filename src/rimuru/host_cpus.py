@@ -1,20 +1,20 @@
 """How many cores this process can keep busy."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 
-def usable_cpus() -> int:
-    """Physical cores within the process's CPU set, capped by its cgroup quota. At least one."""
+def usable_cpus(among: Set[int] | None = None) -> int:
+    """Physical cores within `among` or the process's CPU set, capped by its cgroup quota. At least one."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    return _usable_cpus(Path("/"), os.sched_getaffinity(0))
+    return _usable_cpus(Path("/"), among or os.sched_getaffinity(0))
 
 
-def _usable_cpus(root: Path, allowed: set[int]) -> int:
+def _usable_cpus(root: Path, allowed: Set[int]) -> int:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / topology.format(cpu)) or cpu for cpu in allowed}
     # Quotas round down: spinning threads that overdraw one are all stopped until its next period.

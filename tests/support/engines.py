@@ -9,24 +9,18 @@ import torch
 from transformers import DynamicCache
 
 from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import EngineConfig
 from rimuru.engine import startup
 from rimuru.engine.budget import assess
 from rimuru.engine.engine import Engine
 from rimuru.memory.allocator import Allocator
-from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.pool.storage import Pool
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.adjuster import make_adjuster
+from tests.support.poison import PoisonedPool, poisoned
 from tests.support.restless import Restless
 
 _DEFAULTS = {"cpu_threads": 0, "kv_offloading_size": 0}  # the same with and without a GPU
-
-
-class PoisonedPool(Pool):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.bytes.fill_(0xFF)
 
 
 def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
@@ -34,7 +28,9 @@ def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
 
     A hybrid's also holds `states` requests' states.
     """
-    needs = assess(Checkpoint(str(folder)).spec(), EngineConfig(**settings), on_gpu=False)
+    config = EngineConfig(**settings)
+    spec = slice_spec(Checkpoint(str(folder)).spec(), config.tensor_parallel_size)
+    needs = assess(spec, config, on_gpu=False)
     geometry = needs.geometry
     tokens_per_page = geometry.expert_bytes // geometry.kv_bytes * geometry.kv_tokens
     pages = (slots or needs.least_experts, -(-kv_tokens // tokens_per_page))
@@ -42,50 +38,18 @@ def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
     return huge_pages * geometry.huge_bytes + states * needs.state_pool_bytes
 
 
+def harsh_config(**settings):
+    return EngineConfig(**_DEFAULTS | settings)
+
+
 @contextmanager
-def harsh_engine(folder, restless=True, **settings):
+def harsh_engine(folder, restless=True, ranks=None, **settings):
     """Highest pages first, resized at every step, and every page NaN whenever it changes hands."""
     adjuster = (lambda *arguments: Restless(make_adjuster(*arguments), seed=0)) if restless else make_adjuster
     allocator = partial(Allocator, highest_first=True)
     with mock.patch.multiple(startup, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
-        engine = Engine(Checkpoint(str(folder)), EngineConfig(**_DEFAULTS | settings))
-    runner, cache, pool = engine._runner, engine._runner.cache, engine._runner.cache.pool
-    runner.host_tier.fill_(0xFF)
-
-    def poisoning(change):
-        def changed(addresses):
-            change(addresses)
-            for address in addresses:
-                pool.expert_page(address).fill_(0xFF)
-
-        return changed
-
-    def poison(kind, addresses):
-        for address in addresses:
-            pool.bytes[address * PAGE_UNIT :][: getattr(pool.geometry, f"{kind}_bytes")].fill_(0xFF)
-
-    def copy(source, target, copies, kernels, copy=pool.copy):
-        if target is pool.bytes:  # a page may come back to where its old bytes still lie
-            for kind, pairs in copies.items():
-                poison(kind, [page for _, page in pairs])
-        copy(source, target, copies, kernels)
-
-    def launch(plan, *extras, launch=runner.launch):
-        engine._scheduler.check()
-        for span in plan.spans:
-            poison("kv", span.pages[-(-span.start // pool.geometry.kv_tokens) :])
-            unwritten = [span.state] if span.state and span.start == 0 else []
-            for state in unwritten + [pages for _, pages in span.snapshots]:
-                poison("ssm", state[: len(state) // 2])
-                poison("conv", state[len(state) // 2 :])
-        return launch(plan, *extras)
-
-    with (
-        closing(engine),
-        mock.patch.multiple(cache, grant=poisoning(cache.grant), revoke=poisoning(cache.revoke)),
-        mock.patch.object(pool, "copy", copy),
-        mock.patch.object(runner, "launch", launch),
-    ):
+        engine = Engine(Checkpoint(str(folder)), harsh_config(**settings), ranks=ranks)
+    with closing(engine), poisoned(engine._runner, engine._scheduler.check):
         yield engine
 
 

@@ -14,7 +14,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.cli import api_flags, vllm_flags
 from rimuru.cli.values import byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
-from rimuru.engine.interface import open_engine
+from rimuru.engine.interface import lead_torchrun, open_engine
 from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
 
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag("enable_prefix_caching"),
         action=argparse.BooleanOptionalAction,
         help="reuse what earlier prompts have computed (default: on)",
+    )
+    engine.add_argument(
+        flag("tensor_parallel_size"), "-tp", type=int, metavar="N", help="spread the model over N GPUs"
     )
     engine.add_argument(flag("enforce_eager"), action="store_true", help="use no CUDA graphs")
     engine.add_argument(
@@ -107,16 +110,24 @@ def open_source(model: str, revision: str | None, overrides: dict[str, Any] | No
 
 def run(args: argparse.Namespace) -> int:
     config, settings = engine_config(args), api_flags.server_settings(args)
-    log_to_stderr()
+
+    from rimuru.engine.ranks import follower, torchrun
+
+    log_to_stderr(rank := torchrun.own_rank(config.tensor_parallel_size))
     vllm_flags.apply(args)
+    source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
+    if rank:
+        follower.run_under_torchrun(rank, source, config)
+        return 0
     _keep_torch_out()
     allow_many_connections()
 
     from rimuru.engine.wire import Launch
     from rimuru.server.run import serve
 
-    source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
-    serve(Launch(source, open_engine, config), settings, args.host, args.port)
+    serve(
+        Launch(source, open_engine if rank is None else lead_torchrun, config), settings, args.host, args.port
+    )
     return 0
 
 

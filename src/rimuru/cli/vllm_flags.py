@@ -29,9 +29,9 @@ IGNORED = (
         "tool calls and reasoning are detected from the chat template",
     ),
     Foreign(
-        "--tensor-parallel-size/-tp= --pipeline-parallel-size/-pp= --data-parallel-size/-dp= "
+        "--pipeline-parallel-size/-pp= --data-parallel-size/-dp= "
         "--enable-expert-parallel/-ep --distributed-executor-backend= --disable-custom-all-reduce",
-        "Rimuru uses one GPU, and keeps the experts that do not fit in host RAM",
+        "--tensor-parallel-size is the one way in which Rimuru spreads a model",
     ),
     Foreign(
         "--cpu-offload-gb= --kv-cache-memory-bytes= --num-gpu-blocks-override= --block-size=",

@@ -1,30 +1,49 @@
-"""Processes that end when their parent says so or is gone, and at no other signal."""
+"""Processes that end when those that they work with say so or are gone, and at no signal."""
 
 import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 
-# Ctrl-C and a service manager signal every process. The parent may still have requests to finish.
+from rimuru.errors import RimuruError
+
+# Ctrl-C and a service manager signal every process. The server may still have requests to finish.
 _SHELTERED = (signal.SIGINT, signal.SIGTERM)
 
+# What this process does, from another thread, when one of its ranks fails. A user's own does nothing: there
+# the engine's next call raises the error.
+responses_to_failure: list[Callable[[RimuruError], None]] = []
 
-def start_sheltered(process: BaseProcess) -> None:
-    """The process must call `depend_on_parent`. Until then the mask that it inherits shelters it."""
-    resource_tracker.ensure_running()  # whose start would unblock them
+
+@contextmanager
+def sheltering() -> Iterator[None]:
+    """A process that starts inside holds the signals back until it calls `ignore_signals`."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _SHELTERED)
     try:
-        process.start()
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def depend_on_parent() -> None:
+def ignore_signals() -> None:
     for number in _SHELTERED:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHELTERED)
+
+
+def start_sheltered(process: BaseProcess) -> None:
+    """The process must call `depend_on_parent`."""
+    resource_tracker.ensure_running()  # whose start would unblock the signals
+    with sheltering():
+        process.start()
+
+
+def depend_on_parent() -> None:
+    ignore_signals()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

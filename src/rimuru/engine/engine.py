@@ -1,20 +1,20 @@
 """The step loop. Each step is planned while the one before it runs."""
 
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
 import torch
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
-from rimuru.engine.device import with_cap_in_bytes
 from rimuru.engine.grammars import Compiler
 from rimuru.engine.interface import Emit
+from rimuru.engine.ranks.group import Ranks
+from rimuru.engine.ranks.starting import own_ranks
 from rimuru.engine.requests import Requests
 from rimuru.engine.runner import Launch
 from rimuru.engine.sampler import Extras
-from rimuru.engine.startup import Startup
-from rimuru.errors import StartupError
+from rimuru.engine.startup import assemble
 from rimuru.kernels.operands import Tally
 from rimuru.pool.transfer import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
@@ -25,16 +25,20 @@ from rimuru.scheduler.plan import Span, StepPlan
 class Engine:
     """Use it from one thread."""
 
-    def __init__(self, source: ModelSource, config: EngineConfig, recording: bool = False) -> None:
-        """`recording` is for an engine that only reads text to make a profile of it."""
+    def __init__(
+        self,
+        source: ModelSource,
+        config: EngineConfig,
+        recording: bool = False,
+        ranks: AbstractContextManager[Ranks] | None = None,
+    ) -> None:
+        """`recording` is for an engine that only reads text to make a profile of it.
+
+        It is rank 0 of `ranks`, or else of as many as it must start for `config`.
+        """
         with ExitStack() as resources:
-            try:
-                parts = Startup(source, with_cap_in_bytes(config), resources, recording).assemble()
-            except torch.OutOfMemoryError as error:
-                raise StartupError(
-                    "the GPU ran out of memory while starting: stop other programs that use it, or lower "
-                    f"--max-num-batched-tokens. {str(error).partition(' Of the allocated')[0]}"
-                ) from error
+            group = resources.enter_context(ranks or own_ranks(source, config))
+            parts = assemble(source, config, resources, group, recording)
             end_tokens = source.end_tokens()
             compiler = resources.enter_context(closing(Compiler(source, parts.vocab_size, end_tokens)))
             self._resources = resources.pop_all()
@@ -114,6 +118,7 @@ class Engine:
         if not hasattr(self, "_runner"):
             return
         try:
+            self._runner.dismiss()
             Marker(self._runner.cache.pool.device).wait()  # queued work may need the CPU lane and the store
             self.profiles.save()
         finally:
@@ -129,10 +134,8 @@ class Engine:
         """Waits for the step in flight, if any, and hands on its tokens."""
         if (launch := self._in_flight) is None:
             return
-        launch.ended.wait()
-        self._in_flight, self._tally = None, launch.tally.tolist()
-        if self._cpu_lane is not None:
-            self._cpu_lane.review(self._tally)
+        self._in_flight = None
+        self._tally = self._runner.finish(launch)
         self._steps += 1
         self._step_seconds += launch.ended.seconds_since(launch.started)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)

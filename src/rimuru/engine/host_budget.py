@@ -14,6 +14,7 @@ from rimuru.units import GIB, format_size
 
 SYSTEM_RESERVE = 6 * GIB  # of the machine's RAM, for everything that is not the server
 PROCESS_BYTES = 2 * GIB  # the server's two processes, with torch and CUDA but without weights
+RANK_BYTES = 3 * GIB // 2  # each further rank's process, likewise
 
 
 def room(config: EngineConfig) -> int:
@@ -22,6 +23,11 @@ def room(config: EngineConfig) -> int:
     return min(
         total - SYSTEM_RESERVE - PROCESS_BYTES, available_host_memory().available - budget.HOST_OVERHEAD
     )
+
+
+def rank_room(machine_room: int, ranks: int, embeddings: int) -> int:
+    """One of `ranks` on a machine gets this, besides its own part of their `embeddings` bytes."""
+    return (machine_room - (ranks - 1) * RANK_BYTES - embeddings) // ranks
 
 
 def limit_offloading(spec: ModelSpec, config: EngineConfig, host_room: int) -> EngineConfig:

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -62,6 +63,8 @@ class LLM:
         self._tokenizer = Tokenizer(source.tokenizer_folder())
         engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
+        if config.tensor_parallel_size > 1:
+            weakref.finalize(self, engine.close)  # the other ranks must not outlive an LLM that is dropped
         self._prompter = Prompter(self._tokenizer, engine.limits)
         self._ids = map(str, itertools.count())
         self._turn = threading.RLock()

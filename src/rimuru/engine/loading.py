@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rimuru.checkpoint.source import Weights
+from rimuru.engine.ranks.group import Ranks
 from rimuru.experts.layout import ExpertLayout
 from rimuru.formats import PLAIN, MatrixLayout
-from rimuru.host_cpus import usable_cpus
 from rimuru.kernels.matrices import Dense, Expert, Matrix
 from rimuru.models.spec import ModelSpec, is_float32
 
@@ -22,13 +22,11 @@ _MAX_READERS = 16
 Item = TypeVar("Item")
 
 
-def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None]) -> None:
+def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None], cores: int) -> None:
     if not items:
         return
     torch_threads = torch.get_num_threads()
-    readers = ThreadPoolExecutor(
-        min(usable_cpus(), _MAX_READERS), initializer=torch.set_num_threads, initargs=(1,)
-    )
+    readers = ThreadPoolExecutor(min(cores, _MAX_READERS), initializer=torch.set_num_threads, initargs=(1,))
     try:
         for _ in tqdm(readers.map(read, items), f"Loading {what}", len(items), mininterval=1, delay=0.5):
             pass
@@ -37,8 +35,19 @@ def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None]) ->
         torch.set_num_threads(torch_threads)
 
 
+def _count_once(bias: Tensor | None, ranks: Ranks) -> None:
+    """The ranks' outputs are added up, so only one may add a block's last bias."""
+    if bias is not None and not ranks.leads:
+        bias.zero_()
+
+
 def load_dense(
-    weights: Weights, spec: ModelSpec, dtype: str, device: torch.device, host_embedding: Tensor | None
+    weights: Weights,
+    spec: ModelSpec,
+    dtype: str,
+    device: torch.device,
+    host_embedding: Tensor | None,
+    ranks: Ranks,
 ) -> dict[str, Dense]:
     """One allocation holds them all, since torch would round each up. `host_embedding` is bytes."""
     shapes = spec.dense_shapes()
@@ -60,18 +69,26 @@ def load_dense(
     def read(name: str) -> None:
         if isinstance(target := targets[name], Tensor):
             weights.read_dense(name, target)
+            if name.endswith("attention_out_bias"):
+                _count_once(target, ranks)
         else:
             weights.read_parts(name, target)
 
-    _read_all("dense weights", list(targets), read)
+    _read_all("dense weights", list(targets), read, ranks.cores)
     return targets
 
 
 def load_experts(
-    weights: Weights, spec: ModelSpec, layout: ExpertLayout, experts: list[int], page: Callable[[int], Tensor]
+    weights: Weights,
+    spec: ModelSpec,
+    layout: ExpertLayout,
+    experts: list[int],
+    page: Callable[[int], Tensor],
+    ranks: Ranks,
 ) -> None:
     def read(number: int) -> None:
         layer, expert = divmod(number, layout.per_layer)
-        weights.read_expert(spec.expert_layers[layer], expert, Expert.at(page(number), layout.page))
+        weights.read_expert(spec.expert_layers[layer], expert, out := Expert.at(page(number), layout.page))
+        _count_once(out.down_bias, ranks)
 
-    _read_all("experts", sorted(experts), read)
+    _read_all("experts", sorted(experts), read, ranks.cores)

@@ -3,6 +3,7 @@
 import logging
 
 
-def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+def log_to_stderr(rank: int | None = None) -> None:
+    origin = f"Rank {rank}: " if rank else ""
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {origin}%(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("rimuru").setLevel(logging.INFO)

@@ -12,12 +12,13 @@ from rimuru.config import EngineConfig
 from rimuru.engine.graphs import DecodeGraphs
 from rimuru.engine.inputs import Shape, StepInputs
 from rimuru.engine.sampler import Extras, Sampler, Samples
-from rimuru.experts.cpu_lane import CpuLane
+from rimuru.experts.cpu_lane import CpuLane, require_answer
 from rimuru.experts.demand import DemandLanes
 from rimuru.experts.lanes import Lanes, Workbench
 from rimuru.experts.stream import StreamLanes
 from rimuru.experts.uses import UseCounter
 from rimuru.layers.batch import Batch
+from rimuru.layers.peers import Peers
 from rimuru.models.decoder import Decoder
 from rimuru.pool.transfer import Marker, download
 from rimuru.scheduler.plan import Span, StepPlan
@@ -52,10 +53,11 @@ class Runner:
         max_rows: int,
         max_pages: int,
         host_tier: Tensor,
+        peers: Peers | None = None,
     ) -> None:
         """A step has at most `max_rows` tokens, and its spans list at most `max_pages` KV pages."""
         self.cache, self.host_tier = bench.cache, host_tier
-        self._model, self._bench, self._cpu_lane = model, bench, cpu_lane
+        self._model, self._bench, self._cpu_lane, self._peers = model, bench, cpu_lane, peers
         self._loading = config.expert_loading
         self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
         spec, pool = model.spec, bench.cache.pool
@@ -69,11 +71,8 @@ class Runner:
         self._sampler = Sampler(model, max_rows, bench.scratch)
         # What a pass hands to the sampler.
         self._hidden = torch.empty(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
-        self._resident, self._demand, self._stream = (
-            Lanes(bench),
-            DemandLanes(bench, cpu_lane),
-            StreamLanes(bench),
-        )
+        self.lanes = Lanes(bench), DemandLanes(bench, cpu_lane), StreamLanes(bench)
+        self._resident, self._demand, self._stream = self.lanes
         self._graphs: dict[Lanes, DecodeGraphs] = {}
         self._counter: UseCounter | None = None
 
@@ -99,6 +98,13 @@ class Runner:
                 self._inputs.write([], Shape.decode(size))
                 graphs.replay(size)
 
+    def release_graphs(self) -> None:
+        """NCCL cannot close while a graph holds its calls."""
+        self._graphs.clear()
+
+    def dismiss(self) -> None:
+        """Tells any ranks that follow this runner that no more will come."""
+
     def rearrange(self, plan: StepPlan) -> None:
         if plan.revoked:
             self.cache.revoke(plan.revoked)
@@ -117,8 +123,8 @@ class Runner:
     def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> Launch:
         """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
         shape, device = Shape.of(plan.spans), self.cache.pool.device
-        lanes = self._preferred_lanes(shape)
-        if lanes is self._stream and not self._stream.prepare():
+        lanes = self._choose_lanes(plan.spans, shape)
+        if lanes is self._stream and not self._prepare_stream():
             lanes = self._demand
         if lanes is self._demand and self._cpu_lane is not None:
             self._cpu_lane.workers.wake()
@@ -132,9 +138,17 @@ class Runner:
                 self._forward(lanes, shape)
             else:
                 graphs.replay(shape.rows)
-        samples = self._sampler.sample(self._hidden, plan.spans, extras())
+        samples = self._sample(plan.spans, extras)
         streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
         return Launch(plan, samples, download(self._bench.tally), started, Marker(device), *streamed)
+
+    def finish(self, launch: Launch) -> list[int]:
+        """Waits for a step, and gives its counters. Raises if its tokens must not leave."""
+        launch.ended.wait()
+        require_answer(tally := launch.tally.tolist())
+        if self._cpu_lane is not None:
+            self._cpu_lane.review(tally)
+        return tally
 
     def rest(self) -> bool:
         """Uses a moment in which no step is queued. Returns whether there is more to do."""
@@ -144,6 +158,16 @@ class Runner:
             self.cache.fill_empty(max(_IDLE_FILL_BYTES // self.cache.store.page_bytes, 1))
             Marker(self.cache.pool.device).wait()
         return self.cache.maybe_empty > 0
+
+    # The runners of several ranks extend these three.
+    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
+        return self._preferred_lanes(shape)
+
+    def _prepare_stream(self) -> bool:
+        return self._stream.prepare()
+
+    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
+        return self._sampler.sample(self._hidden, spans, extras())
 
     def _lanes_in_graphs(self, may_be_complete: bool) -> Iterator[Lanes]:
         if may_be_complete:
@@ -179,6 +203,7 @@ class Runner:
             bench.kernels,
             bench.scratch,
             self._model.linear,
+            self._peers,
         )
         with bench.scratch.scope():
             self._model.forward(batch, self._hidden[: shape.rows])

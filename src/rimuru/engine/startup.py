@@ -1,21 +1,28 @@
 """From a model's name to a runner and a scheduler: check the fit, load, measure, and size the pool."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
 from rimuru.engine import budget, host_budget
-from rimuru.engine.device import CardMemory, choose_device
+from rimuru.engine.device import CardMemory, choose_device, with_cap_in_bytes
 from rimuru.engine.graphs import batch_sizes
 from rimuru.engine.inputs import Shape
 from rimuru.engine.loading import load_dense, load_experts
 from rimuru.engine.profiles import Profiles
+from rimuru.engine.ranks.checks import report_buses, require_same_settings
+from rimuru.engine.ranks.group import Ranks
+from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner import Runner
 from rimuru.engine.warmup import SAMPLERS, rehearse
 from rimuru.errors import StartupError
@@ -25,9 +32,8 @@ from rimuru.experts.cpu_lane import CpuLane
 from rimuru.experts.lanes import SLICE_TOKENS, Workbench
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.pinned import HostBuffer
-from rimuru.experts.rates import PROBE_TOKENS, measure_costs
+from rimuru.experts.rates import PROBE_TOKENS, measure_bus, measure_costs
 from rimuru.experts.store import HostStore
-from rimuru.host_cpus import usable_cpus
 from rimuru.host_memory import available_host_memory, require_host_memory
 from rimuru.kernels import native
 from rimuru.kernels.backend import Kernels, load_kernels
@@ -58,19 +64,59 @@ class Assembly:
     profiles: Profiles
 
 
+class _Seating(NamedTuple):
+    """What a runner needs of rank 0's scheduler to start. The other ranks never run theirs."""
+
+    permanent_pages: list[int]
+    initial_slots: list[int]
+    max_step_pages: int
+    max_running: int
+
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> Self:
+        return cls(*(getattr(scheduler, name) for name in cls._fields))
+
+
+def assemble(
+    source: ModelSource, config: EngineConfig, resources: ExitStack, ranks: Ranks, recording: bool = False
+) -> Assembly:
+    try:
+        require_same_settings(ranks, source, config)
+        return Startup(
+            source, with_cap_in_bytes(ranks.own_settings(config)), resources, recording, ranks
+        ).assemble()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            "the GPU ran out of memory while starting: stop other programs that use it, or lower "
+            f"--max-num-batched-tokens. {str(error).partition(' Of the allocated')[0]}"
+        ) from error
+
+
 class Startup:
-    """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed."""
+    """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed.
+
+    Every rank goes through this at once, and the one with the least of any memory sets that size for all.
+    """
 
     def __init__(
-        self, source: ModelSource, config: EngineConfig, resources: ExitStack, recording: bool = False
+        self,
+        source: ModelSource,
+        config: EngineConfig,
+        resources: ExitStack,
+        recording: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
         self._source, self._resources = with_quantization(source, config.quantization), resources
-        self._spec = spec = self._source.spec()
+        self._ranks = ranks = ranks or Ranks()
+        spec = slice_spec(self._source.spec(), ranks.shard.size)
+        # Only rank 0 samples. The others load no head, and keep the embedding on the device in its place.
+        self._spec = spec = spec if ranks.leads else replace(spec, tied_head=True)
         self._profiles = Profiles(self._source, config, recording)
+        self._profile = ranks.first(self._profiles.loaded)
         self._device = choose_device(config.device)
-        self._card = CardMemory(self._device) if self._device.type == "cuda" else None
-        self._host_room = host_budget.room(config)
-        self._config = host_budget.limit_offloading(spec, config, self._host_room) if self._card else config
+        self._card = ranks.card or (CardMemory(self._device) if self._device.type == "cuda" else None)
+        self._host_room = self._own_host_room(config)
+        self._config = self._limit_offloading(config) if self._card else config
         self._short_of_ram = self._config != config
         self._needs = needs = budget.assess(spec, self._config, on_gpu=self._card is not None)
         self._layout = ExpertLayout(
@@ -80,7 +126,9 @@ class Startup:
             page=spec.page_layout(needs.dtype),
         )
         self._lane_threads = self._choose_lane_threads()
-        self._pool_bytes = self._check_fit()  # on a GPU, an upper bound until the warm-up has run
+        self._pool_bytes = ranks.least(
+            self._check_fit()
+        )  # on a GPU, an upper bound until the warm-up has run
         movable = self._pool_bytes - needs.experts.permanent * needs.geometry.expert_bytes
         self._max_rows = budget.pass_tokens(config, movable if self._card else None)
         self._scratch = Scratch(self._device)
@@ -89,12 +137,15 @@ class Startup:
     def assemble(self) -> Assembly:
         needs, config = self._needs, self._config
         self._kernels = self._choose_kernels()
-        with closing(self._source.open()) as weights:
+        with closing(self._source.open(self._ranks.shard)) as weights:
             self._profiles.check_weights(weights)
             self._load(weights)
+            self._ranks.links.gather(None)  # rates are measured with every rank loaded and on its bus
+            if self._ranks.peers is not None and self._card is not None and self._store.experts:
+                report_buses(self._ranks, measure_bus(self._workbench(huge_pages=1)))
             self._lane = self._start_lane()
             if self._card is not None:
-                self._pool_bytes = self._measure_room(self._card)
+                self._pool_bytes = self._ranks.least(self._measure_room(self._card))
                 torch.cuda.empty_cache()
             huge_pages = budget.huge_pages(needs, self._pool_bytes)
             limits = BatchLimits(needs.max_model_len, self._max_rows, config.max_num_seqs)
@@ -110,11 +161,14 @@ class Startup:
                 prefix_caching=config.enable_prefix_caching,
                 host=Allocator(needs.geometry, host_pages) if host_pages else None,
             )
-            runner = self._runner(huge_pages, scheduler.max_step_pages, host_tier)
-            self._fill_pool(runner.cache, scheduler, weights)
+            seating = self._ranks.first(_Seating.of(scheduler))
+            runner = self._runner(huge_pages, seating.max_step_pages, host_tier, self._serving_runner)
+            self._resources.callback(runner.release_graphs)
+            self._fill_pool(runner.cache, seating, weights)
+        self._ranks.links.gather(None)  # a collective would time out on a rank that is slow to load
         if self._graphed:
-            may_be_complete = len(scheduler.initial_slots) == needs.experts.offloadable
-            runner.capture(self._decode_sizes(scheduler.max_running), may_be_complete)
+            may_be_complete = len(seating.initial_slots) == needs.experts.offloadable
+            runner.capture(self._decode_sizes(seating.max_running), may_be_complete)
         if self._profiles.learns:
             self._profiles.counter = runner.count_uses(whole_prompts=self._profiles.recording)
         logger.info(
@@ -139,6 +193,23 @@ class Startup:
     def _graphed(self) -> bool:
         return self._card is not None and not self._config.enforce_eager
 
+    @property
+    def _serving_runner(self) -> Callable[..., Runner]:
+        if self._ranks.peers is None:
+            return Runner
+        return partial(LeadingRunner if self._ranks.leads else FollowingRunner, self._ranks.links)
+
+    def _own_host_room(self, config: EngineConfig) -> int:
+        ranks, on_gpu = self._ranks, self._card is not None
+        embedding = budget.assess(self._spec, config, on_gpu).host_embedding_bytes
+        embeddings = ranks.machine_total(embedding)
+        return host_budget.rank_room(host_budget.room(config), len(ranks.neighbours), embeddings) + embedding
+
+    def _limit_offloading(self, config: EngineConfig) -> EngineConfig:
+        own = host_budget.limit_offloading(self._spec, config, self._host_room).expert_offload_limit
+        limits = [limit for limit in self._ranks.links.gather(own) if limit is not None]
+        return replace(config, expert_offload_limit=min(limits, default=None))
+
     def _decode_sizes(self, max_running: int) -> list[int]:
         return batch_sizes(min(max_running, self._max_rows, self._config.max_num_seqs or self._max_rows))
 
@@ -154,7 +225,7 @@ class Startup:
             remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
         else:
             available = min(available_host_memory().available, config.host_memory or 1 << 62)
-            pool = budget.cpu_pool_bytes(needs, config, available)
+            pool = budget.cpu_pool_bytes(needs, config, available // len(self._ranks.neighbours))
             host += needs.dense_bytes + pool
             what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
             remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
@@ -162,6 +233,9 @@ class Startup:
             host += tier
             what = f"the host tier ({format_size(tier)}), {what}"
             remedy = f"lower --kv-offloading-size, {remedy}"
+        host = self._ranks.machine_total(host)
+        if (count := len(self._ranks.neighbours)) > 1:
+            what = f"{count} ranks, each with {what}"
         require_host_memory(host, what, remedy)
         host_budget.require_within_limit(host, config, what, remedy)
         return pool
@@ -181,6 +255,7 @@ class Startup:
         size = budget.asked_host_tier_bytes(self._needs, self._config)
         if self._config.kv_offloading_size is None and self._card is not None:
             size = budget.default_host_tier_bytes(self._needs, self._pool_bytes, self._host_room)
+        size = self._ranks.least(size)
         try:
             buffer = self._resources.enter_context(closing(HostBuffer(size)))
             if size and self._card is not None:
@@ -190,7 +265,7 @@ class Startup:
         return buffer.bytes
 
     def _choose_lane_threads(self) -> int:
-        asked, cores = self._config.cpu_threads, usable_cpus()
+        asked, cores = self._config.cpu_threads, self._ranks.cores
         if asked == 0 or not self._needs.experts.offloadable:
             return 0
         if reason := native.unavailable_reason():
@@ -201,7 +276,7 @@ class Startup:
             )
             return 0
         if asked is None:  # without a GPU the cores are busy with the resident experts
-            return max(cores - _CORES_FOR_SERVING, 0) if self._card else 0
+            return max(cores - (_CORES_FOR_SERVING if self._ranks.leads else 1), 0) if self._card else 0
         if asked > cores:
             logger.warning(
                 "--cpu-threads is %d, but this process has %d cores: expect it to be slow", asked, cores
@@ -213,7 +288,7 @@ class Startup:
             return load_kernels("gpu")
         if native.unavailable_reason():
             return load_kernels("reference")
-        threads = min(torch.get_num_threads(), usable_cpus())
+        threads = min(torch.get_num_threads(), self._ranks.cores)
         layout, tokens = self._layout, min(self._max_rows, SLICE_TOKENS)
         workers = native.ExpertWorkers(
             threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=tokens
@@ -223,12 +298,14 @@ class Startup:
     def _load(self, weights: Weights) -> None:
         needs, spec, layout = self._needs, self._spec, self._layout
         embedding = HostBuffer(needs.host_embedding_bytes) if needs.host_embedding_bytes else None
-        dense = load_dense(weights, spec, needs.dtype, self._device, embedding.bytes if embedding else None)
+        dense = load_dense(
+            weights, spec, needs.dtype, self._device, embedding.bytes if embedding else None, self._ranks
+        )
         self._model = Decoder(spec, dense, needs.max_model_len, Linear(self._kernels, self._scratch))
         self._store = store = HostStore(
-            layout, needs.geometry.expert_bytes, needs.experts.offloadable, self._profiles.loaded
+            layout, needs.geometry.expert_bytes, needs.experts.offloadable, self._profile
         )
-        load_experts(weights, spec, layout, store.experts, store.page)
+        load_experts(weights, spec, layout, store.experts, store.page, self._ranks)
         for buffer in (embedding, store.buffer) if self._card is not None and store.experts else ():
             if buffer is not None:
                 self._resources.enter_context(closing(buffer)).pin()
@@ -245,38 +322,56 @@ class Startup:
     def _workbench(self, huge_pages: int) -> Workbench:
         pool = Pool(self._needs.geometry, huge_pages, self._device)
         cache = ExpertCache(
-            self._layout, self._store, pool, self._needs.experts.floor, self._kernels, self._profiles.loaded
+            self._layout, self._store, pool, self._needs.experts.floor, self._kernels, self._profile
         )
         return Workbench(cache, self._kernels, self._scratch, self._tally)
 
-    def _runner(self, huge_pages: int, max_pages: int, host_tier: Tensor) -> Runner:
+    def _runner(
+        self, huge_pages: int, max_pages: int, host_tier: Tensor, kind: Callable[..., Runner]
+    ) -> Runner:
         bench = self._workbench(huge_pages)
-        return Runner(self._model, bench, self._lane, self._config, self._max_rows, max_pages, host_tier)
+        return kind(
+            self._model,
+            bench,
+            self._lane,
+            self._config,
+            self._max_rows,
+            max_pages,
+            host_tier,
+            self._ranks.peers,
+        )
 
     def _measure_room(self, card: CardMemory) -> int:
         """The pool's size: what is left after a probe has taken all that serving will take outside it."""
         logger.info("Warming up; the first start also compiles the kernels")
-        needs, probe = self._needs, self._runner(1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes)
+        needs, probe = self._needs, self._runner(1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes, Runner)
         sizes = self._decode_sizes(needs.most_requests(self._pool_bytes))
         rehearse(probe, sizes, self._max_rows)
         torch.cuda.empty_cache()
         self._scratch.reserve_peak()
 
-        if self._graphed:
-            probe.capture(
-                sizes, may_be_complete=self._pool_bytes >= needs.experts.total * needs.geometry.expert_bytes
-            )
-        probe.rehearse(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
-        torch.cuda.synchronize()
-        logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), self._scratch.nbytes)
-        return self._gpu_pool_bytes(card, coming=0)
+        try:
+            if self._graphed:
+                everything = needs.experts.total * needs.geometry.expert_bytes
+                probe.capture(sizes, may_be_complete=self._pool_bytes >= everything)
+            probe.rehearse(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
+            torch.cuda.synchronize()
+            logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), self._scratch.nbytes)
+            return self._gpu_pool_bytes(card, coming=0)
+        finally:
+            probe.release_graphs()
 
-    def _fill_pool(self, cache: ExpertCache, scheduler: Scheduler, weights: Weights) -> None:
-        permanent = dict(zip(self._store.permanent, scheduler.permanent_pages, strict=True))
+    def _fill_pool(self, cache: ExpertCache, seating: _Seating, weights: Weights) -> None:
+        permanent = dict(zip(self._store.permanent, seating.permanent_pages, strict=True))
         load_experts(
-            weights, self._spec, self._layout, list(permanent), lambda e: cache.pool.expert_page(permanent[e])
+            weights,
+            self._spec,
+            self._layout,
+            list(permanent),
+            lambda e: cache.pool.expert_page(permanent[e]),
+            self._ranks,
         )
         cache.fix(list(permanent), list(permanent.values()))
-        if scheduler.initial_slots:
-            cache.grant(scheduler.initial_slots)
+        if seating.initial_slots:
+            cache.grant(seating.initial_slots)
             cache.fill_empty(cache.slots)

@@ -7,6 +7,7 @@ import pickle
 import select
 import socket
 import struct
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +57,7 @@ Update = list[TokenEvent] | EngineStats | Refused
 Report = Path | Ready | Update | RimuruError
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(data)) + data
 
@@ -73,10 +74,13 @@ class Channel:
         self._connection = connection
         self._incoming = bytearray()
         self._outgoing = bytearray()
+        self._writing = threading.RLock()
 
     def send(self, report: Report) -> None:
-        self._outgoing += frame(report)
-        self._write()
+        """This and `flush` are for any thread."""
+        with self._writing:
+            self._outgoing += frame(report)
+            self._write()
 
     def receive(self, wait: bool) -> list[Command]:
         """Every command that has arrived; with `wait`, at least one."""
@@ -100,8 +104,9 @@ class Channel:
 
     def _write(self) -> None:
         try:
-            while self._outgoing:
-                del self._outgoing[: self._connection.send(self._outgoing)]
+            with self._writing:
+                while self._outgoing:
+                    del self._outgoing[: self._connection.send(self._outgoing)]
         except BlockingIOError:
             pass
         except ConnectionError:

@@ -2,13 +2,15 @@
 
 import gc
 import logging
+import os
 import socket
-import sys
 import threading
+from functools import partial
+from typing import NoReturn
 
 from tqdm import tqdm
 
-from rimuru.engine.children import depend_on_parent
+from rimuru.engine.children import depend_on_parent, responses_to_failure
 from rimuru.engine.interface import SteppingEngine
 from rimuru.engine.logs import log_to_stderr
 from rimuru.engine.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
@@ -22,6 +24,7 @@ def main(connection: socket.socket, launch: Launch) -> None:
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
     channel = Channel(connection)
+    responses_to_failure.append(partial(_give_up, channel))
     try:
         source = launch.open_source()
         source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
@@ -34,10 +37,15 @@ def main(connection: socket.socket, launch: Launch) -> None:
         if not isinstance(error, RimuruError):
             logger.exception("The engine failed")
             error = EngineError(f"The engine failed with {type(error).__name__}: {error}")
-        channel.send(error)
-        channel.flush()
-        sys.exit(1)
+        _give_up(channel, error)
     engine.close()
+
+
+def _give_up(channel: Channel, error: RimuruError) -> NoReturn:
+    """Cleans nothing up, which could wait for ever on a collective."""
+    channel.send(error)
+    channel.flush()
+    os._exit(1)
 
 
 def _serve(engine: SteppingEngine, channel: Channel) -> None:

@@ -25,6 +25,15 @@ def mailbox_shape(layout: ExpertLayout, max_tokens: int) -> dict:
     }
 
 
+def require_answer(tally: list[int]) -> None:
+    """Takes the counters of a step that has ended, before its tokens leave."""
+    if tally[Tally.CPU_STALLED]:
+        raise EngineError(
+            f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
+            "check that the process is not being paused or starved, or restart with --cpu-threads 0"
+        )
+
+
 class CpuLane:
     """Keep `workers` awake from before a step is launched until it has ended."""
 
@@ -59,12 +68,7 @@ class CpuLane:
         return self._mailbox.y
 
     def review(self, tally: list[int]) -> None:
-        """Takes the counters of a step that has ended, before its tokens leave."""
-        if tally[Tally.CPU_STALLED]:
-            raise EngineError(
-                f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
-                "check that the process is not being paused or starved, or restart with --cpu-threads 0"
-            )
+        """Takes the counters of a step that has ended."""
         if self._pace is None:
             self._pace = Pace(tally, self.workers.busy_seconds)
         elif self._pace.observe(tally, self.workers.busy_seconds):

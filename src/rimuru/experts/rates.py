@@ -14,12 +14,14 @@ from rimuru.experts.lanes import Workbench
 from rimuru.experts.pace import HANDSHAKE_SECONDS
 from rimuru.kernels.operands import CpuCosts, Lane, Tally
 from rimuru.pool.transfer import Marker, SideStream, upload
+from rimuru.units import MIB
 
 logger = logging.getLogger(__name__)
 
 PROBE_TOKENS = 64  # the most that one trial posts
 _BUSY_EXPERT_TOKENS = 32
 _SECONDS_PER_CASE = 0.15
+_BUS_TRIAL_BYTES, _BUS_TRIALS = 256 * MIB, 7
 
 
 class _Trials:
@@ -69,6 +71,19 @@ class _Trials:
             )
         self.fetch_seconds.append(max(int(bus_tally[Tally.BUS_NS]), 1) / 1e9 / experts)
         return self._lane.workers.busy_seconds - before
+
+
+def measure_bus(bench: Workbench) -> float:
+    """Bytes a second that the fetch lane brings. Overwrites the pool's first expert page."""
+    store, seconds = bench.cache.store, []
+    homes = store.homes[store.experts[: max(_BUS_TRIAL_BYTES // store.page_bytes, 1)]]
+    pairs = np.column_stack((homes, np.zeros_like(homes)))
+    copies = upload(np.append(len(homes), pairs).astype(np.int32), bench.tally.device)
+    for _ in range(_BUS_TRIALS):
+        tally = torch.zeros_like(bench.tally)
+        bench.kernels.fetch_pages(store.buffer.bytes, bench.cache.pool.bytes, copies, store.page_bytes, tally)
+        seconds.append(max(int(tally[Tally.BUS_NS]), 1) / 1e9)
+    return len(homes) * store.page_bytes / statistics.median(seconds)
 
 
 def measure_costs(lane: CpuLane, bench: Workbench) -> CpuCosts:

@@ -64,6 +64,7 @@ class StreamLanes(Lanes):
         super().__init__(bench)
         self._copy_stream = SideStream(self._device)
         self._sent: list[tuple[Marker, Marker]] = []  # around each layer's copies
+        self.left_empty = 0  # at least the slots that the prepared pass leaves empty
 
     @property
     def borrowed(self) -> int:
@@ -77,7 +78,7 @@ class StreamLanes(Lanes):
         """Whether there is room for the two buffers."""
         planned = _plan_pass(self._cache)
         if planned is not None:
-            self._pass = planned
+            self._pass, self.left_empty = planned, int((planned.occupants == self._cache.empty).sum())
         return planned is not None
 
     def begin(self, tokens: int) -> None:
@@ -93,7 +94,7 @@ class StreamLanes(Lanes):
         table = np.where(planned.buffered, np.int32(-1), planned.pages)
         cache.tables.table[: len(table)].copy_(staged(table, self._device), non_blocking=True)
         cache.tables.occupants.copy_(staged(planned.occupants, self._device), non_blocking=True)
-        cache.maybe_empty = int((planned.occupants == cache.empty).sum())
+        cache.maybe_empty = self.left_empty
 
     def _serve(
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor

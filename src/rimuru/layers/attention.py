@@ -35,9 +35,7 @@ class Attention:
             self._attend(batch, qkv[:, :end], attended)
             if self.gated:
                 batch.kernels.sigmoid_gate(attended.view(rows, -1), qkv[:, end:].flatten(1))
-        batch.kernels.add_norm(
-            batch.linear(attended.view(rows, -1), self.out, self.out_bias), stream, next_norm
-        )
+        batch.add_norm(batch.linear(attended.view(rows, -1), self.out, self.out_bias), stream, next_norm)
 
     def _attend(self, batch: Batch, qkv: Tensor, out: Tensor) -> None:
         kernels = batch.kernels

@@ -30,7 +30,7 @@ class PlainMLP:
     mlp: SwiGLU
 
     def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        batch.kernels.add_norm(self.mlp(batch, stream.normed), stream, next_norm)
+        batch.add_norm(self.mlp(batch, stream.normed), stream, next_norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,15 @@ class RoutedMLP:
     def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
         shared = None if self.shared is None else self.shared(batch, stream.normed)
         logits = batch.linear(stream.normed, self.router, self.router_bias)
+        target = stream
+        if batch.peers is not None:
+            batch.peers.make_identical(logits)
+            # Added to a stream of zeros, every lane's outputs make this rank's part. Its norm goes unused.
+            target = Residual(
+                batch.scratch.take(logits.dtype, *stream.hidden.shape).zero_(), stream.normed, 1.0
+            )
         batch.experts.mix(
-            self.expert_layer, logits, batch.tokens.use_weights, self.renormalise, shared, stream, next_norm
+            self.expert_layer, logits, batch.tokens.use_weights, self.renormalise, shared, target, next_norm
         )
+        if target is not stream:
+            batch.add_norm(target.hidden, stream, next_norm)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rimuru.kernels.matrices import Dense
@@ -23,15 +24,23 @@ class Recurrent:
         gated = batch.scratch.take(stream.normed.dtype, len(stream.normed), shape_of(self.out)[1])
         with batch.scratch.scope():
             self.mix(batch, batch.linear(stream.normed, self.project), gated)
-        batch.kernels.add_norm(batch.linear(gated, self.out), stream, next_norm)
+        batch.add_norm(batch.linear(gated, self.out), stream, next_norm)
 
     def mix(self, batch: Batch, projected: Tensor, gated: Tensor) -> None:
         """All that lies between the two projections."""
+        peers = None if self.recurrence.delta else batch.peers  # only Mamba2's norm spans every rank's heads
+        squares = None if peers is None else batch.scratch.take(torch.float32, len(gated))
         for round_ in batch.rounds:
             with batch.scratch.scope():
-                self._run(batch, round_, projected, gated)
+                self._run(batch, round_, projected, gated, squares)
+        if peers is not None and squares is not None:
+            total = batch.scratch.take(torch.float32, len(gated)).copy_(squares)
+            peers.add_up(total)
+            gated.mul_(squares.mul_(peers.size).div_(total).sqrt_()[:, None])
 
-    def _run(self, batch: Batch, round_: Round, projected: Tensor, gated: Tensor) -> None:
+    def _run(
+        self, batch: Batch, round_: Round, projected: Tensor, gated: Tensor, squares: Tensor | None
+    ) -> None:
         layer, state, kernels = self.recurrence, batch.states[self.layer], batch.kernels
         keys, values = (layer.key_heads, layer.key_size), (layer.value_heads, layer.value_size)
         query, key, value, recalled = (
@@ -40,5 +49,5 @@ class Recurrent:
         heads = Heads(query, key, value)
         kernels.convolve(projected, round_, layer, state, heads)
         kernels.recur(projected, heads, round_, layer, state, recalled, batch.scratch)
-        kernels.gate_and_norm(projected, recalled, value, round_, layer, gated)
+        kernels.gate_and_norm(projected, recalled, value, round_, layer, gated, squares)
         batch.take_snapshots(round_, state)

@@ -77,6 +77,7 @@ def _gate_and_norm(
     values: tl.tensor,
     rows: tl.tensor,
     out: tl.tensor,
+    squares: tl.tensor,
     skip: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
@@ -102,7 +103,11 @@ def _gate_and_norm(
         result = (result + tl.load(skip + column // VALUE_SIZE, mask=inside, other=0.0) * value) * gate
     else:
         weight *= gate
-    result *= tl.rsqrt(tl.sum(result * result, 1)[:, None] / SPAN + eps)
+    square = tl.sum(result * result, 1)[:, None] / SPAN + eps
+    if squares is not None:  # then one span is the whole row
+        span = tl.arange(0, BLOCK_SPANS)[:, None]
+        tl.store(squares + row + span, square, mask=span == 0)
+    result *= tl.rsqrt(square)
     tl.store(out + row * WIDTH + column, result * weight, mask=inside)
 
 
@@ -129,13 +134,19 @@ def recur(
 
 
 def gate_and_norm(
-    projected: Tensor, recalled: Tensor, value: Tensor, round_: Round, layer: Recurrence, out: Tensor
+    projected: Tensor,
+    recalled: Tensor,
+    value: Tensor,
+    round_: Round,
+    layer: Recurrence,
+    out: Tensor,
+    squares: Tensor | None = None,
 ) -> None:
     width, span = out.shape[1], len(layer.norm.weight)
     block = block_size(span)
     spans = max(_NORM_VALUES // block, 1)
     _gate_and_norm[(round_.tokens, blocks(width, spans * span))](
         projected[:, layer.gate_column :], recalled, value, round_.packing and round_.packing.rows, out,
-        layer.skip, *layer.norm, projected.stride(0), width, layer.value_size, span, spans, block,
+        squares, layer.skip, *layer.norm, projected.stride(0), width, layer.value_size, span, spans, block,
         num_warps=min(spans * block // 256, 16),
     )  # fmt: skip

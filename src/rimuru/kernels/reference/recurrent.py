@@ -63,16 +63,26 @@ def recur(
 
 
 def gate_and_norm(
-    projected: Tensor, recalled: Tensor, value: Tensor, round_: Round, layer: Recurrence, out: Tensor
+    projected: Tensor,
+    recalled: Tensor,
+    value: Tensor,
+    round_: Round,
+    layer: Recurrence,
+    out: Tensor,
+    squares: Tensor | None = None,
 ) -> None:
     """From `recur`'s result to the batch's rows of `out` [T, value heads * value size].
 
-    Gated DeltaNet normalises each head and then gates. Mamba2 gates and then normalises all heads as one.
+    Gated DeltaNet normalises each head and then gates. Mamba2 gates and then normalises all heads as one. It
+    leaves in the batch's rows of any `squares` [T] the square of what it divided by.
     """
     rows = slice(round_.tokens) if round_.packing is None else round_.packing.rows
     gate = F.silu(projected[rows, layer.gate_column : layer.step_column].float())
     if layer.skip is None:
         result = rms_norm(recalled, layer.norm).flatten(1) * gate
     else:
-        result = rms_norm((recalled + layer.skip[:, None] * value).flatten(1) * gate, layer.norm)
+        mixed = (recalled + layer.skip[:, None] * value).flatten(1) * gate
+        result = rms_norm(mixed, layer.norm)
+        if squares is not None:
+            squares[rows] = mixed.square().mean(1) + layer.norm.eps
     out[rows] = result.to(out.dtype)

@@ -1,0 +1,46 @@
+"""What the ranks compare before they serve."""
+
+import logging
+from dataclasses import asdict
+
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import EngineConfig, flag
+from rimuru.engine.ranks.group import Ranks
+from rimuru.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# Each machine may have its own. Of the last three, only rank 0's count.
+_OWN_SETTINGS = {
+    *("device", "device_memory", "gpu_memory_utilization", "pool_memory", "host_memory", "cpu_threads"),
+    *("expert_profile", "save_expert_profile", "seed"),
+}
+_SLOW_BUS = 0.6  # of the fastest
+
+
+def require_same_settings(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
+    """Under `torchrun`, each machine has its own command line and its own files."""
+    own = {flag(name): value for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
+    own |= {f"the model's {name}": value for name, value in asdict(source.spec()).items()}
+    first = ranks.first(own)
+    if differences := [name for name in own if own[name] != first.get(name)]:
+        name = differences[0]
+        raise StartupError(
+            f"{name} is {own[name]} here and {first.get(name)} on rank 0: give every machine the same "
+            "command and the same model"
+        )
+
+
+def report_buses(ranks: Ranks, own_rate: float) -> None:
+    """Every step waits for the slowest rank. Rates are in bytes a second."""
+    rates = ranks.links.gather(own_rate)
+    if not ranks.leads:
+        return
+    logger.info("The cards' buses, all at once: %s GB/s", ", ".join(f"{rate / 1e9:.0f}" for rate in rates))
+    if min(rates) < _SLOW_BUS * max(rates):
+        logger.warning(
+            "Rank %d's bus has %.0f%% of the fastest one's rate, and every miss waits for it: see whether "
+            "its slot has fewer lanes",
+            rates.index(min(rates)),
+            100 * min(rates) / max(rates),
+        )

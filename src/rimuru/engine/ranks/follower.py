@@ -1,0 +1,86 @@
+"""The life of a rank other than the first. Torch is imported only once the link to that is being watched."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import EngineConfig
+from rimuru.engine.children import ignore_signals
+from rimuru.engine.logs import log_to_stderr
+from rimuru.engine.ranks import torchrun
+from rimuru.engine.ranks.links import Links
+from rimuru.engine.ranks.meeting import Meeting
+from rimuru.errors import EngineError, RimuruError, StartupError
+
+if TYPE_CHECKING:
+    from rimuru.engine.ranks.group import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def run_as_child(rank: int, descriptor: int) -> None:
+    """Rank 0 has started this process, and shows the user any error."""
+    ignore_signals()
+    log_to_stderr(rank)
+    links = Links(rank, {0: socket.socket(fileno=descriptor)}, [lambda error: os._exit(1)])
+    with _reporting(links):
+        meeting, source, config, log_level = links.receive()
+        logging.getLogger("rimuru").setLevel(log_level)
+        _join(links, meeting, source, config)
+
+
+def run_under_torchrun(rank: int, open_source: Callable[[], ModelSource], config: EngineConfig) -> None:
+    meeting = torchrun.meeting()
+    links = Links(rank, {0: torchrun.reach_leader(meeting, rank)}, [_show_and_exit])
+    ignore_signals()
+    with _reporting(links):
+        _join(links, meeting, open_source(), config)
+
+
+def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
+    """Loads this rank's slice, and runs it until rank 0 closes its engine."""
+    from rimuru.engine.ranks.runners import FollowingRunner
+    from rimuru.engine.startup import assemble
+
+    with ExitStack() as resources, _reporting(ranks.links):
+        runner = assemble(source, config, resources, ranks).runner
+        assert isinstance(runner, FollowingRunner)
+        gc.freeze()  # a full collection here would hold up every rank
+        runner.follow()
+
+
+def _join(links: Links, meeting: Meeting, source: ModelSource, config: EngineConfig) -> None:
+    from rimuru.engine.ranks.group import form_ranks
+
+    with ExitStack() as resources, _reporting(links):
+        ranks = form_ranks(links, meeting, config, resources)
+        follow(ranks, source, config)
+        links.close()
+
+
+@contextmanager
+def _reporting(links: Links) -> Iterator[None]:
+    """Ends the process as another rank's failure would: cleaning up could wait for ever on a collective."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, RimuruError):
+            logger.exception("This rank failed")
+        kind = StartupError if isinstance(error, StartupError) else EngineError
+        cause = error if isinstance(error, RimuruError) else f"{type(error).__name__}: {error}"
+        links.close(report := kind(f"Rank {links.rank}: {cause}"))
+        for respond in links.on_failure:
+            respond(links.failure or report)
+        raise
+
+
+def _show_and_exit(error: RimuruError) -> NoReturn:
+    logger.error("%s", error)
+    os._exit(1)

@@ -1,0 +1,108 @@
+"""Runners that stay in step: the leader sends each of its calls ahead, and the followers make the same.
+
+So every rank has the same slots and the same bound on the empty ones, and a choice of lanes suits them all.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rimuru.engine.inputs import Shape
+from rimuru.engine.ranks.links import Links
+from rimuru.engine.ranks.orders import Pass, Rest, Stop
+from rimuru.engine.runner import Launch, Runner
+from rimuru.engine.sampler import Extras, Samples
+from rimuru.errors import EngineError, RimuruError
+from rimuru.experts.lanes import Lanes
+from rimuru.kernels.operands import Tally
+from rimuru.scheduler.plan import Span, StepPlan
+
+
+class _RankRunner(Runner):
+    def __init__(self, links: Links, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._links = links
+
+    def finish(self, launch: Launch) -> list[int]:
+        tally = super().finish(launch)
+        self._links.check()  # a collective that was aborted ends as if it had worked
+        return tally
+
+    def _prepare_stream(self) -> bool:
+        """Tables differ, and with them the room for the buffers. The host has just waited anyway."""
+        own = self._stream.left_empty if self._stream.prepare() else -1
+        everyone = self._links.gather(own)
+        self._stream.left_empty = max(everyone)
+        return min(everyone) >= 0
+
+    def _share(self, tokens: torch.Tensor) -> None:
+        """Spreads rank 0's tokens, where the others have zeros, and any rank's stalled CPU lane."""
+        assert self._peers is not None
+        stalled = self._bench.tally[Tally.CPU_STALLED : Tally.CPU_STALLED + 1]
+        self._peers.take_largest(both := torch.cat((stalled, tokens)))
+        stalled.copy_(both[:1])
+        tokens.copy_(both[1:])
+
+
+class LeadingRunner(_RankRunner):
+    _in_pass = False  # the followers have been sent a pass whose collectives are not all queued here
+
+    def rearrange(self, plan: StepPlan) -> None:
+        if (changes := replace(plan, spans=[])) != StepPlan():
+            self._links.send(changes)
+        super().rearrange(plan)
+
+    def rest(self) -> bool:
+        self._links.send(Rest())
+        return super().rest()
+
+    def dismiss(self) -> None:
+        self.release_graphs()
+        if self._in_pass:
+            self._links.fail(EngineError("Rank 0 broke off a step"))
+        with suppress(RimuruError):
+            self._links.send(Stop())
+
+    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
+        lanes = super()._choose_lanes(spans, shape)
+        self._in_pass = True
+        self._links.send(Pass.of(spans, self.lanes.index(lanes)))
+        return lanes
+
+    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
+        samples = super()._sample(spans, extras)
+        self._share(self._sampler.sampled[: len(samples.tokens)])
+        self._in_pass = False
+        return samples
+
+
+class FollowingRunner(_RankRunner):
+    def follow(self) -> None:
+        """Until rank 0 closes. Like it, this waits for a step only once the next is queued."""
+        in_flight = None
+        while not isinstance(order := self._links.receive(), Stop):
+            if isinstance(order, StepPlan):
+                self.rearrange(order)
+            elif isinstance(order, Pass):
+                self._ordered = self.lanes[order.lanes]
+                earlier, in_flight = in_flight, self.launch(StepPlan(spans=order.spans()))
+                self._await(earlier)
+            else:
+                self._await(in_flight)
+                in_flight = None
+                self.rest()
+        self._await(in_flight)
+
+    def _await(self, launch: Launch | None) -> None:
+        if launch is not None:
+            self.finish(launch)
+
+    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
+        return self._ordered
+
+    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
+        self._share(self._sampler.sampled[: sum(span.samples for span in spans)].zero_())
+        return Samples(torch.empty(0), torch.empty(0), [])

@@ -1,0 +1,88 @@
+"""Rank 0's side of the start: it starts the other ranks itself, or is joined by those of `torchrun`."""
+
+import logging
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.shards import slice_spec
+from rimuru.checkpoint.source import ModelSource
+from rimuru.config import EngineConfig
+from rimuru.engine.children import responses_to_failure
+from rimuru.engine.ranks import torchrun
+from rimuru.engine.ranks.group import Ranks, form_ranks
+from rimuru.engine.ranks.links import Links
+from rimuru.engine.ranks.meeting import Meeting, host_meeting
+from rimuru.engine.ranks.orders import Invitation
+from rimuru.engine.ranks.places import own_device
+from rimuru.engine.ranks.programs import start_program
+from rimuru.errors import EngineError, RimuruError
+
+FOLLOWER = "rimuru.engine.ranks"  # the program
+_EXIT_SECONDS = 3
+
+
+def check_size(source: ModelSource, config: EngineConfig) -> None:
+    slice_spec(with_quantization(source, config.quantization).spec(), config.tensor_parallel_size)
+
+
+@contextmanager
+def own_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
+    """On this machine. No process is left when the block ends."""
+    if (size := config.tensor_parallel_size) == 1:
+        yield Ranks()
+        return
+    check_size(source, config)
+    own_device(config.device, list(range(size)), 0)
+    meeting, _store = host_meeting()
+    with ExitStack() as resources:
+        children: list[subprocess.Popen[bytes]] = []
+        resources.callback(_end, children)
+        connections = {}
+        for rank in range(1, size):
+            connections[rank], theirs = socket.socketpair()
+            with theirs:
+                children.append(start_program(FOLLOWER, rank, theirs.fileno(), pass_fds=[theirs.fileno()]))
+        invitation = Invitation(meeting, source, config, logging.getLogger("rimuru").getEffectiveLevel())
+        yield resources.enter_context(_leading(connections, meeting, config, invitation))
+
+
+@contextmanager
+def torchrun_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
+    check_size(source, config)
+    meeting = torchrun.meeting()
+    with _leading(torchrun.accept_followers(meeting, config.tensor_parallel_size), meeting, config) as ranks:
+        yield ranks
+
+
+@contextmanager
+def _leading(
+    connections: dict[int, socket.socket],
+    meeting: Meeting,
+    config: EngineConfig,
+    invitation: Invitation | None = None,
+) -> Iterator[Ranks]:
+    with ExitStack() as resources:
+        links = Links(0, connections, responses_to_failure)
+        resources.callback(links.close)
+        try:
+            if invitation is not None:
+                links.send(invitation)
+            yield form_ranks(links, meeting, config, resources)
+        except BaseException as error:  # the others must hear of it before the group is closed
+            links.close(
+                error if isinstance(error, RimuruError) else EngineError(f"Rank 0 ended with {error!r}")
+            )
+            raise
+
+
+def _end(children: list["subprocess.Popen[bytes]"]) -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(max(deadline - time.monotonic(), 0))
+        child.kill()
+        child.wait()

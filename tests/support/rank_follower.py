@@ -1,0 +1,99 @@
+"""A rank that follows one engine after another, so that tests pay for its start once.
+
+It is as harsh as `harsh_engine`, and after each engine it tells rank 0 what it did.
+"""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+from rimuru.engine import loading, startup
+from rimuru.engine.ranks import follower
+from rimuru.engine.ranks.runners import FollowingRunner
+from rimuru.experts import cpu_lane
+from rimuru.kernels.backend import load_kernels
+from rimuru.kernels.operands import CpuCosts, Tally
+from rimuru.records import LANES
+from tests.support.poison import PoisonedPool, poisoned
+
+
+class Account(NamedTuple):
+    uses: dict[str, int]  # of experts, by lane
+    scores: list[float]  # which follow from the routing alone
+    sampled: list[int]
+    pool_bytes: int
+
+    @classmethod
+    def of(cls, runner):
+        uses = dict(zip(LANES, runner._bench.tally.tolist(), strict=False))
+        cache = runner.cache
+        return cls(
+            uses, cache.tables.scores.tolist(), runner._sampler.sampled[:1].tolist(), len(cache.pool.bytes)
+        )
+
+
+@contextmanager
+def uneven_splits(rank):
+    """Each rank finds its CPU lane dearer than the one before it does."""
+    costs = CpuCosts(0.1, 0.1 + rank, 0.05)
+    with (
+        mock.patch.object(startup, "measure_costs", lambda lane, bench: costs),
+        mock.patch.object(cpu_lane.Pace, "observe", lambda *counters: False),
+    ):
+        yield
+
+
+# Each of these is a condition that a test may put a rank under.
+def interpreted(rank):
+    return mock.patch.object(startup.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+
+
+def with_every_bias(rank):
+    return mock.patch.object(loading, "_count_once", lambda bias, ranks: None)
+
+
+def with_swapped_experts(rank):
+    def fill(self, cache, *others, fill=startup.Startup._fill_pool):
+        fill(self, cache, *others)
+        if rank == 1:
+            cache.tables.table[[8, 9]] = cache.tables.table[[9, 8]]
+
+    return mock.patch.object(startup.Startup, "_fill_pool", fill)
+
+
+def with_a_stalled_lane(rank):
+    def forward(self, *arguments, forward=FollowingRunner._forward):
+        forward(self, *arguments)
+        self._bench.tally[Tally.CPU_STALLED] = 1
+
+    return mock.patch.multiple(FollowingRunner, _forward=forward, finish=lambda self, launch: None)
+
+
+@contextmanager
+def under(conditions, rank):
+    with ExitStack() as stack:
+        for name in ("uneven_splits", *conditions):
+            stack.enter_context(globals()[name](rank))
+        yield
+
+
+def _follow_each(ranks, *invited, follow=follower.follow):
+    def follow_harshly(runner, follow=FollowingRunner.follow):
+        with poisoned(runner):
+            follow(runner)
+        ranks.links.send(Account.of(runner)._asdict())
+
+    while job := ranks.links.receive():
+        source, configs, conditions = job
+        with (
+            under(conditions, ranks.shard.rank),
+            mock.patch.object(startup, "Pool", PoisonedPool),
+            mock.patch.object(FollowingRunner, "follow", follow_harshly),
+        ):
+            follow(ranks, source, configs[ranks.shard.rank])
+
+
+if __name__ == "__main__":
+    follower.follow = _follow_each
+    follower.run_as_child(*map(int, sys.argv[1:]))
