@@ -40,9 +40,11 @@ def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
         --limit-mm-per-prompt '{"image": 0}' --tokenizer Qwen/Qwen3-30B-A3B --load-format Safetensors
         --no-enable-lora"""
     )
-    assert config == EngineConfig(max_model_len=32768, dtype="float16", gpu_memory_utilization=0.9)
+    assert config == EngineConfig(
+        max_model_len=32768, dtype="float16", gpu_memory_utilization=0.9, tensor_parallel_size=2
+    )
     assert settings == ServerSettings(model_names=("a_b",))
-    assert len(caplog.messages) == 12 and not any("\n" in notice for notice in caplog.messages)
+    assert len(caplog.messages) == 11 and not any("\n" in notice for notice in caplog.messages)
     assert "Ignoring --trust-remote-code: a checkpoint's code is never run" in caplog.messages
 
 

@@ -96,6 +96,9 @@ def launch_recurrent(dtype):
             KERNELS.convolve(projected, round_, layer, state, mixed)
             KERNELS.recur(projected, mixed, round_, layer, state, out, SCRATCH)
             KERNELS.gate_and_norm(projected, out, out, round_, layer, out.flatten(1))
+    KERNELS.gate_and_norm(
+        projected, out, out, round_, layer, out.flatten(1), FLOATS
+    )  # as one of several ranks
 
 
 def launch_the_rest(dtype):

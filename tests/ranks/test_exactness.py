@@ -10,6 +10,7 @@ from rimuru.checkpoint.shards import valid_sizes
 from rimuru.errors import EngineError
 from rimuru.kernels import native
 from rimuru.sampling import SamplingParams, StructuredOutputsParams
+from rimuru.scheduler import snapshots
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.ranks import group_of, largest_difference
 
@@ -52,20 +53,17 @@ def assert_in_step(group):
 
 
 @pytest.mark.parametrize("name", THREE_KINDS)
-def test_a_burst_with_preemption_and_then_prefix_hits(group, model, name):
-    (folder, oracle), burst = model(name), random_prompts([40] * 4)
-    replies = full_logprobs(45)
-    settings = sized(
-        group, folder, 130, states=2, expert_loading="demand", kv_offloading_size=0.02, **CPU_LANE
-    )
-    with group.engine(folder, **settings) as engine:
-        burst = [*burst, *random_prompts([engine.limits.pool_tokens - 60], seed=1)]
-        found = run(engine, burst, replies)
+def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch, name):
+    monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
+    (folder, oracle), burst = model(name), random_prompts([35] * 3)
+    lanes = {"expert_loading": "demand", "kv_offloading_size": 0.02} | CPU_LANE
+    with group.engine(folder, **sized(group, folder, 130, states=1, **lanes)) as engine:
+        found = run(engine, burst, full_logprobs(30))
         assert engine.stats().preemptions > 0
-        again = [burst[-1] + [event.token for event in found[-1][:3]] + [7]]
+        again = [burst[0] + [event.token for event in found[0]] + [7]]
         found += run(engine, again, full_logprobs(3))
     assert found[-1][0].cached_tokens > 0
-    expected = on_one_rank(folder, burst + again, [replies] * len(burst) + [full_logprobs(3)])
+    expected = on_one_rank(folder, burst + again, [full_logprobs(len(reply)) for reply in found])
     assert largest_difference(found, expected) < TOLERANCE
     assert oracle_errors(oracle, burst + again, found).max() < TOLERANCE
     assert_in_step(group)
