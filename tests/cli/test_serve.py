@@ -78,6 +78,7 @@ def test_every_flag_is_in_the_manual():
         (["--hf-overrides", "{a: 1}"], "not JSON"),
         (["--hf-overrides", "[" * 100_000], "not JSON"),
         (["--hf-overrides", "[]"], "give a JSON object"),
+        (["--allowed-origins", "*"], "give a JSON list"),
     ],
 )
 def test_a_malformed_flag_is_explained(capsys, flags, cause):
@@ -91,6 +92,11 @@ def test_a_malformed_flag_is_explained(capsys, flags, cause):
     [
         ["--dtype", "int4"],
         ["--served-model-name", "a\nb"],
+        ["--shutdown-timeout", "nan"],
+        ["--health-timeout", "0"],
+        ["--allowed-origins", '["https://example.com/"]'],
+        ["--allowed-headers", '["a b"]', "--allowed-origins", '["*"]'],
+        ["--allow-credentials"],
         *(["--kv-offloading-size", size] for size in ("-1", "nan", "inf")),
     ],
 )

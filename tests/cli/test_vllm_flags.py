@@ -36,7 +36,7 @@ def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
     config, settings = launch(
         """--model Qwen/Qwen3-30B-A3B --max_model_len=32K --dtype half --gpu-memory-utilization 0.9 -tp 2
         --served_model_name a_b --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes
-        --reasoning-parser qwen3 --swap-space 16 --disable-log-requests --no-enable-chunked-prefill
+        --reasoning-parser qwen3 --swap-space 16 --disable-log-stats --no-enable-chunked-prefill
         --limit-mm-per-prompt '{"image": 0}' --tokenizer Qwen/Qwen3-30B-A3B --load-format Safetensors
         --no-enable-lora"""
     )
@@ -70,11 +70,20 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         generation_config="vllm",
         override_generation_config={"top_k": 5},
         max_queued_requests=7,
+        shutdown_timeout=0,
+        health_timeout=1.5,
+        enable_log_requests=False,
+        allowed_origins=("*",),
+        allowed_methods=("GET",),
+        allowed_headers=(),
+        allow_credentials=True,
     )
     _, settings = launch(
         """m --served-model-name a b --api-key k1 k2 --api-key k3 --chat-template t.jinja
         --default-chat-template-kwargs '{"enable_thinking": false}' --generation-config vllm
-        --override-generation-config '{"top_k": 5}' --max-queued-requests 7"""
+        --override-generation-config '{"top_k": 5}' --max-queued-requests 7 --shutdown-timeout 0
+        --health-timeout 1.5 --disable-log-requests --allowed-origins '["*"]' --allowed-methods '["GET"]'
+        --allowed-headers [] --allow-credentials"""
     )
     defaults = dataclasses.asdict(launch("m")[1])
     assert settings == expected

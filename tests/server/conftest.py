@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.protocols import AGENT, KEYS, QUEUE, WORDS
+from tests.support.protocols import AGENT, KEYS, ORIGIN, QUEUE, WORDS
 from tests.support.scripted import client_of, launched_scripted, save_tokenizer
 
 
@@ -25,7 +25,7 @@ def agent_server(tmp_path_factory):
     (folder / "remember").touch()
     (folder / "keep_alive").write_text("0.5")
     (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "do_sample": true}')
-    flags = ["--api-key", *KEYS, "--max-queued-requests", QUEUE]
+    flags = ["--api-key", *KEYS, "--max-queued-requests", QUEUE, "--allowed-origins", f'["{ORIGIN}"]']
     with launched_scripted(folder, *flags) as server:
         yield server.wait_until_healthy()
         assert "Traceback" not in server.log

@@ -21,7 +21,7 @@ def test_a_reply_that_breaks_its_parser_harms_no_other(tmp_path):
     broken, sound = (Generation(vocabulary, prompts, SamplingParams(), each) for each in (faulty, Reading()))
     updates = asyncio.Queue()
     engine = Mock(update=updates.get)
-    dispatcher = Dispatcher(engine, Mock(), capacity=2)
+    dispatcher = Dispatcher(engine, Mock(), capacity=2, watchdog=Mock())
 
     async def serve():
         running = asyncio.create_task(dispatcher.run())

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.support import serving
-from tests.support.protocols import KEYS, MESSAGES, PROTOCOLS, QUEUE
+from tests.support.protocols import KEYS, MESSAGES, ORIGIN, PROTOCOLS, QUEUE
 from tests.support.scripted import client_of, say
 from tests.support.serving import eventually
 
@@ -51,6 +51,19 @@ def test_a_client_that_leaves_takes_all_its_choices_out_of_the_engine(agent_serv
     with open_request(agent_server, protocol.path, protocol.body(order, stream=stream, **choices)):
         eventually(lambda: held(agent_server) == choices.get("n", 1))
     eventually(lambda: held(agent_server) == 0)
+
+
+def test_only_a_listed_origin_may_call_from_a_browser(agent_server, client):
+    def allowed(client, origin):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+        preflight = client.options(MESSAGES.path, headers={"origin": origin, **asking})
+        refusal = client.post(MESSAGES.path, headers={"origin": origin})
+        return preflight.status_code, refusal.headers.get("access-control-allow-origin")
+
+    with client_of(agent_server) as stranger:
+        assert allowed(stranger, ORIGIN) == (200, ORIGIN)
+        assert allowed(stranger, "https://other.example.com") == (400, None)
+    assert allowed(client, ORIGIN) == (405, None)
 
 
 def test_a_full_queue_asks_clients_to_come_back(agent, agent_server):

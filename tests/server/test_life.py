@@ -4,14 +4,15 @@ import json
 import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
 
-from tests.support.scripted import client_of, launched_scripted, save_tokenizer
-from tests.support.serving import eventually, metric
+from tests.support.scripted import client_of, events, launched_scripted, save_tokenizer
+from tests.support.serving import eventually, held, metric, open_request
+
+PATH = "/v1/completions"
 
 
 @pytest.fixture
@@ -19,29 +20,12 @@ def folder(tmp_path):
     return save_tokenizer(tmp_path)
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def ends_with(server, children):
-    status = server.process.wait(20)
-    eventually(lambda: not any(map(is_alive, children)))
-    return status
-
-
-def engine_of(server):
-    (engine,) = (child for child in server.children() if "spawn_main" in " ".join(child.cmdline()))
-    return engine
-
-
 def errors_of_open_requests(server, client, disturb):
     """The error event that ends a stream, and the response to a request that is not streamed."""
     body = {"prompt": "forever;", "max_tokens": 10**9}
     with ThreadPoolExecutor() as threads:
-        whole = threads.submit(client.post, "/v1/completions", json=body)
-        with client.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        whole = threads.submit(client.post, PATH, json=body)
+        with client.stream("POST", PATH, json=body | {"stream": True}) as response:
             eventually(lambda: metric(server.url, "vllm:num_requests_running") == 2)
             disturb()
             *_, last, done = filter(None, response.iter_lines())
@@ -55,43 +39,115 @@ def test_a_dead_engine_fails_the_requests_the_health_check_and_the_server(folder
         children = server.children()
 
         def crash():
-            client.post("/v1/completions", json={"prompt": "crash;"})
+            client.post(PATH, json={"prompt": "crash;"})
 
         event, whole = errors_of_open_requests(
-            server, client, engine_of(server).kill if cause == "SIGKILL" else crash
+            server, client, server.engine().kill if cause == "SIGKILL" else crash
         )
         assert client.get("/health").status_code == 503
         assert (whole.status_code, whole.json()) == (500, event)
         assert cause in event["error"]["message"]
-        assert ends_with(server, children) == 1
+        assert server.ends_with(children) == 1
         assert cause in server.log.splitlines()[-1]
+        assert all(f"status={status} end=error" in server.log for status in (200, 500))
+
+
+def test_a_hung_engine_fails_the_health_check_and_is_then_given_up(folder):
+    with launched_scripted(folder, "--health-timeout", 0.5) as server, client_of(server) as client:
+        children = server.wait_until_healthy().children()
+        with client.stream("POST", PATH, json={"prompt": "hang;", "stream": True}) as response:
+            eventually(lambda: "no step for over 0.5 s" in client.get("/health").text)
+            assert client.get("/health").status_code == 503
+            assert "The engine hung" in response.read().decode()
+        assert server.ends_with(children) == 1
+        assert "raise --health-timeout" in server.log.splitlines()[-1]
+
+
+def test_health_follows_steps_and_neither_tokens_nor_requests(folder):
+    with launched_scripted(folder, "--health-timeout", 2) as server, client_of(server) as client:
+        engine = server.wait_until_healthy().engine()
+        with ThreadPoolExecutor() as threads:
+            prefill = threads.submit(client.post, PATH, json={"prompt": "ponder;"})
+            while not wait([prefill], 0.1).done:
+                assert client.get("/health").status_code == 200
+        assert prefill.result().status_code == 200
+        engine.suspend()
+        try:
+            eventually(lambda: client.get("/health").status_code == 503)
+        finally:
+            engine.resume()
+        eventually(lambda: client.get("/health").status_code == 200)
+
+
+def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(folder):
+    with launched_scripted(folder, "--shutdown-timeout", 600) as server, client_of(server) as client:
+        children, body = server.wait_until_healthy().children(), {"prompt": "hold;"}
+        assert client.get("/load").json() == {"server_load": 0}
+        with ThreadPoolExecutor() as threads, open_request(server, PATH, body, missing_bytes=1) as sending:
+            whole, stream = (
+                threads.submit(client.post, PATH, json=body | {"stream": on}) for on in (False, True)
+            )
+            eventually(lambda: client.get("/load").json() == {"server_load": 3})
+            os.killpg(server.process.pid, signal.SIGTERM)  # as a service manager does
+            eventually(lambda: "Draining" in server.log)
+            for response in (client.get("/health"), client.post(PATH, json=body)):
+                assert response.status_code == 503
+                assert "stopping" in response.json()["error"]["message"]
+            sending.sendall(b" ")
+            eventually(lambda: held(server) == 3)
+            assert client.get("/load").json() == {"server_load": 3}
+            (folder / "release").touch()
+            assert b'"text":"ab"' in sending.makefile("rb").read()
+        assert whole.result().json()["choices"][0]["text"] == "ab"
+        assert "".join(chunk["choices"][0]["text"] for chunk in events(stream.result())) == "ab"
+        assert server.ends_with(children) == 0
 
 
 @pytest.mark.parametrize(
-    ("send", "number"),
-    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM)],
-    ids=["kill", "ctrl-c", "service manager"],
+    ("seconds", "numbers"),
+    [(0.2, [signal.SIGTERM]), (600, [signal.SIGINT]), (600, [signal.SIGTERM, signal.SIGTERM])],
+    ids=["out of time", "ctrl-c", "second signal"],
 )
-def test_a_signal_ends_the_requests_and_leaves_no_process(folder, send, number):
-    with launched_scripted(folder) as server, client_of(server.wait_until_healthy()) as client:
-        children = server.children()
-        event, whole = errors_of_open_requests(server, client, lambda: send(server.process.pid, number))
-        assert whole.is_server_error
-        assert event["error"]["type"] == "server_error"
-        assert ends_with(server, children) == 0
+def test_a_stop_ends_the_requests_and_leaves_no_process(folder, seconds, numbers):
+    with launched_scripted(folder, "--shutdown-timeout", seconds) as server, client_of(server) as client:
+        children = server.wait_until_healthy().children()
+
+        def stop():
+            for count, number in enumerate(numbers):
+                eventually(lambda count=count: server.log.count("Draining") == count)
+                os.killpg(server.process.pid, number)
+
+        with open_request(server, PATH, {}, missing_bytes=1):  # it would keep uvicorn waiting
+            event, whole = errors_of_open_requests(server, client, stop)
+            assert server.ends_with(children) == 0
+        assert (whole.status_code, whole.json()) == (503, event)
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.skipif(not psutil.LINUX, reason="needs TCP_USER_TIMEOUT")
+def test_a_client_that_stops_reading_or_sending_is_cut_off(folder):
+    (folder / "stall").write_text("1")
+    flood = {"prompt": "forever;", "stream": True, "max_tokens": 10**9, "logprobs": 3}
+    with launched_scripted(folder) as server, client_of(server.wait_until_healthy()) as client:
+        with open_request(server, PATH, flood), open_request(server, PATH, {}, missing_bytes=1) as sending:
+            assert sending.makefile("rb").read().startswith(b"HTTP/1.1 408")
+            eventually(lambda: "status=200 end=disconnect" in server.log and held(server) == 0, 60)
+            assert client.get("/load").json() == {"server_load": 0}
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)]
+)
 def test_a_loading_server_says_so_and_its_engine_ends_with_it(folder, number, status):
     (folder / "loading").touch()
     with launched_scripted(folder) as server, client_of(server) as client:
         response = client.get("/health")
         assert response.status_code == 503
         assert "still loading" in response.json()["error"]["message"]
-        children = [engine_of(server), *server.children()]
+        children = [server.engine(), *server.children()]
         server.process.send_signal(number)
-        assert ends_with(server, children) == status
+        assert server.ends_with(children) == status
         assert "Traceback" not in server.log
 
 

@@ -10,6 +10,7 @@ from tests.support.families import ADD, FAMILIES
 from tests.support.scripted import LIMITS, events, named_events, say
 
 KEYS = ("first-key", "second-key")
+ORIGIN = "https://chat.example.com"
 QUEUE = 160
 AGENT = FAMILIES["qwen3"]
 SCRIPT = AGENT.reply()

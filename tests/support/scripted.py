@@ -4,6 +4,9 @@
     drip 1,2,3;  likewise, but slowly
     tell;        emits, as JSON, the prompt's tokens and the sampling parameters that it was given
     forever;     emits "a" up to `max_tokens`
+    hold;        emits "a", and "b" and the end token once the model's folder has a file `release`
+    ponder;      takes 30 steps of 0.2 s, then emits the end token
+    hang;        emits "a", then never ends its next step
     queue;       stays in the queue
     prefill;     runs without ever emitting
     refuse;      is refused by `add`
@@ -13,7 +16,7 @@
 The last such order in a prompt counts. Files in the model's folder steer its start:
 `fail` holds the message of a `StartupError`, and loading lasts for as long as `loading` exists.
 With `remember`, a prompt's cached tokens are those that it shares with the prompt before.
-`keep_alive` holds the seconds between keep-alives.
+`keep_alive` holds the seconds between keep-alives, and `stall` those for which a client may stall.
 """
 
 import dataclasses
@@ -44,6 +47,7 @@ TEMPLATE = (
     "[{{ message.role }}]{{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
 )
+_ORDERS = "say|drip|tell|forever|hold|ponder|hang|queue|prefill|refuse|fault|crash"
 
 
 def save_tokenizer(folder, template=TEMPLATE, special=(), plain=(), words=()):
@@ -120,8 +124,9 @@ def client_of(server, **headers):
     return httpx.Client(base_url=server.url, headers=headers, trust_env=False, timeout=30)
 
 
-def launched_scripted(folder, *flags):
-    return launched(folder, "--served-model-name", "scripted", *flags, module="tests.support.scripted")
+def launched_scripted(folder, *flags, **options):
+    flags = ["--served-model-name", "scripted", *flags]
+    return launched(folder, *flags, module="tests.support.scripted", **options)
 
 
 class ScriptedSource:
@@ -144,7 +149,7 @@ class ScriptedEngine:
             raise StartupError((folder / "fail").read_text())
         while (folder / "loading").exists():
             time.sleep(0.02)
-        self.config = config
+        self.config, self.folder = config, folder
         if config.max_model_len:
             self.limits = Limits(LIMITS.vocab_size, config.max_model_len, config.max_model_len)
         self.previous = [] if (folder / "remember").exists() else None
@@ -155,7 +160,7 @@ class ScriptedEngine:
 
     def add(self, request_id, prompt, params):
         text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
-        orders = re.findall(r"(say|drip|tell|forever|queue|prefill|refuse|fault|crash) ?([\d,]*);", text)
+        orders = re.findall(rf"({_ORDERS}) ?([\d,]*);", text)
         order, argument = orders[-1] if orders else ("forever", "")
         if order == "refuse":
             raise RequestError("the engine refuses", param="prompt")
@@ -166,7 +171,9 @@ class ScriptedEngine:
             if self.previous is not None:
                 cached = sum(itertools.takewhile(bool, map(operator.eq, self.previous, prompt[:-1])))
                 self.previous = prompt
-            self.running[request_id] = _events(request_id, order, argument, prompt, params, cached)
+            self.running[request_id] = _events(
+                request_id, order, argument, prompt, params, cached, self.folder
+            )
 
     def abort(self, request_id):
         self.running.pop(request_id, None)
@@ -206,17 +213,27 @@ class ScriptedEngine:
         self.closed = True
 
 
-def _events(request_id, order, argument, prompt, params, cached):
+def _events(request_id, order, argument, prompt, params, cached, folder):
     """One event, or None, for each step."""
     while order == "prefill":
         time.sleep(0.002)
         yield None
-    if order in ("fault", "crash"):
+    for _ in range(30 if order == "ponder" else 0):
+        time.sleep(0.2)
+        yield None
+    if order in ("hold", "hang", "fault", "crash"):
         yield TokenEvent(request_id, ord("a"), None, None)
+    while order == "hang" or (order == "hold" and not (folder / "release").exists()):
+        time.sleep(0.01)
+        if order == "hold":
+            yield None
+    if order in ("fault", "crash"):
         if order == "fault":
             yield Refused(request_id, "the logits are not finite", None, MODEL_FAULT)
         raise RuntimeError("scripted crash")
-    if order in ("say", "drip"):
+    if order == "hold":
+        script = b"b"
+    elif order in ("say", "drip", "ponder"):
         script = map(int, filter(None, argument.split(",")))
     elif order == "tell":
         script = json.dumps({"prompt": prompt, **dataclasses.asdict(params)}).encode()
@@ -239,10 +256,12 @@ def _events(request_id, order, argument, prompt, params, cached):
 
 if __name__ == "__main__":
     from rimuru.cli import main, serve
-    from rimuru.server import delivery
+    from rimuru.server import delivery, listener
     from tests.support import scripted  # under its own name, by which the engine's process finds the classes
 
     serve.open_source, serve.open_engine = scripted.ScriptedSource, scripted.ScriptedEngine
     if (hurry := Path(sys.argv[2], "keep_alive")).exists():
         delivery.KEEP_ALIVE_SECONDS = float(hurry.read_text())
+    if (hurry := Path(sys.argv[2], "stall")).exists():
+        listener.STALL_SECONDS = float(hurry.read_text())
     sys.exit(main.main())

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -39,6 +39,16 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def engine(self):
+        (engine,) = (child for child in self.children() if "spawn_main" in " ".join(child.cmdline()))
+        return engine
+
+    def ends_with(self, children):
+        """The exit status, once none of these processes is left."""
+        status = self.process.wait(30)
+        eventually(lambda: not any(map(_is_alive, children)))
+        return status
+
     def _wait_for(self, pattern, timeout):
         deadline = time.monotonic() + timeout
         while not (match := re.search(pattern, self.log)):
@@ -49,13 +59,12 @@ class Server:
 
 
 @contextmanager
-def launched(model, *flags, module="rimuru"):
-    """Yields the `Server` at once, in a process group of its own."""
+def launched(model, *flags, module="rimuru", **options):
+    """Yields the `Server` at once, in a process group of its own. `options` are for `Popen`."""
     command = [sys.executable, "-m", module, "serve", str(model), "--port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
-        process = subprocess.Popen(
-            command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
-        )
+        options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options
+        process = subprocess.Popen(command, cwd=ROOT, process_group=0, **options)
         server = Server(process, Path(log.name))
         try:
             yield server
@@ -96,6 +105,17 @@ def open_request(server, path, body, key="none", missing_bytes=0):
     connection = socket.create_connection((url.host, url.port))
     connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
     return connection
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def eventually(condition, timeout=20):

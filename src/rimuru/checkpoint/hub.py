@@ -20,6 +20,7 @@ from rimuru.checkpoint.file_names import (
     no_config,
     refuse_gguf,
 )
+from rimuru.checkpoint.partial_downloads import discard_partial_downloads
 from rimuru.errors import StartupError
 from rimuru.units import format_size
 
@@ -59,6 +60,7 @@ class Snapshot:
             files = _list_files(self.repo, self.commit)
             if absent := [name for name in names if name not in files]:
                 return absent
+            discard_partial_downloads(self.folder)
             self._require_disk([files[name] for name in names])
             snapshot_download(
                 self.repo,

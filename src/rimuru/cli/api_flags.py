@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import json
 import os
+from contextlib import suppress
 
 from rimuru.cli.values import json_object
 from rimuru.server.settings import ServerSettings
@@ -40,8 +42,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ),
         ("--override-generation-config", json_object, "JSON", "changes to those defaults"),
         ("--max-queued-requests", int, "N", "the most replies that run or wait; more get status 429"),
+        ("--shutdown-timeout", float, "SECONDS", "how long open requests may go on after SIGTERM"),
+        ("--health-timeout", float, "SECONDS", "the longest step before /health gives 503"),
+        ("--allowed-origins", _json_strings, "JSON", "the pages that may call the API (default: none)"),
+        ("--allowed-methods", _json_strings, "JSON", "the methods that those may use (default: all)"),
+        ("--allowed-headers", _json_strings, "JSON", "the headers that those may send (default: all)"),
     ):
         api.add_argument(name, type=parse, metavar=metavar, help=text)
+    api.add_argument(
+        "--allow-credentials", action=argparse.BooleanOptionalAction, help="let those pages send cookies"
+    )
+    api.add_argument(
+        "--enable-log-requests",
+        action=argparse.BooleanOptionalAction,
+        help="log one line for each request, without its text (default: on)",
+    )
+    api.add_argument(
+        "--disable-log-requests",
+        "--disable-uvicorn-access-log",
+        action="store_false",
+        dest="enable_log_requests",
+        help=argparse.SUPPRESS,
+    )
+    api.add_argument(
+        "--no-disable-log-requests",
+        "--no-disable-uvicorn-access-log",
+        action="store_true",
+        dest="enable_log_requests",
+        help=argparse.SUPPRESS,
+    )
 
 
 def server_settings(args: argparse.Namespace) -> ServerSettings:
@@ -51,3 +80,10 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         api_keys=tuple(args.api_key or filter(None, [os.environ.get(KEY_VARIABLE)])),
         **{name: getattr(args, name) for name in fields if name in args},
     )
+
+
+def _json_strings(text: str) -> tuple[str, ...]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(values := json.loads(text), list) and all(isinstance(each, str) for each in values):
+            return tuple(values)
+    raise argparse.ArgumentTypeError("""give a JSON list of strings, such as '["*"]'""")

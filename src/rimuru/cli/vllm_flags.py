@@ -56,9 +56,8 @@ IGNORED = (
     ),
     Foreign("--enable-prompt-tokens-details", "usage always counts cached tokens"),
     Foreign(
-        "--enable-log-requests --disable-log-requests --disable-log-stats --max-log-len= "
-        "--uvicorn-log-level= --disable-uvicorn-access-log",
-        "requests and statistics are not logged; /metrics has the figures",
+        "--disable-log-stats --max-log-len= --uvicorn-log-level=",
+        "statistics and requests' text are not logged; /metrics has the figures",
     ),
 )
 
@@ -79,7 +78,7 @@ REFUSED = (
     Foreign("--chat-template-content-format=", "templates get content as a string", ("auto", "string")),
     Foreign("--response-role=", "replies are the assistant's", ("assistant",)),
     Foreign(
-        "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --allowed-origins= --middleware= --root-path= --uds=",
+        "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --middleware= --root-path= --uds=",
         "the server speaks plain HTTP on a port, and leaves the rest to a reverse proxy",
     ),
     Foreign("--enable-sleep-mode", "there are no routes for sleeping"),

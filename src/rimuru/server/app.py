@@ -5,8 +5,10 @@ import functools
 import time
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
 from rimuru.server.auth import KeyGuard
@@ -25,6 +27,7 @@ from rimuru.server.protocols.responses_request import ResponsesRequest
 from rimuru.server.protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
 from rimuru.server.protocols.writer import to_json
 from rimuru.server.settings import ServerSettings
+from rimuru.server.traffic import Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
 
@@ -54,9 +57,19 @@ class Service:
     """The routes answer from the moment that the port is bound, long before there is a model."""
 
     settings: ServerSettings
+    folder: Path | None = None  # of the model's files, once the engine has found them
     loaded: LoadedModel | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    is_draining: bool = False
 
     def ready(self) -> LoadedModel:
+        """For new requests."""
+        if self.is_draining:
+            raise Unavailable("The server is stopping, and takes no new requests")
+        return self.running()
+
+    def running(self) -> LoadedModel:
+        """For monitors, which watch a draining server too."""
         if self.loaded is None:
             raise Unavailable("The model is still loading: try again when /health gives 200")
         self.loaded.dispatcher.check_open()
@@ -66,8 +79,7 @@ class Service:
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Rimuru", version=_version(), openapi_url=None)
     add_error_handlers(app)
-    if service.settings.api_keys:
-        app.add_middleware(KeyGuard, keys=service.settings.api_keys)
+    _add_middleware(app, service)
     for path, generating in _GENERATING.items():
         _add_generating_route(app, service, path, generating)
     for path, query in _QUERIES.items():
@@ -86,8 +98,12 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        service.ready()
+        service.ready().dispatcher.check_progress()
         return Response()
+
+    @app.get("/load")
+    async def load() -> Response:
+        return JSONResponse({"server_load": service.traffic.open})
 
     @app.get("/version")
     async def version() -> Response:
@@ -95,7 +111,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.ready().metrics.render(), media_type="text/plain; version=0.0.4")
+        return Response(service.running().metrics.render(), media_type="text/plain; version=0.0.4")
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:
@@ -103,7 +119,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/dashboard.json")
     async def dashboard_data() -> Response:
-        loaded = service.ready()
+        loaded = service.running()
         figures = await loaded.metrics.feed.read(loaded.dispatcher.peek)
         return JSONResponse({"model": loaded.model.name, **figures})
 
@@ -116,10 +132,27 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
+def _add_middleware(app: FastAPI, service: Service) -> None:
+    """Each wraps those before it: a refused key is logged, and a browser's preflight needs no key."""
+    settings = service.settings
+    if settings.api_keys:
+        app.add_middleware(KeyGuard, keys=settings.api_keys)
+    paths = {*_GENERATING, *_QUERIES}
+    app.add_middleware(TrafficMeter, traffic=service.traffic, paths=paths, logs=settings.enable_log_requests)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=[method.upper() for method in settings.allowed_methods],
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+        )
+
+
 def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[GenerationRequest]) -> None:
     @app.post(path)
     async def generate(request: Request) -> Response:
-        arrived = time.monotonic()
+        visit: Visit = request.state.visit
         loaded = service.ready()
         loaded.dispatcher.check_room()  # before the work of reading a prompt
         fields = await read_json(request)
@@ -133,7 +166,8 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
                 if events := body.overflow_events(loaded.model, error):
                     return Response(events, headers=STREAM_HEADERS)
                 raise
-            return Delivery(loaded.dispatcher.run_for(writer.generation, arrived), writer, body.stream)
+            visit.generation = writer.generation
+            return Delivery(loaded.dispatcher.run_for(writer.generation, visit.arrived), writer, body.stream)
 
         return await asyncio.to_thread(prepare)
 

@@ -1,5 +1,6 @@
 """Reads a request's body."""
 
+import asyncio
 import codecs
 from typing import Any
 
@@ -7,7 +8,8 @@ from fastapi import Request
 from pydantic_core import from_json
 
 from rimuru.errors import RequestError
-from rimuru.server.errors import BodyTooLarge
+from rimuru.server import listener
+from rimuru.server.errors import BodyTooLarge, BodyTooSlow
 from rimuru.units import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
@@ -16,12 +18,7 @@ MAX_BRACKETS = 500_000  # each may open a list or an object, and every stream wa
 
 async def read_json(request: Request) -> dict[str, Any]:
     declared = int(request.headers.get("content-length", 0))
-    body = bytearray()
-    if declared <= MAX_BODY_BYTES:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                break
+    body = await _read(request) if declared <= MAX_BODY_BYTES else bytearray()
     if max(declared, len(body)) > MAX_BODY_BYTES:
         raise BodyTooLarge(
             f"The request's body is over the limit of {format_size(MAX_BODY_BYTES)}: send less"
@@ -36,3 +33,20 @@ async def read_json(request: Request) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object")
     return fields
+
+
+async def _read(request: Request) -> bytearray:
+    """Stops once the body is over the limit."""
+    body, seconds = bytearray(), listener.STALL_SECONDS
+    try:
+        async with asyncio.timeout(seconds) as silence:
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    break
+                silence.reschedule(asyncio.get_running_loop().time() + seconds)
+    except TimeoutError:
+        raise BodyTooSlow(
+            f"The request's body stopped arriving for {seconds:g} s: check its Content-Length"
+        ) from None
+    return body

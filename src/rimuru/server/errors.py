@@ -24,6 +24,10 @@ class BodyTooLarge(RequestError):
     pass
 
 
+class BodyTooSlow(RequestError):
+    pass
+
+
 class QueueFull(RequestError):
     pass
 
@@ -35,13 +39,14 @@ class Unavailable(RimuruError):
 _STATUSES = {
     Unauthorized: 401,
     UnknownModel: 404,
+    BodyTooSlow: 408,
     BodyTooLarge: 413,
     QueueFull: 429,
     RequestError: 400,
     Unavailable: 503,
     EngineError: 500,
 }
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",

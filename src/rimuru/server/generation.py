@@ -1,9 +1,10 @@
 """What every protocol's request becomes."""
 
 import asyncio
+import time
 from typing import NamedTuple
 
-from rimuru.records import Logprobs, TokenEvent
+from rimuru.records import FinishReason, Logprobs, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.prompts import Prompt
 from rimuru.text.reply import Piece, Reading, Reply
@@ -29,6 +30,8 @@ class Generation:
         self.replies = [Reply(vocabulary, each, params, reading) for each in prompts for _ in range(params.n)]
         self.prompt_logprobs: dict[int, list[Logprobs | None]] = {}  # by the prompt's index
         self.size = self._unfinished = len(self.replies)
+        self.first_token: float | None = None  # when it came, by `time.monotonic`
+        self.finish_reasons: set[FinishReason] = set()
         self._cached_tokens = [0] * len(prompts)
         self._pieces: list[tuple[int, Piece]] = []
         self._error: Exception | None = None
@@ -70,7 +73,10 @@ class Generation:
             if event.prompt_logprobs is not None:
                 self.prompt_logprobs[prompt] = event.prompt_logprobs
         self._pieces.append((index, piece))
-        self._unfinished -= piece.finish_reason is not None
+        self.first_token = self.first_token or time.monotonic()
+        if piece.finish_reason is not None:
+            self._unfinished -= 1
+            self.finish_reasons.add(piece.finish_reason)
         if self._has_pieces():
             self.wake()
         return piece

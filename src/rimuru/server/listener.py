@@ -2,8 +2,11 @@
 
 import errno
 import socket
+from contextlib import suppress
 
 from rimuru.errors import StartupError
+
+STALL_SECONDS = 60.0  # for a client that takes none of its reply, or sends none of its body
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,6 +24,10 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it a token may wait 40 ms for the one before to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # The kernel then resets a client that stops reading or vanishes, which aborts its request.
+        with suppress(OSError):  # not every sandbox has it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
     return listener
 
 

@@ -1,17 +1,19 @@
 """The server's life: bind, load, serve, and stop on a signal or with the engine."""
 
 import asyncio
+import functools
 import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 import uvicorn
 
+from rimuru.checkpoint.partial_downloads import discard_partial_downloads
+from rimuru.checkpoint.source import ModelSource
 from rimuru.engine.process import EngineProcess, engine_process
 from rimuru.engine.wire import Launch
 from rimuru.errors import RequestError, RimuruError, StartupError
@@ -19,16 +21,20 @@ from rimuru.server.app import LoadedModel, Service, create_app
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
 from rimuru.server.listener import listen, url_of
+from rimuru.server.log_stream import forgive_log_errors
 from rimuru.server.metrics import Metrics
 from rimuru.server.protocols.request import ServedModel
 from rimuru.server.sampling_defaults import read_sampling_defaults
 from rimuru.server.settings import ServerSettings
+from rimuru.server.watchdog import Watchdog
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer, read_template
 
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 1  # after the engine has died, so that clients learn why instead of being refused
+_LAST_WORDS_SECONDS = 1  # for clients to take the error that ends their requests
+_POLL_SECONDS = 0.05
 
 
 class _HttpServer(uvicorn.Server):
@@ -37,11 +43,42 @@ class _HttpServer(uvicorn.Server):
         """Signals are `_serve`'s, which must end the open requests before uvicorn waits for them."""
         yield
 
+    def is_sending(self) -> bool:
+        """A route is done once it has handed over its last bytes, which a slow client takes later."""
+        return any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+
+    def cut_connections(self) -> None:
+        """Those left at the end do not read or do not send. uvicorn would log a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class _Signals:
+    """A first SIGTERM asks to stop. Ctrl-C or a second signal asks to stop at once."""
+
+    def __init__(self) -> None:
+        self.stop, self.at_once = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._take, number)
+
+    def _take(self, number: int) -> None:
+        if number == signal.SIGINT or self.stop.is_set():
+            self.at_once.set()
+        self.stop.set()
+
 
 def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> None:
-    """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
+    """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, dies or hangs."""
+    forgive_log_errors()
+    launch = launch._replace(open_source=functools.partial(_open_in_engine, launch.open_source))
     with listen(host, port) as listener:
         asyncio.run(_serve(launch, Service(settings), listener))
+
+
+def _open_in_engine(open_source: Callable[[], ModelSource]) -> ModelSource:
+    """The first thing that the engine's process does for the server, whose log it shares."""
+    forgive_log_errors()
+    return open_source()
 
 
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:
@@ -52,49 +89,80 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
-        timeout_graceful_shutdown=2,
+        timeout_graceful_shutdown=_LAST_WORDS_SECONDS + 5,
     )
-    http = _HttpServer(config)
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    url = url_of(listener)
+    http, signals, url = _HttpServer(config), _Signals(), url_of(listener)
     logger.info("Loading %s to serve at %s", service.settings.model_name, url)
 
     async with engine_process(launch) as engine:
         answering = asyncio.create_task(http.serve([listener]))
         working = asyncio.create_task(_load_and_dispatch(engine, service, url))
-        stopping = asyncio.create_task(stop.wait())
+        stopping = asyncio.create_task(
+            _first_of(_drain_when_asked(service, http, signals), signals.at_once.wait())
+        )
         await asyncio.wait((answering, working, stopping), return_when=asyncio.FIRST_COMPLETED)
         failure = working.exception() if working.done() else None
         working.cancel()
+        stopping.cancel()
         if service.loaded is not None:
             service.loaded.dispatcher.close(Unavailable("The server is stopping"))
             if failure is not None:
-                await asyncio.wait([stopping], timeout=_LINGER_SECONDS)
+                await _first_of(signals.stop.wait(), asyncio.sleep(_LINGER_SECONDS))
         http.should_exit = True
+        await asyncio.wait([answering], timeout=_LAST_WORDS_SECONDS)
+        http.cut_connections()
         await answering
-    # A service manager signals both processes at once, and the engine's end is then no failure.
-    if failure is not None and not stop.is_set():
+    if service.loaded is None and service.folder is not None:
+        discard_partial_downloads(service.folder)
+    if failure is not None:
         raise failure
     logger.info("Stopped")
 
 
-async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) -> NoReturn:
+async def _first_of(*waits: Awaitable[object]) -> None:
+    """Cancels the others, and raises the first one's error."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _drain_when_asked(service: Service, http: _HttpServer, signals: _Signals) -> None:
+    await signals.stop.wait()
+    service.is_draining = True
+    if signals.at_once.is_set():
+        return
+    traffic, seconds = service.traffic, service.settings.shutdown_timeout
+    if traffic.open:
+        logger.info("Draining for up to %g s; a second signal stops at once. Open: %d", seconds, traffic.open)
+    try:
+        async with asyncio.timeout(seconds):
+            while traffic.open or http.is_sending():
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        logger.warning("Ending the requests that outlasted --shutdown-timeout. Open: %d", traffic.open)
+
+
+async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) -> None:
+    """Raises the error that ends the engine."""
     settings = service.settings
-    folder = await engine.tokenizer_folder()
+    service.folder = folder = await engine.tokenizer_folder()
     defaults = read_sampling_defaults(folder, settings)
     tokenizer = await asyncio.to_thread(_open_tokenizer, folder, settings)
     limits, stats = await engine.ready()
     metrics = Metrics(settings.model_name, stats)
-    dispatcher = Dispatcher(engine, metrics, settings.max_queued_requests)
+    watchdog = Watchdog(settings.health_timeout)
+    dispatcher = Dispatcher(engine, metrics, settings.max_queued_requests, watchdog)
     prompter = Prompter(tokenizer, limits, settings.default_chat_template_kwargs)
     model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
     service.loaded = LoadedModel(model, dispatcher, metrics)
     gc.freeze()  # or each full collection walks everything that was imported, and every stream waits
     logger.info("Ready: serving %s at %s", settings.model_name, url)
     try:
-        await dispatcher.run()
+        await _first_of(dispatcher.run(), watchdog.run())
     except RimuruError as error:
         dispatcher.close(error)
         raise

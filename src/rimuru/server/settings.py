@@ -1,5 +1,6 @@
 """What the operator decides about the HTTP side."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from rimuru.errors import StartupError
 
 MAX_NAME_LENGTH = 1024
 MAX_KEY_LENGTH = 1024
+MAX_SECONDS = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,13 @@ class ServerSettings:
     generation_config: str = "auto"  # "auto": the checkpoint's; "vllm": none; or a folder that holds one
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     max_queued_requests: int = 4096  # replies running or waiting; more get 429
+    shutdown_timeout: float = 30  # seconds that open requests get after SIGTERM
+    health_timeout: float = 60  # seconds without a finished step, after which /health gives 503
+    enable_log_requests: bool = True
+    allowed_origins: tuple[str, ...] = ()  # with none, there are no CORS headers
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
 
     def __post_init__(self) -> None:
         for name in self.model_names or ("",):
@@ -37,6 +46,32 @@ class ServerSettings:
                 )
         if self.max_queued_requests < 1:
             raise StartupError(f"--max-queued-requests is {self.max_queued_requests}: give 1 or more")
+        for flag, seconds, least in (
+            ("--shutdown-timeout", self.shutdown_timeout, 0),
+            ("--health-timeout", self.health_timeout, 0.1),
+        ):
+            if not least <= seconds <= MAX_SECONDS:
+                raise StartupError(f"{flag} is {seconds:g}: give {least} to {MAX_SECONDS} seconds")
+        self._check_cors()
+
+    def _check_cors(self) -> None:
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise StartupError(
+                    f"No browser would send the origin {origin[:100]!r}: give --allowed-origins * or "
+                    "entries such as https://chat.example.com, in lower case and with no path"
+                )
+        for name in (*self.allowed_methods, *self.allowed_headers):
+            if not re.fullmatch(r"\*|[\w-]+", name, re.ASCII):
+                raise StartupError(
+                    f"{name[:100]!r} is no method or header: check --allowed-methods and --allowed-headers"
+                )
+        is_tuned = self.allow_credentials or not self.allowed_methods == self.allowed_headers == ("*",)
+        if is_tuned and not self.allowed_origins:
+            raise StartupError(
+                "--allow-credentials, --allowed-methods and --allowed-headers do nothing alone: "
+                "add --allowed-origins"
+            )
 
     @property
     def model_name(self) -> str:
