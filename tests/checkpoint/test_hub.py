@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import pickle
+import resource
 import shutil
+import signal
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
+from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download
 
 from rimuru.checkpoint import hub as hub_module
@@ -21,6 +24,7 @@ from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.units import format_size
 from tests.support.checkpoints import END_TOKEN
+from tests.support.serving import eventually, launched
 
 REPO = "owner/tiny"
 INDEX = "model.safetensors.index.json"
@@ -41,6 +45,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.downloads = set()
         self.gated = False
+        self.stalls_in = None  # a file whose download never ends
         self.answering = threading.Event()
         self.answering.set()
 
@@ -70,6 +75,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.refuse(401, "GatedRepo")
             if self.command == "GET":
                 hub.downloads.add(name[0])
+            if self.command == "GET" and name[0] == hub.stalls_in:
+                hub.answering.clear()
+                return hub.answering.wait()
             return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": f'"{digests[name[0]]}"'})
         entries = [
             {"type": "file", "path": file, "size": len(content), "oid": digests[file]}
@@ -193,6 +201,50 @@ def test_too_little_disk_stops_the_download(hub, published, monkeypatch):
     unchanged = Checkpoint(REPO, hub.publish(published.folder))
     disk.free = 0
     unchanged.open().close()
+
+
+def serving_from(cache, **options):
+    settings = {
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "HF_HUB_OFFLINE": "0",
+    }
+    env = os.environ | settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    return launched(REPO, "--download-dir", cache, "--device", "cpu", env=env, **options)
+
+
+def test_a_stop_while_downloading_leaves_no_part_of_a_file(hub, tmp_path):
+    hub.stalls_in = "dense.safetensors"
+    with serving_from(tmp_path) as server:
+        eventually(lambda: not hub.answering.is_set(), 120)
+        assert list(tmp_path.rglob("*.incomplete"))
+        children = server.children()
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.ends_with(children) == 0
+    assert list(tmp_path.rglob("*.incomplete")) == []
+
+
+def test_a_disk_that_fills_while_downloading_is_explained_and_left_clean(hub, tmp_path):
+    """A limit on a file's size stands in for the disk's."""
+    with serving_from(
+        tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 17,) * 2)
+    ) as server:
+        assert server.process.wait(120) == 1
+        assert "check that HF_HUB_CACHE is writable and has room" in server.log.splitlines()[-1]
+        assert "Traceback" not in server.log
+    assert hub.downloads & SHARDS
+    assert list(tmp_path.rglob("*.incomplete")) == []
+
+
+def test_a_download_clears_what_a_killed_one_left_but_not_a_running_one(hub):
+    checkpoint = Checkpoint(REPO)
+    repo = checkpoint.tokenizer_folder().parents[1]
+    killed, running = (repo / "blobs" / f"{name}.0123abcd.incomplete" for name in ("a", "b"))
+    killed.touch()
+    running.touch()
+    with FileLock(repo.parent / ".locks" / repo.name / "b.lock"):
+        checkpoint.open().close()
+    assert (killed.exists(), running.exists()) == (False, True)
 
 
 def test_a_split_that_does_not_divide_downloads_nothing(hub):

@@ -19,8 +19,9 @@ from rimuru.host_cpus import usable_cpus
 from rimuru.kernels import native
 from rimuru.units import GIB, MIB
 
-_HOST_BYTES = 2 * GIB  # well beyond any last-level cache
 _DEVICE_BYTES = 512 * MIB
+# Of each of two buffers: multiples of the device's. The first is well beyond any last-level cache.
+HOST_SIZES = (2 * GIB, GIB, 512 * MIB)
 _SECONDS = 0.4  # of each measurement
 
 
@@ -60,22 +61,22 @@ def _read_until(read: Callable[[], float], done: Callable[[], bool]) -> float:
 
 
 @contextmanager
-def _host_bytes(pinned: bool) -> Iterator[Tensor]:
-    with closing(HostBuffer(_HOST_BYTES)) as buffer:
+def _host_bytes(size: int, pinned: bool) -> Iterator[Tensor]:
+    with closing(HostBuffer(size)) as buffer:
         buffer.bytes.fill_(1)  # untouched pages would all be one shared page of zeros
         if pinned:
             buffer.pin()
         yield buffer.bytes
 
 
-def probe(device: str) -> Rates:
+def probe(device: str, host_size: int = HOST_SIZES[0]) -> Rates:
     rates = Rates()
     on_gpu = device != "cpu" and torch.cuda.is_available()
     with ExitStack() as stack:
         if on_gpu:
             torch.cuda.set_device(int(device.partition(":")[2] or 0))
             target, source = (torch.empty(_DEVICE_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
-            pinned = stack.enter_context(_host_bytes(pinned=True))
+            pinned = stack.enter_context(_host_bytes(host_size, pinned=True))
             bus_copies = partial(_Copies, target, pinned, _copy_count(target, pinned))
             rates = Rates(
                 gpu=torch.cuda.get_device_name(),
@@ -88,7 +89,7 @@ def probe(device: str) -> Rates:
             return rates
         # Beside a GPU, the server and the engine's loop take a core each.
         threads = max(1, usable_cpus() - 2) if on_gpu else usable_cpus()
-        host = stack.enter_context(_host_bytes(pinned=False))
+        host = stack.enter_context(_host_bytes(host_size, pinned=False))
         workers = native.ExpertWorkers(
             threads, page=PageLayout(256, 256, "bfloat16"), num_experts=1, top_k=1, max_tokens=1
         )

@@ -31,7 +31,7 @@ class Rates:
 
 def measure_rates(device: str) -> Rates:
     """Runs the probe in a process of its own, so that no CUDA context is left to take the server's memory."""
-    command = [sys.executable, "-m", "rimuru.bench.rate_probe", device]
+    command = [sys.executable, "-P", "-m", "rimuru.bench.rate_probe", device]
     try:
         probe = subprocess.run(command, stdout=subprocess.PIPE, timeout=_PROBE_SECONDS, check=True)
     except subprocess.SubprocessError as error:

@@ -1,0 +1,21 @@
+"""`rimuru doctor`: what this machine offers, and what to change."""
+
+import argparse
+
+from rimuru.cli import serve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    serve.add_engine_values(
+        parser.add_argument_group("engine", argument_default=argparse.SUPPRESS), ["device"]
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from rimuru.bench.checkup import examine
+    from rimuru.bench.checkup_report import Host, report
+
+    device, host = serve.engine_config(args).device, Host.read()
+    findings = examine(device)
+    print(report(findings, host))
+    return 1 if findings.obstacles else 0
