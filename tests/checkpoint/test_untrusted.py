@@ -89,3 +89,33 @@ def test_an_unusable_template_stops_the_start_unless_another_is_given(saved, tem
     with pytest.raises(StartupError, match="is not a text of at most"):
         Tokenizer(checkpoint.folder)
     assert Tokenizer(checkpoint.folder, "{{ messages }}").template == "{{ messages }}"
+
+
+def test_a_vast_token_id_is_refused_before_room_is_made_for_it(saved):
+    checkpoint = saved()
+    checkpoint.edit("tokenizer.json", model={"type": "BPE", "vocab": {"a": (1 << 24) + 1}, "merges": []})
+    with pytest.raises(StartupError, match="whose id is above 16777216"):
+        Tokenizer(checkpoint.folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": ""}},
+        {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}},
+        {
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "absent", "type_id": 0}}],
+                "pair": [],
+                "special_tokens": {},
+            }
+        },
+    ],
+    ids=["panics while loading", "fails on any text", "panics on any text"],
+)
+def test_a_tokenizer_that_breaks_its_library_stops_the_start(saved, changes):
+    checkpoint = saved()
+    checkpoint.edit("tokenizer.json", **changes)
+    with pytest.raises(StartupError, match="cannot be loaded"):
+        Tokenizer(checkpoint.folder)

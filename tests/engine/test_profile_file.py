@@ -129,7 +129,8 @@ def test_a_link_stays_a_link(path):
 
 def test_only_a_profile_may_be_replaced(path):
     path.write_text('[{"conversations": []}]')
-    for other in (path, path.parent):
+    (notes := path.with_name("notes.md")).write_text(f"A profile begins:\n{LINES[0]}")
+    for other in (path, notes, path.parent):
         with pytest.raises(StartupError, match="is not a profile"):
             check_writable(other)
     with pytest.raises(StartupError, match="cannot be written"):

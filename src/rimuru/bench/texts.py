@@ -35,7 +35,9 @@ def load_tokenizer(name: str, revision: str | None) -> Tokenizer:
         tokenizer = Tokenizer.from_str(
             (path / "tokenizer.json" if path.is_dir() else path).read_text("utf-8-sig")
         )
-    except Exception as error:  # tokenizers raises plain `Exception`
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in tokenizers is not even an `Exception`
         raise BenchError(f"The tokenizer of {name} cannot be loaded ({error}): {remedy}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 import secrets
 import tempfile
@@ -20,6 +21,7 @@ from rimuru.text.data_files import DataFileError, json_records, read_text
 FORMAT = "rimuru-expert-profile"
 VERSION = 1
 _SUM_TOLERANCE = 0.005  # of a layer's probabilities
+_OPENING = re.compile(rf'[\s\[]*\{{.*"format"\s*:\s*"{FORMAT}"', re.DOTALL | re.IGNORECASE)
 
 
 class _Record(BaseModel):
@@ -117,7 +119,7 @@ def check_writable(path: Path) -> None:
 def _is_replaceable(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(1 << 16)
-    return not start or f'"{FORMAT}"' in start.decode(json.detect_encoding(start), errors="replace")
+    return not start or bool(_OPENING.match(start.decode(json.detect_encoding(start), errors="replace")))
 
 
 def _unwritable(path: Path, error: OSError) -> StartupError:

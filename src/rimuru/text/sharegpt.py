@@ -1,5 +1,7 @@
 """Conversations in ShareGPT's format: records like `{"conversations": [{"from": ..., "value": ...}]}`."""
 
+import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +38,6 @@ def _read_turn(number: int, turn: Any) -> tuple[str, str]:
     except UnicodeEncodeError:
         raise ValueError(f"turn {number} holds half of a surrogate pair") from None
     role = turn["from"].strip().lower()
+    if not re.fullmatch(r"[a-z][a-z0-9_ -]*", role):
+        raise ValueError(f"turn {number} is from {reprlib.repr(turn['from'])}, not a role like human or gpt")
     return _ROLES.get(role, role), turn["value"]

@@ -19,6 +19,7 @@ from rimuru.text.vocabulary import Vocabulary
 from rimuru.units import MIB, format_size
 
 MAX_TEMPLATE_BYTES = MIB
+MAX_TOKEN_ID = 1 << 24
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # transformers would open whatever paths these hold. No published model needs them.
 _KEYS_THAT_NAME_FILES = {
@@ -41,19 +42,23 @@ class Tokenizer:
             raise StartupError(f"{folder} has no tokenizer: add the model's tokenizer.json to it")
         try:
             _refuse_named_files(folder)
+            _refuse_vast_ids(folder)
             with _without_byte_order_marks(folder) as clean:
                 self.pretrained = AutoTokenizer.from_pretrained(
                     clean, trust_remote_code=False, local_files_only=True
                 )
             backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # tokenizers raises plain `Exception`
+            # transformers would otherwise clear these on the first call, racing with other threads.
+            backend.no_truncation()
+            backend.no_padding()
+            backend.decode(backend.encode("Some faults show only in use.").ids)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in tokenizers is not even an `Exception`
             raise StartupError(
                 f"The tokenizer in {folder} cannot be loaded ({error}): "
                 "check its tokenizer.json and tokenizer_config.json"
             ) from error
-        # transformers would otherwise clear these on the first call, racing with other threads.
-        backend.no_truncation()
-        backend.no_padding()
         if not isinstance(self.pretrained.model_max_length, int | float):
             self.pretrained.model_max_length = sys.maxsize  # it limits nothing here, but is compared
         self.vocabulary = Vocabulary(backend)
@@ -135,9 +140,22 @@ def read_template(given: str) -> str:
     return re.sub(r"(?<=[%#]})\s+\Z", "", text)  # an editor's blank lines would end every prompt
 
 
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _refuse_vast_ids(folder: Path) -> None:
+    """tokenizers takes time and memory for every id up to the highest, used or not."""
+    ids = _read_json(folder / "tokenizer.json").get("model", {}).get("vocab") or _read_json(
+        folder / "vocab.json"
+    )
+    if isinstance(ids, dict) and max(ids.values(), default=0) > MAX_TOKEN_ID:
+        raise ValueError(f"it has a token whose id is above {MAX_TOKEN_ID}")
+
+
 def _refuse_named_files(folder: Path) -> None:
     for name, keys in _KEYS_THAT_NAME_FILES.items():
-        settings = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+        settings = _read_json(folder / name)
         if key := next((key for key in keys if settings.get(key)), None):
             raise ValueError(f"{key} in {name} can name files outside the checkpoint, so remove it")
 
