@@ -70,6 +70,7 @@ class StandInWeights:
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
         raise ValueError(f"A stand-in's dense weights are plain, {name} too")
 
+    @torch.inference_mode()
     def read_dense(self, name: str, out: Tensor) -> None:
         number = self._dense_numbers[name]
         kind = name.rpartition(".")[2]
@@ -89,6 +90,7 @@ class StandInWeights:
         else:
             self._fill(out, number, _EXPONENTS.get(kind, _INPUT_EXPONENT))
 
+    @torch.inference_mode()
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         number = layer * self._spec.num_experts + expert
         for matrix, bias, exponent in zip(out[:2], out[2:], (_INPUT_EXPONENT, _OUTPUT_EXPONENT), strict=True):

@@ -15,7 +15,7 @@ from torch import Tensor
 from rimuru.checkpoint.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.layout import Block, Layout, Weight, shifted
-from rimuru.checkpoint.rounding import round_into
+from rimuru.checkpoint.rounding import Rounder
 from rimuru.checkpoint.shards import regrouped
 from rimuru.checkpoint.unpacking import Unpacker
 from rimuru.errors import StartupError
@@ -33,6 +33,7 @@ class FileWeights:
     def __init__(self, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
         self._tensors = tensors
         self._layout = layout
+        self._rounder = Rounder()  # for the experts that a quantised release leaves plain
         with ExitStack() as stack:
             self._files = {}
             for path in {tensor.path for tensor in tensors.values()}:
@@ -64,14 +65,22 @@ class FileWeights:
         out.copy_(_convert(matrix.dequantised(), out.dtype, weight.blocks[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        plain = [not self._is_packed(weight) for weight in self._layout.experts[layer, expert][:2]]
+        if out.down.layout.format.quantised and any(plain):
+            self._rounder.fill(layer, expert, out, self._read_expert, plain)
+        else:
+            self._read_expert(layer, expert, out)
+
+    def close(self) -> None:
+        self._rounder.close()
+        self._open_files.close()
+
+    def _read_expert(self, layer: int, expert: int, out: Expert) -> None:
         weights = self._layout.experts[layer, expert]
         for weight, matrix in zip(weights[:2], out[:2], strict=True):
             self._read_matrix(weight, matrix)
         for weight, bias in zip(weights[2:], [bias for bias in out[2:] if bias is not None], strict=True):
             self._read(weight, bias)
-
-    def close(self) -> None:
-        self._open_files.close()
 
     def _is_packed(self, weight: Weight) -> bool:
         return any(block.tensor in self._layout.packed for block in weight.blocks)
@@ -100,13 +109,10 @@ class FileWeights:
 
     @torch.inference_mode()
     def _read_matrix(self, weight: Weight, out: Matrix) -> None:
-        if not out.layout.format.quantised:
-            self._read(weight, out.values)
-        elif self._is_packed(weight):
+        if out.layout.format.quantised:
             self._repack(weight, out)
         else:
-            self._read(weight, plain := torch.empty(weight.shape, dtype=getattr(torch, out.layout.dtype)))
-            round_into(out, plain, repr(weight.blocks[0].tensor))
+            self._read(weight, out.values)
 
     def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None

@@ -1,6 +1,7 @@
 """Rounds plain experts to the nearest values of a quantised format. It needs no calibration data."""
 
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
 
@@ -23,10 +24,7 @@ class RoundingWeights:
     """`Weights` over others, whose experts are plain. Every target has the same layout."""
 
     def __init__(self, plain: Weights) -> None:
-        self._plain = plain
-        self._spare: SimpleQueue[list[Matrix]] = SimpleQueue()
-        self._held = 0  # bytes, lent or spare
-        self._lock = threading.Lock()
+        self._plain, self._rounder = plain, Rounder()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         return self._plain.dense_parts(name, dtype)
@@ -37,15 +35,47 @@ class RoundingWeights:
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
         self._plain.read_parts(name, out)
 
-    @torch.inference_mode()
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        gate_up, down = plain = self._borrow(out)
+        self._rounder.fill(layer, expert, out, self._plain.read_expert)
+
+    def close(self) -> None:
+        self._rounder.close()
+        self._plain.close()
+
+
+class Rounder:
+    """Lends threads the room for plain experts, within a cap for all together. Targets have one layout."""
+
+    def __init__(self) -> None:
+        self._spare: SimpleQueue[list[Matrix]] = SimpleQueue()
+        self._held = 0  # bytes, lent or spare
+        self._lock = threading.Lock()
+
+    @torch.inference_mode()
+    def fill(
+        self,
+        layer: int,
+        expert: int,
+        out: Expert,
+        read: Callable[[int, int, Expert], None],
+        plain: Sequence[bool] = (True, True),
+    ) -> None:
+        """`plain` says which of gate/up and down are so in the source. `read` fills any other directly."""
+        room = self._borrow(out)
         try:
-            self._plain.read_expert(layer, expert, out._replace(gate_up=gate_up, down=down))
-            for source, target in zip(plain, out[:2], strict=True):
-                round_into(target, source.values, f"expert {expert} of layer {layer}")
+            matrices = [
+                own if is_plain else target
+                for own, target, is_plain in zip(room, out[:2], plain, strict=True)
+            ]
+            read(layer, expert, out._replace(gate_up=matrices[0], down=matrices[1]))
+            for source, target in zip(matrices, out[:2], strict=True):
+                if source is not target:
+                    _round_into(target, source.values, f"expert {expert} of layer {layer}")
         finally:
-            self._spare.put(plain)
+            self._spare.put(room)
+
+    def close(self) -> None:
+        self._spare, self._held = SimpleQueue(), 0
 
     def _borrow(self, like: Expert) -> list[Matrix]:
         """Room for a plain expert. It waits for another thread's if no more may be made."""
@@ -57,12 +87,8 @@ class RoundingWeights:
                 return [Matrix.empty(layout) for layout in layouts]
         return self._spare.get()
 
-    def close(self) -> None:
-        self._spare, self._held = SimpleQueue(), 0
-        self._plain.close()
 
-
-def round_into(target: Matrix, values: Tensor, title: str) -> None:
+def _round_into(target: Matrix, values: Tensor, title: str) -> None:
     step = _PIECE_VALUES // target.layout.columns
     for index, rows in enumerate(values.split(step)):
         codes, scales, zeros = _rounded(rows, target.layout)

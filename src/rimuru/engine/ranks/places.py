@@ -1,9 +1,10 @@
 """Which device and which cores a rank gets. Ranks on one machine share its cores out."""
 
+import logging
 import os
 import platform
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ import torch
 from rimuru.engine.device import choose_device
 from rimuru.errors import StartupError
 from rimuru.host_cpus import usable_cpus
+
+logger = logging.getLogger(__name__)
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -79,11 +82,18 @@ def settled(place: Place, cores: int) -> Iterator[None]:
     threads = torch.get_num_threads()
     allowed = os.sched_getaffinity(0) if place.near else None
     if allowed:
-        os.sched_setaffinity(0, place.near)
+        _hold_to(place.near)
     torch.set_num_threads(min(threads, cores))
     try:
         yield
     finally:
         torch.set_num_threads(threads)
         if allowed:
-            os.sched_setaffinity(0, allowed)
+            _hold_to(allowed)
+
+
+def _hold_to(cpus: Set[int]) -> None:
+    try:
+        os.sched_setaffinity(0, cpus)
+    except OSError as error:  # some sandboxes refuse
+        logger.warning("This rank's threads may run far from its card: %s", error)
