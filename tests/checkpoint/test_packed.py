@@ -2,12 +2,13 @@
 
 import json
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rimuru.checkpoint import reader
+from rimuru.checkpoint import reader, rounding
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.source import Shard
@@ -192,7 +193,7 @@ def test_zero_points_that_the_config_denies_can_be_used(packed):
         (Fp8(), 16),
     ],
 )
-def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, layout, steps):
+def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, monkeypatch, layout, steps):
     """Several AWQ releases of Qwen3.5 leave out the first layer."""
     model = save_quantised("qwen3_5_moe", tmp_path, layout, r"1\.mlp\.experts", num_hidden_layers=2)
     source = Checkpoint(str(tmp_path))
@@ -200,7 +201,10 @@ def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, la
     for name in (None, "awq"):
         with pytest.raises(StartupError, match=f"some routed experts unquantised.* --quantization {code} "):
             with_quantization(source, name)
-    found = read_all(with_quantization(source, code))
+    monkeypatch.setattr(rounding, "_MOST_PLAIN_BYTES", 0)  # so the threads share the room for one expert
+    with mock.patch.object(rounding.Matrix, "empty", wraps=rounding.Matrix.empty) as empty:
+        found = read_all(with_quantization(source, code))
+    assert empty.call_count == 2
     for key, weight in oracle(model).items():
         if isinstance(key, tuple) and key[0] == 0:
             assert 0 < (found[key] - weight).abs().max() <= 1.001 * weight.abs().max() / steps
@@ -259,6 +263,17 @@ def test_a_slice_that_cuts_a_group_holds_the_same_values(packed, layout, width, 
         assert torch.equal(torch.cat([rank[key] for rank in ranks], dim=1), whole[key])
     halves = torch.cat([rank[0, 5, "gate_up"].view(2, -1, 64) for rank in ranks], dim=1)
     assert torch.equal(halves.flatten(0, 1), whole[0, 5, "gate_up"])
+
+
+@pytest.mark.parametrize("width", [32, 160, 224])
+def test_slices_of_gpt_oss_are_whole_groups_and_count_each_column_once(packed, width):
+    path = packed(Mxfp4(), EXPERTS, family="gpt_oss", intermediate_size=width, num_hidden_layers=2)
+
+    def product(weights):
+        return weights[0, 5, "down"] @ weights[0, 5, "gate_up"].chunk(2)[1]
+
+    parts = [product(read_all(path, Shard(rank, 4))) for rank in range(4)]
+    torch.testing.assert_close(sum(parts), product(read_all(path)))
 
 
 @pytest.mark.parametrize(

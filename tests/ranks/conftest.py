@@ -5,20 +5,21 @@ import pytest
 from tests.support.checkpoints import save_tiny
 from tests.support.quantised import EXPERTS, Awq, Fp8, Gptq, Mxfp4, PackQuantized, save_quantised
 
-_HYBRID = {"linear_num_value_heads": 8, "num_attention_heads": 8}
-_WIDE = {"moe_intermediate_size": 256, "num_attention_heads": 8}
-# Name: family, any layout and its matrices, and sizes. Groups of 128 are cut on four ranks or more.
+_HEADS = {"num_attention_heads": 8}
+_HYBRID = {"linear_num_value_heads": 8}
+_WIDE = {"moe_intermediate_size": 256}
+# Name: family, any layout and its matrices, and sizes. All split eight ways, and four cut groups of 128.
 MODELS = {
-    "plain": ("qwen3_moe", (), {"num_attention_heads": 8}),
+    "plain": ("qwen3_moe", (), {}),
     "hybrid": ("qwen3_5_moe", (), _HYBRID),
     "quantised": ("qwen3_moe", (Gptq(group=128, symmetric=False),), _WIDE),
     "qwen2_moe": ("qwen2_moe", (), {}),
-    "mixtral": ("mixtral", (), {"num_attention_heads": 4}),
+    "mixtral": ("mixtral", (), {}),
     "granitemoe": ("granitemoe", (), {}),
     "qwen3_next": ("qwen3_next", (), _HYBRID),
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
-    "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 128}),
-    "fp8": ("qwen3_5_moe", (Fp8((128, 128)),), _HYBRID | _WIDE | {"shared_expert_intermediate_size": 128}),
+    "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 160}),
+    "fp8": ("qwen3_5_moe", (Fp8((128, 128)),), _HYBRID | _WIDE | {"shared_expert_intermediate_size": 256}),
     "awq": ("qwen3_moe", (Awq(group=64),), _WIDE),
     "w8a16": ("qwen3_moe", (PackQuantized(bits=8, group=-1),), {}),
 }
@@ -31,6 +32,8 @@ def model(tmp_path_factory):
     @cache
     def build(name, **more):
         (family, layout, sizes), folder = MODELS[name], tmp_path_factory.mktemp(name)
-        return folder, (save_quantised if layout else save_tiny)(family, folder, *layout, **sizes | more)
+        return folder, (save_quantised if layout else save_tiny)(
+            family, folder, *layout, **_HEADS | sizes | more
+        )
 
     return build

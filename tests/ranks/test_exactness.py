@@ -5,8 +5,6 @@ import os
 import pytest
 import torch
 
-from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.shards import valid_sizes
 from rimuru.errors import EngineError
 from rimuru.kernels import native
 from rimuru.sampling import SamplingParams, StructuredOutputsParams
@@ -35,8 +33,6 @@ def pair(group):
 
 
 def sized(group, folder, kv_tokens, slots=None, states=3, **settings):
-    if group.size not in valid_sizes(Checkpoint(str(folder)).spec()):
-        pytest.skip("the model has too few heads")
     size = pool_memory(folder, kv_tokens, slots, states, tensor_parallel_size=group.size, **settings)
     return {"pool_memory": size, "max_num_batched_tokens": 32} | settings
 
@@ -105,6 +101,16 @@ def test_drawn_and_steered_tokens_reach_every_rank(pair, model):
     assert_in_step(pair)
 
 
+def test_rank_0_alone_saves_a_profile_and_all_start_from_it(pair, model, tmp_path):
+    (folder, oracle), path = model("plain"), tmp_path / "profile.json"
+    settings = sized(pair, folder, 200, expert_offload_limit=12) | {"expert_profile": path}
+    for _ in range(2):
+        with pair.engine(folder, save_expert_profile=path, **settings) as engine:
+            assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+        assert_in_step(pair)
+    assert engine.profiles.loaded.tokens > 0
+
+
 def test_the_smallest_pool_sets_the_size(pair, model):
     folder, oracle = model("plain")
     small, large = (sized(pair, folder, tokens) for tokens in (200, 2000))
@@ -149,7 +155,9 @@ def test_no_token_leaves_when_another_ranks_cpu_lane_stalls(pair, model):
 def test_triton_kernels_in_the_interpreter(pair, model):
     """Mamba2's norm is the one kernel that works another way on several ranks."""
     pytest.importorskip("triton")
-    folder, oracle = model("mamba", num_hidden_layers=2, mamba_n_heads=pair.size, mamba_expand=1)
+    folder, oracle = model(
+        "mamba", num_hidden_layers=2, num_attention_heads=pair.size, mamba_n_heads=pair.size, mamba_expand=1
+    )
     prompts = random_prompts([3, 2])
     with pair.engine(folder, ["interpreted"], **sized(pair, folder, 60, max_num_seqs=2)) as engine:
         assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() < TOLERANCE

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rimuru.checkpoint.headers import StoredTensor
 from rimuru.checkpoint.matching import require_match
 from rimuru.checkpoint.packing import Packed, Wanted, is_spare, packed_matrix, quantised_names
-from rimuru.checkpoint.shards import share
+from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.formats import GROUP_MULTIPLE
@@ -42,6 +42,7 @@ class Block(NamedTuple):
     columns: range
     row_length: int
     transposed: bool = False  # its columns become the weight's rows
+    muted: int = 0  # of an FP4 matrix: this many of its first columns are read as zero
 
     @property
     def height(self) -> int:
@@ -291,7 +292,7 @@ class _Planner:
 
     def _interleaved_expert(self, gate_up: str, down: str, expert: int) -> tuple[Weight, ...]:
         experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
-        mine = share(self._shard, width)
+        mine, repeated = expert_share(self._spec, self._shard)
         halves = [range(2 * mine.start + half, 2 * mine.stop, 2) for half in (0, 1)]
 
         def matrix(name: str, outputs: int, inputs: int, rows: range, columns: range) -> Weight:
@@ -305,9 +306,10 @@ class _Planner:
             (block,) = self._take(name + "_bias", (experts, outputs), range(expert, expert + 1), rows).blocks
             return Weight((block._replace(transposed=True),), (len(rows),))
 
+        output = matrix(down, hidden, width, range(hidden), mine)
         return (
             _stack(*(matrix(gate_up, 2 * width, hidden, rows, range(hidden)) for rows in halves)),
-            matrix(down, hidden, width, range(hidden), mine),
+            replace(output, blocks=(output.blocks[0]._replace(muted=repeated),)),
             _stack(*(bias(gate_up, 2 * width, rows) for rows in halves)),
             bias(down, hidden, range(hidden)),
         )

@@ -131,6 +131,8 @@ class FileWeights:
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
                 octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns, group)
+                if block.muted:
+                    octets[:, : block.muted // 2] = 0
                 if out.layout.dtype == "float16":
                     _require_float16(scales, out.layout.format, packed.scales.name)
                 out.write_packed(top + first, octets, scales, zeros)

@@ -28,13 +28,14 @@ def slice_spec(spec: ModelSpec, size: int) -> ModelSpec:
             key_heads=max(recurrent.key_heads // size, 1),
             value_heads=recurrent.value_heads // size,
         )
+    expert_width = len(expert_share(spec, Shard(0, size))[0])
     return replace(
         spec,
         num_heads=spec.num_heads // size,
         num_kv_heads=max(spec.num_kv_heads // size, 1),
         recurrent=recurrent,
-        expert_width=spec.expert_width // size,
-        expert_format=regrouped(spec.expert_format, spec.expert_width // size),
+        expert_width=expert_width,
+        expert_format=regrouped(spec.expert_format, expert_width),
         shared_width=spec.shared_width // size,
         dense_width=spec.dense_width // size,
     )
@@ -57,6 +58,23 @@ def share(shard: Shard, units: int, unit_size: int = 1) -> range:
     return range(first * unit_size, (first + max(1, units // shard.size)) * unit_size)
 
 
+def expert_share(spec: ModelSpec, shard: Shard) -> tuple[range, int]:
+    """The rank's part of an expert's width, and how much at the start of that belongs to other ranks.
+
+    Slices of gpt-oss's 90 groups are rounded up to whole groups, so the last one overlaps the one before.
+    """
+    if not _is_rounded_up(spec):
+        return share(shard, spec.expert_width), 0
+    group = spec.expert_format.group
+    width = math.ceil(spec.expert_width / group / shard.size) * group
+    first = min(shard.rank * width, spec.expert_width - width)
+    return range(first, first + width), min(shard.rank * width - first, width)
+
+
+def _is_rounded_up(spec: ModelSpec) -> bool:
+    return spec.expert_format.code == "fp4" and spec.expert_width % spec.expert_format.group == 0
+
+
 def _obstacle(spec: ModelSpec, size: int) -> str | None:
     if size == 1:
         return None
@@ -67,14 +85,17 @@ def _obstacle(spec: ModelSpec, size: int) -> str | None:
         divided["recurrent value heads"] = spec.recurrent.value_heads
         repeatable["recurrent key heads"] = spec.recurrent.key_heads
         mixers.append(spec.recurrent.value_width)
-    widths = [spec.expert_width, *mlps]
+    experts = [] if _is_rounded_up(spec) else [spec.expert_width]
+    widths = [*experts, *mlps]
     if any(total % size for total in (*divided.values(), *widths)) or any(
         total % size and size % total for total in repeatable.values()
     ):
         heads = ", ".join(f"{count} {name}" for name, count in (divided | repeatable).items())
-        return f"{heads} and MLP widths of {widths} do not split {size} ways"
+        return heads + f" and MLP widths of {widths}" * bool(widths) + f" do not split {size} ways"
     # A block's last matrix is cut between its columns, along which the scales are grouped.
-    cut = [(spec.expert_format, spec.expert_width), *((spec.dense_format, each) for each in mlps + mixers)]
+    cut = [(spec.expert_format, each) for each in experts] + [
+        (spec.dense_format, each) for each in mlps + mixers
+    ]
     for format, columns in cut:
         if format.ordered:
             return "activation order (desc_act) spreads each group of scales over every rank's columns"
