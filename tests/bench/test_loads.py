@@ -260,3 +260,22 @@ def test_a_role_is_no_first_token_but_reasoning_is():
 def test_an_event_that_is_no_token_fails_its_request(data):
     with pytest.raises(CaseError, match="instead of a token"):
         Reply().receive(data, 0)
+
+
+def test_a_duration_cuts_open_replies_and_counts_their_wait(bench, trace, capsys):
+    with TextServer(together=2, crowd_prompt=900) as server:  # which never answers the second request
+        status, result = bench(
+            "--url", server.url, "--trace-path", trace, "--request-rate", 0.5, "--duration", 3
+        )
+    (phase,) = result["cases"][0]["phases"]
+    served, waiting = phase["requests"]
+    assert (status, phase["completed"], phase["cut"], phase["failed"], phase["output_tokens"]) == (
+        0,
+        2,
+        1,
+        0,
+        3,
+    )
+    assert waiting["output_tokens"] == 0 and waiting["ttft"] == waiting["e2el"]
+    assert phase["request_throughput"] == 1 / phase["seconds"] and served["output_tokens"] == 3
+    assert "1 replies were cut" in capsys.readouterr().out

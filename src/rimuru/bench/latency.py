@@ -20,6 +20,7 @@ class Outcome:
     output_tokens: int = 0
     counted_by_server: bool = False
     short: bool = False  # by the server's word, since a count made from the text is too rough
+    cut: bool = False  # by the end of the phase's duration
     ttft: float | None = None
     tpot: float | None = None
     e2el: float | None = None
@@ -51,6 +52,7 @@ class PhaseResult:
     completed: int
     failed: int
     short: int  # replies that the server ended early
+    cut: int  # replies that were still open at the end of the duration
     counted_by_server: bool
     seconds: float
     late_seconds: float
@@ -84,12 +86,13 @@ def summarise(name: str, outcomes: Sequence[Outcome], server: ServerView | None)
         completed=len(served),
         failed=len(outcomes) - len(served),
         short=sum(each.short for each in served),
-        counted_by_server=all(each.counted_by_server for each in served),
+        cut=sum(each.cut for each in served),
+        counted_by_server=all(each.counted_by_server or each.cut for each in served),
         seconds=seconds,
         late_seconds=max(each.late for each in outcomes),
         prompt_tokens=sum(each.prompt_tokens for each in served),
         output_tokens=output_tokens,
-        request_throughput=len(served) / seconds,
+        request_throughput=sum(not each.cut for each in served) / seconds,
         output_throughput=output_tokens / seconds,
         ttft=ttft,
         tpot=spread([each.tpot for each in served]),

@@ -166,6 +166,8 @@ def _describe_phase(phase: PhaseResult, case: str) -> list[str]:
         )
     if phase.short:
         lines.append(f"  {phase.short:,} replies ended early: the server does not honour ignore_eos")
+    if phase.cut:
+        lines.append(f"  {phase.cut:,} replies were cut by --duration, and count as far as they came")
     if not phase.counted_by_server:
         lines.append("  The server sent no usage, so output tokens were counted from the text")
     if phase.late_seconds > _LATE_SECONDS:

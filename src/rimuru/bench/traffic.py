@@ -5,9 +5,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from itertools import pairwise
 from typing import Any
@@ -65,6 +65,7 @@ class Traffic:
         self._start = 0.0
         self._started = threading.Event()
         self._stopped = threading.Event()
+        self._cut_at: float | None = None
         self._fatal: list[BaseException] = []
         self._sockets: set[socket.socket] = set()
         self._lock = threading.Lock()  # for the sockets and the bar
@@ -76,7 +77,14 @@ class Traffic:
             ThreadPoolExecutor(1 if phase.in_turn else _MAX_OPEN) as pool,
         ):
             try:
-                outcomes = [future.result() for future in self._submit_all(pool, bar)]
+                futures = self._submit_all(pool, bar)
+                if (
+                    phase.duration
+                    and wait(futures, self._start + phase.duration - time.perf_counter()).not_done
+                ):
+                    self._cut_at = time.perf_counter()
+                    self._stop()
+                outcomes = [future.result() for future in futures]
             finally:
                 self._stop()
         if self._fatal:
@@ -138,6 +146,8 @@ class Traffic:
                 return None
             self._stream(connection, body, reply)
         except BenchError as error:
+            if self._cut_at is not None:
+                return self._cut_short(arrival, prompt, reply, self._cut_at)
             status = error.status if isinstance(error, RefusalError) else None
             message = self._target.endpoint.without_key(str(error))
             return self._outcome(arrival, reply, error=message, status=status)
@@ -178,6 +188,15 @@ class Traffic:
             e2el=reply.ended - reply.sent,
             gaps=[later - earlier for earlier, later in pairwise(reply.times)],
         )
+
+    def _cut_short(self, arrival: Arrival, prompt: Prompt, reply: Reply, cut_at: float) -> Outcome | None:
+        """One that has had no token counts its wait as its TTFT, or the slowest would drop out."""
+        if reply.sent >= cut_at:
+            return None
+        if (right := prompt.expected) is not None and (got := reply.text.split()) != right[: len(got)]:
+            raise wrong_token(prompt.text.split(), got, right)
+        reply.ended = cut_at
+        return replace(self._served(arrival, reply), short=False, cut=True)
 
     def _outcome(self, arrival: Arrival, reply: Reply, **results: Any) -> Outcome:
         return Outcome(

@@ -25,6 +25,7 @@ class Phase(NamedTuple):
     name: str
     arrivals: list[Arrival]
     in_turn: bool = False  # each request waits for the reply before it
+    duration: float | None = None  # after which the open replies are cut
 
 
 class LoadCase(NamedTuple):
@@ -58,6 +59,7 @@ class LoadOptions:
     num_prompts: int | None = None
     request_rate: str | None = None
     burstiness: float | None = None
+    duration: float | None = None
     tokenizer: str | None = None
     endpoint: str | None = None
 
@@ -69,6 +71,7 @@ class LoadOptions:
             ("num_prompts", ("sharegpt", "trace")),
             ("request_rate", ("sharegpt", "trace")),
             ("burstiness", ("sharegpt",)),
+            ("duration", ("sharegpt", "trace")),
             ("tokenizer", LOAD_KINDS),
             ("endpoint", LOAD_KINDS),
         ):
@@ -82,6 +85,8 @@ class LoadOptions:
                 raise BenchError(f"The case {used[0]} needs a file: give {flag}")
         if self.num_prompts is not None and not 1 <= self.num_prompts <= _MAX_PROMPTS:
             raise BenchError(f"--num-prompts is {self.num_prompts}: use 1 to {_MAX_PROMPTS}")
+        if self.duration is not None and not 0.1 <= self.duration <= MAX_SPAN_DAYS * 86400:
+            raise BenchError(f"--duration is {self.duration}: use 0.1 seconds to {MAX_SPAN_DAYS} days")
         rates = self.rates()
         if self.burstiness is not None:
             if not 0.01 <= self.burstiness <= 100:
@@ -131,9 +136,18 @@ class Workloads:
         cases = []
         for rate in self._options.rates():
             name = kind if rate is None else f"{kind}@{rate:g}"
-            phase = Phase(name, arrivals if rate is None else _at_rate(arrivals, rate))
+            phase = self._within_duration(name, arrivals if rate is None else _at_rate(arrivals, rate))
             cases.append(LoadCase(name, [phase], None if rate == math.inf else rate))
         return cases
+
+    def _within_duration(self, name: str, arrivals: list[Arrival]) -> Phase:
+        if (duration := self._options.duration) is None:
+            return Phase(name, arrivals)
+        if 0 < arrivals[-1].seconds < duration:
+            self.notes.append(
+                f"The requests of {name} run out after {arrivals[-1].seconds:.1f} s of --duration"
+            )
+        return Phase(name, [each for each in arrivals if each.seconds < duration], duration=duration)
 
     def _sharegpt(self, count: int) -> list[Arrival]:
         """The choice that `vllm bench serve` makes with its default seed."""

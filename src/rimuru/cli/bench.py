@@ -54,6 +54,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         ("--num-prompts", int, "N", "requests to send (default: 1000 for sharegpt, and all of a trace)"),
         ("--request-rate", _name, "R[,R...]", "requests a second (default: all at once, or as recorded)"),
         ("--burstiness", float, "B", "1 gives Poisson arrivals (the default), and less gives bursts"),
+        ("--duration", float, "SECONDS", "end each case then, and count open replies as far as they came"),
         ("--tokenizer", _name, "NAME", "a hub name, a folder or a tokenizer.json (default: the model's)"),
     ):
         load.add_argument(name, type=parse, metavar=metavar, help=text)
