@@ -22,7 +22,7 @@ def compare(path):
     spec = with_quantization(open_source(result["model"], None), config.quantization).spec()
     machine = Machine()
     fitted = fit(spec, config, machine.card)
-    speeds = Speeds(spec, fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
+    speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
 
     def show(what, expected, measured, note=""):
         print(f"  {what:14} {expected:10,.1f} {measured:10,.1f} {expected / measured - 1:+7.1%}  {note}")

@@ -11,11 +11,13 @@ MEMORY_POLICIES = ("auto", "threshold", "fixed", "resident")
 EXPERT_LOADINGS = ("auto", "demand", "stream")
 
 _MAX_TIER_GIB = 512
+_MAX_TPOT_MS = 60_000
 _CHOICES = {
     "dtype": ("auto", *DTYPE_BYTES),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "memory_policy": MEMORY_POLICIES,
     "expert_loading": EXPERT_LOADINGS,
+    "expert_cache": ("auto", "adaptive", "static"),
 }
 _RANGES = {
     "tensor_parallel_size": (1, 64),
@@ -60,7 +62,9 @@ class EngineConfig:
     memory_policy: str = "auto"
     resident_experts: int | None = None
     expert_offload_limit: int | None = None
+    target_tpot_ms: float | None = None
     expert_loading: str = "auto"
+    expert_cache: str = "auto"
     expert_profile: str | os.PathLike[str] | None = None
     save_expert_profile: str | os.PathLike[str] | None = None
     cpu_threads: int | None = None
@@ -68,6 +72,13 @@ class EngineConfig:
     kv_offloading_size: float | None = None  # of the host tier, in GiB
     enforce_eager: bool = False
     seed: int | None = None
+
+    @property
+    def keeps_scores(self) -> bool:
+        """Otherwise the resident experts are always the first of the order that they started in."""
+        if self.expert_cache == "auto":
+            return self.memory_policy != "threshold"
+        return self.expert_cache == "adaptive"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device)):
@@ -86,11 +97,19 @@ class EngineConfig:
         for field in ("expert_profile", "save_expert_profile"):
             if (value := getattr(self, field)) is not None and not _is_file_name(value):
                 raise StartupError(f"{flag(field)} is {value!r}: give a file's name")
-        if self.memory_policy == "threshold" and self.save_expert_profile is not None:
+        if not self.keeps_scores and self.save_expert_profile is not None:
+            cause = "--expert-cache static" if self.expert_cache == "static" else "--memory-policy threshold"
             raise StartupError(
-                "--memory-policy threshold keeps no scores, so it learns nothing: "
-                "drop --save-expert-profile, or change the policy"
+                f"{cause} keeps no scores, so it learns nothing: "
+                "drop --save-expert-profile, or give --expert-cache adaptive"
             )
+        if (target := self.target_tpot_ms) is not None:
+            if type(target) not in (int, float) or not 0 < target <= _MAX_TPOT_MS:
+                raise StartupError(
+                    f"--target-tpot-ms is {target!r}: use milliseconds above 0, up to {_MAX_TPOT_MS}"
+                )
+            if self.memory_policy != "auto":
+                raise StartupError("--target-tpot-ms steers --memory-policy auto: drop one of the two")
         tier = self.kv_offloading_size
         if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
             raise StartupError(

@@ -1,4 +1,4 @@
-"""How a stand-in routes (docs/benchmark.md), for its weights and for the planner's estimates."""
+"""How a stand-in routes (docs/benchmark.md): for its weights, and as a guess at any other model."""
 
 import math
 from statistics import NormalDist
@@ -13,3 +13,14 @@ def router_biases(experts: int) -> np.ndarray:
     """One layer's, ascending."""
     quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
     return quantiles * np.where(quantiles > 0, _POPULAR_BIAS, _UNPOPULAR_BIAS)
+
+
+def expert_probabilities(experts: int, top_k: int) -> np.ndarray:
+    """That a token chooses each of one layer's experts, ascending: its logit must pass a common bar."""
+    biases, normal_cdf = router_biases(experts), np.vectorize(NormalDist().cdf)
+    low, high = -10.0, 10.0
+    for _ in range(24):
+        bar = (low + high) / 2
+        chances = normal_cdf(biases - bar)
+        low, high = (bar, high) if chances.sum() > top_k else (low, bar)
+    return chances

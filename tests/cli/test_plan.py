@@ -172,3 +172,19 @@ def test_every_flag_preset_and_key_is_in_the_manual(plan, trace):
         *keys(plan("standin:tiny", "--device-memory", "2GiB", "--workload", trace)),
     ]
     assert [name for name in names if f"`{name}" not in manual] == []
+
+
+def test_each_further_card_brings_memory_and_a_bus_but_costs_collectives(plan):
+    one, two, four = (plan(QWEN, "--card", "rtx-4090", "--cpu", "server", "-tp", str(n)) for n in (1, 2, 4))
+    assert two["pages"]["expert_bytes"] == one["pages"]["expert_bytes"] // 2
+    assert two["host_bytes"]["experts"] == one["host_bytes"]["experts"]
+    assert one["experts"]["resident"] < 0.55 * two["experts"]["resident"]
+    assert speed(one) < speed(two) < speed(four)
+    shares = [each["decode"][0]["collectives_share"] for each in (one, two, four)]
+    assert 0 == shares[0] < shares[1] < shares[2] < 1
+    assert "use one of 1, 2, 4, 8" in plan(QWEN, "-tp", "3")["reason"]
+
+
+def test_a_target_lowers_how_many_requests_run(plan):
+    (row,) = plan(QWEN, "--device-memory", "32GiB", "--target-tpot-ms", "30")["decode"]
+    assert 1 < row["running"] < 16 and row["running"] / row["tokens_per_second"] < 0.03

@@ -5,9 +5,18 @@ import torch
 
 from rimuru.engine.inputs import Shape
 from rimuru.experts import lanes
+from rimuru.scheduler.governor import Governor
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts, run
 
 EXPERTS = 3 * 32
+
+
+@pytest.fixture(autouse=True)
+def long_prompts_stream(monkeypatch):
+    """The cost model would fetch a tiny model's few missing experts."""
+    monkeypatch.setattr(
+        Governor, "streams", lambda self, decoding, prompt_tokens, slots: prompt_tokens > 1000
+    )
 
 
 @pytest.fixture

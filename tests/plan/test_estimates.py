@@ -3,10 +3,9 @@ import pytest
 from rimuru.bench import traces
 from rimuru.bench.standin import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine import runner
-from rimuru.experts import cache, cpu_lane, lanes
+from rimuru.experts import cache, lanes
 from rimuru.plan import fit as fitting
-from rimuru.plan import routing, simulation, speed
+from rimuru.plan import routing, simulation
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
@@ -56,5 +55,3 @@ def test_constants_that_are_repeated_to_keep_imports_light_agree():
     assert simulation.BLOCK_TOKENS == traces.BLOCK_TOKENS
     assert routing.SCORE_DECAY == cache.SCORE_DECAY
     assert fitting.SLICE_TOKENS == lanes.SLICE_TOKENS
-    assert speed.CPU_LANE_TOKENS == cpu_lane.MAX_TOKENS
-    assert speed.STREAM_TOKENS_PER_EXPERT == runner._STREAM_TOKENS_PER_EXPERT

@@ -21,7 +21,7 @@ def small_samples(monkeypatch):
 def start(name="tiny", pool=5 * MIB):
     spec, machine = StandIn(f"standin:{name}").spec(), Machine()
     fitted = fit(spec, EngineConfig(pool_memory=pool), machine.card)
-    speeds = Speeds(spec, fitted, machine.rates(14))
+    speeds = Speeds(fitted, machine.rates(14))
     return Simulation(fitted, speeds), speeds
 
 

@@ -52,6 +52,7 @@ class Rig:
         max_num_seqs=None,
         highest_first=False,
         restless_seed=None,
+        governor=None,
         layers=0,
         ssm_per_huge=2,
         caching=False,
@@ -77,6 +78,7 @@ class Rig:
             recurrent_layers=layers,
             prefix_caching=caching,
             host=host,
+            governor=governor,
         )
         self.longest = min(max_model_len, self.scheduler.pool_tokens)
         self.plans = []

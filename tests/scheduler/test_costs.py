@@ -6,6 +6,7 @@ from rimuru.scheduler.costs import CostModel, ModelSizes, Rates, Traffic
 
 # An expert takes a second on the bus and half that on the CPU, so that all else is negligible.
 SIZES = ModelSizes(
+    ranks=1,
     layers=10,
     hidden_size=1,
     dense_bytes=0,

@@ -12,6 +12,25 @@ from tests.scheduler.rig import Rig
 SEEDS = range(24)
 
 
+class Fickle:
+    """A governor whose every answer is random, and that may never let two requests run together."""
+
+    rations, trust_in_prefixes = True, 0.5
+
+    def __init__(self, seed):
+        self._random = Random(seed)
+        self._yes = self._random.choice([0, 0.5, 0.9])
+
+    @property
+    def prefix_bytes(self):
+        return self._random.choice([0, 1 << 40])
+
+    def admits(self, *_):
+        return self._random.random() < self._yes
+
+    keeps = streams = note_hit = admits
+
+
 def random_rig(random, policy, hybrid, caching):
     offloadable = 0 if policy == "resident" else random.choice([0, 3, 12, 24, 24])
     experts = ExpertCounts(offloadable + random.randint(1, 3), offloadable, -(-offloadable // 8))
@@ -32,6 +51,7 @@ def random_rig(random, policy, hybrid, caching):
         max_num_seqs=random.choice([1, 3, None, None, None]),
         highest_first=random.random() < 0.5,
         restless_seed=random.choice([None, random.getrandbits(32)]),
+        governor=Fickle(random.random()) if policy == "auto" and random.random() < 0.5 else None,
         layers=layers,
         ssm_per_huge=random.choice([1, 2, 3]),
         caching=caching,

@@ -32,7 +32,7 @@ class Server:
             Allocator(geometry, budget.huge_pages(needs, POOL)),
             needs.experts,
             Restless(adjuster, seed=0) if restless else adjuster,
-            BatchLimits(needs.max_model_len, budget.pass_tokens(config, POOL), None),
+            BatchLimits(needs.max_model_len, budget.pass_tokens(needs, config, POOL), None),
             recurrent_layers=needs.recurrent_layers,
             prefix_caching=config.enable_prefix_caching,
             host=Allocator(geometry, host_pages) if tier else None,

@@ -19,7 +19,7 @@ from rimuru.plan.machines import Machine
 from rimuru.plotting import PLOT_SUFFIXES
 
 if TYPE_CHECKING:
-    from rimuru.bench.workloads import Phase
+    from rimuru.plan.report import Phase
 
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
 _MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four bytes a token
@@ -38,6 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine.add_argument("--host-memory", type=byte_size, metavar="SIZE", help="default: as much as is needed")
     engine.add_argument("--quantization", metavar="FORMAT", help="int8, fp8 or int4")
     engine.add_argument("--kv-cache-dtype", default="auto", metavar="DTYPE", help="auto or fp8")
+    engine.add_argument(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="cards of this kind, on one host",
+    )
+    engine.add_argument("--target-tpot-ms", type=float, metavar="MS", help="the most time for a token")
     engine.add_argument("--cpu-threads", type=int, metavar="N", help="default: all cores but two")
 
     machine, default = parser.add_argument_group("the machine to plan for"), Machine()
@@ -55,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
         quantization=args.quantization,
         kv_cache_dtype=args.kv_cache_dtype,
         cpu_threads=args.cpu_threads,
+        tensor_parallel_size=args.tensor_parallel_size,
+        target_tpot_ms=args.target_tpot_ms,
     )
     if args.card.usable_bytes is None and config.device_memory is None:
         raise StartupError("--card gives rates but no size: add --device-memory")
@@ -83,10 +94,10 @@ def _check_plot(path: Path, workload: str | None) -> None:
 
 def _phases(workload: str) -> "list[Phase]":
     from rimuru.bench.traces import read_trace
-    from rimuru.bench.workloads import LoadOptions, Phase, Workloads
+    from rimuru.bench.workloads import LoadOptions, Workloads
 
     if workload.lower() == "tide":
-        return Workloads(LoadOptions(), len).cases("tide")[0].phases
+        return [phase[:3] for phase in Workloads(LoadOptions(), len).cases("tide")[0].phases]
     if not os.path.lexists(workload):
         raise StartupError(f"--workload is {workload!r}: give tide, or an Azure or Mooncake trace file")
     arrivals = read_trace(Path(workload))
@@ -94,7 +105,7 @@ def _phases(workload: str) -> "list[Phase]":
         raise StartupError(
             f"{workload} has {tokens:,} tokens, over the limit of {_MOST_TRACE_TOKENS:,}: give a part of it"
         )
-    return [Phase("trace", arrivals)]
+    return [("trace", arrivals, False)]
 
 
 def _add_part(

@@ -77,6 +77,8 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("memory_policy", str, "POLICY", f"how the pool is divided: {', '.join(MEMORY_POLICIES)}"),
         ("resident_experts", int, "N", "the experts that the policy 'fixed' keeps on the device"),
         ("expert_offload_limit", int, "N", "the most experts that may be off the device (default: all)"),
+        ("target_tpot_ms", float, "MS", "run fewer requests at once, so that each gets a token this often"),
+        ("expert_cache", str, "MODE", "which experts stay: auto (the default), adaptive or static"),
         ("expert_loading", str, "MODE", f"how missing experts are loaded: {', '.join(EXPERT_LOADINGS)}"),
         ("expert_profile", str, "PROFILE", "start from this file of `rimuru profile`"),
         ("save_expert_profile", str, "PROFILE", "keep the routing seen so far in this file"),

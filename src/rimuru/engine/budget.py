@@ -105,12 +105,19 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     )
 
 
-def pass_tokens(config: EngineConfig, room: int | None) -> int:
-    """The most tokens in a step. Activations grow with it, so it follows the room on the GPU, if any."""
+def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) -> int:
+    """The most tokens in a step. Activations grow with it, so it follows the room on the GPU, if any.
+
+    Large passes are for streaming. Where every expert fits, they may take only from what those leave.
+    """
     if config.max_num_batched_tokens is not None:
         return config.max_num_batched_tokens
-    if room is None:
+    if gpu_pool_bytes is None:
         return 2048
+    size, experts = needs.geometry.expert_bytes, needs.experts
+    room = gpu_pool_bytes - experts.total * size
+    if room < 2 * GIB:
+        room = gpu_pool_bytes - experts.permanent * size
     return 16384 if room >= 16 * GIB else 8192 if room >= 8 * GIB else 4096 if room >= 2 * GIB else 2048
 
 

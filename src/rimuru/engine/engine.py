@@ -7,6 +7,7 @@ import torch
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
+from rimuru.engine.feedback import Feedback
 from rimuru.engine.grammars import Compiler
 from rimuru.engine.interface import Emit
 from rimuru.engine.ranks.group import Ranks
@@ -52,6 +53,8 @@ class Engine:
         self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
         self._tally = self._tally_at_start = parts.tally.tolist()
         self._cpu_seconds_at_start = self._cpu_seconds()
+        assert parts.scheduler.governor is not None
+        self._feedback = Feedback(parts.scheduler.governor, parts.runner.cache, self._tally)
 
     def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
         self._requests.add(request_id, prompt, params)
@@ -124,7 +127,7 @@ class Engine:
         finally:
             self._resources.close()
             self._in_flight = self._cpu_lane = self.profiles.counter = None
-            del self._runner
+            del self._runner, self._feedback
             torch.cuda.empty_cache()
 
     def _cpu_seconds(self) -> float:
@@ -137,7 +140,8 @@ class Engine:
         self._in_flight = None
         self._tally = self._runner.finish(launch)
         self._steps += 1
-        self._step_seconds += launch.ended.seconds_since(launch.started)
+        self._step_seconds += (seconds := launch.ended.seconds_since(launch.started))
+        self._feedback.step_ended(launch, seconds, self._tally)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
         self._requests.commit(launch.plan, launch.samples, emit)
 

@@ -24,9 +24,6 @@ from rimuru.pool.transfer import Marker, download
 from rimuru.scheduler.plan import Span, StepPlan
 from rimuru.units import MIB
 
-# Streaming sends every missing expert, needed or not, but hides the compute behind the bus. That pays
-# from about this many tokens an expert; twice as many if the CPU lane would share the misses.
-_STREAM_TOKENS_PER_EXPERT = 128
 _IDLE_FILL_BYTES = 64 * MIB  # at a time, so that a request that arrives meanwhile hardly waits
 
 
@@ -59,7 +56,7 @@ class Runner:
         self.cache, self.host_tier = bench.cache, host_tier
         self._model, self._bench, self._cpu_lane, self._peers = model, bench, cpu_lane, peers
         self._loading = config.expert_loading
-        self._adaptive = config.memory_policy != "threshold"  # whose experts keep their starting order
+        self._adaptive = config.keeps_scores
         spec, pool = model.spec, bench.cache.pool
         attention_layers = len(spec.attention_layers)
         kv_type = model.dtype if config.kv_cache_dtype == "auto" else torch.uint8
@@ -118,12 +115,12 @@ class Runner:
     def is_one_launch(self, spans: list[Span]) -> bool:
         """Whether `launch` will replay a graph, and so return at once."""
         shape = Shape.of(spans)
-        return shape.rows == shape.decoding and self._preferred_lanes(shape) in self._graphs
+        return shape.rows == shape.decoding and self._preferred_lanes(streams=False) in self._graphs
 
     def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> Launch:
         """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
         shape, device = Shape.of(plan.spans), self.cache.pool.device
-        lanes = self._choose_lanes(plan.spans, shape)
+        lanes = self._choose_lanes(plan)
         if lanes is self._stream and not self._prepare_stream():
             lanes = self._demand
         if lanes is self._demand and self._cpu_lane is not None:
@@ -160,8 +157,8 @@ class Runner:
         return self.cache.maybe_empty > 0
 
     # The runners of several ranks extend these three.
-    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
-        return self._preferred_lanes(shape)
+    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+        return self._preferred_lanes(plan.streams)
 
     def _prepare_stream(self) -> bool:
         return self._stream.prepare()
@@ -175,15 +172,12 @@ class Runner:
         if self.cache.store.experts:
             yield self._demand
 
-    def _preferred_lanes(self, shape: Shape) -> Lanes:
+    def _preferred_lanes(self, streams: bool) -> Lanes:
         if self.cache.complete:
             return self._resident
         if self._loading != "auto":
-            return self._stream if self._loading == "stream" else self._demand
-        layout, lane = self.cache.layout, self._cpu_lane
-        enough = _STREAM_TOKENS_PER_EXPERT * (2 if lane is not None and shape.rows <= lane.max_tokens else 1)
-        prompt_rows = shape.rows - shape.decoding
-        return self._stream if prompt_rows * layout.top_k >= enough * layout.per_layer else self._demand
+            streams = self._loading == "stream"
+        return self._stream if streams else self._demand
 
     def _forward(self, lanes: Lanes, shape: Shape) -> None:
         bench = self._bench

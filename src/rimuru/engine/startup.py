@@ -16,9 +16,11 @@ from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
 from rimuru.engine import budget, host_budget
 from rimuru.engine.device import CardMemory, choose_device, with_cap_in_bytes
+from rimuru.engine.governing import make_governor
 from rimuru.engine.graphs import batch_sizes
 from rimuru.engine.inputs import Shape
 from rimuru.engine.loading import load_dense, load_experts
+from rimuru.engine.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.profiles import Profiles
 from rimuru.engine.ranks.checks import report_buses, require_same_settings
 from rimuru.engine.ranks.group import Ranks
@@ -26,7 +28,6 @@ from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner import Runner
 from rimuru.engine.warmup import SAMPLERS, rehearse
 from rimuru.errors import StartupError
-from rimuru.experts import cpu_lane
 from rimuru.experts.cache import ExpertCache
 from rimuru.experts.cpu_lane import CpuLane
 from rimuru.experts.lanes import SLICE_TOKENS, Workbench
@@ -45,6 +46,7 @@ from rimuru.memory.allocator import Allocator
 from rimuru.models.decoder import Decoder
 from rimuru.pool.storage import Pool
 from rimuru.scheduler.adjuster import make_adjuster
+from rimuru.scheduler.costs import CPU_LANE_TOKENS, Rates
 from rimuru.scheduler.scheduler import MAX_SHARED_STEP_PAGES, BatchLimits, Scheduler
 from rimuru.units import format_size
 
@@ -129,8 +131,7 @@ class Startup:
         self._pool_bytes = ranks.least(
             self._check_fit()
         )  # on a GPU, an upper bound until the warm-up has run
-        movable = self._pool_bytes - needs.experts.permanent * needs.geometry.expert_bytes
-        self._max_rows = budget.pass_tokens(config, movable if self._card else None)
+        self._max_rows = budget.pass_tokens(needs, config, self._pool_bytes if self._card else None)
         self._scratch = Scratch(self._device)
         self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=self._device)
 
@@ -141,9 +142,8 @@ class Startup:
             self._profiles.check_weights(weights)
             self._load(weights)
             self._ranks.links.gather(None)  # rates are measured with every rank loaded and on its bus
-            if self._ranks.peers is not None and self._card is not None and self._store.experts:
-                report_buses(self._ranks, measure_bus(self._workbench(huge_pages=1)))
             self._lane = self._start_lane()
+            rates = self._measure_rates()
             if self._card is not None:
                 self._pool_bytes = self._ranks.least(self._measure_room(self._card))
                 torch.cuda.empty_cache()
@@ -160,6 +160,7 @@ class Startup:
                 recurrent_layers=needs.recurrent_layers,
                 prefix_caching=config.enable_prefix_caching,
                 host=Allocator(needs.geometry, host_pages) if host_pages else None,
+                governor=make_governor(self._spec, needs, config, rates, self._card is not None),
             )
             seating = self._ranks.first(_Seating.of(scheduler))
             runner = self._runner(huge_pages, seating.max_step_pages, host_tier, self._serving_runner)
@@ -313,11 +314,25 @@ class Startup:
     def _start_lane(self) -> CpuLane | None:
         if not self._lane_threads:
             return None
-        tokens = max(min(self._max_rows, cpu_lane.MAX_TOKENS), PROBE_TOKENS)
+        tokens = max(min(self._max_rows, CPU_LANE_TOKENS), PROBE_TOKENS)
         lane = CpuLane(self._layout, self._store, self._lane_threads, tokens, self._kernels, self._tally)
         self._resources.enter_context(closing(lane))
         lane.costs = measure_costs(lane, self._workbench(huge_pages=1))
         return lane
+
+    def _measure_rates(self) -> Rates:
+        if self._card is None:
+            return CPU_RATES
+        bus = CPU_RATES.bus  # which nothing crosses, if every expert is permanent
+        if self._store.experts:
+            bus = measure_bus(self._workbench(huge_pages=1))
+            if self._ranks.peers is not None:
+                report_buses(self._ranks, bus)
+        weights = 3 * self._spec.hidden_size * self._spec.expert_width
+        rates = measure_rates(self._device, self._ranks.least(round(bus)), self._lane, weights)
+        torch.cuda.empty_cache()
+        logger.debug("%s", rates)
+        return rates
 
     def _workbench(self, huge_pages: int) -> Workbench:
         pool = Pool(self._needs.geometry, huge_pages, self._device)

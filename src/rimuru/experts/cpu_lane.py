@@ -12,7 +12,6 @@ from rimuru.kernels.native import ExpertWorkers, Mailbox
 from rimuru.kernels.operands import FIXED_ONE, CpuCosts, Tally
 
 TIMEOUT_SECONDS = 10.0
-MAX_TOKENS = 4096  # in a step; larger ones do without the lane
 
 
 def mailbox_shape(layout: ExpertLayout, max_tokens: int) -> dict:
@@ -48,6 +47,8 @@ class CpuLane:
     ) -> None:
         self.max_tokens, self._kernels, self._tally = max_tokens, kernels, tally
         self.costs = CpuCosts(0.0, 1.0, 1.0)  # until `rates.measure_costs` has replaced them
+        self.fetch_seconds = 1.0  # their unit, likewise
+        self.expert_bytes = layout.page.nbytes
         self._pace: Pace | None = None
         shape = mailbox_shape(layout, max_tokens)
         self._buffer = HostBuffer(Mailbox.nbytes(**shape))

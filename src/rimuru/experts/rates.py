@@ -100,7 +100,7 @@ def measure_costs(lane: CpuLane, bench: Workbench) -> CpuCosts:
     latency = min(max((one * several - light) / max(several - 1, 1), 0.0), light / 2)
     per_expert = (light - latency) / several
     per_token = max(heavy - latency, 0.0) / (several * _BUSY_EXPERT_TOKENS)
-    fetch = statistics.median(trials.fetch_seconds)
+    lane.fetch_seconds = fetch = statistics.median(trials.fetch_seconds)
     logger.info(
         "CPU lane: %d threads (%s) read experts at %.0f GB/s, beside the bus at %.0f GB/s",
         lane.workers.threads,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.engine import budget, host_budget
 from rimuru.engine.budget import Needs
@@ -11,7 +12,7 @@ from rimuru.models.spec import ModelSpec
 from rimuru.plan.machines import Card
 from rimuru.scheduler.adjuster import make_adjuster
 from rimuru.scheduler.slots import ExpertSlots
-from rimuru.scheduler.supply import prefix_quota
+from rimuru.scheduler.supply import trusted_prefix_bytes
 from rimuru.units import GIB, MIB, format_size
 
 SLICE_TOKENS = 8192  # the most that an expert layer takes at once
@@ -22,6 +23,9 @@ _BESIDES_WEIGHTS = host_budget.SYSTEM_RESERVE + host_budget.PROCESS_BYTES
 
 @dataclass(frozen=True)
 class Fit:
+    """Of rank 0, which holds a little more than the others."""
+
+    spec: ModelSpec  # of its slice
     config: EngineConfig  # with any limit that short RAM sets
     needs: Needs
     slots: ExpertSlots
@@ -32,8 +36,14 @@ class Fit:
 
     @property
     def host_bytes(self) -> int:
-        weights = self.needs.store_bytes + self.needs.host_embedding_bytes
-        return weights + self.tier_bytes + host_budget.PROCESS_BYTES
+        """Of all the ranks."""
+        processes = host_budget.PROCESS_BYTES + (self.ranks - 1) * host_budget.RANK_BYTES
+        each = self.needs.store_bytes + self.tier_bytes
+        return self.ranks * each + self.needs.host_embedding_bytes + processes
+
+    @property
+    def ranks(self) -> int:
+        return self.config.tensor_parallel_size
 
     @property
     def pool_tokens(self) -> int:
@@ -47,20 +57,30 @@ class Fit:
         return self._room(requests, tokens_each) >= self.slots.least
 
     def slots_beside(self, requests: int, tokens_each: int) -> int:
-        """On a server that has run long enough for cached prefixes to have their share."""
-        prefixes = prefix_quota(self.pool_bytes, self.tier_bytes) // self.needs.geometry.expert_bytes
+        """Once cached prefixes have the share that a busy server first trusts them with."""
+        prefixes = trusted_prefix_bytes(self.pool_bytes, self.tier_bytes) // self.needs.geometry.expert_bytes
         return max(min(self._room(requests, tokens_each) - prefixes, self.slots.most), self.slots.least)
+
+    def expert_pages_taken(self, tokens: int) -> float:
+        """By one request."""
+        geometry = self.needs.geometry
+        state = self.needs.recurrent_layers * (geometry.ssm_bytes + geometry.conv_bytes)
+        return (-(-tokens // geometry.kv_tokens) * geometry.kv_bytes + state) / geometry.expert_bytes
 
     def _room(self, requests: int, tokens_each: int) -> int:
         return self.slots.room(requests * -(-tokens_each // self.needs.geometry.kv_tokens), requests)
 
 
-def fit(spec: ModelSpec, config: EngineConfig, card: Card) -> Fit:
+def fit(whole: ModelSpec, config: EngineConfig, card: Card) -> Fit:
     """Raises the `StartupError` that the server would. The machine that runs this plays no part."""
-    host_room = (config.host_memory or _AMPLE_RAM) - _BESIDES_WEIGHTS
+    ranks = config.tensor_parallel_size
+    spec = slice_spec(whole, ranks)
+    embedding = budget.assess(spec, config, on_gpu=True).host_embedding_bytes
+    machine_room = (config.host_memory or _AMPLE_RAM) - _BESIDES_WEIGHTS
+    host_room = host_budget.rank_room(machine_room, ranks, embedding) + embedding
     limited = host_budget.limit_offloading(spec, config, host_room)
     needs = budget.assess(spec, limited, on_gpu=True)
-    host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
+    host = ranks * (needs.store_bytes + budget.HOST_OVERHEAD) + needs.host_embedding_bytes
     host_budget.require_within_limit(host, config, "the server", "or use a smaller model")
     card_bytes = card.usable_bytes or config.device_memory or GIB
 
@@ -76,17 +96,15 @@ def fit(spec: ModelSpec, config: EngineConfig, card: Card) -> Fit:
                 "with more RAM, or a quantised model, fewer would"
             ) from None
 
-    permanent_bytes = needs.experts.permanent * needs.geometry.expert_bytes
-    pass_tokens = budget.pass_tokens(config, pool_beside(_CUDA_BYTES) - permanent_bytes)
+    pass_tokens = budget.pass_tokens(needs, config, pool_beside(_CUDA_BYTES))
     working = _CUDA_BYTES + _activation_values(spec, pass_tokens) * DTYPE_BYTES[needs.dtype]
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, pool_beside(working)))
     slots = ExpertSlots(
         allocator, needs.experts, make_adjuster(limited, needs.experts), needs.recurrent_layers
     )
     tier = budget.default_host_tier_bytes(needs, allocator.total_bytes, host_room)
-    return Fit(
-        limited, needs, slots, allocator.total_bytes, working + budget.GROWTH_MARGIN, tier, pass_tokens
-    )
+    working += budget.GROWTH_MARGIN
+    return Fit(spec, limited, needs, slots, allocator.total_bytes, working, tier, pass_tokens)
 
 
 def _activation_values(spec: ModelSpec, tokens: int) -> int:

@@ -47,9 +47,9 @@ def _specified_card(name: str, gib: int, gb_per_second: float, tflops: float) ->
     return Card(name, SPECIFIED, _CARD_SHARE * gb_per_second * GB, tflops * TFLOP, gib * GIB - _DRIVER_BYTES)
 
 
-def _desktop(name: str, gb_per_second: float) -> Cpu:
+def _specified_cpu(name: str, gb_per_second: float, cores: int) -> Cpu:
     read = _RAM_SHARE * gb_per_second * GB
-    return Cpu(name, SPECIFIED, read, read, 6, _AVX2_THREAD_FLOPS)
+    return Cpu(name, SPECIFIED, read, read, cores - 2, _AVX2_THREAD_FLOPS)
 
 
 # Arithmetic is the peak for dense BF16 products that are summed in FP32.
@@ -76,8 +76,9 @@ CPUS = {
     cpu.name: cpu
     for cpu in (
         Cpu("xeon", MEASURED, 93 * GB, 116 * GB, 14, _AMX_THREAD_FLOPS),
-        _desktop("ddr5", 89.6),  # two channels of DDR5-5600
-        _desktop("ddr4", 51.2),  # two channels of DDR4-3200
+        _specified_cpu("ddr5", 89.6, 8),  # two channels of DDR5-5600
+        _specified_cpu("ddr4", 51.2, 8),  # two channels of DDR4-3200
+        _specified_cpu("server", 460.8, 32),  # twelve channels of DDR5-4800
     )
 }
 
@@ -102,15 +103,17 @@ class Machine:
     bus: Bus = BUSES["pcie5"]
     cpu: Cpu = CPUS["xeon"]
 
-    def lane_threads(self, asked: int | None) -> int:
-        return self.cpu.threads if asked is None else asked
+    def lane_threads(self, asked: int | None, ranks: int = 1) -> int:
+        """Of each rank. Each keeps a core for its own loop."""
+        return max((self.cpu.threads + 1) // ranks - 1, 0) if asked is None else asked
 
-    def rates(self, threads: int) -> Rates:
+    def rates(self, threads: int, ranks: int = 1) -> Rates:
+        """Of each rank, with that many `threads`. Each has a bus of its own, and all share the RAM."""
         return Rates(
             gpu_read=self.card.read,
             gpu_flops=self.card.flops,
             bus=self.bus.rate,
-            cpu_read=min(threads * _THREAD_READ, self.cpu.read),
+            cpu_read=min(threads * _THREAD_READ, self.cpu.read / ranks),
             cpu_flops=threads * self.cpu.thread_flops,
-            host_read=self.cpu.read_with_bus,
+            host_read=self.cpu.read_with_bus / ranks,
         )

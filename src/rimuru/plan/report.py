@@ -32,11 +32,13 @@ def make_plan(
     name: str, spec: ModelSpec, config: EngineConfig, machine: Machine, phases: Sequence[Phase]
 ) -> dict[str, Any]:
     card, bus, cpu = machine.card, machine.bus, machine.cpu
-    threads = machine.lane_threads(config.cpu_threads)
-    rates = machine.rates(threads)
+    ranks = config.tensor_parallel_size
+    threads = machine.lane_threads(config.cpu_threads, ranks)
+    rates = machine.rates(threads, ranks)
     plan = {
         "version": 1,
         "model": name,
+        "tensor_parallel_size": ranks,
         "machine": {
             "card": {"name": card.name, "source": card.source, "rate": card.read, "flops": card.flops},
             "bus": {"name": bus.name, "source": bus.source, "rate": bus.rate},
@@ -47,7 +49,7 @@ def make_plan(
         fitted = fit(spec, config, card)
     except StartupError as error:
         return plan | {"fits": False, "reason": str(error)}
-    speeds = Speeds(spec, fitted, rates)
+    speeds = Speeds(fitted, rates)
     plan |= {"fits": True} | _memory(fitted) | _speed(fitted, speeds)
     return plan | {"workload": _workload(Simulation(fitted, speeds), phases)} if phases else plan
 
@@ -57,8 +59,8 @@ def _memory(fitted: Fit) -> dict[str, Any]:
     return {
         "gpu_bytes": {"dense": needs.dense_bytes, "working": fitted.working_bytes, "pool": fitted.pool_bytes},
         "host_bytes": {
-            "experts": needs.store_bytes,
-            "tier": fitted.tier_bytes,
+            "experts": fitted.ranks * needs.store_bytes,
+            "tier": fitted.ranks * fitted.tier_bytes,
             "server": fitted.host_bytes,
             "machine": fitted.host_bytes + SYSTEM_RESERVE,
         },
@@ -83,6 +85,7 @@ def _speed(fitted: Fit, speeds: Speeds) -> dict[str, Any]:
                 "running": decode.running,
                 "resident_experts": decode.resident_experts,
                 "tokens_per_second": decode.running / decode.step_seconds,
+                "collectives_share": decode.collective_seconds / decode.step_seconds,
             }
             for requests in _REQUESTS
             if (decode := speeds.decode(requests))
@@ -113,6 +116,11 @@ def as_text(plan: dict[str, Any]) -> str:
     if "workload" in plan:
         parts.append([_phase_line(phase) for phase in plan["workload"]["phases"]])
     parts.append(["Speeds are estimates.", f"Routing is {plan['routing']}."])
+    if (ranks := plan["tensor_parallel_size"]) > 1:
+        parts[0].append(f"It is spread over {ranks} GPUs. GPU memory, pages and rates are for each one.")
+        parts[-1].append(
+            "Speed on several GPUs has never been measured, and the collectives' cost is assumed."
+        )
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
@@ -160,8 +168,10 @@ def _speed_lines(plan: dict[str, Any]) -> list[str]:
     lines = [f"{'Requests':>8}{'tok/s':>10}{'each':>8}{'experts on the GPU':>21}"] if plan["decode"] else []
     for row in plan["decode"]:
         speed, share = row["tokens_per_second"], row["resident_experts"] / plan["experts"]["total"]
-        waiting = f"   only {row['running']} run at once" if row["running"] < row["requests"] else ""
-        lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share:21.0%}{waiting}")
+        notes = f"   only {row['running']} run at once" if row["running"] < row["requests"] else ""
+        if row["collectives_share"]:
+            notes += f"   collectives take {row['collectives_share']:.0%}"
+        lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share:21.0%}{notes}")
     lines += (
         f"A prompt of {row['tokens']:,} tokens: {row['ttft_seconds']:.2f} s to the first token "
         f"({row['tokens'] / row['ttft_seconds']:,.0f} tok/s)"

@@ -80,6 +80,7 @@ class Simulation:
         self._fit, self._speeds = fit, speeds
         self._page_bytes = {"kv": geometry.kv_bytes, "ssm": geometry.ssm_bytes, "conv": geometry.conv_bytes}
         tier_pages = fit.tier_bytes // geometry.huge_bytes
+        self._governor = speeds.new_governor()
         self.scheduler = Scheduler(
             Allocator(geometry, fit.pool_bytes // geometry.huge_bytes),
             needs.experts,
@@ -88,6 +89,7 @@ class Simulation:
             recurrent_layers=needs.recurrent_layers,
             prefix_caching=True,
             host=Allocator(geometry, tier_pages) if tier_pages else None,
+            governor=self._governor,
         )
         self._now = 0.0
         self._filled = float(self.scheduler.slot_count)  # a granted slot is empty until the bus fills it
@@ -158,7 +160,10 @@ class Simulation:
             return
         contexts = [span.start + 1 for span in plan.spans if len(span.tokens) == 1]
         chunks = [(len(span.tokens), span.start) for span in plan.spans if len(span.tokens) > 1]
-        step = self._speeds.step(len(contexts), fmean(contexts or [0]), chunks, round(self._filled))
+        step = self._speeds.step(
+            len(contexts), fmean(contexts or [0]), chunks, round(self._filled), plan.streams
+        )
+        self._governor.observe(plan, slots, step.seconds, step.misses)
         self._now += step.seconds
         self._filled = min(self._filled + min(step.misses, self._copies_in(step.seconds)), slots)
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from rimuru.formats import Code
 
+CPU_LANE_TOKENS = 4096  # in a step; larger ones do without that lane
+
 # Small kernels, whose time does not follow their size.
 _STEP_SECONDS = 60e-6
 _LAYER_SECONDS = 32e-6
@@ -19,12 +21,17 @@ _MISS_PLAN_SECONDS = 10e-6  # in each layer, unless every expert is resident
 _HANDSHAKE_SECONDS = 30e-6  # in each layer that gives the CPU work
 _COPY_SECONDS = 4e-6  # for each streamed expert
 
+# Assumed, since no two real GPUs have been timed: a ring all-reduce that passes through host memory.
+_COLLECTIVE_SECONDS, _HOP_SECONDS = 10e-6, 4e-6
+_COLLECTIVE_SHARE = 0.5  # of the bus's rate, as each piece crosses two buses
+
 _FETCH_SHARE = 0.955  # of a plain copy's rate
-_DENSE_SHARE, _ATTENTION_SHARE = 0.71, 0.40  # of the card's peak arithmetic
+DENSE_SHARE, _ATTENTION_SHARE = 0.71, 0.40  # of the card's peak arithmetic
 _BYTES_PER_ACTIVATION = 38  # that norms, RoPE and residuals move in a layer, for each hidden value
 _FLOPS_PER_STATE_BYTE = 44  # the dense arithmetic that takes as long as a prompt token's recurrence
 # The CPU takes the misses with fewest tokens: beyond their first, about half as many as the mean miss.
 _CPU_TOKEN_SHARE = 0.5
+_MANY_MISSES = 24  # in a layer; beyond this their number's spread no longer changes the mean time
 
 
 class _Kernel(NamedTuple):
@@ -54,6 +61,9 @@ class Rates:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSizes:
+    """Of one rank's slice."""
+
+    ranks: int
     layers: int
     hidden_size: int
     dense_bytes: int  # that every step reads
@@ -84,36 +94,43 @@ class CostModel:
     model: ModelSizes
     rates: Rates
 
-    def decode_seconds(self, requests: int, context: float, traffic: Traffic) -> float:
+    def decode_seconds(self, requests: float, context: float, traffic: Traffic) -> float:
         """One token for each request, whose mean length is `context`."""
-        experts = self.model.expert_layers * self._demand_seconds(requests, traffic, with_cpu=True)
+        experts = self.model.expert_layers * self._demand_seconds(requests, traffic)
         return self._dense_seconds(requests, requests) + self.state_seconds(requests, context) + experts
 
-    def state_seconds(self, requests: int, context: float) -> float:
+    def state_seconds(self, requests: float, context: float) -> float:
         """The part of decoding that reads the requests' keys, values and states."""
         return requests * (context * self.model.kv_token_bytes + self.model.state_bytes) / self.rates.gpu_read
 
-    def prompt_seconds(
-        self, tokens: int, pairs: float, traffic: Traffic, streamed: bool, with_cpu: bool = False
-    ) -> float:
+    def collective_seconds(self, tokens: float) -> float:
+        """The part of a step that adds up the ranks' outputs, twice in each layer."""
+        if (ranks := self.model.ranks) == 1:
+            return 0.0
+        hops, piece = 2 * (ranks - 1), 2 * tokens * self.model.hidden_size / ranks
+        hop = _HOP_SECONDS + piece / (_COLLECTIVE_SHARE * min(self.rates.bus, self.rates.host_read))
+        return 2 * self.model.layers * (_COLLECTIVE_SECONDS + hops * hop)
+
+    def prompt_seconds(self, tokens: int, pairs: float, traffic: Traffic, streamed: bool) -> float:
         """One pass over prompts' `tokens`, in which attention meets so many `pairs` of query and key."""
         model, rates = self.model, self.rates
         attention = 4 * model.attention_width * pairs / _ATTENTION_SHARE
-        recurrence = _FLOPS_PER_STATE_BYTE * model.recurrent_bytes * tokens / _DENSE_SHARE
+        recurrence = _FLOPS_PER_STATE_BYTE * model.recurrent_bytes * tokens / DENSE_SHARE
         other = self._dense_seconds(tokens, sampled=1) + (attention + recurrence) / rates.gpu_flops
         if not streamed:
-            return other + model.expert_layers * self._demand_seconds(tokens, traffic, with_cpu)
+            return other + model.expert_layers * self._demand_seconds(tokens, traffic)
         compute = other / model.expert_layers + self._multiply_seconds(traffic.used, tokens * model.top_k)
         copies = traffic.missed * (model.expert_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
         # Each layer's copies run beside the layer before.
         return model.expert_layers * max(compute, copies) + min(compute, copies)
 
-    def _dense_seconds(self, tokens: int, sampled: int) -> float:
+    def _dense_seconds(self, tokens: float, sampled: float) -> float:
         model, rates = self.model, self.rates
         small = _STEP_SECONDS + model.layers * (_LAYER_SECONDS + model.shared_expert * _SHARED_EXPERT_SECONDS)
         moved = model.dense_bytes + _BYTES_PER_ACTIVATION * model.layers * model.hidden_size * tokens
         flops = 2 * (tokens * model.dense_weights + sampled * model.head_weights)
-        return small + moved / rates.gpu_read + flops / (_DENSE_SHARE * rates.gpu_flops)
+        arithmetic = flops / (DENSE_SHARE * rates.gpu_flops)
+        return small + moved / rates.gpu_read + arithmetic + self.collective_seconds(tokens)
 
     def _multiply_seconds(self, experts: float, assignments: float) -> float:
         model, kernel = self.model, _KERNELS[self.model.expert_code]
@@ -121,13 +138,17 @@ class CostModel:
         arithmetic = 2 * assignments * model.expert_weights / (kernel.gpu_arithmetic * self.rates.gpu_flops)
         return _MULTIPLY_SECONDS + max(read, arithmetic)
 
-    def _demand_seconds(self, tokens: int, traffic: Traffic, with_cpu: bool) -> float:
+    def _demand_seconds(self, tokens: float, traffic: Traffic) -> float:
         """One layer. A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
         assignments, mean = tokens * self.model.top_k, traffic.missed
         if not mean:
             return self._multiply_seconds(traffic.used, assignments)
         resident = self._multiply_seconds(traffic.used - mean, assignments - mean * traffic.tokens_per_miss)
-        spread = 6 * math.sqrt(mean) + 3
+        with_cpu = tokens <= CPU_LANE_TOKENS
+        if mean > _MANY_MISSES:
+            serving = self._serve_seconds(math.ceil(mean), traffic.tokens_per_miss, resident, with_cpu)
+            return _MISS_PLAN_SECONDS + serving * mean / math.ceil(mean)
+        spread = 4 * math.sqrt(mean) + 3
         return _MISS_PLAN_SECONDS + sum(
             math.exp(misses * math.log(mean) - mean - math.lgamma(misses + 1))  # Poisson's law
             * self._serve_seconds(misses, traffic.tokens_per_miss, resident, with_cpu)

@@ -47,6 +47,7 @@ class StepPlan:
     restores: Copies = field(default_factory=dict)  # from the host tier to the pool
     granted: list[int] = field(default_factory=list)  # new, empty expert slots
     spans: list[Span] = field(default_factory=list)  # those of a single token come first
+    streams: bool = False  # whether the pass is quicker by the stream lane than by the other two
 
 
 class Sampled(NamedTuple):

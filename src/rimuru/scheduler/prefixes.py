@@ -74,7 +74,9 @@ class PrefixCache:
             return False
         for leader in leaders:
             least = max(hit.tokens + MIN_AWAITED_TOKENS, leader.computed + 1)
-            stops = range(least + -least % size, min(len(leader.tokens), request.known - 1) + 1, size)
+            stops = range(
+                least + -least % size, min(len(leader.tokens), request.known - 1, request.skippable) + 1, size
+            )
             if stops and leader.tokens[: stops[0]] == tokens[: stops[0]]:
                 shared = bisect_left(stops, True, key=lambda stop: leader.tokens[:stop] != tokens[:stop])
                 if self._hybrid and stops[shared - 1] not in leader.snapshot_wishes:

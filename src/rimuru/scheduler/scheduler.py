@@ -12,6 +12,7 @@ from rimuru.memory.levels import require
 from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.adjuster import Adjuster, ExpertCounts
 from rimuru.scheduler.entries import EntryStore
+from rimuru.scheduler.governor import Crowd, Governor
 from rimuru.scheduler.host_tier import HostTier
 from rimuru.scheduler.plan import Sampled, StepPlan
 from rimuru.scheduler.prefixes import PrefixCache
@@ -66,9 +67,11 @@ class Scheduler:
         recurrent_layers: int = 0,
         prefix_caching: bool = False,
         host: Allocator | None = None,
+        governor: Governor | None = None,
     ) -> None:
-        """`host` hands out the pages of the host tier."""
+        """`host` hands out the pages of the host tier. With no `governor`, experts always yield."""
         self._allocator = allocator
+        self.governor = governor
         self._limits = limits
         self._layers = layers = recurrent_layers
         self._page_tokens = allocator.geometry.kv_tokens
@@ -171,6 +174,7 @@ class Scheduler:
         for request in [request for request in self._running if request.known == request.limit]:
             self._release(request)  # its last token is on the way, and needs no KV
         plan, preemptions = StepPlan(), self.preemptions
+        self._heed_governor()
         self._grow_running(plan)
         batch = self._choose_tokens(plan, admit=self.preemptions == preemptions and not plan.moves)
         self._supply.trim()
@@ -179,6 +183,9 @@ class Scheduler:
         self._write_spans(batch, plan)
         self._slots.resize(slots, plan)
         self._prefixes.finish_step(plan)
+        if self.governor is not None and batch.chunks:
+            prompt_tokens = sum(tokens for _, tokens in batch.chunks)
+            plan.streams = self.governor.streams(len(batch.singles), prompt_tokens, self.slot_count)
         return plan
 
     def commit(self, plan: StepPlan, tokens: list[int]) -> list[Sampled]:
@@ -226,18 +233,45 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         self._waiting.push(request, request.known - self._prefixes.match(request).tokens)
 
+    def _heed_governor(self) -> None:
+        """Preempts one request at most, since the pages that it leaves take some steps to reach experts."""
+        if (governor := self.governor) is None or not governor.rations:
+            return
+        self._supply.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
+        if len(self._running) > 1 and not governor.keeps(self._crowd(self._running[-1])):
+            self._preempt_youngest()
+
+    def _crowd(self, request: Request) -> Crowd:
+        """The running requests, with this one whether it runs or not."""
+        supply, expert_bytes = self._supply, self._allocator.geometry.expert_bytes
+        own = -(-request.known // self._page_tokens), int(self._layers > 0)
+        joins = not request.pages
+        more = own if joins else (0, 0)
+        slots = supply.slots_beside(*more)
+        return Crowd(
+            requests=len(self._running) + joins,
+            tokens=(self._listed_pages + more[0]) * self._page_tokens,
+            slots=slots,
+            taken=(supply.request_bytes() + supply.size(*more)) / expert_bytes,
+            taken_by_one=supply.size(*own) / expert_bytes,
+            displaces=slots < self._slots.most,
+        )
+
+    def _preempt_youngest(self) -> None:
+        youngest = self._running[-1]
+        self._release(youngest, preempted=True)
+        self._enqueue(youngest)
+        self.preemptions += 1
+
     def _grow_running(self, plan: StepPlan) -> None:
         """Gives a page to each running request that has outgrown its own, and preempts until those fit."""
         page_tokens = self._page_tokens
         # Each knows one token more than at the last step, at most.
         growing = [request for request in self._running if request.known > len(request.pages) * page_tokens]
         while growing and not (self._supply.fits(len(growing)) and self._may_list(len(growing))):
-            youngest = self._running[-1]
-            if growing[-1] is youngest:
+            if growing[-1] is self._running[-1]:
                 growing.pop()
-            self._release(youngest, preempted=True)
-            self._enqueue(youngest)
-            self.preemptions += 1
+            self._preempt_youngest()
         if not growing:
             return
         if (fresh := self._supply.take(len(growing), 0, plan)) is None:
@@ -282,6 +316,9 @@ class Scheduler:
         running, pages = len(self._running), -(-request.known // self._page_tokens)
         if running == self.max_running or not self._may_list(pages + running):
             return False
+        governor, resuming = self.governor, request.cached_tokens is not None
+        if governor is not None and running and not governor.admits(self._crowd(request), resuming):
+            return False
         hit = self._prefixes.match(request)
         if (remainder := request.known - hit.tokens) != request.remainder:
             self._waiting.remove(request)
@@ -294,11 +331,20 @@ class Scheduler:
             return True
         if not self._prefixes.acquire(request, hit, running, plan):
             return False
+        if governor is not None and not resuming:
+            self._note_reuse(governor, request)
         self._waiting.admit(request)
         insort(self._running, request, key=by_age)
         self._listed_pages += pages
         batch.run(request)
         return True
+
+    def _note_reuse(self, governor: Governor, request: Request) -> None:
+        """Pages that another running request reads too would be there without any quota."""
+        pages = len(request.path) - bisect_left(request.path, True, key=lambda entry: entry.pins == 1)
+        if pages:
+            size = self._supply.size(pages, int(self._layers > 0))
+            governor.note_hit(pages * self._page_tokens, size, self.slot_count, self._supply.tier_shortfall)
 
     def _write_spans(self, batch: _Batch, plan: StepPlan) -> None:
         sampling: list[Request] = []

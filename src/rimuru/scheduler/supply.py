@@ -14,15 +14,20 @@ from rimuru.units import GIB, MIB
 MAX_MOVES = 256  # pages of one kind in one step, at about a microsecond each
 MAX_SAVE_BYTES = 64 * MIB  # a step starts no save beyond these unless it needs the pages: about 1.3 ms
 
-# Of the pool, what cached prefixes may keep from experts: with an ample host tier, and with none.
-_SHARE_WITH_TIER, _SHARE_WITHOUT_TIER = 0.02, 0.15
+# Of the pool, what cached prefixes may keep from experts while nothing runs, and with no host tier.
+_SHARE_AT_REST, _SHARE_WITHOUT_TIER = 0.02, 0.15
+_MOST_SHARE = 0.5  # however much they are seen to save
 _AMPLE_TIER_BYTES = 4 * GIB
 
 
-def prefix_quota(pool_bytes: int, tier_bytes: int) -> int:
-    most = _SHARE_WITHOUT_TIER * pool_bytes
-    shortfall = 1 - tier_bytes / min(most, _AMPLE_TIER_BYTES)
-    return int(max(_SHARE_WITH_TIER * pool_bytes, shortfall * most))
+def tier_shortfall(pool_bytes: int, tier_bytes: int) -> float:
+    """From 0 for an ample host tier to 1 for none."""
+    return max(1 - tier_bytes / min(_SHARE_WITHOUT_TIER * pool_bytes, _AMPLE_TIER_BYTES), 0.0)
+
+
+def trusted_prefix_bytes(pool_bytes: int, tier_bytes: int) -> int:
+    """What prefixes may keep from experts before any is reused, since the host tier would lose them."""
+    return int(tier_shortfall(pool_bytes, tier_bytes) * _SHARE_WITHOUT_TIER * pool_bytes)
 
 
 class Supply:
@@ -33,12 +38,32 @@ class Supply:
         self._slots = slots
         self._store = store
         self._layers = layers
-        self._quota = prefix_quota(allocator.total_bytes, store.tier.allocator.total_bytes)
+        sizes = allocator.total_bytes, store.tier.allocator.total_bytes
+        self.tier_shortfall, self._trusted_bytes = tier_shortfall(*sizes), trusted_prefix_bytes(*sizes)
+        self.set_quota(earned=0, trust=1, busy=False)
         self._scattered = False  # whether pages were refused that moving stragglers would have given
 
     def fits(self, kv: int, states: int = 0) -> bool:
         """Whether there is room for so much more, once experts and cached prefixes have yielded."""
         return self._room(kv - self._store.idle_kv, states - self._store.idle_states) >= self._slots.least
+
+    def slots_beside(self, kv: int, states: int) -> int:
+        """What experts would keep beside so much more, and beside the cached prefixes within their quota."""
+        beyond = max(self._store.idle_bytes - self._quota, 0) // self._allocator.geometry.expert_bytes
+        return max(min(self._room(kv, states) + beyond, self._slots.most), self._slots.least)
+
+    def request_bytes(self) -> int:
+        """What the running requests hold, with each shared page once."""
+        return self.size(*self._held()) - self._store.idle_bytes
+
+    def size(self, kv: int, states: int) -> int:
+        return kv * self._allocator.geometry.kv_bytes + states * self._store.state_bytes
+
+    def set_quota(self, earned: float, trust: float, busy: bool) -> None:
+        """Prefixes keep the bytes that they have `earned`, or else a part of those first trusted."""
+        pool_bytes = self._allocator.total_bytes
+        least = max(trust * self._trusted_bytes, 0 if busy else _SHARE_AT_REST * pool_bytes)
+        self._quota = int(min(max(earned, least), _MOST_SHARE * pool_bytes))
 
     def take(self, kv: int, states: int, plan: StepPlan) -> Pages | None:
         """Pages that fit. `None` if the free ones are too scattered: `tidy` then gathers them."""

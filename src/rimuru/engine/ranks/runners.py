@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from rimuru.engine.inputs import Shape
 from rimuru.engine.ranks.links import Links
 from rimuru.engine.ranks.orders import Pass, Rest, Stop
 from rimuru.engine.runner import Launch, Runner
@@ -51,7 +50,7 @@ class LeadingRunner(_RankRunner):
     _in_pass = False  # the followers have been sent a pass whose collectives are not all queued here
 
     def rearrange(self, plan: StepPlan) -> None:
-        if (changes := replace(plan, spans=[])) != StepPlan():
+        if (changes := replace(plan, spans=[], streams=False)) != StepPlan():
             self._links.send(changes)
         super().rearrange(plan)
 
@@ -66,10 +65,10 @@ class LeadingRunner(_RankRunner):
         with suppress(RimuruError):
             self._links.send(Stop())
 
-    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
-        lanes = super()._choose_lanes(spans, shape)
+    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+        lanes = super()._choose_lanes(plan)
         self._in_pass = True
-        self._links.send(Pass.of(spans, self.lanes.index(lanes)))
+        self._links.send(Pass.of(plan.spans, self.lanes.index(lanes)))
         return lanes
 
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
@@ -100,7 +99,7 @@ class FollowingRunner(_RankRunner):
         if launch is not None:
             self.finish(launch)
 
-    def _choose_lanes(self, spans: list[Span], shape: Shape) -> Lanes:
+    def _choose_lanes(self, plan: StepPlan) -> Lanes:
         return self._ordered
 
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:

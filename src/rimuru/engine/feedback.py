@@ -1,0 +1,36 @@
+"""Tells the governor what the steps that have run took, and how they routed."""
+
+import numpy as np
+from torch import Tensor
+
+from rimuru.engine.runner import Launch
+from rimuru.experts.cache import ExpertCache
+from rimuru.kernels.operands import Lane
+from rimuru.pool.transfer import Marker, download
+from rimuru.scheduler.governor import Governor
+
+_STEPS_BETWEEN_READS = 32  # of the scores, which have forgotten most of the last reading by then
+
+
+class Feedback:
+    """Waits for nothing: the scores come to the host behind a step, and are read a step or two later."""
+
+    def __init__(self, governor: Governor, cache: ExpertCache, tally: list[int]) -> None:
+        self._governor, self._cache = governor, cache
+        self._order = np.array(cache.store.experts + cache.store.permanent)
+        self._misses, self._steps = _misses(tally), 0
+        self._scores: tuple[Tensor, Marker] | None = None
+
+    def step_ended(self, launch: Launch, seconds: float, tally: list[int]) -> None:
+        cache, before, self._misses = self._cache, self._misses, _misses(tally)
+        self._governor.observe(launch.plan, cache.slots, seconds, self._misses - before)
+        if self._scores is not None and self._scores[1].is_passed():
+            self._governor.forecast.popularity.learn(self._scores[0].numpy()[self._order])
+            self._scores = None
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_READS == 0 and self._scores is None:
+            self._scores = download(cache.tables.scores), Marker(cache.pool.device)
+
+
+def _misses(tally: list[int]) -> int:
+    return tally[Lane.FETCH] + tally[Lane.CPU] + tally[Lane.STREAM]
