@@ -1,0 +1,1 @@
+"""Comparisons of the memory policies, each made of several runs of `rimuru bench`."""
