@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
@@ -101,6 +102,17 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(folder):
         assert whole.result().json()["choices"][0]["text"] == "ab"
         assert "".join(chunk["choices"][0]["text"] for chunk in events(stream.result())) == "ab"
         assert server.ends_with(children) == 0
+
+
+def test_a_drain_waits_for_a_slow_client_to_take_a_long_reply(folder):
+    body = {"prompt": "\1" * 60_000, "echo": True, "n": 32, "max_tokens": 1}  # more than sockets buffer
+    with launched_scripted(folder) as server, open_request(server.wait_until_healthy(), PATH, body) as slow:
+        eventually(lambda: "status=200" in server.log, 60)
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        assert len(json.loads(slow.makefile("rb").read().partition(b"\r\n\r\n")[2])["choices"]) == 32
+        assert server.process.wait(30) == 0
 
 
 @pytest.mark.parametrize(

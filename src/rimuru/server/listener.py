@@ -6,7 +6,9 @@ from contextlib import suppress
 
 from rimuru.errors import StartupError
 
-STALL_SECONDS = 60.0  # for a client that takes none of its reply, or sends none of its body
+# For a client that takes none of its reply, or sends none of its body. It is long because a slow reader
+# shows no progress until it has emptied much of its own buffer.
+STALL_SECONDS = 300.0
 
 
 def listen(host: str, port: int) -> socket.socket:
