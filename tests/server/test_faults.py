@@ -23,7 +23,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def full_disk():
+def full_disk(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # what stays in a buffer fails again at exit
     if not os.path.exists("/dev/full"):
         pytest.skip("needs /dev/full")
     with open("/dev/full", "w") as file:
