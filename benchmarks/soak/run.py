@@ -12,7 +12,6 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
-from unittest import mock
 
 import httpx
 from tokenizers import Tokenizer
@@ -60,10 +59,10 @@ def soak(settings):
         save_tiny(reference.FAMILY, folder)
         prepared = [checkers.submit(reference.prepare) for _ in range(settings.checkers)]
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # the server's whole log
-        with mock.patch.dict(os.environ, {PLANTED: settings.fault or "", "OMP_NUM_THREADS": "1"}):
-            server = stack.enter_context(
-                launched(folder, *_flags(folder, settings), module="benchmarks.soak.server")
-            )
+        environment = os.environ | {PLANTED: settings.fault or "", "OMP_NUM_THREADS": "1"}
+        server = stack.enter_context(
+            launched(folder, *_flags(folder, settings), module="benchmarks.soak.server", env=environment)
+        )
         server.wait_until_healthy()
         for each in prepared:
             each.result()
@@ -77,10 +76,12 @@ def _checkers(count):
 
 
 def _flags(folder, settings):
+    step_tokens = 1280 if settings.cpu_threads else 640  # enough for the stream lane
     return (
         *("--device", settings.device, "--dtype", "float32", "--cpu-threads", settings.cpu_threads),
         *("--pool-memory", f"{pool_memory(folder, _POOL_TOKENS, states=6)}B"),
-        *("--kv-offloading-size", 4 * MIB / GIB, "--max-num-batched-tokens", 640, "--max-num-seqs", 32),
+        *("--kv-offloading-size", 4 * MIB / GIB, "--max-num-seqs", 32),
+        *("--max-num-batched-tokens", step_tokens),
     )
 
 

@@ -16,8 +16,7 @@ _RECENT = 20  # samples
 
 class Watch:
     def __init__(self, server):
-        engine = max(server.children(), key=lambda child: child.memory_info().rss)
-        self._processes = {"http": psutil.Process(server.process.pid), "engine": engine}
+        self._processes = {"http": psutil.Process(server.process.pid), "engine": server.engine()}
         self._warm_peak = dict.fromkeys(self._processes, 0.0)
         self._recent = {name: deque(maxlen=_RECENT) for name in self._processes}
         self._warm = {}
