@@ -76,12 +76,11 @@ def _checkers(count):
 
 
 def _flags(folder, settings):
-    step_tokens = 1280 if settings.cpu_threads else 640  # enough for the stream lane
     return (
         *("--device", settings.device, "--dtype", "float32", "--cpu-threads", settings.cpu_threads),
         *("--pool-memory", f"{pool_memory(folder, _POOL_TOKENS, states=6)}B"),
         *("--kv-offloading-size", 4 * MIB / GIB, "--max-num-seqs", 32),
-        *("--max-num-batched-tokens", step_tokens),
+        *("--max-num-batched-tokens", 640),
     )
 
 

@@ -54,8 +54,10 @@ def open_audited_engine(*arguments):
     from rimuru.engine import startup
     from rimuru.experts.pace import Pace
     from rimuru.kernels.operands import CpuCosts
+    from rimuru.scheduler.governor import Governor
 
-    # Tiny experts cost less than the handshake, so measured costs would never give the CPU lane any.
+    # Tiny experts cost so little that, by their real costs, all would be fetched. Every lane must have some.
+    mock.patch.object(Governor, "streams", lambda self, decoding, tokens, slots: tokens > 256).start()
     mock.patch.object(Pace, "observe", lambda *counters: False).start()
     with mock.patch.object(startup, "measure_costs", lambda *parts: CpuCosts(0.1, 0.5, 0.05)):
         engine = open_engine(*arguments)

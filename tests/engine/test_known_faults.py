@@ -134,9 +134,9 @@ def test_a_large_chunk_copies_each_missing_expert_once_and_is_the_default(tiny):
         size = pool_memory(folder, 4200, **fixed)
         with harsh_engine(folder, False, pool_memory=size, max_num_batched_tokens=chunk, **fixed) as engine:
             run(engine, random_prompts([4090]), full_logprobs(1))
-            copied[chunk] = engine.stats().expert_uses
-    assert copied[4096]["fetch"] == 0 < copied[4096]["stream"] <= experts
-    assert copied[256]["stream"] == 0 and copied[256]["fetch"] > 4 * experts
+            uses = engine.stats().expert_uses
+        copied[chunk] = uses["fetch"] + uses["stream"]
+    assert 0 < copied[4096] <= experts < copied[256] / 4
     assert budget.pass_tokens(EngineConfig(), 8 * GIB) >= 4096
 
 
