@@ -19,7 +19,11 @@ MODELS = {
     "qwen3_next": ("qwen3_next", (), _HYBRID),
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
     "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 160}),
-    "fp8": ("qwen3_5_moe", (Fp8((128, 128)),), _HYBRID | _WIDE | {"shared_expert_intermediate_size": 256}),
+    "fp8": (
+        "qwen3_5_moe",
+        (Fp8((128, 128)),),
+        _HYBRID | _WIDE | {"shared_expert_intermediate_size": 256, "linear_value_head_dim": 32},
+    ),
     "awq": ("qwen3_moe", (Awq(group=64),), _WIDE),
     "w8a16": ("qwen3_moe", (PackQuantized(bits=8, group=-1),), {}),
 }

@@ -111,6 +111,13 @@ def test_rank_0_alone_saves_a_profile_and_all_start_from_it(pair, model, tmp_pat
     assert engine.profiles.loaded.tokens > 0
 
 
+def test_unlike_devices_route_alike(pair, model):
+    folder, oracle = model("plain")
+    with pair.engine(folder, ["unlike"], **sized(pair, folder, 200)) as engine:
+        assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+    assert_in_step(pair)
+
+
 def test_the_smallest_pool_sets_the_size(pair, model):
     folder, oracle = model("plain")
     small, large = (sized(pair, folder, tokens) for tokens in (200, 2000))

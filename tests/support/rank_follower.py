@@ -8,8 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
+import torch
+
 from rimuru.engine import loading, startup
 from rimuru.engine.ranks import follower
+from rimuru.engine.ranks.collectives import Collectives
 from rimuru.engine.ranks.runners import FollowingRunner
 from rimuru.experts import cpu_lane
 from rimuru.kernels.backend import load_kernels
@@ -47,6 +50,16 @@ def uneven_splits(rank):
 # Each of these is a condition that a test may put a rank under.
 def interpreted(rank):
     return mock.patch.object(startup.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+
+
+def unlike(rank):
+    """Every other rank's routers are far off, and always too low."""
+
+    def make_identical(self, logits, make_identical=Collectives.make_identical):
+        with mock.patch.object(self, "_alike", False):
+            make_identical(self, logits.sub_(rank * torch.rand_like(logits)))
+
+    return mock.patch.object(Collectives, "make_identical", make_identical)
 
 
 def with_every_bias(rank):
