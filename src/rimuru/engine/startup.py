@@ -128,9 +128,8 @@ class Startup:
             page=spec.page_layout(needs.dtype),
         )
         self._lane_threads = self._choose_lane_threads()
-        self._pool_bytes = ranks.least(
-            self._check_fit()
-        )  # on a GPU, an upper bound until the warm-up has run
+        # On a GPU, an upper bound until the warm-up has run.
+        self._pool_bytes = ranks.least(self._check_fit())
         self._max_rows = budget.pass_tokens(needs, config, self._pool_bytes if self._card else None)
         self._scratch = Scratch(self._device)
         self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=self._device)
@@ -325,6 +324,7 @@ class Startup:
             return CPU_RATES
         bus = CPU_RATES.bus  # which nothing crosses, if every expert is permanent
         if self._store.experts:
+            self._ranks.links.gather(None)  # cards behind one switch share its rate
             bus = measure_bus(self._workbench(huge_pages=1))
             if self._ranks.peers is not None:
                 report_buses(self._ranks, bus)
