@@ -30,7 +30,13 @@ def _lose_restored_conv_state(engine):
 
 def _after_each_abort(engine, action):
     abort = engine.abort
-    engine.abort = lambda request_id: (abort(request_id), action())
+
+    def faulty(request_id):
+        if engine._scheduler.busy:
+            action()
+        abort(request_id)
+
+    engine.abort = faulty
 
 
 def _leak_pages(engine):

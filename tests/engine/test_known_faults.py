@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
 from rimuru.engine import budget
 from rimuru.engine.inputs import Shape
@@ -137,7 +138,8 @@ def test_a_large_chunk_copies_each_missing_expert_once_and_is_the_default(tiny):
             uses = engine.stats().expert_uses
         copied[chunk] = uses["fetch"] + uses["stream"]
     assert 0 < copied[4096] <= experts < copied[256] / 4
-    assert budget.pass_tokens(EngineConfig(), 8 * GIB) >= 4096
+    needs = budget.assess(Checkpoint(str(folder)).spec(), EngineConfig(), on_gpu=True)
+    assert budget.pass_tokens(needs, EngineConfig(), 8 * GIB) >= 4096
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", HYBRID])
