@@ -1,6 +1,8 @@
 """What the plots of `rimuru bench` and `rimuru plan` share. Importing it does not import matplotlib."""
 
+import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rimuru.records import HOLDERS
@@ -8,8 +10,19 @@ from rimuru.units import GIB
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    """A full disk leaves the old file, and no part of the new one."""
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        figure.savefig(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def stack_pool(

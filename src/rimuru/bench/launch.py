@@ -23,6 +23,7 @@ class Server:
             port = probe.getsockname()[1]
         self.endpoint = Endpoint(f"http://{_HOST}:{port}", timeout)
         self._launched = time.perf_counter()
+        flags = ["--no-enable-log-requests", *flags]  # thousands of lines would bury the report
         # Its whole log goes to our stderr, which leaves stdout to the report.
         self._process = subprocess.Popen(
             [sys.executable, "-m", "rimuru", "serve", model, *flags, "--host", _HOST, "--port", str(port)],

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from rimuru.bench.errors import BenchError
 from rimuru.bench.latency import PhaseResult
 from rimuru.bench.report import CaseResult, Report
-from rimuru.plotting import stack_pool
+from rimuru.plotting import save_figure, stack_pool
 
 _Panel = Callable[[Axes], None]
 
 
 def write_plots(report: Report, path: Path) -> None:
     try:
-        draw(report).savefig(path)
+        save_figure(draw(report), path)
     except OSError as error:
         raise BenchError(f"Cannot write {path} ({error.strerror}): choose another --plot") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rimuru.errors import StartupError
-from rimuru.plotting import stack_pool
+from rimuru.plotting import save_figure, stack_pool
 
 
 def write_plot(plan: dict[str, Any], path: Path) -> None:
@@ -19,6 +19,6 @@ def write_plot(plan: dict[str, Any], path: Path) -> None:
     axes.margins(0)
     figure.legend(loc="outside right center")
     try:
-        figure.savefig(path)
+        save_figure(figure, path)
     except OSError as error:
         raise StartupError(f"Cannot write {path} ({error.strerror}): choose another --plot") from None
