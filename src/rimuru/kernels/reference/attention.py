@@ -1,8 +1,11 @@
 """Causal attention over KV pages."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.scratch import Scratch
@@ -61,6 +64,8 @@ def attend_with_sinks(
         key, value = (F.pad(part, (0, 0, 0, 1)) for part in (key, value))
         mask = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
         visible = torch.cat((mask, sinks[:, None, None].expand(-1, len(visible), 1)), dim=-1).to(query.dtype)
-    return F.scaled_dot_product_attention(
-        query[None], key[None], value[None], attn_mask=visible, scale=scale, enable_gqa=True
-    )[0]
+    # cuDNN's kernel reads past the end of a mask whose length is odd.
+    with sdpa_kernel(SDPBackend.MATH) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(
+            query[None], key[None], value[None], attn_mask=visible, scale=scale, enable_gqa=True
+        )[0]
