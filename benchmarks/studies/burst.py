@@ -8,11 +8,11 @@ _PROFILE = "burst-profile.json"
 
 
 def measure(lab, policy):
-    """`auto` comes before `threshold`, which starts from the routing that it recorded."""
+    """`fixed` comes before `threshold`, which starts from the routing that it recorded."""
     flags = {
-        "auto": ("--save-expert-profile", lab.folder / _PROFILE),
+        "auto": (),
         "resident": ("--memory-policy", "resident"),
-        "fixed": fixed_split(MODEL, _FIXED_KV_GIB),
+        "fixed": (*fixed_split(MODEL, _FIXED_KV_GIB), "--save-expert-profile", lab.folder / _PROFILE),
         "threshold": ("--memory-policy", "threshold", "--expert-profile", lab.folder / _PROFILE),
     }[policy]
     cases = lab.measure(f"burst-{policy}", MODEL, *CAPPED, *flags, *lab.sharegpt, "--cases", "burst")

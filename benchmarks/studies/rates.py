@@ -3,7 +3,7 @@
 from benchmarks.studies.runs import PUBLISHED, QUARTERS, panels, print_table
 
 _RATES = 2, 4, 8
-_WINDOW_SECONDS = 10
+_WINDOW_SECONDS = 8
 _LOAD = "--request-rate", ",".join(map(str, _RATES)), "--duration", _WINDOW_SECONDS, "--num-prompts", 200
 _FIGURES = "Output tok/s", "Mean TTFT, ms", "Mean TPOT, ms"
 

@@ -37,6 +37,7 @@ def test_every_setting_has_a_flag():
         resident_experts=4,
         expert_offload_limit=5,
         expert_loading="stream",
+        expert_cache="adaptive",
         expert_profile="old",
         save_expert_profile="new",
         cpu_threads=0,
@@ -46,10 +47,11 @@ def test_every_setting_has_a_flag():
     )
     flags = []
     for name, value in dataclasses.asdict(expected).items():
-        if name == "gpu_memory_utilization":  # it excludes --device-memory
+        if name in ("gpu_memory_utilization", "target_tpot_ms"):  # they exclude --device-memory and `fixed`
             continue
         flags += [flag(name)] if value is True else [flag(name), f"{value}{'B' * name.endswith('_memory')}"]
     assert engine_config(parse(*flags)) == expected
+    assert engine_config(parse("--target-tpot-ms", "12.5")).target_tpot_ms == 12.5
 
 
 def test_prefix_caching_is_on_unless_it_is_switched_off():

@@ -129,3 +129,18 @@ def test_without_a_host_tier_prefixes_keep_what_they_earn(reused):
     _, simulation = serve(fitted, turns, in_turn=True)
     share = simulation.timeline[-2].pool_bytes["prefix"] / fitted.pool_bytes
     assert share > 0.25 if reused else 0.1 < share < 0.15
+
+
+def test_finished_requests_do_not_push_preempted_ones_out_of_the_host_tier(monkeypatch):
+    fitted = replace(fit(JUST_FITS, memory_policy="resident"), tier_bytes=GIB)
+    run, step = [], Speeds.step
+
+    def counted(self, decoding, context, chunks, *rest):
+        run.append(decoding + sum(tokens for tokens, _ in chunks))
+        return step(self, decoding, context, chunks, *rest)
+
+    monkeypatch.setattr(Speeds, "step", counted)
+    outcome, _ = serve(fitted, BURST)
+    needed = sum(each.prompt_tokens + each.output_tokens - 1 for each in BURST)
+    # A resumed request computes again no more than its last, partial page.
+    assert outcome.preemptions > 5 and needed <= sum(run) <= needed + 32 * outcome.preemptions

@@ -43,9 +43,9 @@ class Server:
     def new(self, length):
         return [next(self._tokens)] * length
 
-    def add(self, prompt, max_tokens):
+    def add(self, prompt, max_tokens, **params):
         self.scheduler.add(
-            name := next(self._ids), prompt, SamplingParams(max_tokens=max_tokens), 0, frozenset()
+            name := next(self._ids), prompt, SamplingParams(max_tokens=max_tokens, **params), 0, frozenset()
         )
         return name
 
@@ -105,6 +105,15 @@ def test_a_prompt_that_waits_for_its_prefix_holds_up_no_other(model):
         [0] * 4,
         [2000] * 4,
     ]
+
+
+def test_a_prompt_that_wants_its_own_logprobs_does_not_wait_for_a_prefix():
+    server = Server(PLAIN)
+    prefix = server.new(2000)
+    server.add(prefix, 1)
+    server.add(prefix, 1, prompt_logprobs=1)
+    server.step()
+    assert [span.start for span in server.plans[-1].spans] == [0, 0]
 
 
 def test_conversations_in_step_keep_their_snapshots():

@@ -30,6 +30,7 @@ from rimuru.bench.standin import PREFIX, StandIn
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LoadCase, LoadOptions
 from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.plotting import PLOT_SUFFIXES
@@ -95,7 +96,10 @@ class Suite:
                 with_quantization(self._source, settings.config.quantization).spec(),
                 settings.config.dtype,
             )
-            self._sizes = WeightSizes.of(spec, spec.dtype if dtype == "auto" else dtype)
+            self._sizes = WeightSizes.of(
+                slice_spec(spec, settings.config.tensor_parallel_size),
+                spec.dtype if dtype == "auto" else dtype,
+            )
             self._runs = TokenRuns(spec.vocab_size, fresh=not self._running)
         checked = isinstance(self._source, StandIn)
         self._cases: list[Case | LoadCase] = []
@@ -124,7 +128,9 @@ class Suite:
             url=settings.url,
             decode_steps=settings.decode_steps,
             tokens_checked=checked,
-            expert_bytes=self._sizes.all_experts if self._sizes else None,
+            expert_bytes=self._sizes.all_experts * settings.config.tensor_parallel_size
+            if self._sizes
+            else None,
             load=settings.load,
         )
         self._save()

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from rimuru.memory.allocator import KINDS, Allocator
 from rimuru.memory.levels import require
@@ -23,6 +24,7 @@ class Entry:
     host: Bundle = ()
     pins: int = 0
     parked: bool = False  # a preempted request's state, which is used once
+    awaited: bool = False  # a preempted request will come back for it
 
     def descendants(self) -> Iterator["Entry"]:
         stack = list(self.children.values())
@@ -30,6 +32,28 @@ class Entry:
             entry = stack.pop()
             stack += entry.children.values()
             yield entry
+
+
+class _HostCopies:
+    """The entries whose host copy may be dropped: the oldest first, and awaited ones after all others."""
+
+    def __init__(self) -> None:
+        self._queues: tuple[OrderedDict[Entry, None], ...] = OrderedDict(), OrderedDict()
+
+    def __iter__(self) -> Iterator[Entry]:
+        return chain(*self._queues)
+
+    def push(self, entry: Entry) -> None:
+        self.discard(entry)
+        self._queues[entry.awaited][entry] = None
+
+    def discard(self, entry: Entry) -> bool:
+        """Whether it was here."""
+        for queue in self._queues:
+            if entry in queue:
+                del queue[entry]
+                return True
+        return False
 
 
 class EntryStore:
@@ -46,7 +70,7 @@ class EntryStore:
         self._allocator = allocator
         self._hybrid = layers > 0
         self._idle: OrderedDict[Entry, None] = OrderedDict()
-        self._saved: OrderedDict[Entry, None] = OrderedDict()  # those whose host copy may be dropped
+        self._saved = _HostCopies()
         self._owners: dict[int, Entry] = {}  # by page of the pool
         # Of the step being planned:
         self._restoring: list[Entry] = []  # kept out of `_saved`, or a save could overwrite them first
@@ -73,8 +97,7 @@ class EntryStore:
             entry.pins += 1
             if entry.pool:
                 self._leave_idle(entry)
-            elif entry in self._saved:
-                del self._saved[entry]
+            elif self._saved.discard(entry):
                 self._restoring.append(entry)
 
     def unpin(self, path: Sequence[Entry]) -> None:
@@ -86,6 +109,12 @@ class EntryStore:
                 self._idle[entry] = None
                 self.idle_kv += bundles.kv_pages(entry.pool)
                 self.idle_states += bundles.states(entry.pool)
+
+    def set_awaited(self, path: Sequence[Entry], awaited: bool) -> None:
+        for entry in reversed(path):
+            entry.awaited = awaited
+            if self._saved.discard(entry):
+                self._saved.push(entry)
 
     def take_over(self, snapshot: Entry) -> Bundle:
         """Removes a snapshot, and leaves its pages of the pool to the caller."""
@@ -101,8 +130,7 @@ class EntryStore:
             copied = bundles.kv_pages(entry.pool) * kv_bytes + bundles.states(entry.pool) * self.state_bytes
         if entry.host:
             bundles.free(self._allocator, self._disown(entry))
-            self._saved[entry] = None
-            self._saved.move_to_end(entry)
+            self._saved.push(entry)
         elif entry.parent is not None:
             self.remove(entry)
         return copied
@@ -129,7 +157,7 @@ class EntryStore:
         plan.saves = self.tier.take_saves()
         for entry in reversed(self._restoring):
             if entry.host:
-                self._saved[entry] = None
+                self._saved.push(entry)
         self._restoring, self._moved_from = [], {}
 
     def check(self, roots: Iterable[Entry], pins: dict[Entry, int]) -> list[Entry]:
@@ -138,7 +166,7 @@ class EntryStore:
         require(pins == {entry: entry.pins for entry in entries if entry.pins}, "pins are running requests'")
         idle = {entry for entry in entries if entry.pool and not entry.pins}
         require(idle == self._idle.keys(), "an entry that is not pinned can be evicted")
-        require({entry for entry in entries if entry.host} == self._saved.keys(), "so can every host copy")
+        require({entry for entry in entries if entry.host} == set(self._saved), "so can every host copy")
         require(self.idle_kv == sum(bundles.kv_pages(entry.pool) for entry in idle), "idle KV is counted")
         require(self.idle_states == sum(bundles.states(entry.pool) for entry in idle), "so are snapshots")
         require(self._owners == {page: entry for entry in entries for page in entry.pool}, "owners are known")
@@ -164,9 +192,9 @@ class EntryStore:
         source = tuple(self._moved_from.get(page, page) for page in entry.pool)
         while entry.parent is not None:  # making room may drop the last snapshot that it serves
             entry.host = self.tier.save(source)
-            if entry.host or not self._saved:
+            oldest = None if entry.host else next(iter(self._saved), None)
+            if oldest is None or oldest.awaited > entry.awaited:
                 break
-            oldest = next(iter(self._saved))
             if oldest.pool:
                 self._drop_copy(oldest)
             else:
@@ -175,7 +203,7 @@ class EntryStore:
 
     def _drop_copy(self, entry: Entry) -> None:
         if entry.host:
-            self._saved.pop(entry, None)
+            self._saved.discard(entry)
             self.tier.drop(entry.host)
             entry.host = ()
 

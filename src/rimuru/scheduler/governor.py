@@ -9,8 +9,9 @@ from rimuru.scheduler.plan import StepPlan
 logger = logging.getLogger(__name__)
 
 # The most that a request's memory may cost in misses, as a multiple of what batching it saves. At 1,
-# throughput peaks. A first token is worth more than that, and a pause costs two copies of the request.
-RESUMING, STARTING, STAYING = 1.0, 1.4, 1.6
+# throughput peaks. A first token is worth more than that, and a pause costs two copies of the request. One
+# that resumes will grow, so it comes back below the peak.
+RESUMING, STARTING, STAYING = 0.7, 1.4, 1.5
 
 _LEAST_STREAMED_TOKENS_PER_EXPERT = 16  # below this too many experts go unused for streaming ever to pay
 _WORTH_HALF_LIFE = 120.0  # seconds of work

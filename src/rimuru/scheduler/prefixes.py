@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rimuru.memory.allocator import Allocator
@@ -123,6 +123,7 @@ class PrefixCache:
             bundles.add_copies(copies, source, own[: bundles.kv_pages(source)] + state)
             self._read.append(snapshot)
         self._note_hit(request, hit)
+        self._await(request, ())
         request.path = shared
         request.pages = array("i", [entry.pool[0] for entry in shared] + own)
         request.state = array("i", state) if state else None
@@ -143,18 +144,21 @@ class PrefixCache:
         keeps = self._enabled or (preempted and self._store.tier.allocator.huge_pages > 0)
         if keeps:
             self._allocator.free("kv", self._publish(request))
-        own = request.pages[len(request.path) :]
+        own, snapshot = request.pages[len(request.path) :], None
         if request.state and keeps and (snapshot := self._leave_state(request, preempted)):
             del own[: bundles.kv_pages(snapshot.pool)]
         elif request.state:
             bundles.free(self._allocator, request.state)
         self._allocator.free("kv", own)
         self._store.unpin(request.path)
+        if preempted:
+            self._await(request, [*request.path, snapshot] if snapshot else [*request.path])
         request.skippable = max(request.skippable, request.computed)
         request.pages, request.state, request.computed = array("i"), None, 0
 
     def forget(self, request: Request) -> None:
         """For a request that holds no pages and will not run again."""
+        self._await(request, ())
         if not self._enabled:
             for entry in list(request.root.children.values()):
                 self._store.remove(entry)
@@ -167,6 +171,16 @@ class PrefixCache:
                 self._store.remove(snapshot)
         self._allocator.free("kv", self._duplicates)
         self._read, self._written, self._duplicates = [], [], []
+
+    def _await(self, request: Request, entries: Sequence[Entry]) -> None:
+<<<<<<< Updated upstream
+        """Finished requests' pages must not push these out of the host tier, as they are sure to be needed."""
+=======
+        """These are sure to be needed, so finished requests' pages must not push them out of the tier."""
+>>>>>>> Stashed changes
+        self._store.set_awaited(request.left, False)
+        self._store.set_awaited(entries, True)
+        request.left = entries
 
     def _note_hit(self, request: Request, hit: Hit) -> None:
         request.computed = hit.tokens

@@ -32,6 +32,7 @@ class Request:
     root: Entry  # of the cached prefixes that it may use
     # The entries for its first pages. While it runs it pins them. While it waits, they may be evicted.
     path: list[Entry] = field(default_factory=list)
+    left: Sequence[Entry] = ()  # what it left in the cache when it was preempted, until it runs again
     cached_tokens: int | None = None  # of its prompt, when it was first admitted
     skippable: int = 1 << 62  # the most tokens that a cache may supply: none whose logits it still needs
     snapshot_wishes: list[int] = field(default_factory=list)  # positions, ascending
