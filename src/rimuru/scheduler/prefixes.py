@@ -173,11 +173,7 @@ class PrefixCache:
         self._read, self._written, self._duplicates = [], [], []
 
     def _await(self, request: Request, entries: Sequence[Entry]) -> None:
-<<<<<<< Updated upstream
-        """Finished requests' pages must not push these out of the host tier, as they are sure to be needed."""
-=======
         """These are sure to be needed, so finished requests' pages must not push them out of the tier."""
->>>>>>> Stashed changes
         self._store.set_awaited(request.left, False)
         self._store.set_awaited(entries, True)
         request.left = entries
