@@ -1,19 +1,17 @@
 """The server's life: bind, load, serve, and stop on a signal or with the engine."""
 
 import asyncio
-import functools
 import gc
 import logging
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import uvicorn
 
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
-from rimuru.checkpoint.source import ModelSource
 from rimuru.engine.process import EngineProcess, engine_process
 from rimuru.engine.wire import Launch
 from rimuru.errors import RequestError, RimuruError, StartupError
@@ -21,7 +19,6 @@ from rimuru.server.app import LoadedModel, Service, create_app
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
 from rimuru.server.listener import listen, url_of
-from rimuru.server.log_stream import forgive_log_errors
 from rimuru.server.metrics import Metrics
 from rimuru.server.protocols.request import ServedModel
 from rimuru.server.sampling_defaults import read_sampling_defaults
@@ -69,16 +66,8 @@ class _Signals:
 
 def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, dies or hangs."""
-    forgive_log_errors()
-    launch = launch._replace(open_source=functools.partial(_open_in_engine, launch.open_source))
     with listen(host, port) as listener:
         asyncio.run(_serve(launch, Service(settings), listener))
-
-
-def _open_in_engine(open_source: Callable[[], ModelSource]) -> ModelSource:
-    """The first thing that the engine's process does for the server, whose log it shares."""
-    forgive_log_errors()
-    return open_source()
 
 
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:
