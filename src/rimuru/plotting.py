@@ -1,10 +1,10 @@
 """What the plots of `rimuru bench` and `rimuru plan` share. Importing it does not import matplotlib."""
 
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rimuru.drafts import draft_of
 from rimuru.records import HOLDERS
 from rimuru.units import GIB
 
@@ -16,13 +16,8 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
-    """A full disk leaves the old file, and no part of the new one."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        figure.savefig(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:])
 
 
 def stack_pool(

@@ -1,7 +1,6 @@
 """A run's results, as printed lines and as a file."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from rimuru.bench.latency import PhaseResult
 from rimuru.bench.limits import Limit, Step
 from rimuru.bench.rates import Rates
 from rimuru.bench.workloads import LoadOptions
+from rimuru.drafts import draft_of
 from rimuru.units import format_size
 
 FORMAT_VERSION = 1
@@ -67,13 +67,9 @@ class Report:
     finished: bool = False
 
     def write(self, path: Path) -> None:
-        draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
         try:
-            try:
+            with draft_of(path) as draft:
                 draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
         except OSError as error:
             raise BenchError(f"Cannot write {path} ({error.strerror}): choose another --output") from None
 

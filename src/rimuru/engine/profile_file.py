@@ -4,7 +4,6 @@ import json
 import os
 import re
 import reprlib
-import secrets
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from rimuru.drafts import draft_of
 from rimuru.errors import StartupError
 from rimuru.experts.profile import ROUTER_SAMPLES, Profile, ProfiledModel
 from rimuru.text.data_files import DataFileError, json_records, read_text
@@ -90,18 +90,11 @@ def write_profile(path: Path, profile: Profile) -> None:
         layer, expert = divmod(number, profile.model.experts_per_layer)
         probability = profile.probabilities[number]
         lines.append(f'{{"layer": {layer}, "expert": {expert}, "probability": {probability:.6f}}}')
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".rimuru-{secrets.token_hex(8)}.tmp")
     try:
-        file = draft.open("x", encoding="ascii")
-        try:
-            with file:
-                file.write("\n".join(lines) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with draft_of(Path(os.path.realpath(path))) as draft, draft.open("x", encoding="ascii") as file:
+            file.write("\n".join(lines) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
         raise _unwritable(path, error) from None
 
