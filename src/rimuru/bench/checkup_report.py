@@ -13,6 +13,7 @@ import psutil
 from rimuru.bench.checkup import Card, Findings
 from rimuru.config import EngineConfig
 from rimuru.engine import host_budget
+from rimuru.engine.budget import DESKTOP_HEADROOM
 from rimuru.host_cpus import usable_cpus
 from rimuru.host_memory import available_host_memory
 from rimuru.plan.machines import GB, TFLOP
@@ -21,7 +22,6 @@ from rimuru.units import GIB, MIB, format_size
 _LANE_RATES = {3: 0.985 * GB, 4: 1.969 * GB, 5: 3.938 * GB}  # by PCIe generation
 _POOR_SHARE_OF_LINK = 0.6  # the measured machine reaches 0.83
 _BUSY_PERCENT = 25
-_UNUSED_ON_CARD = 768 * MIB  # as the server leaves by default
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
@@ -66,7 +66,7 @@ def plan_options(found: Findings, host: Host) -> Iterator[str]:
     if rates.device_memory and found.flops:
         yield f"--card {rates.device_memory / GB:.0f},{found.flops / TFLOP:.0f}"
     if found.chosen is not None:
-        yield f"--device-memory {(found.chosen.total_bytes - _UNUSED_ON_CARD) // MIB}MiB"
+        yield f"--device-memory {(found.chosen.total_bytes - DESKTOP_HEADROOM) // MIB}MiB"
     if rates.bus:
         yield f"--bus {max(rates.bus / GB, 0.1):.1f}"
     if rates.cpu:

@@ -8,6 +8,7 @@ from itertools import accumulate, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from rimuru import config
 from rimuru.bench.errors import BenchError
 from rimuru.bench.traces import MAX_SPAN_DAYS, Arrival, read_trace
 from rimuru.text.sharegpt import read_conversations
@@ -75,7 +76,7 @@ class LoadOptions:
             ("tokenizer", LOAD_KINDS),
             ("endpoint", LOAD_KINDS),
         ):
-            flag, given = f"--{name.replace('_', '-')}", getattr(self, name) is not None
+            flag, given = config.flag(name), getattr(self, name) is not None
             used = [kind for kind in users if kind in kinds]
             if given and not used:
                 raise BenchError(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from rimuru import config
 from rimuru.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ def apply(args: argparse.Namespace) -> None:
     for name, variable in _VARIABLES.items():
         if name in args:
             if not (value := getattr(args, name)):
-                raise StartupError(f"--{name.replace('_', '-')} is empty: give a value, or drop it")
+                raise StartupError(f"{config.flag(name)} is empty: give a value, or drop it")
             os.environ[variable] = value
 
 

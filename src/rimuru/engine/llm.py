@@ -59,7 +59,6 @@ class LLM:
         """`settings` are the fields of `EngineConfig`. A size is bytes, or a string such as "24GiB"."""
         config = _config(settings)
         source = Checkpoint(os.fspath(model), revision, hf_overrides)
-        source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
         self._tokenizer = Tokenizer(source.tokenizer_folder())
         engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
