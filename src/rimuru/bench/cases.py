@@ -6,9 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rimuru.bench.client import Endpoint, Flight
+from rimuru.bench.client import Endpoint
 from rimuru.bench.counters import COUNTER_LAG_SECONDS, Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
+from rimuru.bench.flight import Flight
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
 from rimuru.bench.token_runs import TokenRuns
