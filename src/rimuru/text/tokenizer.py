@@ -2,31 +2,22 @@
 
 import codecs
 import inspect
-import json
 import re
 import reprlib
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rimuru.errors import RequestError, StartupError
 from rimuru.text import templates
 from rimuru.text.escaping import Escaper
+from rimuru.text.tokenizer_files import fit_for_transformers
 from rimuru.text.vocabulary import Vocabulary
 from rimuru.units import MIB, format_size
 
 MAX_TEMPLATE_BYTES = MIB
-MAX_TOKEN_ID = 1 << 24
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-# transformers would open whatever paths these hold. No published model needs them.
-_KEYS_THAT_NAME_FILES = {
-    "tokenizer_config.json": ("fast_tokenizer_files", "gguf_file", "vocab", "merges", "init_inputs"),
-    "special_tokens_map.json": ("gguf_file", "vocab", "merges"),
-    "config.json": ("configuration_files",),
-}
 
 
 class Tokenizer:
@@ -41,9 +32,7 @@ class Tokenizer:
         if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
             raise StartupError(f"{folder} has no tokenizer: add the model's tokenizer.json to it")
         try:
-            _refuse_named_files(folder)
-            _refuse_vast_ids(folder)
-            with _without_byte_order_marks(folder) as clean:
+            with fit_for_transformers(folder) as clean:
                 self.pretrained = AutoTokenizer.from_pretrained(
                     clean, trust_remote_code=False, local_files_only=True
                 )
@@ -140,26 +129,6 @@ def read_template(given: str) -> str:
     return re.sub(r"(?<=[%#]})\s+\Z", "", text)  # an editor's blank lines would end every prompt
 
 
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
-def _refuse_vast_ids(folder: Path) -> None:
-    """tokenizers takes time and memory for every id up to the highest, used or not."""
-    ids = _read_json(folder / "tokenizer.json").get("model", {}).get("vocab") or _read_json(
-        folder / "vocab.json"
-    )
-    if isinstance(ids, dict) and max(ids.values(), default=0) > MAX_TOKEN_ID:
-        raise ValueError(f"it has a token whose id is above {MAX_TOKEN_ID}")
-
-
-def _refuse_named_files(folder: Path) -> None:
-    for name, keys in _KEYS_THAT_NAME_FILES.items():
-        settings = _read_json(folder / name)
-        if key := next((key for key in keys if settings.get(key)), None):
-            raise ValueError(f"{key} in {name} can name files outside the checkpoint, so remove it")
-
-
 def _templates(found: Any, folder: Path) -> tuple[str, str]:
     """For conversations without tools, and with them. Empty where there is none."""
     named: dict[str, Any] = found if isinstance(found, dict) else {"default": "" if found is None else found}
@@ -171,26 +140,3 @@ def _templates(found: Any, folder: Path) -> tuple[str, str]:
             "correct it, or give --chat-template"
         )
     return chosen
-
-
-@contextmanager
-def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """transformers fails on a mark in a JSON file, and would put a template's into every prompt."""
-    marked = [path for path in folder.iterdir() if _is_marked(path)]
-    if not marked:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        for path in folder.iterdir():
-            if path in marked:
-                Path(scratch, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-            else:
-                Path(scratch, path.name).symlink_to(path.absolute())
-        yield Path(scratch)
-
-
-def _is_marked(path: Path) -> bool:
-    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
