@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from rimuru.bench.errors import BenchError
-from rimuru.cli import serve
+from rimuru.cli import engine_flags, serve
 from rimuru.cli.api_flags import KEY_VARIABLE
 from rimuru.config import EngineConfig
 
@@ -105,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
         timeout=args.timeout,
     )
     suite = Suite(
-        functools.partial(serve.open_source, args.model, server.revision, server.hf_overrides), settings
+        functools.partial(engine_flags.open_source, args.model, server.revision, server.hf_overrides),
+        settings,
     )
     serve.allow_many_connections()
     # Unwinding stops the server, which would otherwise outlive us and keep the GPU.
@@ -121,7 +122,7 @@ def _check_serve_flags(args: argparse.Namespace, flags: list[str]) -> tuple[argp
     serve.add_arguments(parser)
     parser.set_defaults(host=None, port=None)
     server = parser.parse_args([args.model, *flags])
-    config = serve.engine_config(server)
+    config = engine_flags.engine_config(server)
     if server.host is not None or server.port is not None:
         raise BenchError("The benchmark picks its own address: drop --host and --port, or give --url instead")
     if args.url is None:

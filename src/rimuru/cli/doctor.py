@@ -2,11 +2,11 @@
 
 import argparse
 
-from rimuru.cli import serve
+from rimuru.cli import engine_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    serve.add_engine_values(
+    engine_flags.add_engine_values(
         parser.add_argument_group("engine", argument_default=argparse.SUPPRESS), ["device"]
     )
 
@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> int:
     from rimuru.bench.checkup import examine
     from rimuru.bench.checkup_report import Host, report
 
-    device, host = serve.engine_config(args).device, Host.read()
+    device, host = engine_flags.engine_config(args).device, Host.read()
     findings = examine(device)
     print(report(findings, host))
     return 1 if findings.obstacles else 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from rimuru.checkpoint.quantise import with_quantization
-from rimuru.cli import serve
+from rimuru.cli import engine_flags
 from rimuru.cli.values import byte_size
 from rimuru.config import EngineConfig
 from rimuru.engine.logs import log_to_stderr
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         _check_plot(args.plot, args.workload)
     phases = [] if args.workload is None else _phases(args.workload)
     log_to_stderr()
-    source = with_quantization(serve.open_source(args.model, None), config.quantization)
+    source = with_quantization(engine_flags.open_source(args.model, None), config.quantization)
     plan = make_plan(args.model, source.spec(), config, Machine(args.card, args.bus, args.cpu), phases)
     print(json.dumps(plan, indent=2) if args.json else as_text(plan))
     if plan["fits"] and args.plot is not None:

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from rimuru.cli import serve
+from rimuru.cli import engine_flags
 from rimuru.cli.values import token_count
 from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
@@ -15,7 +15,7 @@ _ENGINE_FIELDS = ("device", "dtype", "quantization", "device_memory", "pool_memo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    serve.add_model_arguments(parser)
+    engine_flags.add_model_arguments(parser)
     parser.add_argument("--dataset", required=True, type=_path, metavar="FILE", help="a ShareGPT file")
     parser.add_argument(
         "-o", "--output", required=True, type=_path, metavar="PROFILE", help="the file to write"
@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=token_count, metavar="N", help=f"the most tokens to read (default: {DEFAULT_TOKENS})"
     )
-    serve.add_engine_values(
+    engine_flags.add_engine_values(
         parser.add_argument_group("engine", argument_default=argparse.SUPPRESS), _ENGINE_FIELDS
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    config, tokens = serve.engine_config(args), DEFAULT_TOKENS if args.tokens is None else args.tokens
+    config, tokens = engine_flags.engine_config(args), DEFAULT_TOKENS if args.tokens is None else args.tokens
     if not 1 <= tokens <= MAX_TOKENS:
         raise StartupError(f"--tokens is {tokens}: use a number from 1 to {MAX_TOKENS}")
     log_to_stderr()
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     from rimuru.engine.recording import record_profile
 
-    source = serve.open_source(args.model, args.revision, args.hf_overrides)
+    source = engine_flags.open_source(args.model, args.revision, args.hf_overrides)
     profile = record_profile(source, config, conversations, tokens)
     write_profile(args.output, profile)
     hottest = profile.order[: -(-len(profile.order) // 4)]
