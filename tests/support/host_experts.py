@@ -5,8 +5,9 @@ import mmap
 
 import torch
 
-from rimuru.formats import CODE_BITS, GATE_SLOPE, PageLayout
+from rimuru.formats import GATE_SLOPE, PageLayout
 from rimuru.kernels.matrices import Expert
+from tests.support.matrices import write_random_codes
 
 UNTOUCHED = 123.0
 
@@ -34,23 +35,11 @@ def fill_randomly(matrix, generator):
     if code == "plain":
         matrix.values.uniform_(-1, 1, generator=generator).mul_(largest)
         return
-
-    def integers(columns):
-        size = (layout.rows, columns)
-        return torch.randint(1 << CODE_BITS[code], size, generator=generator, dtype=torch.uint8)
-
-    codes = integers(layout.columns)
-    scales = torch.empty(layout.rows, layout.groups).uniform_(0.2, 0.8, generator=generator)
-    scales *= largest / {"int4": 8, "int8": 128, "fp8": 200, "fp4": 6}[code]
+    step = largest / {"int4": 8, "int8": 128, "fp8": 200, "fp4": 6}[code]
     if layout.format.zeros:
-        scales /= 2  # a code less its zero spans twice the range
-    if code == "fp8":
-        codes[codes & 0x7F == 0x7F] = 0  # NaN
-    if code == "fp4":
-        scales = scales.log2().round() + 127
-    matrix.write(0, codes, scales, integers(layout.groups) if layout.format.zeros else None)
-    if layout.format.ordered:
-        matrix.order.copy_(torch.randperm(layout.columns, generator=generator))
+        step /= 2  # a code less its zero spans twice the range
+    scales = torch.empty(layout.rows, layout.groups)
+    write_random_codes(matrix, lambda: scales.uniform_(0.2, 0.8, generator=generator) * step, generator)
 
 
 class HostExperts:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rimuru.formats import CODE_BITS
 from rimuru.kernels.backend import load_kernels
 from rimuru.memory.geometry import PAGE_UNIT
+from tests.support.matrices import write_random_codes
 
 pytest.importorskip("triton")
 
@@ -58,13 +58,6 @@ def randomise(matrix):
     if not layout.format.quantised:
         matrix.values.normal_(0, size)
         return matrix
-    values = 1 << CODE_BITS[code]
-    codes = torch.randint(values, (layout.rows, layout.columns), dtype=torch.uint8)
-    if code == "fp8":
-        codes[codes & 0x7F == 0x7F] = 0
-    scales = (0.5 + torch.rand(groups)) * size / {"int4": 5, "int8": 80, "fp8": 100, "fp4": 3}[code]
-    zeros = torch.randint(values, groups, dtype=torch.uint8) if layout.format.zeros else None
-    matrix.write(0, codes, (scales.log2().round() + 127).byte() if code == "fp4" else scales, zeros)
-    if layout.format.ordered:
-        matrix.order.copy_(torch.randperm(layout.columns))
+    typical = {"int4": 5, "int8": 80, "fp8": 100, "fp4": 3}[code]
+    write_random_codes(matrix, lambda: (0.5 + torch.rand(groups)) * size / typical)
     return matrix
