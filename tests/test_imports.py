@@ -1,9 +1,13 @@
 """Imports point down the list of packages only, and those that hold no tensors need no torch."""
 
 import ast
+import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
+
+import pytest
 
 import rimuru
 
@@ -27,36 +31,65 @@ ORDER = [
 
 
 def rank(name):
-    """Top-level modules lie below every package."""
+    """Of a name in `rimuru`. Top-level modules lie below every package, and `LLM` is the engine's."""
+    name = "engine" if name == "LLM" else name
     return ORDER.index(name) if name in ORDER else len(ORDER)
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported_names(source, package):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def upward_imports(path, source):
+    """`path` is within `rimuru`."""
+    names = imported_names(source, ".".join(("rimuru", *path.parent.parts)))
+    own = rank(path.parts[0])
+    return [name for name in names if name.startswith("rimuru.") and rank(name.split(".")[1]) < own]
+
+
+def sources(*patterns):
+    """Without the entry points, which lie above every package."""
+    paths = {path.relative_to(ROOT) for pattern in patterns for path in ROOT.glob(pattern)}
+    return sorted(paths - {Path("__init__.py"), Path("__main__.py")})
 
 
 def test_imports_point_down():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(ORDER)
-    entry_points = {ROOT / "__init__.py", ROOT / "__main__.py"}
-    upward = [
-        (path.relative_to(ROOT), name)
-        for path in set(ROOT.rglob("*.py")) - entry_points
-        for name in imported_names(path)
-        if name.startswith("rimuru.") and rank(name.split(".")[1]) < rank(path.relative_to(ROOT).parts[0])
-    ]
-    assert upward == []
+    paths = sources("**/*.py")
+    assert {path.parts[0] for path in paths if len(path.parts) > 1} == set(ORDER)
+    assert [(path, name) for path in paths for name in upward_imports(path, (ROOT / path).read_text())] == []
 
 
-def test_scheduler_memory_server_and_planner_import_no_torch():
-    modules = [
-        f"rimuru.{path.parent.name}.{path.stem}"
-        for name in ("scheduler", "memory", "server", "plan")
-        for path in (ROOT / name).glob("[a-z]*.py")
-    ]
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("pool/storage.py", "import rimuru.engine.runner"),
+        ("pool/storage.py", "from rimuru import engine"),
+        ("pool/storage.py", "from rimuru import LLM"),
+        ("pool/storage.py", "from ..engine import runner"),
+        ("engine/ranks/group.py", "from ... import server"),
+        ("scheduler/costs.py", "def late():\n    from rimuru.plan.speed import Speeds"),
+        ("units.py", "from .memory import geometry"),
+    ],
+)
+def test_an_upward_import_is_found_however_it_is_spelt(path, source):
+    assert upward_imports(Path(path), source)
+
+
+def test_the_architecture_page_lists_the_same_order():
+    page = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    table = page.partition("## Packages")[2].partition("\n## ")[0]
+    assert re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", table))) == ORDER
+
+
+def test_what_holds_no_tensors_imports_no_torch():
+    packages = "cli", "plan", "server", "text", "scheduler", "memory"
+    paths = sources("*.py", *(f"{name}/**/[a-z]*.py" for name in packages))
+    modules = [".".join(("rimuru", *path.with_suffix("").parts)) for path in paths]
     program = f"import sys; sys.modules['torch'] = None; import {', '.join(modules)}"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
