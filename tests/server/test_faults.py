@@ -55,6 +55,12 @@ def test_results_on_a_full_disk_are_one_message(full_disk):
     assert (result.returncode, "No space left on device): make room" in line) == (1, True)
 
 
+def test_a_closed_log_is_no_failure():
+    command = ["sh", "-c", '"$0" -m rimuru plan standin:tiny 2>&-', sys.executable]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    assert (result.returncode, "standin:tiny fits" in result.stdout) == (0, True)
+
+
 def test_a_truncated_shard_is_one_message(folder):
     os.truncate(folder / "model.safetensors", 900_000)
     with launched(folder, *FLAGS) as server:

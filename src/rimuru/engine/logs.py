@@ -26,7 +26,7 @@ class _Forgiving:
 
 
 def log_to_stderr(rank: int | None = None) -> None:
-    if not isinstance(sys.stderr, _Forgiving):
+    if sys.stderr is not None and not isinstance(sys.stderr, _Forgiving):  # None if it was closed
         sys.stderr = _Forgiving(sys.stderr)
     origin = f"Rank {rank}: " if rank else ""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {origin}%(message)s", datefmt="%Y-%m-%d %H:%M:%S")
