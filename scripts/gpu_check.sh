@@ -19,6 +19,12 @@ mkdir -p "$RESULTS"
 bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
 
 part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,engine,checkpoint,bench}; }
+part_ranks() {
+    "$PYTHON" -m pytest -q tests/ranks/test_one_card.py tests/cli/test_doctor.py &&
+        "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"
+}
+part_sanitize() { scripts/sanitize.sh; }
+part_soak() { "$PYTHON" -m benchmarks.soak --seconds 300 --output "$RESULTS/soak.json"; }
 part_kernel() { "$PYTHON" benchmarks/moe_kernel.py && "$PYTHON" benchmarks/quantised_kernel.py; }
 part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,$DECODE; }
 part_cpu() {
@@ -45,7 +51,7 @@ part_quantised() {
 }
 
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(tests kernel bus cpu prefix hybrid resident threads quantised)
+[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel bus cpu prefix hybrid resident threads quantised)
 status=0
 for part in "${parts[@]}"; do
     if ! declare -F "part_$part" >/dev/null; then

@@ -1,6 +1,5 @@
 """The main loop of the engine's process."""
 
-import gc
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from rimuru.engine.children import depend_on_parent, responses_to_failure
+from rimuru.engine.garbage import calm_collector
 from rimuru.engine.interface import SteppingEngine
 from rimuru.engine.logs import log_to_stderr
 from rimuru.engine.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
@@ -30,7 +30,7 @@ def main(connection: socket.socket, launch: Launch) -> None:
         source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
         channel.send(source.tokenizer_folder())
         engine = launch.open_engine(source, launch.config)
-        gc.freeze()  # or each full collection walks everything that was imported, in the middle of a step
+        calm_collector()
         channel.send(Ready(engine.limits, engine.stats()))
         _serve(engine, channel)
     except Exception as error:
