@@ -1,4 +1,4 @@
-"""Sets what `rimuru plan` expects of its default machine beside result files of `rimuru bench`.
+"""Sets what `rimuru plan` expects of its default machine beside results of `rimuru bench` or rank_slice.py.
 
 python benchmarks/plan_accuracy.py RESULT.json ...
 """
@@ -10,25 +10,44 @@ from pathlib import Path
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.cli.main import build_parser
 from rimuru.cli.serve import engine_config, open_source
+from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
 from rimuru.units import GIB
 
 
-def compare(path):
-    result = json.loads(path.read_text())
+def show(what, expected, measured, note=""):
+    print(f"  {what:14} {expected:10,.1f} {measured:10,.1f} {expected / measured - 1:+7.1%}  {note}")
+
+
+def compare_slice(path, result):
+    """The slice ran alone, so it had no collectives, and the host to itself."""
+    config = EngineConfig(**{name: result[name] for name in ("tensor_parallel_size", "device_memory")})
+    machine = Machine()
+    fitted = fit(open_source(result["model"], None).spec(), config, machine.card)
+    speeds = Speeds(fitted, machine.rates(result["cpu_threads"]))
+    collectives = speeds.new_governor().forecast.costs.collective_seconds
+    print(f"{path.stem}: one of {fitted.ranks} ranks of {result['model']} (expected, measured; ms)")
+    for name, case in result["cases"].items():
+        kind, size = name.split("-")
+        if kind == "decode":
+            expected, measured = speeds.decode(int(size)).step_seconds, case["step_ms"] / 1000
+        else:
+            expected, measured = speeds.first_token_seconds(int(size)), case["seconds"]
+        added = collectives(int(size))
+        show(name, 1000 * (expected - added), 1000 * measured, f"collectives would add {1000 * added:,.1f}")
+
+
+def compare(path, result):
     config = engine_config(build_parser().parse_args(["serve", result["model"], *result["serve_flags"]]))
     spec = with_quantization(open_source(result["model"], None), config.quantization).spec()
     machine = Machine()
     fitted = fit(spec, config, machine.card)
     speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
 
-    def show(what, expected, measured, note=""):
-        print(f"  {what:14} {expected:10,.1f} {measured:10,.1f} {expected / measured - 1:+7.1%}  {note}")
-
     print(f"{path.stem}: {result['model']} {' '.join(result['serve_flags'])} (expected, measured)")
-    cases = [case for case in result["cases"] if case.get("step")]
+    cases = [case for case in result["cases"] if case.get("step") and not case.get("phases")]
     show("pool, GiB", fitted.pool_bytes / GIB, sum(cases[0]["pool_bytes"].values()) / GIB)
     show("RAM, GiB", fitted.host_bytes / GIB, result["peaks"]["host_bytes"] / GIB)
     for case in cases:
@@ -45,4 +64,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
     for result_file in parser.parse_args().results:
-        compare(result_file)
+        loaded = json.loads(result_file.read_text())
+        (compare if "serve_flags" in loaded else compare_slice)(result_file, loaded)

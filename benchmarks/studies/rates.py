@@ -12,8 +12,11 @@ def study(lab):
     figure, grid = panels(f"A quarter of each stand-in, {_WINDOW_SECONDS} s at each rate, measured", 3, 2)
     table = []
     for (model, server), row in zip(QUARTERS.items(), grid, strict=True):
-        curves = {}
-        for name, flags in (("auto", ()), ("published", PUBLISHED)):
+        curves, profile = {}, lab.folder / f"rates-{model}-profile.json"
+        for name, *flags in (
+            ("auto", "--save-expert-profile", profile),
+            ("published", *PUBLISHED, "--expert-profile", profile),
+        ):
             cases = lab.measure(f"rates-{model}-{name}", *server, *flags, *lab.sharegpt, *_LOAD)
             curves[name] = [_figures(cases[f"sharegpt@{rate}"]["phases"][0]) for rate in _RATES]
             for axes, title, values in zip(row, _FIGURES, zip(*curves[name], strict=True), strict=True):

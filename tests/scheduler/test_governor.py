@@ -60,9 +60,20 @@ def test_where_the_model_just_fits_experts_yield_only_part_of_the_way():
     assert governed.preemptions > 0 == unbounded.preemptions
 
 
-def test_where_most_steps_miss_anyway_a_flood_runs_at_once():
-    outcome, _ = serve(fit(HALF_FITS, max_num_batched_tokens=16384), [Arrival(0, 512, 16)] * 256)
-    assert (outcome.peak_running, outcome.preemptions) == (256, 0)
+@pytest.mark.parametrize(("requests", "prompt"), [(256, 512), (64, 2000)])
+def test_where_most_steps_miss_anyway_a_flood_runs_at_once(requests, prompt):
+    outcome, _ = serve(fit(HALF_FITS, max_num_batched_tokens=16384), [Arrival(0, prompt, 16)] * requests)
+    assert (outcome.peak_running, outcome.preemptions) == (requests, 0)
+
+
+def test_a_batch_size_that_once_missed_badly_gets_another_chance():
+    forecast = governor(HALF_FITS).forecast
+    usual = {requests: forecast.margins(requests, 780) for requests in (1, 2)}
+    for requests, times, steps in ((2, 4, 32), (1, 1, 640)):
+        for _ in range(steps):
+            forecast.observe_decode(requests, 256, 780, 0.002, times * usual[requests].misses)
+        slower = forecast.margins(2, 780).seconds / usual[2].seconds
+        assert slower > 2 if times > 1 else slower < 1.1
 
 
 def test_a_target_trades_throughput_for_each_streams_speed():
@@ -118,6 +129,7 @@ def test_a_prompt_is_streamed_where_that_is_quicker():
     assert streams(8192) and not streams(100)
     assert streams(4096, gpu_flops=100e12, cpu_read=0)  # a slower card has more work to hide
     assert not streams(4096, gpu_flops=100e12, bus=10e9)  # the CPU lane spares a slow bus
+    assert not any(streams(tokens, slots=6144) for tokens in range(3000, 16000, 500))  # none is missing
     assert not streams(8192, slots=128)  # there is no room for two buffers
 
 

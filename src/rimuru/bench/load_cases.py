@@ -73,6 +73,8 @@ class LoadRunner:
         for phase in case.phases:
             with Watch(self._target.endpoint, origin) as watch:
                 outcomes = self._send(phase, origin)
+            if not outcomes:
+                raise CaseError("No request had been sent by the end of --duration: raise it")
             errors = [outcome.error for outcome in outcomes if outcome.error]
             if len(errors) == len(outcomes) or (errors and case.fixed):
                 raise CaseError(f"{len(errors)} of {len(outcomes)} requests failed. The first: {errors[0]}")

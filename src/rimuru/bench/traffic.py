@@ -195,8 +195,8 @@ class Traffic:
             return None
         if (right := prompt.expected) is not None and (got := reply.text.split()) != right[: len(got)]:
             raise wrong_token(prompt.text.split(), got, right)
-        reply.ended = cut_at
-        return replace(self._served(arrival, reply), short=False, cut=True)
+        reply.ended = reply.times[-1] if reply.times else cut_at
+        return replace(self._served(arrival, reply), e2el=cut_at - reply.sent, short=False, cut=True)
 
     def _outcome(self, arrival: Arrival, reply: Reply, **results: Any) -> Outcome:
         return Outcome(

@@ -10,9 +10,11 @@ from rimuru.scheduler.costs import CostModel, Traffic
 from rimuru.scheduler.popularity import Popularity
 
 _GRID = 1.06  # estimates are kept for request counts and missing experts this far apart
-_SPAN = 1.12  # slopes are taken over this ratio each way, since the model's splits move in whole experts
+# Slopes are taken over these ratios. The lanes split whole experts, so a short span would find only noise.
+_MORE_REQUESTS, _MORE_ABSENT = 1.5, 1.12
 _REFRESH_STEPS = 32
 _KEPT_OF_OLDER_STEPS = 0.97
+_FORGIVEN = 0.2  # at each refresh
 _PRIOR_MISSES = 20  # so that a stray miss where none was expected corrects little
 
 
@@ -50,11 +52,15 @@ class Forecast:
     def observe_decode(self, requests: int, tokens: int, slots: int, seconds: float, misses: float) -> None:
         """`tokens` is the length of all the requests together."""
         margins = self.margins(requests, slots)
-        self._misses[requests.bit_length()].add(misses, margins.misses)
+        (current := self._misses[requests.bit_length()]).add(misses, margins.misses)
         self._seconds.add(seconds, margins.seconds + self.costs.state_seconds(requests, tokens / requests))
         self._steps += 1
         if self._steps % _REFRESH_STEPS == 0:
             self._margins.clear()
+            # A size that once missed badly is refused, and so would never get to show better.
+            for ratio in self._misses.values():
+                if ratio is not current and ratio.seen > ratio.expected:
+                    ratio.seen -= _FORGIVEN * (ratio.seen - ratio.expected)
 
     def decode_seconds(self, requests: int, tokens: int, slots: int) -> float:
         seconds = self.margins(requests, slots).seconds + self.costs.state_seconds(
@@ -95,10 +101,10 @@ class Forecast:
             corrected = Traffic(used, min(missed * correction, used), tokens_per_miss)
             return self.costs.decode_seconds(requests, 0, corrected)
 
-        now, more = seconds(requests, absent), requests * _SPAN
+        now, more = seconds(requests, absent), requests * _MORE_REQUESTS
         # From one missing expert, since the first also takes the step off the path that looks for none.
         start = max(absent, 1)
-        further = max(round(start * _SPAN), start + self.costs.model.expert_layers // 4 + 1)
+        further = max(round(start * _MORE_ABSENT), start + self.costs.model.expert_layers // 4 + 1)
         per_slot = seconds(requests, further) - (now if absent else seconds(requests, start))
         return Margins(
             seconds=now,

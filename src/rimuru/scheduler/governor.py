@@ -56,9 +56,8 @@ class Governor:
 
     def streams(self, decoding: int, prompt_tokens: int, slots: int) -> bool:
         """Whether a pass is quicker if every missing expert is sent a layer ahead."""
-        model = self.forecast.costs.model
-        experts = self.forecast.streamed_traffic(slots).used
-        if prompt_tokens * model.top_k < _LEAST_STREAMED_TOKENS_PER_EXPERT * experts:
+        top_k, traffic = self.forecast.costs.model.top_k, self.forecast.streamed_traffic(slots)
+        if not traffic.missed or prompt_tokens * top_k < _LEAST_STREAMED_TOKENS_PER_EXPERT * traffic.used:
             return False
         streamed, on_demand = (
             self.forecast.pass_seconds(decoding, prompt_tokens, slots, lanes) for lanes in (True, False)

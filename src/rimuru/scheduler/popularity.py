@@ -38,7 +38,7 @@ class Popularity:
     def traffic(self, decoding: float, prompt_tokens: int, slots: float) -> Traffic:
         requests = max(decoding + REQUESTS_PER_PROMPT_TOKEN * prompt_tokens, 1)
         used = -np.expm1(requests * self._log_unchosen)
-        absent = max(self._offloadable - round(slots), 0)
+        absent = max(self._offloadable - max(round(slots), 0), 0)
         missed = float(used[:absent].sum())
         tokens = (decoding + prompt_tokens) * float(self._chances[:absent].sum())
         each = max(tokens / missed, 1.0) if missed else 1.0
