@@ -7,6 +7,7 @@ FinishReason = Literal["stop", "length"]
 
 HOLDERS = ("experts", "kv", "ssm", "conv", "prefix", "staging", "free")
 LANES = ("resident", "fetch", "cpu", "stream")
+BLOCK_TOKENS = 512  # that one of a recorded request's `blocks`, Mooncake's `hash_ids`, stands for
 # Codes of `Refused`.
 INVALID_GRAMMAR = "invalid_grammar"
 FAILED_GRAMMAR = "grammar_failed"  # part of the way through a reply

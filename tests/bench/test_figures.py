@@ -5,10 +5,10 @@ import json
 import pytest
 
 from rimuru.bench.counters import Activity, activity
+from rimuru.bench.describing import describe_rates
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.limits import WeightSizes, limit, mean_step
 from rimuru.bench.rates import Rates
-from rimuru.bench.report import describe_rates
 from rimuru.bench.standin import StandIn
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap

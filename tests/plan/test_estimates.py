@@ -1,11 +1,8 @@
 import pytest
 
-from rimuru.bench import traces
 from rimuru.bench.standin import StandIn
 from rimuru.config import EngineConfig
-from rimuru.experts import cache, lanes
-from rimuru.plan import fit as fitting
-from rimuru.plan import routing, simulation
+from rimuru.plan import routing
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
@@ -49,9 +46,3 @@ def test_experts_that_are_resident_for_good_are_no_better_than_chance():
     assert traffic.missed == pytest.approx(0.75 * traffic.used, rel=0.15)
     assert adaptive.traffic(16).missed < 0.9 * traffic.missed
     assert adaptive.traffic(64).missed == 0
-
-
-def test_constants_that_are_repeated_to_keep_imports_light_agree():
-    assert simulation.BLOCK_TOKENS == traces.BLOCK_TOKENS
-    assert routing.SCORE_DECAY == cache.SCORE_DECAY
-    assert fitting.SLICE_TOKENS == lanes.SLICE_TOKENS

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from rimuru.bench.cases import Case, Load, parse_cases
 from rimuru.bench.client import Endpoint
+from rimuru.bench.describing import describe_case, describe_peaks, describe_rates
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.footprint import Footprint
 from rimuru.bench.launch import Server
@@ -22,9 +22,6 @@ from rimuru.bench.report import (
     CaseFailure,
     CaseResult,
     Report,
-    describe_case,
-    describe_peaks,
-    describe_rates,
 )
 from rimuru.bench.standin import PREFIX, StandIn
 from rimuru.bench.token_runs import TokenRuns
@@ -34,6 +31,7 @@ from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.plotting import PLOT_SUFFIXES
+from rimuru.release import own_version
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _MAX_DECODE_STEPS = 4096
@@ -121,7 +119,7 @@ class Suite:
                 self._cases += self._loads.workloads.cases(case)
         self._footprint = None if self._running else Footprint()
         self._report = Report(
-            rimuru=_own_version(),
+            rimuru=own_version(),
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             model=settings.model,
             serve_flags=settings.serve_flags,
@@ -272,13 +270,6 @@ class Suite:
             self._report.peaks = self._footprint.peaks()
         if self._settings.output:
             self._report.write(self._settings.output)
-
-
-def _own_version() -> str:
-    try:
-        return version("rimuru")
-    except PackageNotFoundError:  # run from a source tree
-        return "unknown"
 
 
 def _show(text: str) -> None:

@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 from rimuru.bench.errors import BenchError
 from rimuru.bench.standin import word
 from rimuru.bench.token_runs import TokenRuns
-from rimuru.bench.traces import BLOCK_TOKENS, Arrival
+from rimuru.bench.traces import Arrival
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.errors import StartupError
+from rimuru.records import BLOCK_TOKENS
 
 _FEWEST_WORDS = 100
 

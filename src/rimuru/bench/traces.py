@@ -11,9 +11,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from rimuru.records import BLOCK_TOKENS
 from rimuru.text.data_files import DataFileError, damaged, json_records, read_text
 
-BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
 MAX_SPAN_DAYS = 31
 
 _MAX_TOKENS = 1 << 20

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from rimuru.engine.rounds import fullest_prompts, prompt_rounds, segment_table
-from rimuru.experts.cache import SCORE_DECAY
 from rimuru.kernels.operands import Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, Segment
 from rimuru.pool.transfer import staged
+from rimuru.scheduler.costs import SCORE_DECAY
 from rimuru.scheduler.plan import Span
 
 _NEGLIGIBLE_AGE = 256  # tokens from a prompt's end, beyond which routing says nothing about its reply

@@ -15,8 +15,8 @@ from rimuru.kernels.operands import CacheTables
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.pool.storage import Pool
 from rimuru.pool.transfer import upload
+from rimuru.scheduler.costs import SCORE_DECAY
 
-SCORE_DECAY = 0.5 ** (1 / 16)  # each step
 _PRIOR = 1e-3  # the highest score without a profile: enough to order the experts, and less than any use
 
 

@@ -9,8 +9,7 @@ from rimuru.experts.cache import ExpertCache
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
-
-SLICE_TOKENS = 8192  # a layer takes no more at once, which bounds its activations
+from rimuru.scheduler.costs import SLICE_TOKENS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rimuru.experts.cache import SCORE_DECAY, ExpertCache
+from rimuru.experts.cache import ExpertCache
+from rimuru.scheduler.costs import SCORE_DECAY
 
 
 class UseCounter:

@@ -11,11 +11,11 @@ from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.machines import Card
 from rimuru.scheduler.adjuster import make_adjuster
+from rimuru.scheduler.costs import SLICE_TOKENS
 from rimuru.scheduler.slots import ExpertSlots
 from rimuru.scheduler.supply import trusted_prefix_bytes
 from rimuru.units import GIB, MIB, format_size
 
-SLICE_TOKENS = 8192  # the most that an expert layer takes at once
 _CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
 _AMPLE_RAM = 1 << 60
 _BESIDES_WEIGHTS = host_budget.SYSTEM_RESERVE + host_budget.PROCESS_BYTES

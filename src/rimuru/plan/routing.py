@@ -9,9 +9,8 @@ import numpy as np
 
 from rimuru.models.spec import ModelSpec
 from rimuru.routing_recipe import TOPIC_CORRELATION, router_biases
-from rimuru.scheduler.costs import Traffic
+from rimuru.scheduler.costs import SCORE_DECAY, Traffic
 
-SCORE_DECAY = 0.5 ** (1 / 16)  # the expert cache's, each step
 _WARM_STEPS, _COUNTED_STEPS = 80, 48
 _LOGITS_PER_STEP = 1 << 14  # layers are added up to this many, so that few requests still give many samples
 

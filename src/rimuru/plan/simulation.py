@@ -10,12 +10,12 @@ from rimuru.errors import RequestError
 from rimuru.memory.allocator import Allocator
 from rimuru.plan.fit import Fit
 from rimuru.plan.speed import Speeds
+from rimuru.records import BLOCK_TOKENS
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.adjuster import make_adjuster
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
 
-BLOCK_TOKENS = 512  # that one of an arrival's `blocks` stands for
 _MOST_POINTS = 1000  # in a timeline, which is thinned by half whenever it has more
 
 

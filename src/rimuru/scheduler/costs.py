@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from rimuru.formats import Code
 
+# How the expert layers work, which the lanes and the planner both follow.
 CPU_LANE_TOKENS = 4096  # in a step; larger ones do without that lane
+SLICE_TOKENS = 8192  # a layer takes no more at once, which bounds its activations
+SCORE_DECAY = 0.5 ** (1 / 16)  # of the cache's scores, each step
 
 # Small kernels, whose time does not follow their size.
 _STEP_SECONDS = 60e-6

@@ -4,13 +4,13 @@ import asyncio
 import functools
 import time
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
+from rimuru.release import own_version
 from rimuru.server.auth import KeyGuard
 from rimuru.server.body import read_json
 from rimuru.server.dashboard.page import page
@@ -77,7 +77,7 @@ class Service:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Rimuru", version=_version(), openapi_url=None)
+    app = FastAPI(title="Rimuru", version=own_version(), openapi_url=None)
     add_error_handlers(app)
     _add_middleware(app, service)
     for path, generating in _GENERATING.items():
@@ -194,10 +194,3 @@ def _card(loaded: LoadedModel, name: str) -> Json:
         "owned_by": "rimuru",
         "max_model_len": loaded.model.prompter.token_limit,
     }
-
-
-def _version() -> str:
-    try:
-        return metadata.version("rimuru")
-    except metadata.PackageNotFoundError:  # run from its source tree
-        return "unknown"
