@@ -1,5 +1,8 @@
 """`Peers` on `torch.distributed`: NCCL between cards, and gloo between CPUs or ranks that share a card."""
 
+import sys
+import threading
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +14,8 @@ from rimuru.checkpoint.source import Shard
 from rimuru.engine.ranks.links import Links
 from rimuru.engine.ranks.meeting import PATIENCE, Meeting, environment, interface_variables
 from rimuru.errors import EngineError, StartupError
+
+_CALL_SECONDS = 1  # a call that has not returned by then is waiting for the lost rank
 
 
 def join_group(store: dist.Store, meeting: Meeting, shard: Shard, backend: str, device: torch.device) -> None:
@@ -36,6 +41,7 @@ class Collectives:
         """`alike` ranks compute the same bits from the same inputs."""
         self.size, self._links, self._alike = dist.get_world_size(), links, alike
         self.capturable = dist.get_backend() == "nccl"
+        self._in_call = threading.Lock()
         if self.capturable:
             links.on_failure.append(self._abort)
 
@@ -53,6 +59,8 @@ class Collectives:
         if self._abort in self._links.on_failure:
             self._links.on_failure.remove(self._abort)
         if self._links.failure is None:
+            if self.capturable:
+                _free_graphs_in_tracebacks()
             dist.destroy_process_group()
             return
         with suppress(RuntimeError):
@@ -63,13 +71,30 @@ class Collectives:
     def _reduce(self, values: Tensor, operation: Any) -> None:
         staged = values if self.capturable else values.cpu()
         try:
-            dist.all_reduce(staged, operation)
+            with self._in_call:
+                self._links.check()
+                dist.all_reduce(staged, operation)
         except RuntimeError as error:
             raise self._links.explain(EngineError(f"The ranks' all-reduce failed: {error}")) from error
         if staged is not values:
             values.copy_(staged)
 
     def _abort(self, _error: object) -> None:
-        """NCCL's kernels would wait for the lost rank for ever."""
+        """NCCL's kernels would wait for the lost rank for ever.
+
+        An abort holds the group's locks until the graphs are gone. So the thread that will release those
+        must not be on its way into a call.
+        """
         if self.capturable and (group := dist.group.WORLD) is not None:
+            _free_graphs_in_tracebacks()
+            if self._in_call.acquire(timeout=_CALL_SECONDS):
+                self._in_call.release()
             group.abort()
+
+
+def _free_graphs_in_tracebacks() -> None:
+    """NCCL ends only after every graph that holds its calls, and the frames that an error left keep some."""
+    error = sys.exception()
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
