@@ -2,11 +2,14 @@
 
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -15,8 +18,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 
 from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.shards import slice_spec, valid_sizes
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.config import EngineConfig
@@ -105,6 +110,41 @@ def test_machines_with_other_settings_are_refused(trio):
         checks.require_same_settings(trio[2], source, replace(config, dtype="float16"))
 
 
+def test_machines_with_other_weights_of_the_same_shape_are_refused(trio, model, tmp_path):
+    folder = model("plain")[0]
+    tuned = shutil.copytree(folder, tmp_path / "tuned")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: 1.01 * values for name, values in tensors.items()}, tuned / "model.safetensors")
+
+    def check(ranks, source):
+        with closing(source.open(Shard(ranks.shard.rank, 4))) as weights:
+            checks.require_same_routers(ranks, source, weights)
+
+    for ranks in trio[:2]:
+        check(ranks, Checkpoint(str(folder)))
+    with pytest.raises(StartupError, match="tuned has other weights here than rank 0's model"):
+        check(trio[2], Checkpoint(str(tuned)))
+
+
+def test_only_the_first_rank_of_each_machine_downloads(trio):
+    machines, at_hand, downloaders = [(0, 1), (0, 1), (2,)], set(), []
+    both_download = threading.Barrier(2, timeout=20)
+
+    def download(shard):
+        if machines[shard.rank] not in at_hand:
+            downloaders.append(shard.rank)
+            both_download.wait()
+            at_hand.add(machines[shard.rank])
+        return mock.Mock()
+
+    def start(ranks, neighbours):
+        with replace(ranks, neighbours=neighbours).open_slice(SimpleNamespace(open=download)):
+            pass
+
+    at_once(start, trio, machines)
+    assert sorted(downloaders) == [0, 2]
+
+
 def test_ranks_share_the_hosts_ram_and_keep_the_same_experts_off_it(trio, monkeypatch):
     """On fake cards. Rank 2's machine is the short one, and the others follow it."""
     card = SimpleNamespace(used=lambda: 0, free=lambda: 80 * GIB)
@@ -184,6 +224,54 @@ def test_only_unlike_devices_spend_a_collective_on_the_routing(monkeypatch, alik
     monkeypatch.setattr("rimuru.engine.ranks.collectives.dist", fake := mock.Mock())
     Collectives(Links(0, {}), alike).make_identical(torch.zeros(2))
     assert [call.args[1] for call in fake.all_reduce.call_args_list] == [fake.ReduceOp.MAX] * calls
+
+
+class TestEndingNccl:
+    """The real one ends only once no graph holds its calls, and takes no call meanwhile."""
+
+    @pytest.fixture
+    def nccl(self, monkeypatch):
+        monkeypatch.setattr("rimuru.engine.ranks.collectives.dist", fake := mock.Mock())
+        fake.get_backend.return_value = "nccl"
+        return fake
+
+    @pytest.mark.parametrize("lost_a_rank", [False, True])
+    def test_an_errors_traceback_keeps_no_graph(self, nccl, lost_a_rank):
+        links, graphs, alive = Links(0, {}), weakref.WeakSet(), []
+        for end in (nccl.group.WORLD.abort, nccl.destroy_process_group):
+            end.side_effect = lambda: alive.append(len(graphs))
+
+        def capture():
+            graphs.add(graph := torch.nn.Identity())
+            raise torch.OutOfMemoryError(repr(graph))
+
+        with suppress(StartupError), closing(Collectives(links, alike=True)):
+            try:
+                capture()
+            except torch.OutOfMemoryError as error:
+                if lost_a_rank:
+                    links.fail(EngineError("A rank is gone"))
+                raise StartupError("No room") from error
+        assert set(alive) == {0}
+
+    def test_no_call_follows_an_abort(self, nccl):
+        peers = Collectives(links := Links(0, {}), alike=True)
+        links.fail(EngineError("A rank is gone"))
+        with pytest.raises(EngineError, match="A rank is gone"):
+            peers.add_up(torch.zeros(2))
+        assert nccl.group.WORLD.abort.called and not nccl.all_reduce.called
+
+    def test_a_call_that_waits_for_the_lost_rank_is_aborted(self, nccl):
+        peers = Collectives(links := Links(0, {}), alike=True)
+        called, aborted = threading.Event(), threading.Event()
+        nccl.all_reduce.side_effect = lambda *arguments: called.set() or aborted.wait(60)
+        nccl.group.WORLD.abort.side_effect = aborted.set
+        with ThreadPoolExecutor() as threads:
+            call = threads.submit(peers.add_up, torch.zeros(2))
+            assert called.wait(20)
+            threads.submit(links.fail, EngineError("A rank is gone"))
+            call.result(20)
+        assert aborted.is_set()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from rimuru.engine.inputs import Shape
 from rimuru.engine.loading import load_dense, load_experts
 from rimuru.engine.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.profiles import Profiles
-from rimuru.engine.ranks.checks import report_buses, require_same_settings
+from rimuru.engine.ranks.checks import report_buses, require_same_routers, require_same_settings
 from rimuru.engine.ranks.group import Ranks
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner import Runner
@@ -137,7 +137,8 @@ class Startup:
     def assemble(self) -> Assembly:
         needs, config = self._needs, self._config
         self._kernels = self._choose_kernels()
-        with closing(self._source.open(self._ranks.shard)) as weights:
+        with self._ranks.open_slice(self._source) as weights:
+            require_same_routers(self._ranks, self._source, weights)
             self._profiles.check_weights(weights)
             self._load(weights)
             self._ranks.links.gather(None)  # rates are measured with every rank loaded and on its bus

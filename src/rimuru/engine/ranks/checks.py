@@ -3,8 +3,9 @@
 import logging
 from dataclasses import asdict
 
-from rimuru.checkpoint.source import ModelSource
+from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig, flag
+from rimuru.engine.profiles import identify
 from rimuru.engine.ranks.group import Ranks
 from rimuru.errors import StartupError
 
@@ -28,6 +29,18 @@ def require_same_settings(ranks: Ranks, source: ModelSource, config: EngineConfi
         raise StartupError(
             f"{name} is {own[name]} here and {first.get(name)} on rank 0: give every machine the same "
             "command and the same model"
+        )
+
+
+def require_same_routers(ranks: Ranks, source: ModelSource, weights: Weights) -> None:
+    """Machines may hold two revisions or fine-tunes of one shape, whose slices would add up to nonsense."""
+    if ranks.shard.size == 1:
+        return
+    own = repr(identify(source, weights).router_sample)  # as text, in which a NaN equals itself
+    if own != ranks.first(own):
+        raise StartupError(
+            f"{source.name} has other weights here than rank 0's model: give every machine the same files, "
+            "or the same commit with --revision"
         )
 
 

@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from rimuru.checkpoint.source import ModelSource
@@ -38,7 +39,7 @@ def run_as_child(rank: int, descriptor: int) -> None:
 
 def run_under_torchrun(rank: int, open_source: Callable[[], ModelSource], config: EngineConfig) -> None:
     meeting = torchrun.meeting()
-    links = Links(rank, {0: torchrun.reach_leader(meeting, rank)}, [_show_and_exit])
+    links = Links(rank, {0: torchrun.reach_leader(meeting, rank)}, [partial(_show_and_exit, rank)])
     ignore_signals()
     with _reporting(links):
         _join(links, meeting, open_source(), config)
@@ -81,6 +82,6 @@ def _reporting(links: Links) -> Iterator[None]:
         raise
 
 
-def _show_and_exit(error: RimuruError) -> NoReturn:
-    logger.error("%s", error)
+def _show_and_exit(rank: int, error: RimuruError) -> NoReturn:
+    logger.error("%s", str(error).removeprefix(f"Rank {rank}: "))  # each line of the log names the rank
     os._exit(1)

@@ -1,14 +1,15 @@
 """One rank's place among the others."""
 
 import logging
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 import torch
 
-from rimuru.checkpoint.source import WHOLE, Shard
+from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.config import EngineConfig
 from rimuru.engine.device import CardMemory
 from rimuru.engine.ranks import places, probe
@@ -54,6 +55,17 @@ class Ranks:
         )
         return config if self.leads else replace(config, expert_profile=None, save_expert_profile=None)
 
+    @contextmanager
+    def open_slice(self, source: ModelSource) -> Iterator[Weights]:
+        """A machine's first rank downloads what is missing, and the others wait for it."""
+        downloads = self.shard.rank == self.neighbours[0]
+        if not downloads:
+            self.links.gather(None)
+        with closing(source.open(self.shard)) as weights:
+            if downloads:
+                self.links.gather(None)
+            yield weights
+
     def first(self, value: Value) -> Value:
         """Rank 0's."""
         if not self.leads:
@@ -85,6 +97,8 @@ def form_ranks(links: Links, meeting: Meeting, config: EngineConfig, resources: 
     alike = len(set(links.gather((own.kind, None if card else torch.get_num_threads())))) == 1
     join_group(meeting.store("group"), meeting, shard, backend, device)
     peers = resources.enter_context(closing(Collectives(links, alike)))
+    # The warm-up shares no tokens, and NCCL takes memory for a kind of call when it first meets it.
+    peers.take_largest(torch.zeros(2, dtype=torch.int64, device=device))
     if shard.rank == 0:
         logger.info("%d ranks on %d machine(s), over %s", shard.size, len(set(machines)), backend)
     return Ranks(

@@ -21,6 +21,8 @@ from rimuru.engine.ranks.places import own_device
 from rimuru.engine.ranks.programs import start_program
 from rimuru.errors import EngineError, RimuruError
 
+logger = logging.getLogger(__name__)
+
 FOLLOWER = "rimuru.engine.ranks"  # the program
 _EXIT_SECONDS = 3
 
@@ -54,6 +56,7 @@ def own_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
 def torchrun_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
     check_size(source, config)
     meeting = torchrun.meeting()
+    logger.info("Waiting for torchrun's other ranks")
     with _leading(torchrun.accept_followers(meeting, config.tensor_parallel_size), meeting, config) as ranks:
         yield ranks
 
