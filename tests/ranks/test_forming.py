@@ -25,7 +25,7 @@ from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.shards import slice_spec, valid_sizes
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.config import EngineConfig
-from rimuru.engine import host_budget, startup
+from rimuru.engine import host_budget, sizing, startup
 from rimuru.engine.engine import Engine
 from rimuru.engine.ranks import checks, group, places, probe, torchrun
 from rimuru.engine.ranks.collectives import Collectives
@@ -150,7 +150,7 @@ def test_ranks_share_the_hosts_ram_and_keep_the_same_experts_off_it(trio, monkey
     card = SimpleNamespace(used=lambda: 0, free=lambda: 80 * GIB)
     source = StandIn("standin:qwen3-30b-a3b")
     monkeypatch.setattr(startup, "slice_spec", lambda spec, size: slice_spec(spec, 4))
-    monkeypatch.setattr(startup, "require_host_memory", asked := mock.Mock())
+    monkeypatch.setattr(sizing, "require_host_memory", asked := mock.Mock())
     monkeypatch.setattr(host_budget, "room", lambda config: config.host_memory - 8 * GIB)
 
     def start(ranks, host_memory):

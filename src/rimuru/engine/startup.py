@@ -1,4 +1,4 @@
-"""From a model's name to a runner and a scheduler: check the fit, load, measure, and size the pool."""
+"""From a model's name to a runner and a scheduler: load, measure, warm up and fill the pool."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
-from rimuru.engine import budget, host_budget
+from rimuru.engine import budget
 from rimuru.engine.device import CardMemory, choose_device, with_cap_in_bytes
 from rimuru.engine.governing import make_governor
 from rimuru.engine.graphs import batch_sizes
@@ -26,6 +26,7 @@ from rimuru.engine.ranks.checks import report_buses, require_same_routers, requi
 from rimuru.engine.ranks.group import Ranks
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner import Runner
+from rimuru.engine.sizing import Sizing
 from rimuru.engine.warmup import SAMPLERS, rehearse
 from rimuru.errors import StartupError
 from rimuru.experts.cache import ExpertCache
@@ -35,7 +36,6 @@ from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.pinned import HostBuffer
 from rimuru.experts.rates import PROBE_TOKENS, measure_bus, measure_costs
 from rimuru.experts.store import HostStore
-from rimuru.host_memory import available_host_memory, require_host_memory
 from rimuru.kernels import native
 from rimuru.kernels.backend import Kernels, load_kernels
 from rimuru.kernels.cpu import cpu_kernels
@@ -97,7 +97,7 @@ def assemble(
 class Startup:
     """Making one checks that the model fits, and fetches no weights. `resources` gets what must be closed.
 
-    Every rank goes through this at once, and the one with the least of any memory sets that size for all.
+    Every rank goes through this at once.
     """
 
     def __init__(
@@ -117,10 +117,9 @@ class Startup:
         self._profile = ranks.first(self._profiles.loaded)
         self._device = choose_device(config.device)
         self._card = ranks.card or (CardMemory(self._device) if self._device.type == "cuda" else None)
-        self._host_room = self._own_host_room(config)
-        self._config = self._limit_offloading(config) if self._card else config
-        self._short_of_ram = self._config != config
-        self._needs = needs = budget.assess(spec, self._config, on_gpu=self._card is not None)
+        self._sizing = Sizing(spec, config, self._card, ranks)
+        self._config = self._sizing.config
+        self._needs = needs = self._sizing.needs
         self._layout = ExpertLayout(
             layers=len(spec.expert_layers),
             per_layer=spec.num_experts,
@@ -128,8 +127,7 @@ class Startup:
             page=spec.page_layout(needs.dtype),
         )
         self._lane_threads = self._choose_lane_threads()
-        # On a GPU, an upper bound until the warm-up has run.
-        self._pool_bytes = ranks.least(self._check_fit())
+        self._pool_bytes = self._sizing.check_fit()
         self._max_rows = budget.pass_tokens(needs, config, self._pool_bytes if self._card else None)
         self._scratch = Scratch(self._device)
         self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=self._device)
@@ -145,7 +143,7 @@ class Startup:
             self._lane = self._start_lane()
             rates = self._measure_rates()
             if self._card is not None:
-                self._pool_bytes = self._ranks.least(self._measure_room(self._card))
+                self._pool_bytes = self._measure_room(self._card)
                 torch.cuda.empty_cache()
             huge_pages = budget.huge_pages(needs, self._pool_bytes)
             limits = BatchLimits(needs.max_model_len, self._max_rows, config.max_num_seqs)
@@ -200,63 +198,11 @@ class Startup:
             return Runner
         return partial(LeadingRunner if self._ranks.leads else FollowingRunner, self._ranks.links)
 
-    def _own_host_room(self, config: EngineConfig) -> int:
-        ranks, on_gpu = self._ranks, self._card is not None
-        embedding = budget.assess(self._spec, config, on_gpu).host_embedding_bytes
-        embeddings = ranks.machine_total(embedding)
-        return host_budget.rank_room(host_budget.room(config), len(ranks.neighbours), embeddings) + embedding
-
-    def _limit_offloading(self, config: EngineConfig) -> EngineConfig:
-        own = host_budget.limit_offloading(self._spec, config, self._host_room).expert_offload_limit
-        limits = [limit for limit in self._ranks.links.gather(own) if limit is not None]
-        return replace(config, expert_offload_limit=min(limits, default=None))
-
     def _decode_sizes(self, max_running: int) -> list[int]:
         return batch_sizes(min(max_running, self._max_rows, self._config.max_num_seqs or self._max_rows))
 
-    def _check_fit(self) -> int:
-        needs, config = self._needs, self._config
-        if self._short_of_ram:
-            logger.info("%s", host_budget.shortage(needs, config, self._host_room))
-        budget.check_pool_memory(needs, config)
-        host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
-        what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
-        if self._card is not None:
-            pool = self._gpu_pool_bytes(self._card, coming=needs.dense_bytes)
-            remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
-        else:
-            available = min(available_host_memory().available, config.host_memory or 1 << 62)
-            pool = budget.cpu_pool_bytes(needs, config, available // len(self._ranks.neighbours))
-            host += needs.dense_bytes + pool
-            what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
-            remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
-        if tier := budget.asked_host_tier_bytes(needs, config):
-            host += tier
-            what = f"the host tier ({format_size(tier)}), {what}"
-            remedy = f"lower --kv-offloading-size, {remedy}"
-        host = self._ranks.machine_total(host)
-        if (count := len(self._ranks.neighbours)) > 1:
-            what = f"{count} ranks, each with {what}"
-        require_host_memory(host, what, remedy)
-        host_budget.require_within_limit(host, config, what, remedy)
-        return pool
-
-    def _gpu_pool_bytes(self, card: CardMemory, coming: int) -> int:
-        try:
-            return budget.gpu_pool_bytes(self._needs, self._config, card.used(), card.free(), coming)
-        except StartupError as error:
-            if not self._short_of_ram:
-                raise
-            cause = host_budget.shortage(self._needs, self._config, self._host_room)
-            raise StartupError(
-                f"{error}. {cause}; with more RAM, or a quantised model, fewer would"
-            ) from None
-
     def _host_tier(self) -> Tensor:
-        size = budget.asked_host_tier_bytes(self._needs, self._config)
-        if self._config.kv_offloading_size is None and self._card is not None:
-            size = budget.default_host_tier_bytes(self._needs, self._pool_bytes, self._host_room)
-        size = self._ranks.least(size)
+        size = self._sizing.host_tier_bytes(self._pool_bytes)
         try:
             buffer = self._resources.enter_context(closing(HostBuffer(size)))
             if size and self._card is not None:
@@ -373,7 +319,7 @@ class Startup:
             probe.rehearse(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
             torch.cuda.synchronize()
             logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), self._scratch.nbytes)
-            return self._gpu_pool_bytes(card, coming=0)
+            return self._sizing.pool_bytes_left(card)
         finally:
             probe.release_graphs()
 
