@@ -56,7 +56,8 @@ def served(tmp_path_factory):
 
 class TestTwoRanksOverGloo:
     @pytest.fixture(scope="class")
-    def pair(self):
+    @staticmethod
+    def pair():
         with group_of(2, CARD, **SETTINGS) as group:
             yield group
 
@@ -76,7 +77,8 @@ class TestTwoRanksOverGloo:
 
 class TestOneRankOverNccl:
     @pytest.fixture(scope="class")
-    def ranks(self):
+    @staticmethod
+    def ranks():
         """Formed as several would be, with the trial all-reduce in a child process."""
         meeting, _store = host_meeting()
         with ExitStack() as resources:

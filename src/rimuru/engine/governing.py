@@ -41,6 +41,6 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
         shared_expert=spec.shared_width > 0,
         top_k=spec.top_k,
         expert_bytes=spec.page_layout(needs.dtype).nbytes,
-        expert_weights=3 * spec.hidden_size * spec.expert_width,
+        expert_weights=spec.weights_per_expert,
         expert_code=spec.expert_format.code,
     )

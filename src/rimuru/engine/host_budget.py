@@ -53,6 +53,11 @@ def shortage(needs: Needs, config: EngineConfig, host_room: int) -> str:
     )
 
 
+def blame_ram(error: StartupError, cause: str) -> StartupError:
+    """For a pool that cannot hold the experts which `limit_offloading` left on the GPU."""
+    return StartupError(f"{error}. {cause}; with more RAM, or a quantised model, fewer would")
+
+
 def require_within_limit(needed: int, config: EngineConfig, what: str, remedy: str) -> None:
     if config.host_memory is not None and needed > config.host_memory:
         raise StartupError(

@@ -71,9 +71,7 @@ class Sizing:
             if not self._short_of_ram:
                 raise
             cause = host_budget.shortage(self.needs, self.config, self._host_room)
-            raise StartupError(
-                f"{error}. {cause}; with more RAM, or a quantised model, fewer would"
-            ) from None
+            raise host_budget.blame_ram(error, cause) from None
 
     def _own_host_room(self, config: EngineConfig) -> int:
         ranks, on_gpu = self._ranks, self._card is not None

@@ -275,8 +275,8 @@ class Startup:
             bus = measure_bus(self._workbench(huge_pages=1))
             if self._ranks.peers is not None:
                 report_buses(self._ranks, bus)
-        weights = 3 * self._spec.hidden_size * self._spec.expert_width
-        rates = measure_rates(self._device, self._ranks.least(round(bus)), self._lane, weights)
+        slowest_bus = self._ranks.least(round(bus))
+        rates = measure_rates(self._device, slowest_bus, self._lane, self._spec.weights_per_expert)
         torch.cuda.empty_cache()
         logger.debug("%s", rates)
         return rates

@@ -141,6 +141,10 @@ class ModelSpec:
         return len(self.expert_layers) * self.num_experts
 
     @property
+    def weights_per_expert(self) -> int:
+        return 3 * self.hidden_size * self.expert_width
+
+    @property
     def attention_layers(self) -> tuple[int, ...]:
         """Those that keep every token's key and value. The others keep a state of a fixed size."""
         stateful = self.recurrent or self.window

@@ -90,11 +90,11 @@ def fit(whole: ModelSpec, config: EngineConfig, card: Card) -> Fit:
         except StartupError as error:
             if limited == config:
                 raise
-            raise StartupError(
-                f"{error}. With --host-memory at {format_size(config.host_memory or 0)}, "
-                f"{needs.experts.permanent} of {needs.experts.total} experts must stay on the GPU alone; "
-                "with more RAM, or a quantised model, fewer would"
-            ) from None
+            cause = (
+                f"With --host-memory at {format_size(config.host_memory or 0)}, "
+                f"{needs.experts.permanent} of {needs.experts.total} experts must stay on the GPU alone"
+            )
+            raise host_budget.blame_ram(error, cause) from None
 
     pass_tokens = budget.pass_tokens(needs, config, pool_beside(_CUDA_BYTES))
     working = _CUDA_BYTES + _activation_values(spec, pass_tokens) * DTYPE_BYTES[needs.dtype]

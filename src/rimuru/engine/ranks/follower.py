@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import socket
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.children import ignore_signals
+from rimuru.engine.garbage import calm_collector
 from rimuru.engine.logs import log_to_stderr
 from rimuru.engine.ranks import torchrun
 from rimuru.engine.ranks.links import Links
@@ -53,7 +53,7 @@ def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
     with ExitStack() as resources, _reporting(ranks.links):
         runner = assemble(source, config, resources, ranks).runner
         assert isinstance(runner, FollowingRunner)
-        gc.freeze()  # a full collection here would hold up every rank
+        calm_collector()  # a full collection here would hold up every rank
         runner.follow()
 
 
