@@ -25,16 +25,15 @@ def _ablate(lab):
     profile = lab.folder / "ablation-profile.json"
     threshold = "--memory-policy", "threshold", "--expert-profile", profile
     stages = {  # last first, since it records the profile
-        "+ auto": ("auto", 128, "--save-expert-profile", profile),
-        "+ CPU lane": ("cpu", 128, *threshold, "--expert-cache", "adaptive"),
-        "+ adaptive cache": ("cache", 128, *threshold, "--expert-cache", "adaptive", "--cpu-threads", 0),
-        "+ demand fetch": ("demand", 128, *threshold, "--cpu-threads", 0),
-        "Published design": ("published", 32, *PUBLISHED, "--expert-profile", profile),
+        "+ auto": ("auto", "--save-expert-profile", profile),
+        "+ CPU lane": ("cpu", *threshold, "--expert-cache", "adaptive"),
+        "+ adaptive cache": ("cache", *threshold, "--expert-cache", "adaptive", "--cpu-threads", 0),
+        "+ demand fetch": ("demand", *threshold, "--cpu-threads", 0),
+        "Published design": ("published", *PUBLISHED, "--expert-profile", profile, "--decode-steps", 32),
     }
     server = *QUARTERS["qwen3-30b-a3b"], "--cases", ",".join(_CASES)
     measured = [
-        (label, lab.measure(f"ablation-{name}", *server, "--decode-steps", steps, *flags))
-        for label, (name, steps, *flags) in stages.items()
+        (label, lab.measure(f"ablation-{name}", *server, *flags)) for label, (name, *flags) in stages.items()
     ][::-1]
     shown = sorted(_CASES)
     print_table(

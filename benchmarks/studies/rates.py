@@ -25,7 +25,7 @@ def study(lab):
         for axes in row:
             axes.set_ylim(bottom=0)
         for rate, ours, theirs in zip(_RATES, *curves.values(), strict=True):
-            table.append((model, rate, *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(ours, theirs, strict=True))))
+            table.append((model, rate, *zip(ours, theirs, strict=True)))
     grid[0][0].legend()
     print_table(("auto / published", "Requests a second", *_FIGURES), table)
     lab.save(figure, "rates")

@@ -74,6 +74,8 @@ def print_table(header, rows):
 def _cell(value):
     if isinstance(value, str):
         return value
+    if isinstance(value, tuple):
+        return " / ".join(map(_cell, value))
     return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
 
 
