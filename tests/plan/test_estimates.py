@@ -33,6 +33,15 @@ def test_estimates_are_near_what_was_measured(name, cap, pool, ram, decode_1, de
     assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.05)
 
 
+def test_a_ranks_slice_is_near_what_was_measured_without_collectives():
+    config = EngineConfig(device_memory=32 * GIB, tensor_parallel_size=8)
+    speeds = Speeds(fit(spec_of("qwen3.5-122b-a10b-int4"), config, MACHINE.card), MACHINE.rates(2))
+    steps = [each.step_seconds - each.collective_seconds for each in map(speeds.decode, (1, 16, 64))]
+    assert steps == pytest.approx([3.96e-3, 5.33e-3, 7.83e-3], rel=0.2)
+    collectives = speeds.new_governor().forecast.costs.collective_seconds(8192)
+    assert speeds.first_token_seconds(8192) - collectives == pytest.approx(0.105, rel=0.1)
+
+
 @pytest.mark.parametrize(("requests", "touched", "fetches"), [(4, 20.7, 14.2), (16, 49.9, 16.3)])
 def test_routing_is_that_of_the_stand_ins_own_routers(requests, touched, fetches):
     traffic = routing.SampledRouting(spec_of("qwen3-30b-a3b"), requests, 0).traffic(int(0.4 * 6144))

@@ -133,6 +133,18 @@ def test_a_prompt_is_streamed_where_that_is_quicker():
     assert not streams(8192, slots=128)  # there is no room for two buffers
 
 
+@pytest.mark.parametrize("layers", [8, 12, 24, 48])
+@pytest.mark.parametrize(("tokens", "cpu_read"), [(3840, 0), (8192, 0), (8192, 90e9), (16384, 90e9)])
+def test_a_long_pass_that_the_cpu_cannot_share_is_streamed_at_any_depth(layers, tokens, cpu_read):
+    model = governor(f"qwen3-30b-a3b:{layers}", replace(RATES, cpu_read=cpu_read))
+    assert model.streams(0, tokens, slots=65 * layers)
+
+
+def test_a_long_pass_on_demand_is_priced_as_it_was_measured():
+    forecast = governor(HALF_FITS, replace(RATES, bus=42.9e9)).forecast
+    assert forecast.pass_seconds(0, 8192, 780, streamed=False) == pytest.approx(0.42, rel=0.1)
+
+
 @pytest.mark.parametrize("reused", [True, False])
 def test_without_a_host_tier_prefixes_keep_what_they_earn(reused):
     fitted = replace(fit(HALF_FITS), tier_bytes=0)

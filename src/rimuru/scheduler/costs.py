@@ -29,8 +29,11 @@ _COLLECTIVE_SECONDS, _HOP_SECONDS = 10e-6, 4e-6
 _COLLECTIVE_SHARE = 0.5  # of the bus's rate, as each piece crosses two buses
 
 _FETCH_SHARE = 0.955  # of a plain copy's rate
+# In a long pass, fetches evict experts that later layers need, and take longer beside its large products.
+_LONG_PASS_TOKENS, _LONG_PASS_FETCH_SHARE = 2048, 0.42
 DENSE_SHARE, _ATTENTION_SHARE = 0.71, 0.40  # of the card's peak arithmetic
 _BYTES_PER_ACTIVATION = 38  # that norms, RoPE and residuals move in a layer, for each hidden value
+_BYTES_PER_ASSIGNED_VALUE = 12  # likewise for each of a token's experts; this bounds a rank's narrow slices
 _FLOPS_PER_STATE_BYTE = 44  # the dense arithmetic that takes as long as a prompt token's recurrence
 # The CPU takes the misses with fewest tokens: beyond their first, about half as many as the mean miss.
 _CPU_TOKEN_SHARE = 0.5
@@ -139,7 +142,8 @@ class CostModel:
         model, kernel = self.model, _KERNELS[self.model.expert_code]
         read = experts * model.expert_bytes / (kernel.gpu_read * self.rates.gpu_read)
         arithmetic = 2 * assignments * model.expert_weights / (kernel.gpu_arithmetic * self.rates.gpu_flops)
-        return _MULTIPLY_SECONDS + max(read, arithmetic)
+        activations = _BYTES_PER_ASSIGNED_VALUE * assignments * model.hidden_size / self.rates.gpu_read
+        return _MULTIPLY_SECONDS + max(read, arithmetic, activations)
 
     def _demand_seconds(self, tokens: float, traffic: Traffic) -> float:
         """One layer. A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
@@ -147,18 +151,17 @@ class CostModel:
         if not mean:
             return self._multiply_seconds(traffic.used, assignments)
         resident = self._multiply_seconds(traffic.used - mean, assignments - mean * traffic.tokens_per_miss)
-        with_cpu = tokens <= CPU_LANE_TOKENS
         if mean > _MANY_MISSES:
-            serving = self._serve_seconds(math.ceil(mean), traffic.tokens_per_miss, resident, with_cpu)
+            serving = self._serve_seconds(math.ceil(mean), traffic.tokens_per_miss, resident, tokens)
             return _MISS_PLAN_SECONDS + serving * mean / math.ceil(mean)
         spread = 4 * math.sqrt(mean) + 3
         return _MISS_PLAN_SECONDS + sum(
             math.exp(misses * math.log(mean) - mean - math.lgamma(misses + 1))  # Poisson's law
-            * self._serve_seconds(misses, traffic.tokens_per_miss, resident, with_cpu)
+            * self._serve_seconds(misses, traffic.tokens_per_miss, resident, tokens)
             for misses in range(max(int(mean - spread), 0), int(mean + spread) + 1)
         )
 
-    def _serve_seconds(self, misses: int, tokens_each: float, resident: float, with_cpu: bool) -> float:
+    def _serve_seconds(self, misses: int, tokens_each: float, resident: float, tokens: float) -> float:
         """With the best split. Resident experts are multiplied during the fetch, and fetched ones after."""
         size, rates = self.model.expert_bytes, self.rates
 
@@ -166,9 +169,10 @@ class CostModel:
             after = self._multiply_seconds(fetched, fetched * tokens_each) if fetched else 0.0
             return max(resident, fetched * size / rate) + after
 
-        bus = min(_FETCH_SHARE * rates.bus, rates.host_read)
+        fetch_share = _LONG_PASS_FETCH_SHARE if tokens > _LONG_PASS_TOKENS else _FETCH_SHARE
+        bus = min(fetch_share * rates.bus, rates.host_read)
         alone = on_gpu(misses, bus)
-        if not (with_cpu and rates.cpu_read and misses):
+        if not (tokens <= CPU_LANE_TOKENS and rates.cpu_read and misses):
             return alone
         cpu = self._cpu_rate(1 + (tokens_each - 1) * _CPU_TOKEN_SHARE)
         share = min(rates.host_read / (bus + cpu), 1.0)
