@@ -375,6 +375,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_request(engine, llm):
 
 
 def test_a_peek_shows_the_resident_experts_once(engine):
+    serve(engine, [], [])  # `LLM` returns before an idle engine has filled its empty slots
     assert engine.stats().expert_map is None
     engine.peek()
     per_layer, resident = engine.stats().expert_map
