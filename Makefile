@@ -14,13 +14,17 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -rfEs -n auto --maxprocesses 2 --dist loadfile
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@# Torch's CUDA build brings its own Triton. Beside a CPU build, tests interpret and compile with this one.
-	$(BIN)/pip show -q triton 2>/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install -q triton==3.6.0
+	$(BIN)/pip show -q triton 2>/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install -q --no-compile triton==3.6.0
+	@# On every core, where pip would use one. Some packages ship files that are not meant to compile.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 # What a GPU machine with torch, Triton, transformers and pytest still lacks. Run it where there is a network.
