@@ -135,9 +135,11 @@ def compile_all(capability):
     triton.runtime.driver.set_active(card)
     chunk_fwd.SOLVE_TRIL_DOT_PRECISION = tl.constexpr("tf32")  # as fla sets it when it finds a card
     with mock.patch.object(JITFunction, "run", compile_only):
+        launch_gpt_oss_attention(torch.bfloat16)
+        if capability == 89:  # it has sm_86's limits and code, but for reading FP8 pages
+            return compiled
         launch_the_rest(torch.bfloat16)
         launch_recurrent(torch.bfloat16)
-        launch_gpt_oss_attention(torch.bfloat16)
         launch_quantised(torch.bfloat16)
         for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles
             launch_tiled(dtype)

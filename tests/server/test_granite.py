@@ -76,7 +76,9 @@ def test_greedy_tokens_equal_transformers_on_real_prompts(url):
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    oracle = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(
+        GRANITE, dtype=torch.float32, experts_implementation="eager"
+    )
     replies = oracle.generate(**batch, do_sample=False, max_new_tokens=REPLY_TOKENS)[
         :, -REPLY_TOKENS:
     ].tolist()
