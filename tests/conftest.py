@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests.support.interpreter import hasten
+
+        hasten()
 
 # Workers share the cores, with the servers that they start: threads beyond those spin and slow everyone.
 THREADS = max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
