@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -33,3 +34,11 @@ def torch_threads(request):
     """Tiny tensors gain nothing from threads, and torch's spin badly on a busy machine."""
     heavy = request.node.get_closest_marker("real_model") or request.node.get_closest_marker("gpu")
     torch.set_num_threads(THREADS if heavy else 1)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_as_at_a_terminal():
+    """A shell's background job ignores SIGINT, and so would the tests and the processes that they start."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -143,6 +143,13 @@ def test_a_second_ctrl_c_breaks_into_the_step_and_closes_it(llm, engines):
     assert (engines[0].steps, engines[0].closed) == (0, True)
 
 
+def test_a_program_that_ignores_ctrl_c_is_not_interrupted(llm, engines):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    interrupt_inside_the_next_step(engines[0], presses=2)
+    assert texts(llm.generate(say("a"))) == ["a"]
+    assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+
+
 def test_a_failed_engine_is_closed_and_says_so(llm, engines):
     with pytest.raises(RuntimeError, match="scripted crash"):
         llm.generate("crash;")
