@@ -27,6 +27,7 @@ part_sanitize() { scripts/sanitize.sh; }
 part_soak() { "$PYTHON" -m benchmarks.soak --seconds 300 --output "$RESULTS/soak.json"; }
 part_kernel() { "$PYTHON" benchmarks/moe_kernel.py && "$PYTHON" benchmarks/quantised_kernel.py; }
 part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,$DECODE; }
+part_headline() { bench headline $MODEL --device-memory 32GiB --cases tide,prefill-100,prefill-8192,$DECODE; }
 part_cpu() {
     bench cpu $MODEL --device-memory 32GiB \
         --cases prefill-100,prefill-8192,$DECODE,prefill-32768,pause-30000,prefix-30000
@@ -51,7 +52,7 @@ part_quantised() {
 }
 
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel bus cpu prefix hybrid resident threads quantised)
+[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads quantised)
 status=0
 for part in "${parts[@]}"; do
     if ! declare -F "part_$part" >/dev/null; then
