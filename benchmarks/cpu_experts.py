@@ -12,11 +12,11 @@ from collections.abc import Iterator
 
 import torch
 
-from rimuru.formats import PLAIN, Format, PageLayout
-from rimuru.host_cpus import usable_cpus
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unavailable_reason
-from rimuru.units import GIB
+from rimuru.quant.formats import PLAIN, Format, PageLayout
+from rimuru.utils.host_cpus import usable_cpus
+from rimuru.utils.units import GIB
 
 STORE_BYTES = 2 * GIB
 NUM_EXPERTS, TOP_K, MAX_TOKENS = 64, 8, 256

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 
-from rimuru.formats import PageLayout
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.gpu.moe import find_tile, multiply_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.formats import PageLayout
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 2048, 768, 128, 8, 4
 PAGE_VALUES = 3 * HIDDEN * WIDTH

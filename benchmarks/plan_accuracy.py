@@ -14,7 +14,7 @@ from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 
 
 def show(what, expected, measured, note=""):

@@ -7,12 +7,12 @@ layers, so that no weights are found in the L2 cache, and the median is shown.
 import torch
 from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 
-from rimuru.formats import Format, PageLayout
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.formats import Format, PageLayout
 
 EXPERTS, LAYERS = 128, 8
 CASES = {  # the page, and the experts that a token takes

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import torch
 
-from rimuru.bench.standin import StandIn
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.checkpoint.source import Shard
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
+from rimuru.distributed.group import Ranks
 from rimuru.engine.engine import Engine
-from rimuru.engine.logs import log_to_stderr
-from rimuru.engine.ranks.group import Ranks
 from rimuru.sampling import SamplingParams
-from rimuru.units import parse_size
+from rimuru.utils.logs import log_to_stderr
+from rimuru.utils.units import parse_size
 
 DECODE_PROMPT, PREFILL_RUNS = 256, 3
 SPARE_TOKENS = 1024  # that the first request may decode before the last one's prompt is read
@@ -33,10 +33,10 @@ class AbsentPeers:
     def __init__(self, size):
         self.size, self.sums = size, 0
 
-    def add_up(self, values):
+    def all_reduce_sum(self, values):
         self.sums += 1
 
-    def take_largest(self, values):
+    def all_reduce_max(self, values):
         pass
 
     def make_identical(self, values):

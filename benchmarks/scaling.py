@@ -9,13 +9,13 @@ from typing import NamedTuple
 import psutil
 
 from rimuru.bench.launch import Server
-from rimuru.bench.texts import Writer
+from rimuru.bench.texts import PromptWriter
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival
-from rimuru.bench.traffic import Target, Traffic
+from rimuru.bench.traffic import PhaseTraffic, Target
 from rimuru.bench.workloads import Phase
 from rimuru.cli.serve import allow_many_connections, open_source
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 
 MODEL = "standin:tiny"
 _REQUESTS = 1000  # in each timing, so that a short queue is sent several times
@@ -35,10 +35,12 @@ def measure(load):
         server.wait_until_ready()
         processes = [parent := psutil.Process(server.pid), *parent.children(recursive=True)]
         target = Target(server.endpoint, MODEL, "/v1/completions", lambda text: len(text.split()))
-        writer = Writer(TokenRuns(open_source(MODEL, None).spec().vocab_size, fresh=True), None)
+        writer = PromptWriter(TokenRuns(open_source(MODEL, None).spec().vocab_size, fresh=True), None)
 
         def send(requests):
-            outcomes = Traffic(target, writer, Phase("", [Arrival(0, load.prompt, 8)] * requests), 0).run()
+            outcomes = PhaseTraffic(
+                target, writer, Phase("", [Arrival(0, load.prompt, 8)] * requests), 0
+            ).run()
             assert not any(outcome.error for outcome in outcomes)
             seconds = sum(sum(process.cpu_times()[:2]) for process in processes)
             return seconds, sum(process.memory_info().rss for process in processes)

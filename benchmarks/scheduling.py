@@ -12,18 +12,18 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
-from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine import budget
-from rimuru.engine.garbage import calm_collector
-from rimuru.engine.governing import make_governor
+from rimuru.engine.sizing import budget
+from rimuru.engine.sizing.governing import make_governor
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.plan.machines import Machine
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import make_adjuster
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
-from rimuru.units import GIB
+from rimuru.utils.gc import calm_collector
+from rimuru.utils.units import GIB
 
 MODELS = "qwen3-30b-a3b", "qwen3.5-35b-a3b"
 STEP_LIMIT_MS, GROWTH_LIMIT = 3, 1.3  # the latter leaves room for noise and for the processor's caches

@@ -20,7 +20,7 @@ bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
 
 part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,engine,checkpoint,bench}; }
 part_ranks() {
-    "$PYTHON" -m pytest -q tests/ranks/test_one_card.py tests/cli/test_doctor.py &&
+    "$PYTHON" -m pytest -q tests/distributed/test_one_card.py tests/doctor/test_doctor.py &&
         "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"
 }
 part_sanitize() { scripts/sanitize.sh; }

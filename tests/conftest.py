@@ -24,6 +24,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+pytest_plugins = ["tests.support.fixtures"]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

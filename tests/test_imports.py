@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -14,10 +16,13 @@ import rimuru
 ROOT = Path(rimuru.__file__).parent
 ORDER = [
     "cli",
+    "doctor",
     "bench",
     "plan",
     "server",
+    "llm",
     "engine",
+    "distributed",
     "text",
     "checkpoint",
     "models",
@@ -26,14 +31,16 @@ ORDER = [
     "pool",
     "kernels",
     "scheduler",
+    "quant",
     "memory",
+    "utils",
 ]
 
 
 def rank(name):
-    """Of a name in `rimuru`. Top-level modules lie below every package, and `LLM` is the engine's."""
-    name = "engine" if name == "LLM" else name
-    return ORDER.index(name) if name in ORDER else len(ORDER)
+    """Of a name in `rimuru`. Top-level modules lie at the bottom, beside `utils`."""
+    name = name.lower()
+    return ORDER.index(name if name in ORDER else "utils")
 
 
 def imported_names(source, package):
@@ -67,17 +74,33 @@ def test_imports_point_down():
 @pytest.mark.parametrize(
     ("path", "source"),
     [
-        ("pool/storage.py", "import rimuru.engine.runner"),
+        ("pool/storage.py", "import rimuru.engine.runner.runner"),
         ("pool/storage.py", "from rimuru import engine"),
         ("pool/storage.py", "from rimuru import LLM"),
         ("pool/storage.py", "from ..engine import runner"),
-        ("engine/ranks/group.py", "from ... import server"),
-        ("scheduler/costs.py", "def late():\n    from rimuru.plan.speed import Speeds"),
-        ("units.py", "from .memory import geometry"),
+        ("engine/ranks/orders.py", "from ... import server"),
+        ("scheduler/policy/costs.py", "def late():\n    from rimuru.plan.speed import Speeds"),
+        ("config.py", "from .memory import geometry"),
     ],
 )
 def test_an_upward_import_is_found_however_it_is_spelt(path, source):
     assert upward_imports(Path(path), source)
+
+
+def test_no_modules_import_each_other():
+    """Late imports count too."""
+    paths = {".".join(("rimuru", *path.with_suffix("").parts)): path for path in sources("**/[a-z]*.py")}
+    graph = {}
+    for module, path in paths.items():
+        names = set(imported_names((ROOT / path).read_text(), module.rpartition(".")[0]))
+        graph[module] = (names | {name.rpartition(".")[0] for name in names}) & paths.keys()
+    assert set(TopologicalSorter(graph).static_order()) == paths.keys()
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse((ROOT / path).read_text()) for path in sources("**/*.py")]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_architecture_page_lists_the_same_order():
@@ -87,7 +110,7 @@ def test_the_architecture_page_lists_the_same_order():
 
 
 def test_what_holds_no_tensors_imports_no_torch():
-    packages = "cli", "plan", "server", "text", "scheduler", "memory"
+    packages = "cli", "plan", "server", "text", "scheduler", "quant", "memory"
     paths = sources("*.py", *(f"{name}/**/[a-z]*.py" for name in packages))
     modules = [".".join(("rimuru", *path.with_suffix("").parts)) for path in paths]
     program = f"import sys; sys.modules['torch'] = None; import {', '.join(modules)}"

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.soak.run import Settings, soak
 from benchmarks.soak.server import FAULTS
-from rimuru.host_cpus import usable_cpus
+from rimuru.utils.host_cpus import usable_cpus
 
 
 def parse_arguments():

@@ -21,7 +21,7 @@ from benchmarks.soak.clients import Client, Failure, Visit, Visits, body
 from benchmarks.soak.server import PLANTED
 from benchmarks.soak.watch import Watch
 from rimuru.text.vocabulary import Vocabulary
-from rimuru.units import GIB, MIB
+from rimuru.utils.units import GIB, MIB
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import pool_memory
 from tests.support.serving import launched

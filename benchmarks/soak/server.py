@@ -6,7 +6,7 @@ import sys
 from unittest import mock
 
 from rimuru.cli import main, serve
-from rimuru.engine.interface import open_engine
+from rimuru.engine.factory import open_engine
 
 PLANTED = "RIMURU_SOAK_FAULT"  # the variable that names one of `FAULTS`
 _STEPS_PER_AUDIT = 50
@@ -57,15 +57,15 @@ FAULTS = {
 
 
 def open_audited_engine(*arguments):
-    from rimuru.engine import startup
-    from rimuru.experts.pace import Pace
+    from rimuru.engine import builder
+    from rimuru.experts.lanes.pace import Pace
     from rimuru.kernels.operands import CpuCosts
-    from rimuru.scheduler.governor import Governor
+    from rimuru.scheduler.policy.governor import Governor
 
     # Tiny experts cost so little that, by their real costs, all would be fetched. Every lane must have some.
     mock.patch.object(Governor, "streams", lambda self, decoding, tokens, slots: tokens > 256).start()
     mock.patch.object(Pace, "observe", lambda *counters: False).start()
-    with mock.patch.object(startup, "measure_costs", lambda *parts: CpuCosts(0.1, 0.5, 0.05)):
+    with mock.patch.object(builder, "measure_costs", lambda *parts: CpuCosts(0.1, 0.5, 0.05)):
         engine = open_engine(*arguments)
     step, steps = engine.step, itertools.count()
 

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.soak.clients import Failure
 from rimuru.records import HOLDERS, LANES
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 
 GROWTH_LIMIT_MIB = 16  # of a process's resident memory, over its peak during the warm-up
 _RECENT = 20  # samples

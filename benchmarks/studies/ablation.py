@@ -2,15 +2,15 @@
 
 from benchmarks.studies import burst
 from benchmarks.studies.runs import CAP_GIB, PUBLISHED, QUARTERS, bars, panels, print_table
-from rimuru.bench.standin import StandIn
 from rimuru.bench.texts import load_tokenizer
 from rimuru.bench.workloads import LoadOptions, Workloads
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.simulation import Simulation
 from rimuru.plan.speed import Speeds
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 
 _CASES = "decode-256", "decode-16", "decode-1", "prefill-8192"
 _LIMITS = 0, 50, 100, 200, 400, 800, 1440  # the last is every expert

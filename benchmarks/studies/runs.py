@@ -8,11 +8,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 
 CAP_GIB = 32
 CAPPED = ("--device-memory", f"{CAP_GIB}GiB")

@@ -1,7 +1,7 @@
 """`auto` against three fixed splits, through a lull, a flood and a lull."""
 
 from benchmarks.studies.runs import CAPPED, bars, fixed_split, panels, print_table
-from rimuru.plotting import stack_pool
+from rimuru.utils.plotting import stack_pool
 
 MODEL = "standin:qwen3-30b-a3b"
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rimuru.sampling import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from rimuru.engine.llm import LLM
+    from rimuru.llm.llm import LLM
 
 __all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
 
@@ -14,6 +14,6 @@ def __getattr__(name: str) -> "type[LLM]":
     """`LLM` is imported on first use, because it takes seconds and most commands never need it."""
     if name != "LLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from rimuru.engine.llm import LLM
+    from rimuru.llm.llm import LLM
 
     return LLM

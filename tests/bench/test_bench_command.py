@@ -11,7 +11,7 @@ import pytest
 from rimuru.bench import cases
 from rimuru.bench.errors import BenchError
 from rimuru.errors import RimuruError
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 from tests.support.mock_stream_server import USES_A_STEP, VOCAB_SIZE, MockServer
 
 

@@ -8,15 +8,15 @@ from rimuru.bench.counters import Activity, activity
 from rimuru.bench.describing import describe_rates
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.limits import WeightSizes, limit, mean_step
-from rimuru.bench.rates import Rates
-from rimuru.bench.standin import StandIn
+from rimuru.bench.rates import ProbedRates
 from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
-from rimuru.units import GIB, MIB
+from rimuru.checkpoint.standin.source import StandIn
+from rimuru.utils.units import GIB, MIB
 from tests.support.mock_stream_server import metrics_text
 
 QWEN3 = WeightSizes.of(StandIn("standin:qwen3-30b-a3b").spec(), "bfloat16")
-H100 = Rates(bus=48.5e9, cpu=114e9, bus_beside_cpu=49e9, cpu_beside_bus=101e9, device_memory=3e12)
+H100 = ProbedRates(bus=48.5e9, cpu=114e9, bus_beside_cpu=49e9, cpu_beside_bus=101e9, device_memory=3e12)
 
 
 def replay(chunks, count, checked=True, usage=None):
@@ -140,16 +140,16 @@ def test_the_limit_is_set_by_the_slowest_path(tokens, uses, figure, set_by):
 
 
 def test_without_a_gpu_every_weight_comes_from_host_memory():
-    found = limit(two_steps(resident=3, cpu=1), 2, WeightSizes(100, 1000, 600), Rates(cpu=5000))
+    found = limit(two_steps(resident=3, cpu=1), 2, WeightSizes(100, 1000, 600), ProbedRates(cpu=5000))
     assert (found.figure, found.set_by) == (5, "host memory")
 
 
-@pytest.mark.parametrize("rates", [Rates(), Rates(bus=1e9, device_memory=1e12)])
+@pytest.mark.parametrize("rates", [ProbedRates(), ProbedRates(bus=1e9, device_memory=1e12)])
 def test_no_limit_is_made_up_for_a_rate_that_was_not_measured(rates):
     assert limit(two_steps(cpu=1), 2, QWEN3, rates) is None
 
 
 def test_the_joint_rate_is_shown_against_the_reference_hosts():
-    text = describe_rates(Rates(bus=48e9, bus_beside_cpu=45e9, cpu_beside_bus=90e9))
+    text = describe_rates(ProbedRates(bus=48e9, bus_beside_cpu=45e9, cpu_beside_bus=90e9))
     assert "at once 135.0" in text
     assert "0.90 of" in text

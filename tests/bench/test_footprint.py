@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from rimuru.bench.footprint import Footprint
-from rimuru.units import GIB, MIB
+from rimuru.utils.units import GIB, MIB
 
 HOLDER = "import sys; block = b'x' * (100 << 20); print(flush=True); sys.stdin.read()"
 PARENT = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {HOLDER!r}])"

@@ -12,7 +12,7 @@ from rimuru.bench import plots
 from rimuru.bench.counters import Occupancy
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.latency import Outcome, Spread, summarise
-from rimuru.bench.reply import Reply
+from rimuru.bench.reply import TimedReply
 from rimuru.bench.watch import Watch
 from rimuru.errors import RimuruError
 from tests.support.mock_stream_server import TextServer, metrics_text
@@ -245,7 +245,7 @@ def test_running_requests_are_averaged_over_time_and_only_while_the_load_ran():
 
 
 def test_a_role_is_no_first_token_but_reasoning_is():
-    reply = Reply()
+    reply = TimedReply()
     for now, delta in enumerate(
         [{"role": "assistant", "content": None}, {"reasoning": "Hm"}, {"content": "!"}]
     ):
@@ -259,7 +259,7 @@ def test_a_role_is_no_first_token_but_reasoning_is():
 )
 def test_an_event_that_is_no_token_fails_its_request(data):
     with pytest.raises(CaseError, match="instead of a token"):
-        Reply().receive(data, 0)
+        TimedReply().receive(data, 0)
 
 
 def test_a_duration_cuts_open_replies_and_counts_their_wait(bench, trace, capsys):

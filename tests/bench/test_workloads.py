@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from rimuru.bench.errors import BenchError
-from rimuru.bench.texts import Writer
+from rimuru.bench.texts import PromptWriter
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival, read_trace
 from rimuru.bench.workloads import LoadOptions, Workloads
-from rimuru.text.data_files import DataFileError
 from rimuru.text.sharegpt import read_conversations
+from rimuru.utils.data_files import DataFileError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 23:59:59.5000000,700,10\n2023-11-17 00:00:01.7500000,30,2\n"
@@ -157,7 +157,7 @@ def test_a_trace_is_cut_and_stretched_to_a_rate(saved):
 
 
 def test_prompts_share_the_blocks_that_the_trace_names_within_one_case():
-    writer = Writer(TokenRuns(8192, fresh=True), None)
+    writer = PromptWriter(TokenRuns(8192, fresh=True), None)
     writer.begin("trace")
     first, second = (writer.write(Arrival(0, 600, 1, blocks)).text.split() for blocks in ((7, 8), (7, 9)))
     assert (len(first), first[:512]) == (600, second[:512])

@@ -14,7 +14,7 @@ from safetensors.torch import save
 
 from rimuru.checkpoint import json_files
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.headers import read_headers
+from rimuru.checkpoint.safetensors.headers import read_headers
 from rimuru.errors import StartupError
 from tests.support.checkpoints import END_TOKEN
 
@@ -33,7 +33,7 @@ def with_header(header, data=b""):
 
 def test_everything_but_the_weights_needs_no_torch(saved):
     script = (
-        "import sys; from rimuru.checkpoint.checkpoint import Checkpoint; import rimuru.host_memory;"
+        "import sys; from rimuru.checkpoint.checkpoint import Checkpoint; import rimuru.utils.host_memory;"
         "model = Checkpoint(sys.argv[1]); model.spec(); model.tokenizer_folder();"
         "print(set(model.end_tokens()), sorted({'torch', 'transformers'} & set(sys.modules)))"
     )

@@ -22,7 +22,7 @@ from rimuru.checkpoint import hub as hub_module
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.units import format_size
+from rimuru.utils.units import format_size
 from tests.support.checkpoints import END_TOKEN
 from tests.support.serving import eventually, launched
 

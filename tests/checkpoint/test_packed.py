@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rimuru.checkpoint import reader, rounding
+from rimuru.checkpoint import rounding
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.safetensors import reader
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.formats import PLAIN, Format
+from rimuru.quant.formats import PLAIN, Format
 from tests.support.quantised import (
     EVERYTHING,
     EXPERTS,

@@ -12,7 +12,7 @@ from rimuru.checkpoint import rounding
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
 from rimuru.errors import StartupError
-from rimuru.formats import Format
+from rimuru.quant.formats import Format
 from tests.support.weights import read_all
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"

@@ -9,12 +9,12 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from rimuru.checkpoint import reader
 from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.safetensors import reader
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 from tests.support.checkpoints import FAMILIES, HYBRIDS
 from tests.support.weights import oracle, read_all
 

@@ -7,7 +7,7 @@ import pytest
 
 from rimuru.cli.main import build_parser, main
 from rimuru.plan import machines, report, routing
-from rimuru.units import GIB, MIB
+from rimuru.utils.units import GIB, MIB
 from tests.support.serving import ROOT
 
 QWEN = "standin:qwen3-30b-a3b"

@@ -8,7 +8,7 @@ from rimuru.cli.main import build_parser, main
 from rimuru.cli.serve import engine_config, open_source
 from rimuru.config import EngineConfig, flag
 from rimuru.errors import StartupError
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 from tests.support.serving import ROOT
 
 

@@ -9,9 +9,9 @@ import torch
 from rimuru.cli import serve, vllm_flags
 from rimuru.cli.main import main
 from rimuru.config import EngineConfig
-from rimuru.engine import device
+from rimuru.kernels import device
 from rimuru.server.settings import ServerSettings
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 from tests.support.serving import ROOT
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from rimuru import host_memory
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine import budget
 from rimuru.engine.engine import Engine
+from rimuru.engine.sizing import budget
 from rimuru.errors import StartupError
-from rimuru.units import GIB, MIB
+from rimuru.utils import host_memory
+from rimuru.utils.units import GIB, MIB
 
 
 def needs_of(folder, **settings):

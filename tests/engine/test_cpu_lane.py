@@ -3,7 +3,7 @@ import time
 import pytest
 
 from rimuru.errors import EngineError
-from rimuru.experts import cpu_lane
+from rimuru.experts.lanes import cpu as cpu_lane
 from rimuru.kernels import native
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 

@@ -7,11 +7,12 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine import rounds, startup
+from rimuru.engine import builder
 from rimuru.engine.engine import Engine
-from rimuru.engine.inputs import Shape
+from rimuru.engine.runner import rounds
+from rimuru.engine.runner.inputs import Shape
 from rimuru.errors import StartupError
-from rimuru.experts import lanes
+from rimuru.experts import runtime
 from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
 from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny
@@ -100,7 +101,7 @@ def test_padding_rows_touch_no_state(tiny, family):
     with harsh_engine(tiny(family)[0], pool_memory=pool_memory(tiny(family)[0], 100)) as engine:
         runner = engine._runner
         before = runner.cache.pool.bytes.clone()
-        runner.rehearse(Shape.decode(4), [])
+        runner.dummy_run(Shape.decode(4), [])
         assert torch.equal(runner.cache.pool.bytes, before)
 
 
@@ -139,7 +140,7 @@ def test_preempted_requests(tiny, family, tier):
 
 @pytest.mark.parametrize("lane", ["fetch", "stream"])
 def test_layers_taken_in_slices(tiny, monkeypatch, lane):
-    monkeypatch.setattr(lanes, "SLICE_TOKENS", 16)
+    monkeypatch.setattr(runtime, "SLICE_TOKENS", 16)
     check(tiny, "qwen2_moe", 2000, max_num_batched_tokens=100, **LANES[lane])
 
 
@@ -186,7 +187,7 @@ def test_swapping_two_table_entries_is_noticed(tiny):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "qwen3_next", "granitemoehybrid"])
 def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     pytest.importorskip("triton")
-    monkeypatch.setattr(startup.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+    monkeypatch.setattr(builder.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
     if family in HYBRIDS:  # the interpreter takes its time over every head
         heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 8}
         if family == "granitemoehybrid":

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine import budget, host_budget
 from rimuru.engine.engine import Engine
+from rimuru.engine.sizing import budget, host_budget
 from rimuru.errors import StartupError
-from rimuru.host_memory import HostMemory
-from rimuru.units import GIB, MIB
+from rimuru.utils.host_memory import HostMemory
+from rimuru.utils.units import GIB, MIB
 
 SPEC = StandIn("standin:gpt-oss-120b").spec()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rimuru.sampling import SamplingParams
-from rimuru.units import GIB, MIB
+from rimuru.utils.units import GIB, MIB
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 

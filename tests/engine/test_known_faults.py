@@ -11,12 +11,12 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine import budget
-from rimuru.engine.inputs import Shape
+from rimuru.engine.runner.inputs import Shape
+from rimuru.engine.sizing import budget
 from rimuru.errors import StartupError
-from rimuru.experts.pinned import HostBuffer
+from rimuru.kernels.pinned import HostBuffer
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.units import GIB, KIB, MIB
+from rimuru.utils.units import GIB, KIB, MIB
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 
 TOLERANCE = 1e-3  # on any log-probability, in float32

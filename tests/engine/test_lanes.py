@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rimuru.engine.inputs import Shape
-from rimuru.experts import lanes
-from rimuru.scheduler.governor import Governor
+from rimuru.engine.runner.inputs import Shape
+from rimuru.experts import runtime
+from rimuru.scheduler.policy.governor import Governor
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts, run
 
 EXPERTS = 3 * 32
@@ -38,9 +38,9 @@ def test_one_token_fetches_only_the_experts_that_it_routes_to(folder):
     assert uses["resident"] + uses["fetch"] == sum(uses.values()) == 3 * 2
 
 
-@pytest.mark.parametrize("slice_tokens", [lanes.SLICE_TOKENS, 1000])
+@pytest.mark.parametrize("slice_tokens", [runtime.SLICE_TOKENS, 1000])
 def test_a_long_prompt_is_streamed_in_one_pass_through_borrowed_buffers(folder, monkeypatch, slice_tokens):
-    monkeypatch.setattr(lanes, "SLICE_TOKENS", slice_tokens)
+    monkeypatch.setattr(runtime, "SLICE_TOKENS", slice_tokens)
     staging = []
     with offloading(folder, 80, max_num_batched_tokens=4096) as engine:
         run(
@@ -76,7 +76,7 @@ def test_padding_rows_write_nothing_and_use_no_expert(folder, monkeypatch):
         run(engine, random_prompts([9, 9, 9, 9]), full_logprobs(6))  # leaves real rows in the input buffer
         tables, pool = runner.cache.tables, runner.cache.pool
         monkeypatch.setattr(runner.cache, "age", lambda: None)
-        watched = (pool.bytes, tables.table[:EXPERTS], tables.scores, runner._bench.tally[:4])
+        watched = (pool.bytes, tables.table[:EXPERTS], tables.scores, runner._context.counters[:4])
         before = [tensor.clone() for tensor in watched]
-        runner.rehearse(Shape.decode(4), [])
+        runner.dummy_run(Shape.decode(4), [])
         assert all(map(torch.equal, before, watched))

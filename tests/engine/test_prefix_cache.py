@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from rimuru import LLM, SamplingParams
-from rimuru.scheduler import prefixes, snapshots
+from rimuru.scheduler.prefix import cache as prefixes
+from rimuru.scheduler.prefix import snapshots
 from tests.support.checkpoints import HYBRIDS, save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.cli.main import main
 from rimuru.engine import profiles, recording
-from rimuru.engine.profile_file import read_profile
 from rimuru.errors import StartupError
-from rimuru.scheduler.costs import SCORE_DECAY
+from rimuru.experts.profiles.file import read_profile
+from rimuru.scheduler.policy.costs import SCORE_DECAY
 from rimuru.text.tokenizer import Tokenizer
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.quantised import EVERYTHING, Gptq, save_quantised

@@ -11,9 +11,9 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
-from rimuru.engine import rounds
+from rimuru.engine.runner import rounds
 from rimuru.kernels import native
-from rimuru.pool.transfer import SideStream
+from rimuru.kernels.streams import SideStream
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
     Fp8Cache,

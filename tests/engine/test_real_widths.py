@@ -7,7 +7,7 @@ from triton import knobs
 from rimuru.kernels import native
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.sampling import SamplingParams
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
 

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from rimuru.engine import sampler
-from rimuru.engine.sampler import draw
+from rimuru.engine.sample import sampler
+from rimuru.engine.sample.sampler import draw
 from rimuru.sampling import SamplingParams
 from tests.support.engines import harsh_engine, pool_memory, random_prompts, run
 

@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save_file
 from rimuru import LLM, SamplingParams, StructuredOutputsParams
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine import grammars, sampler, steering
 from rimuru.engine.engine import Engine
-from rimuru.engine.warmup import SAMPLERS
+from rimuru.engine.runner.warmup import SAMPLERS
+from rimuru.engine.sample import grammars, logits_processors, sampler
 from rimuru.errors import RequestError
 from rimuru.records import FAILED_GRAMMAR, INVALID_GRAMMAR, MODEL_FAULT, Refused
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 from tests.support.checkpoints import END_TOKEN, save_tiny
 from tests.support.engines import harsh_engine, pool_memory, random_prompts
 
@@ -57,7 +57,7 @@ def engine(tiny):
 
 @pytest.fixture(scope="module")
 def llm(tiny, engine):
-    with mock.patch("rimuru.engine.llm.open_engine", return_value=engine):
+    with mock.patch("rimuru.llm.llm.open_engine", return_value=engine):
         return LLM(tiny(FAMILY)[0])
 
 
@@ -127,7 +127,7 @@ def penalised(logits, prompt, reply, params):
 
 
 def test_penalties_count_every_token_up_to_the_last(engine, oracle, monkeypatch):
-    monkeypatch.setattr(steering, "EDITS_AT_ONCE", 50)
+    monkeypatch.setattr(logits_processors, "EDITS_AT_ONCE", 50)
     few = dict.fromkeys(range(6), 9.0)  # or a random model would seldom repeat itself
     params = [
         long(40, logit_bias=few, presence_penalty=2),
@@ -226,7 +226,7 @@ def check_prompt_logprobs(oracle, prompt, events, alternatives):
 
 def test_prompt_logprobs_are_whole_though_the_prompt_is_cut_and_cached(engine, oracle, monkeypatch):
     monkeypatch.setattr(sampler, "LOGIT_ROWS", 20)
-    monkeypatch.setattr("rimuru.scheduler.prefixes.is_worthwhile", lambda *positions: True)
+    monkeypatch.setattr("rimuru.scheduler.prefix.cache.is_worthwhile", lambda *positions: True)
     prompts, counts = random_prompts([97, 1, 2, 33], seed=2), [3, 1, 0, 20]
     serve(engine, prompts[:1], long(1))
     assert serve(engine, prompts[:1], long(1))[0][0].cached_tokens > 0
@@ -388,7 +388,7 @@ def test_a_long_prompt_s_logprobs_take_no_more_memory_than_the_warm_up(wide):
     """8,192 rows of a real model's logits would be 4.6 GiB."""
     model, length = wide._runner._model, 8192 if ON_GPU else 1024
     torch.cuda.empty_cache()
-    wide._runner._sampler.rehearse(wide._runner._hidden, SAMPLERS[:32])  # as when the pool was sized
+    wide._runner._sampler.dummy_run(wide._runner._hidden, SAMPLERS[:32])  # as when the pool was sized
     held = torch.cuda.memory_reserved()
     fields = {"repetition_penalty": 1.1, "min_p": 0.1, "logprobs": 20}
     fields |= {"structured_outputs": StructuredOutputsParams(regex="[a-z]{99}")}

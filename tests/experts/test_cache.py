@@ -4,10 +4,10 @@ import torch
 from rimuru.experts.cache import ExpertCache
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.store import HostStore
-from rimuru.formats import PageLayout
 from rimuru.kernels.backend import load_kernels
 from rimuru.memory.geometry import PAGE_UNIT, choose_geometry
 from rimuru.pool.storage import Pool
+from rimuru.quant.formats import PageLayout
 
 LAYOUT = ExpertLayout(layers=2, per_layer=4, top_k=2, page=PageLayout(16, 16, "float32"))
 GEOMETRY = choose_geometry(LAYOUT.page.nbytes, 256)

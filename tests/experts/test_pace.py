@@ -1,23 +1,23 @@
 import pytest
 
-from rimuru.experts.pace import Pace
-from rimuru.kernels.operands import FIXED_ONE, Tally
+from rimuru.experts.lanes.pace import Pace
+from rimuru.kernels.operands import FIXED_ONE, Counters
 
 FETCH_SECONDS = 200e-6
 
 
 class Machine:
     def __init__(self):
-        self.tally, self.cpu_seconds = [0] * Tally.SIZE, 0.0
-        self.pace = Pace(list(self.tally), 0.0)
+        self.counters, self.cpu_seconds = [0] * Counters.SIZE, 0.0
+        self.pace = Pace(list(self.counters), 0.0)
 
     def steps(self, count, planned=100, cpu_slowdown=1.0, bus_slowdown=1.0):
         for _ in range(count):
-            self.tally[Tally.CPU_PLANNED] += planned * FIXED_ONE
-            self.tally[Tally.COPIES_DONE] += 100
-            self.tally[Tally.BUS_NS] += int(100 * FETCH_SECONDS * bus_slowdown * 1e9)
+            self.counters[Counters.CPU_PLANNED] += planned * FIXED_ONE
+            self.counters[Counters.COPIES_DONE] += 100
+            self.counters[Counters.BUS_NS] += int(100 * FETCH_SECONDS * bus_slowdown * 1e9)
             self.cpu_seconds += planned * FETCH_SECONDS * cpu_slowdown
-            self.pace.observe(list(self.tally), self.cpu_seconds)
+            self.pace.observe(list(self.counters), self.cpu_seconds)
         return self.pace.value
 
 

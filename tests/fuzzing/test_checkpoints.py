@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.file_names import CONFIG, INDEX, SINGLE_FILE
-from rimuru.checkpoint.headers import read_headers
+from rimuru.checkpoint.safetensors.headers import read_headers
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.errors import RequestError, StartupError
@@ -22,7 +22,7 @@ from rimuru.server.sampling_defaults import read_sampling_defaults
 from rimuru.server.settings import ServerSettings
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 from tests.fuzzing.mutations import examples, mutated, spliced
 from tests.support.checkpoints import save_tiny
 from tests.support.quantised import Awq, Fp8, Gptq, Mxfp4, PackQuantized, save_quantised

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rimuru.bench.traces import read_trace
-from rimuru.engine.profile_file import read_profile
 from rimuru.errors import RimuruError
+from rimuru.experts.profiles.file import read_profile
 from rimuru.text.sharegpt import read_conversations
-from rimuru.units import parse_size
-from tests.engine.test_profile_file import LINES
+from rimuru.utils.units import parse_size
+from tests.experts.test_profile_file import LINES
 from tests.fuzzing.mutations import damaged_lines, examples, spliced
 
 SHAREGPT = [{"conversations": [{"from": "human", "value": "Hi é"}, {"from": "gpt", "value": "Yes?"}]}] * 2

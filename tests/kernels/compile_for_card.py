@@ -14,7 +14,6 @@ from fla.ops.gated_delta_rule import chunk_fwd
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from rimuru.formats import Format, MatrixLayout, PageLayout
 from rimuru.kernels import operands as o
 from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
@@ -22,6 +21,7 @@ from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.scratch import Scratch
+from rimuru.quant.formats import Format, MatrixLayout, PageLayout
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
 KERNELS, SCRATCH = load_kernels("gpu"), Scratch(torch.device("cpu"))

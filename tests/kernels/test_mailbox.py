@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rimuru.kernels.native import Mailbox
-from rimuru.kernels.operands import Lane, Tally
+from rimuru.kernels.operands import Counters, Lane
 from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints, random
 
 # The interpreter cannot run the flags' assembly.
@@ -22,20 +22,22 @@ class Exchange:
         self._kernels = kernels
         buffer = torch.zeros(Mailbox.nbytes(**SHAPE), dtype=torch.uint8)
         self.mailbox = Mailbox(buffer.pin_memory() if ON_GPU else buffer, **SHAPE)
-        self._tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=DEVICE)
+        self._counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
 
     def post(self, tokens, lanes=LANES):
         x = random(tokens, SHAPE["hidden"], dtype=SHAPE["dtype"])
         ids = ints(torch.randint(len(HOMES), (tokens, SHAPE["top_k"])))
         lanes = ints([lane.value for lane in lanes])
-        self._kernels.post_to_cpu(x, ids, lanes, ints(HOMES), self.mailbox, self._tally)
+        self._kernels.post_to_cpu(x, ids, lanes, ints(HOMES), self.mailbox, self._counters)
         return x.cpu(), ids.cpu()  # which waits for the kernel
 
     def wait(self):
         """The posts sent and settled, and whether the lane has stalled."""
-        self._kernels.await_cpu(self.mailbox, 0.05, self._tally)
-        tally = self._tally.tolist()
-        return [tally[counter] for counter in (Tally.CPU_SENT, Tally.CPU_ANSWERED, Tally.CPU_STALLED)]
+        self._kernels.await_cpu(self.mailbox, 0.05, self._counters)
+        counters = self._counters.tolist()
+        return [
+            counters[counter] for counter in (Counters.CPU_SENT, Counters.CPU_ANSWERED, Counters.CPU_STALLED)
+        ]
 
 
 def test_work_is_posted_whole_and_an_answer_ends_the_wait(kernels):

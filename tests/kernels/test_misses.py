@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rimuru.kernels.operands import CacheTables, CpuCosts, Lane, MissPlan, Placement, Tally
+from rimuru.kernels.operands import CacheTables, Counters, CpuCosts, Lane, MissPlan, Placement
 from tests.support.kernels import DEVICE, REFERENCE, TRITON, ints
 
 UNITS = 3
@@ -26,7 +26,7 @@ class Cache:
             page_units=UNITS,
             floor=experts,
         )
-        self.tally = torch.zeros(Tally.SIZE, dtype=torch.int64, device=DEVICE)
+        self.counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
 
     def begin_step(self):
         tables = self.tables
@@ -38,10 +38,10 @@ class Cache:
         """Returns the needed experts' lanes, the pages of those on the device, and both copy lists."""
         counts = ints(counts)
         self.tables.scores[layer * self.experts :][: self.experts] += counts
-        self.tally[Tally.COPIES_PENDING] = pending
+        self.counters[Counters.COPIES_PENDING] = pending
         blank = [ints([-9] * size) for size in (self.experts, self.experts, *[1 + 2 * self.experts] * 2)]
         plan = MissPlan(Placement(*blank[:2]), *blank[2:])
-        self.kernels.plan_misses(counts, layer, self.tables, costs, refill_limit, plan, self.tally)
+        self.kernels.plan_misses(counts, layer, self.tables, costs, refill_limit, plan, self.counters)
         pages, lanes = (values[counts > 0] for values in plan.placement)
         lists = [copies[1 : 1 + 2 * int(copies[0])].view(-1, 2).tolist() for copies in plan[1:]]
         return lanes.tolist(), pages[lanes != Lane.CPU].tolist(), *lists
@@ -50,7 +50,7 @@ class Cache:
         tables = self.tables
         return [
             part.tolist()
-            for part in (tables.table[: self.total], tables.occupants, tables.cursor, self.tally)
+            for part in (tables.table[: self.total], tables.occupants, tables.cursor, self.counters)
         ]
 
 
@@ -63,7 +63,9 @@ def test_plans_agree_and_never_harm_a_needed_expert(experts, slots, costs):
     for _ in range(6):
         triton.begin_step()
         reference.begin_step()
-        triton.tally[Tally.CPU_SLOWDOWN] = reference.tally[Tally.CPU_SLOWDOWN] = rng.choice([-512, 0, 1024])
+        triton.counters[Counters.CPU_SLOWDOWN] = reference.counters[Counters.CPU_SLOWDOWN] = rng.choice(
+            [-512, 0, 1024]
+        )
         density, refilling = rng.choice([0.2, 0.5, 1.0]), set()
         for layer in range(layers):
             counts = [rng.choice([1, 1, 2, 9]) * (rng.random() < density) for _ in range(experts)]

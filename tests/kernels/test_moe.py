@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from rimuru.formats import PLAIN, Format, PageLayout
 from rimuru.kernels.matrices import Expert
-from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
+from rimuru.kernels.operands import Counters, ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.formats import PLAIN, Format, PageLayout
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -22,8 +22,8 @@ from tests.support.kernels import (
 )
 
 
-def new_tally():
-    return torch.zeros(Tally.SIZE, dtype=torch.int64, device=DEVICE)
+def new_counters():
+    return torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
 
 
 def routed(kernels, logits, top_k, use_weights=None, renormalise=True):
@@ -36,7 +36,7 @@ def routed(kernels, logits, top_k, use_weights=None, renormalise=True):
     )
     scores = torch.zeros(experts, device=DEVICE)
     use_weights = torch.ones(tokens, device=DEVICE) if use_weights is None else use_weights
-    kernels.route(logits, use_weights, renormalise, routing, scores, new_tally())
+    kernels.route(logits, use_weights, renormalise, routing, scores, new_counters())
     return routing, scores
 
 
@@ -150,12 +150,12 @@ def test_combine(extras, dtype):
     before, norm = random(tokens, hidden, dtype=dtype), Norm(random(hidden, dtype=dtype), 1e-6)
     streams, uses = [], []
     for kernels in (TRITON, REFERENCE):
-        routing, tally = routed(REFERENCE, logits, top_k, use_weights)[0], new_tally()
+        routing, counters = routed(REFERENCE, logits, top_k, use_weights)[0], new_counters()
         stream = Residual(before.clone(), nans(tokens, hidden, dtype=dtype), 0.5)
-        kernels.combine(mixture, routing, placement, stream, norm, tally)
+        kernels.combine(mixture, routing, placement, stream, norm, counters)
         assert not routing.counts.any()
         streams.append(torch.stack(stream[:2]))
-        uses.append(tally[: len(Lane)].tolist())
+        uses.append(counters[: len(Lane)].tolist())
     assert_near(*streams, dtype)
     assert uses[0] == uses[1]
     assert sum(uses[0]) == len(ids[ids >= 0].unique())

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from rimuru.formats import CODE_BITS, PLAIN, Format
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
 from rimuru.kernels.reference.moe import apply_expert
+from rimuru.quant.formats import CODE_BITS, PLAIN, Format
 from tests.support.host_experts import (
     HostExperts,
     all_to_expert_zero,

@@ -6,8 +6,8 @@ import time
 import pytest
 import torch
 
-from rimuru.formats import Format, PageLayout
 from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
+from rimuru.quant.formats import Format, PageLayout
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
 
 pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))

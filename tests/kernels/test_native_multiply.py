@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rimuru.errors import StartupError
-from rimuru.formats import PageLayout
 from rimuru.kernels.native import ExpertWorkers, instruction_sets, library, unavailable_reason
+from rimuru.quant.formats import PageLayout
 from tests.support.host_experts import (
     UNTOUCHED,
     HostExperts,

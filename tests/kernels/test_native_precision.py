@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rimuru.formats import Format
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.quant.formats import Format
 from tests.support.host_experts import HostExperts, all_to_expert_zero
 
 FORMATS = [Format("int4", 128), Format("int4", 32, zeros=True), Format("int8"), Format("fp4", 32)]

@@ -7,6 +7,7 @@ from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.native import small_steps
 from rimuru.kernels.operands import (
+    Counters,
     KVLayer,
     Mixture,
     Norm,
@@ -15,7 +16,6 @@ from rimuru.kernels.operands import (
     Rotary,
     Routing,
     Sequences,
-    Tally,
     Tokens,
 )
 from rimuru.memory.geometry import PAGE_UNIT
@@ -44,7 +44,7 @@ def routed(kernels, logits, use_weights, renormalise=True):
     (tokens, experts), scores = logits.shape, torch.ones(logits.shape[1])
     members = ints(torch.full((experts, tokens + 2), -7))
     routing = Routing(ints(torch.zeros(tokens, 3)), torch.zeros(tokens, 3), ints([0] * experts), members)
-    kernels.route(logits, use_weights, renormalise, routing, scores, torch.zeros(Tally.SIZE).long())
+    kernels.route(logits, use_weights, renormalise, routing, scores, torch.zeros(Counters.SIZE).long())
     return routing, scores
 
 
@@ -77,9 +77,9 @@ def test_add_norm_then_combine(extras, dtype):
         outputs, from_cpu = torch.randn(2, 15, 70).to(dtype)
         outputs[12:] = torch.nan  # the padding row's
         mixture = Mixture(outputs, from_cpu, shared) if extras else Mixture(outputs, None, None)
-        tally = torch.zeros(Tally.SIZE).long()
-        kernels.combine(mixture, routing, Placement(None, ints([0, 1, 3, 0, 2, 2])), stream, norm, tally)
-        return after_adding, hidden, normed, routing.counts, tally[:4].float() * 100
+        counters = torch.zeros(Counters.SIZE).long()
+        kernels.combine(mixture, routing, Placement(None, ints([0, 1, 3, 0, 2, 2])), stream, norm, counters)
+        return after_adding, hidden, normed, routing.counts, counters[:4].float() * 100
 
     assert_same(run, dtype)
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from rimuru.formats import Format, MatrixLayout
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
+from rimuru.quant.formats import Format, MatrixLayout
 from tests.support.kernels import (
     DEVICE,
     DTYPES,

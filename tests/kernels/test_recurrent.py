@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton.language as tl
 
-from rimuru.engine import rounds
-from rimuru.engine.inputs import Shape, StepInputs
+from rimuru.engine.runner import rounds
+from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.kernels.gpu import chunked, recurrent
 from rimuru.kernels.operands import Norm
 from rimuru.kernels.recurrent_operands import Recurrence, StateLayer

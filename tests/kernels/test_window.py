@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rimuru.engine.rounds import prompt_rounds, segment_table
+from rimuru.engine.runner.rounds import prompt_rounds, segment_table
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.memory.geometry import PAGE_UNIT

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rimuru.memory.allocator import KINDS, Allocator
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
-from rimuru.units import GIB, KIB, MIB
+from rimuru.utils.units import GIB, KIB, MIB
 
 
 def in_units(huge, expert, ssm, kv, conv):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
-from rimuru.units import KIB, MIB
+from rimuru.utils.units import KIB, MIB
 
 
 @pytest.mark.parametrize(

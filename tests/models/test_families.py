@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rimuru.errors import StartupError
-from rimuru.formats import Format
 from rimuru.models.families import FAMILIES, read_spec
 from rimuru.models.spec import WindowSpec, Yarn
+from rimuru.quant.formats import Format
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 

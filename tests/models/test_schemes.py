@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rimuru.errors import StartupError
-from rimuru.formats import Format
 from rimuru.models.families import read_spec
+from rimuru.quant.formats import Format
 from tests.support.quantised import Awq, Fp8, Gptq, PackQuantized, compressed_config
 
 GPTQ, AWQ, FP8, W4A16 = Gptq().config(), Awq().config(), Fp8().config(), PackQuantized().config()

@@ -1,12 +1,12 @@
 import pytest
 
-from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.plan import routing
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 
 MACHINE = Machine()
 

@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from rimuru.bench.standin import StandIn
 from rimuru.bench.traces import Arrival
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.plan import routing, simulation
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import Machine
 from rimuru.plan.simulation import Simulation
 from rimuru.plan.speed import Speeds
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 
 
 @pytest.fixture(autouse=True)

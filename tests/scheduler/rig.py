@@ -4,11 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from rimuru.config import EngineConfig
+from rimuru.memory.adjuster import ExpertCounts, make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
 from rimuru.records import HOLDERS
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import ExpertCounts, make_adjuster
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
 from tests.scheduler.fake_device import VOCAB_SIZE, FakeDevice, next_token

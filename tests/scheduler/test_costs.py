@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from rimuru.scheduler.costs import CostModel, ModelSizes, Rates, Traffic
+from rimuru.scheduler.policy.costs import CostModel, LayerTraffic, ModelSizes, Rates
 
 # An expert takes a second on the bus and half that on the CPU, so that all else is negligible.
 SIZES = ModelSizes(
@@ -28,7 +28,7 @@ RATES = Rates(gpu_read=1e12, gpu_flops=1e15, bus=1000, cpu_read=2000, cpu_flops=
 
 def decode(missed, tokens_each=1.0, sizes=SIZES, **rates):
     costs = CostModel(sizes, replace(RATES, **rates))
-    return costs.decode_seconds(1000, 100, Traffic(200, missed, tokens_each))
+    return costs.decode_seconds(1000, 100, LayerTraffic(200, missed, tokens_each))
 
 
 @pytest.mark.parametrize("missed", [0.1, 3, 150])
@@ -61,7 +61,7 @@ def test_decoding_reads_every_requests_context_and_state():
 def test_streaming_hides_compute_or_copies_behind_the_other():
     def seconds(missed, before):
         costs = CostModel(replace(SIZES, attention_width=10**9), RATES)
-        return costs.prompt_seconds(1000, 1000 * (before + 500), Traffic(200, missed), streamed=True)
+        return costs.prompt_seconds(1000, 1000 * (before + 500), LayerTraffic(200, missed), streamed=True)
 
     compute = seconds(0, 10**4)
     assert compute == pytest.approx(105, rel=0.001)

@@ -7,19 +7,19 @@ from random import Random
 import numpy as np
 import pytest
 
-from rimuru.bench.standin import StandIn
 from rimuru.bench.traces import Arrival
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine.governing import make_governor
+from rimuru.engine.sizing.governing import make_governor
+from rimuru.memory.adjuster import ExpertCounts
 from rimuru.plan import fit as fitting
 from rimuru.plan import routing
 from rimuru.plan.machines import Machine
 from rimuru.plan.simulation import Simulation
 from rimuru.plan.speed import Speeds
-from rimuru.scheduler.adjuster import ExpertCounts
-from rimuru.scheduler.governor import Crowd
-from rimuru.scheduler.popularity import Popularity
-from rimuru.units import GIB
+from rimuru.scheduler.policy.governor import BatchStats
+from rimuru.scheduler.policy.popularity import Popularity
+from rimuru.utils.units import GIB
 
 JUST_FITS, HALF_FITS = "qwen1.5-moe-a2.7b:6", "qwen3-30b-a3b:12"  # a quarter of each, for a pool of 7 GiB
 RATES = Machine().rates(14)
@@ -108,7 +108,7 @@ def test_the_routing_seen_and_the_machines_rates_decide_how_far_experts_yield():
         made = governor(JUST_FITS, rates)
         if scores is not None:
             made.forecast.popularity.learn(np.tile(scores, 6) * 1e6)
-        return made.admits(Crowd(80, 80 * 300, 345, 70, 70 / 80, displaces=True), resuming=True)
+        return made.admits(BatchStats(80, 80 * 300, 345, 70, 70 / 80, displaces=True), resuming=True)
 
     even, skewed = np.ones(60), np.arange(60) >= 20
     assert admits() and admits(skewed) and not admits(even)

@@ -93,6 +93,6 @@ def test_cancelled_requests_leak_no_state(host_pages):
     held = rig.scheduler.pool_bytes()
     assert held["kv"] == held["ssm"] == held["conv"] == 0
     assert held["prefix"] + rig.scheduler.host_tier_bytes > 0
-    rig.scheduler._supply._quota = 0
+    rig.scheduler._manager._quota = 0
     rig.drain()
     assert rig.scheduler.pool_bytes()["experts"] == rig.allocator.total_bytes

@@ -5,8 +5,8 @@ import pytest
 
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
-from rimuru.scheduler.adjuster import ExpertCounts, Pressure, make_adjuster
-from rimuru.scheduler.supply import MAX_MOVES
+from rimuru.memory.adjuster import ExpertCounts, Pressure, make_adjuster
+from rimuru.scheduler.cache_manager import MAX_MOVES
 from tests.scheduler.rig import EXPERTS, MANY_EXPERTS, Rig
 
 SOME_PERMANENT = ExpertCounts(total=12, offloadable=7, floor=2)

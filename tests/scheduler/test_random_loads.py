@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from rimuru.config import MEMORY_POLICIES
-from rimuru.scheduler import scheduler, supply
-from rimuru.scheduler.adjuster import ExpertCounts
+from rimuru.memory.adjuster import ExpertCounts
+from rimuru.scheduler import cache_manager, scheduler
 from tests.scheduler.fake_device import VOCAB_SIZE
 from tests.scheduler.rig import Rig
 
@@ -99,7 +99,7 @@ def test_every_request_ends_with_the_reply_that_it_gives_alone(
     seen = Counter()
     for seed in SEEDS:
         random = Random(f"{policy} {hybrid} {caching} {seed}")
-        monkeypatch.setattr(supply, "MAX_SAVE_BYTES", random.choice([1, 1 << 30]))
+        monkeypatch.setattr(cache_manager, "MAX_SAVE_BYTES", random.choice([1, 1 << 30]))
         monkeypatch.setattr(scheduler, "MAX_SHARED_STEP_PAGES", random.choice([1, 1 << 22]))
         rig = random_rig(random, policy, hybrid, caching)
         replies = run_random_load(rig, random)

@@ -4,15 +4,15 @@ from itertools import count
 
 import pytest
 
-from rimuru.bench.standin import StandIn
+from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine import budget
+from rimuru.engine.sizing import budget
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import make_adjuster
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
-from rimuru.units import GIB
+from rimuru.utils.units import GIB
 from tests.support.restless import Restless
 
 PLAIN, HYBRID = "qwen3-30b-a3b", "qwen3.5-35b-a3b"

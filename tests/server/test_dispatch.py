@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from rimuru.engine.wire import Abort
+from rimuru.engine.ipc.wire import Abort
 from rimuru.errors import EngineError
 from rimuru.records import TokenEvent
 from rimuru.sampling import SamplingParams

@@ -11,12 +11,12 @@ from transformers import DynamicCache
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import EngineConfig
-from rimuru.engine import startup
-from rimuru.engine.budget import assess
+from rimuru.engine import builder
 from rimuru.engine.engine import Engine
+from rimuru.engine.sizing.budget import assess
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import make_adjuster
 from tests.support.poison import PoisonedPool, poisoned
 from tests.support.restless import Restless
 
@@ -47,7 +47,7 @@ def harsh_engine(folder, restless=True, ranks=None, **settings):
     """Highest pages first, resized at every step, and every page NaN whenever it changes hands."""
     adjuster = (lambda *arguments: Restless(make_adjuster(*arguments), seed=0)) if restless else make_adjuster
     allocator = partial(Allocator, highest_first=True)
-    with mock.patch.multiple(startup, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
+    with mock.patch.multiple(builder, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
         engine = Engine(Checkpoint(str(folder)), harsh_config(**settings), ranks=ranks)
     with closing(engine), poisoned(engine._runner, engine._scheduler.check):
         yield engine

@@ -7,17 +7,17 @@ import sys
 
 from tqdm import tqdm
 
-from rimuru.engine import interface
+from rimuru.engine import factory
 
 
 def open_engine(*arguments):
-    from rimuru.experts import cpu_lane
+    from rimuru.experts.lanes import cpu
     from rimuru.kernels.operands import CpuCosts
 
     tqdm().close()
-    engine = interface.open_engine(*arguments)
+    engine = factory.open_engine(*arguments)
     if (lane := engine._cpu_lane) is not None:
-        cpu_lane.TIMEOUT_SECONDS = 0.3
+        cpu.TIMEOUT_SECONDS = 0.3
         lane.costs = CpuCosts(0.1, 0.5, 0.05)  # measured ones would never give it a tiny expert
         lane.workers.sleep()
         lane.workers.wake = lambda: None

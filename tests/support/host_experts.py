@@ -5,8 +5,8 @@ import mmap
 
 import torch
 
-from rimuru.formats import GATE_SLOPE, PageLayout
 from rimuru.kernels.matrices import Expert
+from rimuru.quant.formats import GATE_SLOPE, PageLayout
 from tests.support.matrices import write_random_codes
 
 UNTOUCHED = 123.0

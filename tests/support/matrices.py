@@ -2,7 +2,7 @@
 
 import torch
 
-from rimuru.formats import CODE_BITS
+from rimuru.quant.formats import CODE_BITS
 
 
 def write_random_codes(matrix, draw_scales, generator=None):

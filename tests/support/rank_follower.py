@@ -10,13 +10,14 @@ from unittest import mock
 
 import torch
 
-from rimuru.engine import loading, startup
+from rimuru.distributed.collectives import Collectives
+from rimuru.engine import builder
 from rimuru.engine.ranks import follower
-from rimuru.engine.ranks.collectives import Collectives
 from rimuru.engine.ranks.runners import FollowingRunner
-from rimuru.experts import cpu_lane
+from rimuru.engine.runner import loading
+from rimuru.experts.lanes import cpu
 from rimuru.kernels.backend import load_kernels
-from rimuru.kernels.operands import CpuCosts, Tally
+from rimuru.kernels.operands import Counters, CpuCosts
 from rimuru.records import LANES
 from tests.support.poison import PoisonedPool, poisoned
 
@@ -29,7 +30,7 @@ class Account(NamedTuple):
 
     @classmethod
     def of(cls, runner):
-        uses = dict(zip(LANES, runner._bench.tally.tolist(), strict=False))
+        uses = dict(zip(LANES, runner._context.counters.tolist(), strict=False))
         cache = runner.cache
         return cls(
             uses, cache.tables.scores.tolist(), runner._sampler.sampled[:1].tolist(), len(cache.pool.bytes)
@@ -41,15 +42,15 @@ def uneven_splits(rank):
     """Each rank finds its CPU lane dearer than the one before it does."""
     costs = CpuCosts(0.1, 0.1 + rank, 0.05)
     with (
-        mock.patch.object(startup, "measure_costs", lambda lane, bench: costs),
-        mock.patch.object(cpu_lane.Pace, "observe", lambda *counters: False),
+        mock.patch.object(builder, "measure_costs", lambda lane, bench: costs),
+        mock.patch.object(cpu.Pace, "observe", lambda *counters: False),
     ):
         yield
 
 
 # Each of these is a condition that a test may put a rank under.
 def interpreted(rank):
-    return mock.patch.object(startup.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+    return mock.patch.object(builder.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
 
 
 def unlike(rank):
@@ -67,18 +68,18 @@ def with_every_bias(rank):
 
 
 def with_swapped_experts(rank):
-    def fill(self, cache, *others, fill=startup.Startup._fill_pool):
+    def fill(self, cache, *others, fill=builder.Startup._fill_pool):
         fill(self, cache, *others)
         if rank == 1:
             cache.tables.table[[8, 9]] = cache.tables.table[[9, 8]]
 
-    return mock.patch.object(startup.Startup, "_fill_pool", fill)
+    return mock.patch.object(builder.Startup, "_fill_pool", fill)
 
 
 def with_a_stalled_lane(rank):
     def forward(self, *arguments, forward=FollowingRunner._forward):
         forward(self, *arguments)
-        self._bench.tally[Tally.CPU_STALLED] = 1
+        self._context.counters[Counters.CPU_STALLED] = 1
 
     return mock.patch.multiple(FollowingRunner, _forward=forward, finish=lambda self, launch: None)
 
@@ -101,7 +102,7 @@ def _follow_each(ranks, *invited, follow=follower.follow):
         source, configs, conditions = job
         with (
             under(conditions, ranks.shard.rank),
-            mock.patch.object(startup, "Pool", PoisonedPool),
+            mock.patch.object(builder, "Pool", PoisonedPool),
             mock.patch.object(FollowingRunner, "follow", follow_harshly),
         ):
             follow(ranks, source, configs[ranks.shard.rank])

@@ -2,7 +2,7 @@
 
 import random
 
-from rimuru.scheduler.adjuster import Adjuster
+from rimuru.memory.adjuster import Adjuster
 
 
 class Restless(Adjuster):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from rimuru.text.data_files import DataFileError
 from rimuru.text.sharegpt import read_conversations
+from rimuru.utils.data_files import DataFileError
 
 
 def read(tmp_path, *roles):

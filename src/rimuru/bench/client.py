@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 from rimuru.bench.errors import BenchError
-from rimuru.units import MIB
+from rimuru.utils.units import MIB
 
 _CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _MAX_ANSWER = 16 * MIB  # of one event, or of a reply that is not streamed

@@ -5,16 +5,16 @@ from dataclasses import asdict
 from rimuru.bench.cases import PrefixUse
 from rimuru.bench.footprint import Peaks
 from rimuru.bench.latency import PhaseResult
-from rimuru.bench.rates import Rates
+from rimuru.bench.rates import ProbedRates
 from rimuru.bench.report import SECONDS, CaseFailure, CaseResult
-from rimuru.units import format_size
+from rimuru.utils.units import format_size
 
 _REFERENCE_BUS_AND_CPU = 150e9  # the host that the project's targets were set on
 _INDENT = " " * 15
 _LATE_SECONDS = 0.5  # of a request, from which the report warns
 
 
-def describe_rates(rates: Rates) -> str:
+def describe_rates(rates: ProbedRates) -> str:
     parts = [
         f"{name} {rate / 1e9:,.1f}"
         for name, rate in (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rimuru.bench.counters import Activity
-from rimuru.bench.rates import Rates
+from rimuru.bench.rates import ProbedRates
 from rimuru.models.spec import ModelSpec
 
 
@@ -26,7 +26,7 @@ class WeightSizes:
 
 
 @dataclass(frozen=True)
-class Step:
+class MeanStep:
     """The mean step. `experts_ms`, `other_ms` and `host_ms` sum to `wall_ms`."""
 
     count: float
@@ -39,9 +39,9 @@ class Step:
     cpu_busy: float
 
 
-def mean_step(activity: Activity, seconds: float) -> Step:
+def mean_step(activity: Activity, seconds: float) -> MeanStep:
     busy, to_ms = activity.busy_seconds, 1000 / activity.steps
-    return Step(
+    return MeanStep(
         count=activity.steps,
         expert_uses={lane: uses / activity.steps for lane, uses in activity.expert_uses.items()},
         wall_ms=seconds * to_ms,
@@ -60,7 +60,7 @@ class Limit:
 
 
 def limit(
-    activity: Activity, tokens: float, sizes: WeightSizes, rates: Rates, requests: int = 1
+    activity: Activity, tokens: float, sizes: WeightSizes, rates: ProbedRates, requests: int = 1
 ) -> Limit | None:
     """None where a rate that it needs was not measured. A step reads and writes `requests` states."""
     uses = activity.expert_uses

@@ -8,10 +8,10 @@ from rimuru.bench.client import Endpoint
 from rimuru.bench.counters import Activity
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.latency import Outcome, PhaseResult, span, summarise
-from rimuru.bench.texts import Writer, load_tokenizer, one_token_words
+from rimuru.bench.texts import PromptWriter, load_tokenizer, one_token_words
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival
-from rimuru.bench.traffic import Target, Traffic
+from rimuru.bench.traffic import PhaseTraffic, Target
 from rimuru.bench.watch import Watch
 from rimuru.bench.workloads import LoadCase, LoadOptions, Phase, Workloads
 
@@ -47,9 +47,9 @@ class LoadRunner:
         if standin_runs is None:
             assert self._tokenizer is not None
             words = one_token_words(self._tokenizer)
-            self._writer = Writer(TokenRuns(len(words), fresh), words)
+            self._writer = PromptWriter(TokenRuns(len(words), fresh), words)
         else:
-            self._writer = Writer(standin_runs, None)
+            self._writer = PromptWriter(standin_runs, None)
         if options.dataset_path and name is None:
             self.workloads.notes.append(
                 "ShareGPT's lengths are counted in words: --tokenizer counts real tokens"
@@ -89,7 +89,7 @@ class LoadRunner:
         return LoadMeasurement([result for result, _ in measured], main, activity)
 
     def _send(self, phase: Phase, origin: float) -> list[Outcome]:
-        return Traffic(self._target, self._writer, phase, origin).run()
+        return PhaseTraffic(self._target, self._writer, phase, origin).run()
 
     def _count_in_dataset(self, text: str) -> int:
         return len(self._tokenizer.encode(text) if self._tokenizer else text.split())

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from rimuru.bench.errors import BenchError
 from rimuru.bench.latency import PhaseResult
 from rimuru.bench.report import CaseResult, Report
-from rimuru.plotting import save_figure, stack_pool
+from rimuru.utils.plotting import save_figure, stack_pool
 
 _Panel = Callable[[Axes], None]
 

@@ -1,4 +1,4 @@
-"""Measures `Rates` with plain copies and reads. `python -m rimuru.bench.rate_probe DEVICE` prints them."""
+"""Measures rates with plain copies and reads. `python -m rimuru.bench.rate_probe DEVICE` prints them."""
 
 import json
 import math
@@ -12,12 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rimuru.bench.rates import Rates
-from rimuru.experts.pinned import HostBuffer
-from rimuru.formats import PageLayout
-from rimuru.host_cpus import usable_cpus
+from rimuru.bench.rates import ProbedRates
 from rimuru.kernels import native
-from rimuru.units import GIB, MIB
+from rimuru.kernels.pinned import HostBuffer
+from rimuru.quant.formats import PageLayout
+from rimuru.utils.host_cpus import usable_cpus
+from rimuru.utils.units import GIB, MIB
 
 _DEVICE_BYTES = 512 * MIB
 # Of each of two buffers: multiples of the device's. The first is well beyond any last-level cache.
@@ -69,8 +69,8 @@ def _host_bytes(size: int, pinned: bool) -> Iterator[Tensor]:
         yield buffer.bytes
 
 
-def probe(device: str, host_size: int = HOST_SIZES[0]) -> Rates:
-    rates = Rates()
+def probe(device: str, host_size: int = HOST_SIZES[0]) -> ProbedRates:
+    rates = ProbedRates()
     on_gpu = device != "cpu" and torch.cuda.is_available()
     with ExitStack() as stack:
         if on_gpu:
@@ -78,7 +78,7 @@ def probe(device: str, host_size: int = HOST_SIZES[0]) -> Rates:
             target, source = (torch.empty(_DEVICE_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
             pinned = stack.enter_context(_host_bytes(host_size, pinned=True))
             bus_copies = partial(_Copies, target, pinned, _copy_count(target, pinned))
-            rates = Rates(
+            rates = ProbedRates(
                 gpu=torch.cuda.get_device_name(),
                 bus=bus_copies().rate(),
                 # Such a copy reads each byte and writes it.

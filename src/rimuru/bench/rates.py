@@ -11,7 +11,7 @@ _PROBE_SECONDS = 180
 
 
 @dataclass(frozen=True)
-class Rates:
+class ProbedRates:
     """Bytes a second. None: there is no GPU, or no native code to read with."""
 
     gpu: str | None = None
@@ -29,11 +29,11 @@ class Rates:
         return self.bus_beside_cpu + self.cpu_beside_bus
 
 
-def measure_rates(device: str) -> Rates:
+def measure_rates(device: str) -> ProbedRates:
     """Runs the probe in a process of its own, so that no CUDA context is left to take the server's memory."""
     command = [sys.executable, "-P", "-m", "rimuru.bench.rate_probe", device]
     try:
         probe = subprocess.run(command, stdout=subprocess.PIPE, timeout=_PROBE_SECONDS, check=True)
     except subprocess.SubprocessError as error:
         raise BenchError(f"The rates could not be measured: {error}") from None
-    return Rates(**json.loads(probe.stdout.splitlines()[-1]))
+    return ProbedRates(**json.loads(probe.stdout.splitlines()[-1]))

@@ -7,7 +7,7 @@ from typing import Any
 from rimuru.bench.errors import CaseError
 
 
-class Reply:
+class TimedReply:
     """Times are `time.perf_counter`'s. Only the text is sure to come: usage and `[DONE]` may not."""
 
     def __init__(self) -> None:

@@ -8,10 +8,10 @@ from rimuru.bench.cases import PrefixUse
 from rimuru.bench.errors import BenchError
 from rimuru.bench.footprint import Peaks
 from rimuru.bench.latency import PhaseResult
-from rimuru.bench.limits import Limit, Step
-from rimuru.bench.rates import Rates
+from rimuru.bench.limits import Limit, MeanStep
+from rimuru.bench.rates import ProbedRates
 from rimuru.bench.workloads import LoadOptions
-from rimuru.drafts import draft_of
+from rimuru.utils.atomic import atomic_write
 
 FORMAT_VERSION = 1
 TOKENS_A_SECOND, SECONDS = "tok/s", "s"
@@ -25,7 +25,7 @@ class CaseResult:
     runs: list[float]
     ttft_seconds: float
     limit: Limit | None
-    step: Step | None
+    step: MeanStep | None
     pool_bytes: dict[str, float] | None
     prefix: list[PrefixUse] | None
     request_rate: float | None = None
@@ -54,7 +54,7 @@ class Report:
     load: LoadOptions
     served_model: str | None = None
     ignore_eos: bool = True
-    rates: Rates | None = None
+    rates: ProbedRates | None = None
     startup_seconds: float | None = None
     peaks: Peaks | None = None
     cases: list[CaseResult | CaseFailure] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Report:
 
     def write(self, path: Path) -> None:
         try:
-            with draft_of(path) as draft:
-                draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
+            with atomic_write(path) as temporary:
+                temporary.write_text(json.dumps(asdict(self), indent=2) + "\n")
         except OSError as error:
             raise BenchError(f"Cannot write {path} ({error.strerror}): choose another --output") from None

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 
 from rimuru.bench.errors import BenchError
-from rimuru.bench.standin import word
+from rimuru.checkpoint.standin.source import word
 
 
 class Stream:

@@ -15,7 +15,7 @@ from rimuru.bench.footprint import Footprint
 from rimuru.bench.launch import Server
 from rimuru.bench.limits import WeightSizes, limit, mean_step
 from rimuru.bench.load_cases import LoadRunner
-from rimuru.bench.rates import Rates, measure_rates
+from rimuru.bench.rates import ProbedRates, measure_rates
 from rimuru.bench.report import (
     SECONDS,
     TOKENS_A_SECOND,
@@ -23,15 +23,15 @@ from rimuru.bench.report import (
     CaseResult,
     Report,
 )
-from rimuru.bench.standin import PREFIX, StandIn
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LoadCase, LoadOptions
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
+from rimuru.checkpoint.standin.source import PREFIX, StandIn
 from rimuru.config import EngineConfig
-from rimuru.plotting import PLOT_SUFFIXES
-from rimuru.release import own_version
+from rimuru.utils.plotting import PLOT_SUFFIXES
+from rimuru.utils.version import own_version
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _MAX_DECODE_STEPS = 4096
@@ -186,7 +186,7 @@ class Suite:
             _show("The server refuses ignore_eos, so it is left out and replies may end early")
         return timed
 
-    def _rates(self) -> Rates | None:
+    def _rates(self) -> ProbedRates | None:
         if not (self._settings.measure_rates and self._sends_ids):  # a load case has no limit
             return None
         if self._running and self._running.host not in _LOOPBACK:

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from rimuru.bench.errors import BenchError
-from rimuru.bench.standin import word
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival
 from rimuru.checkpoint.hub import Snapshot
+from rimuru.checkpoint.standin.source import word
 from rimuru.errors import StartupError
 from rimuru.records import BLOCK_TOKENS
 
 _FEWEST_WORDS = 100
 
 
-class Prompt(NamedTuple):
+class DrawnPrompt(NamedTuple):
     text: str
     expected: list[str] | None  # the words of the right reply, where they are known
 
@@ -61,7 +61,7 @@ def one_token_words(tokenizer: Tokenizer) -> list[str]:
     return words
 
 
-class Writer:
+class PromptWriter:
     """Writes prompts in `words`, of which `runs` draws the indices. None stands for a stand-in's words."""
 
     def __init__(self, runs: TokenRuns, words: Sequence[str] | None) -> None:
@@ -73,15 +73,15 @@ class Writer:
         self._runs.begin(case)
         self._openings.clear()
 
-    def write(self, arrival: Arrival) -> Prompt:
+    def write(self, arrival: Arrival) -> DrawnPrompt:
         if self._words is None:
             tokens = self._tokens(arrival)
             reply = self._runs.run_from(tokens[-1] + 1, arrival.output_tokens)
-            return Prompt(" ".join(map(word, tokens)), [*map(word, reply)])
+            return DrawnPrompt(" ".join(map(word, tokens)), [*map(word, reply)])
         if arrival.text is None:
-            return Prompt("".join(f" {self._words[token]}" for token in self._tokens(arrival)), None)
+            return DrawnPrompt("".join(f" {self._words[token]}" for token in self._tokens(arrival)), None)
         # The word in front keeps a prompt that was sent before out of the prefix cache.
-        return Prompt(f" {self._words[self._runs.new_opening()[0]]} {arrival.text}", None)
+        return DrawnPrompt(f" {self._words[self._runs.new_opening()[0]]} {arrival.text}", None)
 
     def _tokens(self, arrival: Arrival) -> list[int]:
         if not arrival.blocks:

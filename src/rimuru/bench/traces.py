@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.records import BLOCK_TOKENS
-from rimuru.text.data_files import DataFileError, damaged, json_records, read_text
+from rimuru.utils.data_files import DataFileError, damaged, json_records, read_text
 
 MAX_SPAN_DAYS = 31
 

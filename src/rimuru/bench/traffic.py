@@ -17,9 +17,9 @@ from tqdm import tqdm
 from rimuru.bench.client import Endpoint, RefusalError
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.latency import Outcome
-from rimuru.bench.reply import Reply
+from rimuru.bench.reply import TimedReply
 from rimuru.bench.stream import wrong_token
-from rimuru.bench.texts import Prompt, Writer
+from rimuru.bench.texts import DrawnPrompt, PromptWriter
 from rimuru.bench.traces import Arrival
 from rimuru.bench.workloads import Phase
 
@@ -54,10 +54,10 @@ class Target:
         return json.dumps(request).encode()
 
 
-class Traffic:
+class PhaseTraffic:
     """One phase. A request that fails does so alone, but a wrong token or a lost server ends them all."""
 
-    def __init__(self, target: Target, writer: Writer, phase: Phase, origin: float) -> None:
+    def __init__(self, target: Target, writer: PromptWriter, phase: Phase, origin: float) -> None:
         self._target = target
         self._writer = writer
         self._phase = phase
@@ -120,7 +120,7 @@ class Traffic:
                 with suppress(OSError):  # its reader has closed it
                     open_socket.shutdown(socket.SHUT_RDWR)
 
-    def _attend(self, arrival: Arrival, prompt: Prompt, bar: tqdm) -> Outcome | None:
+    def _attend(self, arrival: Arrival, prompt: DrawnPrompt, bar: tqdm) -> Outcome | None:
         """None if the phase was stopped."""
         if self._stopped.is_set():
             return None
@@ -137,8 +137,12 @@ class Traffic:
             with self._lock:
                 bar.update()
 
-    def _exchange(self, connection: HTTPConnection, arrival: Arrival, prompt: Prompt) -> Outcome | None:
-        reply, body, own = Reply(), self._target.body(prompt.text, arrival.output_tokens), connection.sock
+    def _exchange(self, connection: HTTPConnection, arrival: Arrival, prompt: DrawnPrompt) -> Outcome | None:
+        reply, body, own = (
+            TimedReply(),
+            self._target.body(prompt.text, arrival.output_tokens),
+            connection.sock,
+        )
         with self._lock:
             self._sockets.add(own)
         try:
@@ -158,7 +162,7 @@ class Traffic:
             raise wrong_token(prompt.text.split(), reply.text.split(), prompt.expected)
         return self._served(arrival, reply)
 
-    def _stream(self, connection: HTTPConnection, body: bytes, reply: Reply) -> None:
+    def _stream(self, connection: HTTPConnection, body: bytes, reply: TimedReply) -> None:
         endpoint = self._target.endpoint
         with endpoint.explaining_failures():
             reply.sent = time.perf_counter()
@@ -173,7 +177,7 @@ class Traffic:
         if not (reply.closed or reply.finish_reason):
             raise CaseError("The server closed a stream before its end: see its log")
 
-    def _served(self, arrival: Arrival, reply: Reply) -> Outcome:
+    def _served(self, arrival: Arrival, reply: TimedReply) -> Outcome:
         assert reply.ended is not None
         tokens = reply.output_tokens or self._target.count_tokens(reply.text)
         first = reply.times[0] if reply.times else reply.ended  # special tokens have no text
@@ -189,7 +193,9 @@ class Traffic:
             gaps=[later - earlier for earlier, later in pairwise(reply.times)],
         )
 
-    def _cut_short(self, arrival: Arrival, prompt: Prompt, reply: Reply, cut_at: float) -> Outcome | None:
+    def _cut_short(
+        self, arrival: Arrival, prompt: DrawnPrompt, reply: TimedReply, cut_at: float
+    ) -> Outcome | None:
         """One that has had no token counts its wait as its TTFT, or the slowest would drop out."""
         if reply.sent >= cut_at:
             return None
@@ -198,7 +204,7 @@ class Traffic:
         reply.ended = reply.times[-1] if reply.times else cut_at
         return replace(self._served(arrival, reply), e2el=cut_at - reply.sent, short=False, cut=True)
 
-    def _outcome(self, arrival: Arrival, reply: Reply, **results: Any) -> Outcome:
+    def _outcome(self, arrival: Arrival, reply: TimedReply, **results: Any) -> Outcome:
         return Outcome(
             sent=reply.sent - self._origin,
             late=0.0 if self._phase.in_turn else max(reply.sent - self._start - arrival.seconds, 0.0),

@@ -20,20 +20,20 @@ from rimuru.checkpoint.file_names import (
     no_config,
     refuse_gguf,
 )
-from rimuru.checkpoint.headers import read_headers
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import damaged, read_object
-from rimuru.checkpoint.layout import is_unused, plan_layout
-from rimuru.checkpoint.packing import is_expert, quantised_names
+from rimuru.checkpoint.safetensors.headers import read_headers
+from rimuru.checkpoint.safetensors.layout import is_unused, plan_layout
+from rimuru.checkpoint.safetensors.packing import is_expert, quantised_names
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
-from rimuru.formats import PLAIN
 from rimuru.models.config_values import ConfigValues
 from rimuru.models.families import read_spec
 from rimuru.models.overrides import apply_overrides
 from rimuru.models.schemes import read_scheme, scheme_title, unsupported
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import PLAIN
 
 
 class Checkpoint:
@@ -88,7 +88,7 @@ class Checkpoint:
         return self._folder
 
     def open(self, shard: Shard = WHOLE) -> Weights:
-        from rimuru.checkpoint.reader import FileWeights
+        from rimuru.checkpoint.safetensors.reader import FileWeights
 
         check_shard(self._spec, shard)
         tensors = read_headers(self._weight_files())

@@ -22,7 +22,7 @@ from rimuru.checkpoint.file_names import (
 )
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
 from rimuru.errors import StartupError
-from rimuru.units import format_size
+from rimuru.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.errors import StartupError
-from rimuru.units import MIB, format_size
+from rimuru.utils.units import MIB, format_size
 
 MAX_JSON_BYTES = 128 * MIB
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from rimuru.units import format_size
+from rimuru.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 

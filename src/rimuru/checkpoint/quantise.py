@@ -7,8 +7,8 @@ from pathlib import Path
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.errors import StartupError
-from rimuru.formats import GROUP_MULTIPLE, Format
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import GROUP_MULTIPLE, Format
 
 CHOICES = ("int8", "fp8", "int4")
 # vLLM's scripts name a kernel for the checkpoint's scheme in this flag.

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import Weights
 from rimuru.errors import StartupError
-from rimuru.formats import CODE_BITS, PLAIN, MatrixLayout
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.units import GIB
+from rimuru.quant.formats import CODE_BITS, PLAIN, MatrixLayout
+from rimuru.utils.units import GIB
 
 _PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
 _MOST_PLAIN_BYTES = 1 * GIB  # for all threads together: one of Mixtral's experts is a third of that

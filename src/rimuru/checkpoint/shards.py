@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.formats import GROUP_MULTIPLE, Format
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import GROUP_MULTIPLE, Format
 
 
 def valid_sizes(spec: ModelSpec) -> list[int]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from rimuru.formats import MatrixLayout
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import MatrixLayout
 
 if TYPE_CHECKING:
     from torch import Tensor

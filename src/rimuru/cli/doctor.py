@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rimuru.bench.checkup import examine
-    from rimuru.bench.checkup_report import Host, report
+    from rimuru.doctor.checks import examine
+    from rimuru.doctor.report import Host, report
 
     device, host = engine_flags.engine_config(args).device, Host.read()
     findings = examine(device)

@@ -63,6 +63,6 @@ def open_source(model: str, revision: str | None, overrides: dict[str, Any] | No
         raise StartupError("A stand-in model has no revisions: drop --revision")
     if overrides:
         raise StartupError("A stand-in model has no config.json: drop --hf-overrides")
-    from rimuru.bench.standin import StandIn
+    from rimuru.checkpoint.standin.source import StandIn
 
     return StandIn(model)

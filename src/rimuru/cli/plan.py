@@ -12,11 +12,11 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.cli import engine_flags
 from rimuru.cli.values import byte_size
 from rimuru.config import EngineConfig
-from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
 from rimuru.plan import machines
 from rimuru.plan.machines import Machine
-from rimuru.plotting import PLOT_SUFFIXES
+from rimuru.utils.logs import log_to_stderr
+from rimuru.utils.plotting import PLOT_SUFFIXES
 
 if TYPE_CHECKING:
     from rimuru.plan.report import Phase

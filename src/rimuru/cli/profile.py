@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rimuru.cli import engine_flags
 from rimuru.cli.values import token_count
-from rimuru.engine.logs import log_to_stderr
 from rimuru.errors import StartupError
+from rimuru.utils.logs import log_to_stderr
 
 DEFAULT_TOKENS = 100_000
 MAX_TOKENS = 10_000_000
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(f"--tokens is {tokens}: use a number from 1 to {MAX_TOKENS}")
     log_to_stderr()
 
-    from rimuru.engine.profile_file import check_writable, write_profile
+    from rimuru.experts.profiles.file import check_writable, write_profile
     from rimuru.text.sharegpt import read_conversations
 
     check_writable(args.output)

@@ -10,8 +10,8 @@ import sys
 from rimuru.cli import api_flags, vllm_flags
 from rimuru.cli.engine_flags import add_engine_values, add_model_arguments, engine_config, open_source
 from rimuru.config import flag
-from rimuru.engine.interface import lead_torchrun, open_engine
-from rimuru.engine.logs import log_to_stderr
+from rimuru.engine.factory import lead_torchrun, open_engine
+from rimuru.utils.logs import log_to_stderr
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -52,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config, settings = engine_config(args), api_flags.server_settings(args)
 
-    from rimuru.engine.ranks import follower, torchrun
+    from rimuru.distributed import torchrun
+    from rimuru.engine.ranks import follower
 
     log_to_stderr(rank := torchrun.own_rank(config.tensor_parallel_size))
     vllm_flags.apply(args)
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     _keep_torch_out()
     allow_many_connections()
 
-    from rimuru.engine.wire import Launch
+    from rimuru.engine.ipc.wire import Launch
     from rimuru.server.run import serve
 
     serve(

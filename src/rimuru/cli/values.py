@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from rimuru.units import parse_size
+from rimuru.utils.units import parse_size
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 

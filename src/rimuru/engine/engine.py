@@ -7,17 +7,17 @@ import torch
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
+from rimuru.distributed.group import Ranks
+from rimuru.engine.builder import assemble
 from rimuru.engine.feedback import Feedback
-from rimuru.engine.grammars import Compiler
 from rimuru.engine.interface import Emit
-from rimuru.engine.ranks.group import Ranks
 from rimuru.engine.ranks.starting import own_ranks
 from rimuru.engine.requests import Requests
-from rimuru.engine.runner import Launch
-from rimuru.engine.sampler import Extras
-from rimuru.engine.startup import assemble
-from rimuru.kernels.operands import Tally
-from rimuru.pool.transfer import Marker, download
+from rimuru.engine.runner.runner import QueuedStep
+from rimuru.engine.sample.grammars import Compiler
+from rimuru.engine.sample.sampler import Extras
+from rimuru.kernels.operands import Counters
+from rimuru.kernels.streams import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
@@ -49,12 +49,12 @@ class Engine:
         self._windowed = source.spec().window is not None
         self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
         self._peeked: tuple[torch.Tensor, Marker] | None = None  # the expert table, on its way to the host
-        self._in_flight: Launch | None = None
+        self._in_flight: QueuedStep | None = None
         self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
-        self._tally = self._tally_at_start = parts.tally.tolist()
+        self._counters = self._counters_at_start = parts.counters.tolist()
         self._cpu_seconds_at_start = self._cpu_seconds()
         assert parts.scheduler.governor is not None
-        self._feedback = Feedback(parts.scheduler.governor, parts.runner.cache, self._tally)
+        self._feedback = Feedback(parts.scheduler.governor, parts.runner.cache, self._counters)
 
     def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
         self._requests.add(request_id, prompt, params)
@@ -98,7 +98,7 @@ class Engine:
                 self._in_flight.borrowed * self._runner.cache.store.page_bytes, pool_bytes["experts"]
             )
             pool_bytes.update(experts=pool_bytes["experts"] - staging, staging=staging)
-        tally = [now - start for now, start in zip(self._tally, self._tally_at_start, strict=True)]
+        counters = [now - start for now, start in zip(self._counters, self._counters_at_start, strict=True)]
         return EngineStats(
             running=scheduler.num_running,
             waiting=scheduler.num_waiting + self._requests.num_compiling,
@@ -107,11 +107,11 @@ class Engine:
             host_tier_bytes=scheduler.host_tier_bytes,
             steps=self._steps,
             preemptions=scheduler.preemptions,
-            expert_uses=dict(zip(LANES, tally, strict=False)),
+            expert_uses=dict(zip(LANES, counters, strict=False)),
             busy_seconds={
                 "step": self._step_seconds,
-                "experts": tally[Tally.EXPERT_NS] / 1e9,
-                "bus": tally[Tally.BUS_NS] / 1e9 + self._stream_seconds,
+                "experts": counters[Counters.EXPERT_NS] / 1e9,
+                "bus": counters[Counters.BUS_NS] / 1e9 + self._stream_seconds,
                 "cpu": self._cpu_seconds() - self._cpu_seconds_at_start,
             },
             expert_map=self._expert_map(),
@@ -138,10 +138,10 @@ class Engine:
         if (launch := self._in_flight) is None:
             return
         self._in_flight = None
-        self._tally = self._runner.finish(launch)
+        self._counters = self._runner.finish(launch)
         self._steps += 1
         self._step_seconds += (seconds := launch.ended.seconds_since(launch.started))
-        self._feedback.step_ended(launch, seconds, self._tally)
+        self._feedback.step_ended(launch, seconds, self._counters)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
         self._requests.commit(launch.plan, launch.samples, emit)
 

@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from rimuru.engine.runner import Launch
+from rimuru.engine.runner.runner import QueuedStep
 from rimuru.experts.cache import ExpertCache
 from rimuru.kernels.operands import Lane
-from rimuru.pool.transfer import Marker, download
-from rimuru.scheduler.governor import Governor
+from rimuru.kernels.streams import Marker, download
+from rimuru.scheduler.policy.governor import Governor
 
 _STEPS_BETWEEN_READS = 32  # of the scores, which have forgotten most of the last reading by then
 
@@ -15,14 +15,14 @@ _STEPS_BETWEEN_READS = 32  # of the scores, which have forgotten most of the las
 class Feedback:
     """Waits for nothing: the scores come to the host behind a step, and are read a step or two later."""
 
-    def __init__(self, governor: Governor, cache: ExpertCache, tally: list[int]) -> None:
+    def __init__(self, governor: Governor, cache: ExpertCache, counters: list[int]) -> None:
         self._governor, self._cache = governor, cache
         self._order = np.array(cache.store.experts + cache.store.permanent)
-        self._misses, self._steps = _misses(tally), 0
+        self._misses, self._steps = _misses(counters), 0
         self._scores: tuple[Tensor, Marker] | None = None
 
-    def step_ended(self, launch: Launch, seconds: float, tally: list[int]) -> None:
-        cache, before, self._misses = self._cache, self._misses, _misses(tally)
+    def step_ended(self, launch: QueuedStep, seconds: float, counters: list[int]) -> None:
+        cache, before, self._misses = self._cache, self._misses, _misses(counters)
         self._governor.observe(launch.plan, cache.slots, seconds, self._misses - before)
         if self._scores is not None and self._scores[1].is_passed():
             self._governor.forecast.popularity.learn(self._scores[0].numpy()[self._order])
@@ -32,5 +32,5 @@ class Feedback:
             self._scores = download(cache.tables.scores), Marker(cache.pool.device)
 
 
-def _misses(tally: list[int]) -> int:
-    return tally[Lane.FETCH] + tally[Lane.CPU] + tally[Lane.STREAM]
+def _misses(counters: list[int]) -> int:
+    return counters[Lane.FETCH] + counters[Lane.CPU] + counters[Lane.STREAM]

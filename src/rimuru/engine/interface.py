@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from rimuru.checkpoint.source import ModelSource
-from rimuru.config import EngineConfig
 from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 
@@ -31,17 +29,3 @@ class SteppingEngine(Protocol):
     def stats(self) -> EngineStats: ...
 
     def close(self) -> None: ...
-
-
-def open_engine(source: ModelSource, config: EngineConfig) -> SteppingEngine:
-    from rimuru.engine.engine import Engine
-
-    return Engine(source, config)
-
-
-def lead_torchrun(source: ModelSource, config: EngineConfig) -> SteppingEngine:
-    """As rank 0 of the processes that `torchrun` started."""
-    from rimuru.engine.engine import Engine
-    from rimuru.engine.ranks.starting import torchrun_ranks
-
-    return Engine(source, config, ranks=torchrun_ranks(source, config))

@@ -9,10 +9,10 @@ import torch
 
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
-from rimuru.engine.profile_file import check_writable, read_profile, write_profile
 from rimuru.errors import StartupError
-from rimuru.experts.profile import ROUTER_SAMPLES, Profile, ProfiledModel
-from rimuru.experts.uses import UseCounter
+from rimuru.experts.profiles.file import check_writable, read_profile, write_profile
+from rimuru.experts.profiles.profile import ROUTER_SAMPLES, Profile, ProfiledModel
+from rimuru.experts.profiles.uses import UseCounter
 
 logger = logging.getLogger(__name__)
 

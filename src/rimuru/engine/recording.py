@@ -12,7 +12,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.errors import EngineError, RequestError, StartupError
-from rimuru.experts.profile import Profile
+from rimuru.experts.profiles.profile import Profile
 from rimuru.records import Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.chat import Chat

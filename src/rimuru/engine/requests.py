@@ -6,11 +6,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rimuru.engine.grammars import Compiler, Grammar
 from rimuru.engine.interface import Emit
-from rimuru.engine.sampler import Extras, Samples
-from rimuru.engine.scoring import PromptScores
-from rimuru.engine.steering import Steering
+from rimuru.engine.sample.grammars import Compiler, GrammarState
+from rimuru.engine.sample.logits_processors import Steering
+from rimuru.engine.sample.logprobs import PromptScores
+from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.errors import RequestError
 from rimuru.records import MODEL_FAULT, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
@@ -53,7 +53,7 @@ class Requests:
         self._scheduler, self._compiler, self._limits = scheduler, compiler, limits
         self._end_tokens, self._seeds = end_tokens, random.Random(seed)
         self._live: set[str] = set()
-        self._compiling: dict[str, tuple[_Arrival, Future[Grammar]]] = {}
+        self._compiling: dict[str, tuple[_Arrival, Future[GrammarState]]] = {}
         self._openings: dict[str, _Opening] = {}
         self._steering: dict[str, Steering] = {}
 
@@ -137,7 +137,7 @@ class Requests:
             except RequestError as error:
                 self._fail(event.request_id, error, emit)
 
-    def _schedule(self, request_id: str, arrival: _Arrival, grammar: Grammar | None) -> None:
+    def _schedule(self, request_id: str, arrival: _Arrival, grammar: GrammarState | None) -> None:
         prompt, params, seed = arrival
         # A grammar that is complete allows nothing else, so its end token must end the reply.
         ends = self._end_tokens if grammar or not params.ignore_eos else frozenset()

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from rimuru.experts.layout import ExpertLayout
-from rimuru.experts.profile import Profile
+from rimuru.experts.profiles.profile import Profile
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import CacheTables
+from rimuru.kernels.streams import upload
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.pool.storage import Pool
-from rimuru.pool.transfer import upload
-from rimuru.scheduler.costs import SCORE_DECAY
+from rimuru.scheduler.policy.costs import SCORE_DECAY
 
 _PRIOR = 1e-3  # the highest score without a profile: enough to order the experts, and less than any use
 

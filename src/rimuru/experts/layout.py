@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rimuru.formats import PageLayout
 from rimuru.kernels.operands import ExpertPages
+from rimuru.quant.formats import PageLayout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from rimuru.experts.layout import ExpertLayout
-from rimuru.experts.pinned import HostBuffer
-from rimuru.experts.profile import Profile
+from rimuru.experts.profiles.profile import Profile
+from rimuru.kernels.pinned import HostBuffer
 from rimuru.memory.geometry import PAGE_UNIT
 
 

@@ -1,4 +1,4 @@
-"""Tensors over the bytes that `rimuru.formats` lays out, and how to write and read them."""
+"""Tensors over the bytes that `rimuru.quant.formats` lays out, and how to write and read them."""
 
 from typing import NamedTuple, Self
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rimuru.formats import BLOCK_WORDS, CODE_BITS, MatrixLayout, PageLayout
+from rimuru.quant.formats import BLOCK_WORDS, CODE_BITS, MatrixLayout, PageLayout
 
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rimuru.formats import PageLayout
+from rimuru.quant.formats import PageLayout
 
 
 class Lane(IntEnum):
@@ -21,7 +21,7 @@ class Lane(IntEnum):
     STREAM = 3
 
 
-class Tally(IntEnum):
+class Counters(IntEnum):
     """Entries of the int64 counters that kernels keep on the device. The first four are uses by `Lane`."""
 
     EXPERT_NS = 4

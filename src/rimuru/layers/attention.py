@@ -26,16 +26,16 @@ class Attention:
     out: Dense
     out_bias: Tensor | None
 
-    def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        rows = len(stream.normed)
-        attended = batch.scratch.take(stream.normed.dtype, rows, self.num_heads, self.head_size)
+    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
+        rows = len(residual.normed)
+        attended = batch.scratch.take(residual.normed.dtype, rows, self.num_heads, self.head_size)
         with batch.scratch.scope():
-            qkv = batch.linear(stream.normed, self.qkv, self.qkv_bias).view(rows, -1, self.head_size)
+            qkv = batch.linear(residual.normed, self.qkv, self.qkv_bias).view(rows, -1, self.head_size)
             end = self.num_heads + 2 * self.num_kv_heads
             self._attend(batch, qkv[:, :end], attended)
             if self.gated:
                 batch.kernels.sigmoid_gate(attended.view(rows, -1), qkv[:, end:].flatten(1))
-        batch.add_norm(batch.linear(attended.view(rows, -1), self.out, self.out_bias), stream, next_norm)
+        batch.add_norm(batch.linear(attended.view(rows, -1), self.out, self.out_bias), residual, next_norm)
 
     def _attend(self, batch: Batch, qkv: Tensor, out: Tensor) -> None:
         kernels = batch.kernels

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rimuru.experts.lanes import Lanes
+from rimuru.experts.runtime import Lanes
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer, Norm, Residual, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, StateLayer
@@ -27,11 +27,11 @@ class Batch:
     linear: Linear
     peers: Peers | None = None  # the other ranks, if each holds a slice of the model
 
-    def add_norm(self, output: Tensor, stream: Residual, norm: Norm) -> None:
+    def add_norm(self, output: Tensor, residual: Residual, norm: Norm) -> None:
         """`output` is this rank's part of a block's, and may be overwritten."""
         if self.peers is not None:
-            self.peers.add_up(output)
-        self.kernels.add_norm(output, stream, norm)
+            self.peers.all_reduce_sum(output)
+        self.kernels.add_norm(output, residual, norm)
 
     def take_snapshots(self, round_: Round, state: StateLayer) -> None:
         """Once the layer has run the round."""

@@ -29,8 +29,8 @@ class PlainMLP:
     norm: Norm
     mlp: SwiGLU
 
-    def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        batch.add_norm(self.mlp(batch, stream.normed), stream, next_norm)
+    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
+        batch.add_norm(self.mlp(batch, residual.normed), residual, next_norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,18 +42,18 @@ class RoutedMLP:
     renormalise: bool
     shared: SwiGLU | None
 
-    def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        shared = None if self.shared is None else self.shared(batch, stream.normed)
-        logits = batch.linear(stream.normed, self.router, self.router_bias)
-        target = stream
+    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
+        shared = None if self.shared is None else self.shared(batch, residual.normed)
+        logits = batch.linear(residual.normed, self.router, self.router_bias)
+        target = residual
         if batch.peers is not None:
             batch.peers.make_identical(logits)
-            # Added to a stream of zeros, every lane's outputs make this rank's part. Its norm goes unused.
+            # Added to a residual of zeros, every lane's outputs make this rank's part. Its norm goes unused.
             target = Residual(
-                batch.scratch.take(logits.dtype, *stream.hidden.shape).zero_(), stream.normed, 1.0
+                batch.scratch.take(logits.dtype, *residual.hidden.shape).zero_(), residual.normed, 1.0
             )
-        batch.experts.mix(
+        batch.experts.forward(
             self.expert_layer, logits, batch.tokens.use_weights, self.renormalise, shared, target, next_norm
         )
-        if target is not stream:
-            batch.add_norm(target.hidden, stream, next_norm)
+        if target is not residual:
+            batch.add_norm(target.hidden, residual, next_norm)

@@ -10,10 +10,10 @@ class Peers(Protocol):
 
     size: int  # of the group, this rank included
 
-    def add_up(self, values: Tensor) -> None:
+    def all_reduce_sum(self, values: Tensor) -> None:
         """Every rank gets the same bits."""
 
-    def take_largest(self, values: Tensor) -> None: ...
+    def all_reduce_max(self, values: Tensor) -> None: ...
 
     def make_identical(self, values: Tensor) -> None:
         """For what every rank has computed from the same inputs, but unlike devices may round otherwise."""

@@ -20,11 +20,11 @@ class Recurrent:
     project: Dense
     out: Dense
 
-    def __call__(self, batch: Batch, stream: Residual, next_norm: Norm) -> None:
-        gated = batch.scratch.take(stream.normed.dtype, len(stream.normed), shape_of(self.out)[1])
+    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
+        gated = batch.scratch.take(residual.normed.dtype, len(residual.normed), shape_of(self.out)[1])
         with batch.scratch.scope():
-            self.mix(batch, batch.linear(stream.normed, self.project), gated)
-        batch.add_norm(batch.linear(gated, self.out), stream, next_norm)
+            self.mix(batch, batch.linear(residual.normed, self.project), gated)
+        batch.add_norm(batch.linear(gated, self.out), residual, next_norm)
 
     def mix(self, batch: Batch, projected: Tensor, gated: Tensor) -> None:
         """All that lies between the two projections."""
@@ -35,7 +35,7 @@ class Recurrent:
                 self._run(batch, round_, projected, gated, squares)
         if peers is not None and squares is not None:
             total = batch.scratch.take(torch.float32, len(gated)).copy_(squares)
-            peers.add_up(total)
+            peers.all_reduce_sum(total)
             gated.mul_(squares.mul_(peers.size).div_(total).sqrt_()[:, None])
 
     def _run(

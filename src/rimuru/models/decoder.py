@@ -15,7 +15,7 @@ from rimuru.layers.recurrent import Recurrent
 from rimuru.models.rotary import rotary_table
 from rimuru.models.spec import ModelSpec, RecurrentSpec
 
-# A block reads the normalised stream and adds its output. It then applies the next block's norm, so that
+# A block reads the normalised residual and adds its output. It then applies the next block's norm, so that
 # the sum and the norm are one kernel.
 Block = Attention | Recurrent | PlainMLP | RoutedMLP
 
@@ -109,11 +109,13 @@ class Decoder:
     def forward(self, batch: Batch, out: Tensor) -> None:
         """Leaves the final, normalised hidden states in `out` [T, hidden]."""
         spec, ids = self.spec, batch.tokens.ids
-        stream = Residual(batch.scratch.take(out.dtype, *out.shape), out, spec.residual_scale)
-        batch.kernels.embed(ids, batch.sampled, self._embedding, spec.embedding_scale, stream, self._norms[0])
+        residual = Residual(batch.scratch.take(out.dtype, *out.shape), out, spec.residual_scale)
+        batch.kernels.embed(
+            ids, batch.sampled, self._embedding, spec.embedding_scale, residual, self._norms[0]
+        )
         for block, next_norm in zip(self._blocks, self._norms[1:], strict=True):
             with batch.scratch.scope():
-                block(batch, stream, next_norm)
+                block(batch, residual, next_norm)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         self.linear(hidden, self._head, out=out)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rimuru.errors import StartupError
-from rimuru.formats import CODE_BITS, GROUP_MULTIPLE, Format
 from rimuru.models.config_values import MAX_WIDTH, ConfigValues
+from rimuru.quant.formats import CODE_BITS, GROUP_MULTIPLE, Format
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _WHOLE_ROW = (-1, None)  # as a group size

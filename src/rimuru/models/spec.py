@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.formats import PLAIN, Format, MatrixLayout, PageLayout
+from rimuru.quant.formats import PLAIN, Format, MatrixLayout, PageLayout
 
 _PROJECTIONS = (".qkv", ".attention_out", ".recurrent_in", ".recurrent_out", ".mlp_gate_up", ".mlp_down")
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import DTYPE_BYTES, EngineConfig
-from rimuru.engine import budget, host_budget
-from rimuru.engine.budget import Needs
+from rimuru.engine.sizing import budget, host_budget
+from rimuru.engine.sizing.budget import Needs
 from rimuru.errors import StartupError
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.machines import Card
-from rimuru.scheduler.adjuster import make_adjuster
-from rimuru.scheduler.costs import SLICE_TOKENS
+from rimuru.scheduler.cache_manager import trusted_prefix_bytes
+from rimuru.scheduler.policy.costs import SLICE_TOKENS
 from rimuru.scheduler.slots import ExpertSlots
-from rimuru.scheduler.supply import trusted_prefix_bytes
-from rimuru.units import GIB, MIB, format_size
+from rimuru.utils.units import GIB, MIB, format_size
 
 _CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
 _AMPLE_RAM = 1 << 60

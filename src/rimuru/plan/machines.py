@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from rimuru.scheduler.costs import Rates
-from rimuru.units import GIB, MIB
+from rimuru.scheduler.policy.costs import Rates
+from rimuru.utils.units import GIB, MIB
 
 GB, TFLOP = 1e9, 1e12
 MEASURED, SPECIFIED, GIVEN = "measured", "specification", "given"

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rimuru.errors import StartupError
-from rimuru.plotting import save_figure, stack_pool
+from rimuru.utils.plotting import save_figure, stack_pool
 
 
 def write_plot(plan: dict[str, Any], path: Path) -> None:

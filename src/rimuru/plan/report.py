@@ -7,14 +7,14 @@ from typing import Any
 from tqdm import tqdm
 
 from rimuru.config import EngineConfig
-from rimuru.engine.host_budget import SYSTEM_RESERVE
+from rimuru.engine.sizing.host_budget import SYSTEM_RESERVE
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit, fit
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
-from rimuru.plan.simulation import Arrival, Simulation
+from rimuru.plan.simulation import SimulatedArrival, Simulation
 from rimuru.plan.speed import Speeds
-from rimuru.units import GIB, format_size
+from rimuru.utils.units import GIB, format_size
 
 _REQUESTS = (1, 4, 16, 64, 256)
 _PROMPTS = (8192, 32768)
@@ -25,7 +25,9 @@ _SOURCES = {
     GIVEN: "as given",
 }
 
-Phase = tuple[str, Sequence[Arrival], bool]  # its name, and whether each request waits for the one before
+Phase = tuple[
+    str, Sequence[SimulatedArrival], bool
+]  # its name, and whether each request waits for the one before
 
 
 def make_plan(

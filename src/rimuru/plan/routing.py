@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from rimuru.models.spec import ModelSpec
-from rimuru.routing_recipe import TOPIC_CORRELATION, router_biases
-from rimuru.scheduler.costs import SCORE_DECAY, Traffic
+from rimuru.scheduler.policy.costs import SCORE_DECAY, LayerTraffic
+from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
 
 _WARM_STEPS, _COUNTED_STEPS = 80, 48
 _LOGITS_PER_STEP = 1 << 14  # layers are added up to this many, so that few requests still give many samples
@@ -41,7 +41,7 @@ class SampledRouting:
             used[1:], tokens[1:] = np.cumsum(coldest_first > 0), np.cumsum(coldest_first)
             scores = SCORE_DECAY * scores + counts
 
-    def traffic(self, resident: int) -> Traffic:
+    def traffic(self, resident: int) -> LayerTraffic:
         """With so many of the model's experts on the device, the permanent ones among them."""
         spec, total = self._spec, self._layers * self._spec.num_experts
         absent, most = ((1 - count / spec.total_experts) * total for count in (resident, self._permanent))
@@ -58,7 +58,7 @@ class SampledRouting:
                 missed_tokens += _between(tokens, coldest)
         samples = self._layers * _COUNTED_STEPS
         in_use = float(self._used[_WARM_STEPS:, -1].sum())
-        return Traffic(in_use / samples, missed / samples, missed_tokens / missed if missed else 1.0)
+        return LayerTraffic(in_use / samples, missed / samples, missed_tokens / missed if missed else 1.0)
 
 
 def _between(values: np.ndarray, position: float) -> float:

@@ -7,19 +7,19 @@ from statistics import fmean
 from typing import NamedTuple, Protocol
 
 from rimuru.errors import RequestError
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.plan.fit import Fit
 from rimuru.plan.speed import Speeds
 from rimuru.records import BLOCK_TOKENS
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.adjuster import make_adjuster
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
 
 _MOST_POINTS = 1000  # in a timeline, which is thinned by half whenever it has more
 
 
-class Arrival(Protocol):
+class SimulatedArrival(Protocol):
     @property
     def seconds(self) -> float: ...
     @property
@@ -30,13 +30,13 @@ class Arrival(Protocol):
     def blocks(self) -> tuple[int, ...]: ...
 
 
-class Point(NamedTuple):
+class SimulatedPoint(NamedTuple):
     seconds: float
     pool_bytes: dict[str, int]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PhaseOutcome:
     """Of one phase. A mean is `None` if no request had such a time."""
 
     requests: int
@@ -59,10 +59,10 @@ class _Reply:
 
 @dataclass
 class _Timeline:
-    points: list[Point] = field(default_factory=list)
+    points: list[SimulatedPoint] = field(default_factory=list)
     gap: float = 0.0
 
-    def add(self, point: Point) -> None:
+    def add(self, point: SimulatedPoint) -> None:
         """The last point always moves to the present, until it is a gap after the one before."""
         points = self.points
         if len(points) > 1 and points[-1].seconds - points[-2].seconds < self.gap:
@@ -95,13 +95,15 @@ class Simulation:
         self._filled = float(self.scheduler.slot_count)  # a granted slot is empty until the bus fills it
         self._texts: dict[Hashable, int] = {}  # the one token that spells each block or prompt
         self._sent = 0
-        self._timeline = _Timeline([Point(0.0, self.scheduler.pool_bytes())])
+        self._timeline = _Timeline([SimulatedPoint(0.0, self.scheduler.pool_bytes())])
 
     @property
-    def timeline(self) -> list[Point]:
+    def timeline(self) -> list[SimulatedPoint]:
         return self._timeline.points
 
-    def run(self, arrivals: Sequence[Arrival], in_turn: bool, ended: Callable[[], object]) -> Outcome:
+    def run(
+        self, arrivals: Sequence[SimulatedArrival], in_turn: bool, ended: Callable[[], object]
+    ) -> PhaseOutcome:
         """With `in_turn`, each request waits for the reply before it. `ended` is called for each."""
         scheduler, start, preemptions = self.scheduler, self._now, self.scheduler.preemptions
         coming, peak = deque(arrivals), 0
@@ -118,7 +120,7 @@ class Simulation:
             self._take_time(plan)
             if coming and not scheduler.busy and plan == StepPlan():
                 self._idle(max(start + coming[0].seconds, self._now))
-            self._timeline.add(Point(self._now, scheduler.pool_bytes()))
+            self._timeline.add(SimulatedPoint(self._now, scheduler.pool_bytes()))
             for sampled in scheduler.commit(plan, [0] * sum(span.samples for span in plan.spans)):
                 reply = replies[sampled.request_id]
                 reply.first, reply.last, reply.tokens = reply.first or self._now, self._now, reply.tokens + 1
@@ -126,7 +128,7 @@ class Simulation:
                     ended()
         waits = [reply.first - reply.sent for reply in replies.values()]
         paces = [(each.last - each.first) / (each.tokens - 1) for each in replies.values() if each.tokens > 1]
-        return Outcome(
+        return PhaseOutcome(
             requests=len(arrivals),
             refused=len(arrivals) - len(replies),
             seconds=self._now - start,
@@ -137,7 +139,7 @@ class Simulation:
             preemptions=scheduler.preemptions - preemptions,
         )
 
-    def _send(self, arrival: Arrival) -> str | None:
+    def _send(self, arrival: SimulatedArrival) -> str | None:
         """The request's id, unless it is refused."""
         self._sent += 1
         name, length = str(self._sent), arrival.prompt_tokens
@@ -168,7 +170,7 @@ class Simulation:
         self._filled = min(self._filled + min(step.misses, self._copies_in(step.seconds)), slots)
 
     def _idle(self, until: float) -> None:
-        self._timeline.add(Point(self._now, self.scheduler.pool_bytes()))
+        self._timeline.add(SimulatedPoint(self._now, self.scheduler.pool_bytes()))
         self._filled = min(self._filled + self._copies_in(until - self._now), self.scheduler.slot_count)
         self._now = until
 

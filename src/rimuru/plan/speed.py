@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rimuru.engine.governing import make_governor
+from rimuru.engine.sizing.governing import make_governor
 from rimuru.plan.fit import Fit
 from rimuru.plan.routing import SampledRouting
-from rimuru.scheduler.costs import Rates, Traffic
-from rimuru.scheduler.governor import Crowd, Governor
-from rimuru.scheduler.popularity import REQUESTS_PER_PROMPT_TOKEN
+from rimuru.scheduler.policy.costs import LayerTraffic, Rates
+from rimuru.scheduler.policy.governor import BatchStats, Governor
+from rimuru.scheduler.policy.popularity import REQUESTS_PER_PROMPT_TOKEN
 
 _REQUEST_SECONDS, _SECONDS_PER_PROMPT_TOKEN = 3e-3, 1e-6  # HTTP and scheduling, before the first pass
 _MOST_SAMPLED_REQUESTS = 512  # more are too many to gain by staying on a topic
@@ -96,16 +96,18 @@ class Speeds:
     def _runs_together(self, requests: int, context: int) -> bool:
         fit = self._fit
         slots, each = fit.slots_beside(requests, context), fit.expert_pages_taken(context)
-        crowd = Crowd(requests, requests * context, slots, requests * each, each, slots < fit.slots.most)
+        batch_stats = BatchStats(
+            requests, requests * context, slots, requests * each, each, slots < fit.slots.most
+        )
         return fit.holds(requests, context) and (
-            requests == 1 or self._untaught.admits(crowd, resuming=False)
+            requests == 1 or self._untaught.admits(batch_stats, resuming=False)
         )
 
-    def _traffic(self, requests: float, slots: int) -> Traffic:
+    def _traffic(self, requests: float, slots: int) -> LayerTraffic:
         """Between the samples at the nearest powers of two."""
         fewer = 1 << int(math.log2(requests))
-        low: Traffic = self._sampled(fewer, slots)
+        low: LayerTraffic = self._sampled(fewer, slots)
         if requests == fewer:
             return low
         high, weight = self._sampled(2 * fewer, slots), math.log2(requests / fewer)
-        return Traffic(*(a + (b - a) * weight for a, b in zip(low, high, strict=True)))
+        return LayerTraffic(*(a + (b - a) * weight for a, b in zip(low, high, strict=True)))

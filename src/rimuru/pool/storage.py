@@ -7,8 +7,8 @@ from torch import Tensor
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer
 from rimuru.kernels.recurrent_operands import StateLayer
+from rimuru.kernels.streams import upload
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
-from rimuru.pool.transfer import upload
 from rimuru.scheduler.plan import Copies
 
 

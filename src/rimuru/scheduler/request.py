@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from rimuru.errors import RequestError
 from rimuru.records import FinishReason, Limits
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.entries import Entry
 from rimuru.scheduler.plan import Span
+from rimuru.scheduler.prefix.entries import Entry
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Request:
-    """`computed <= known <= limit`. A step narrows the first gap, and samples if it closes."""
+    """`num_computed_tokens <= num_tokens <= limit`. A step narrows the first gap; closing it samples."""
 
     request_id: str
     arrival: int  # the lower, the older
@@ -24,8 +24,8 @@ class Request:
     # The prompt, and the reply as far as it is committed. The garbage collector would walk a list.
     tokens: "array[int]"
     prompt_length: int
-    known: int  # those tokens, and the ones still being sampled
-    computed: int = 0  # tokens whose KV is in `pages` once the planned steps have run
+    num_tokens: int  # those tokens, and the ones still being sampled
+    num_computed_tokens: int = 0  # tokens whose KV is in `pages` once the planned steps have run
     # Empty unless it is running. Replaced and never changed in place, since spans share it.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     state: "array[int] | None" = None  # a running hybrid's, as in `Span`, and likewise never changed
@@ -43,14 +43,14 @@ class Request:
 
     def advance(self, count: int, sample_index: int) -> Span:
         """Plans the next `count` tokens. If the span samples, it is the step's `sample_index`th to do so."""
-        start = self.computed
-        self.computed = stop = start + count
+        start = self.num_computed_tokens
+        self.num_computed_tokens = stop = start + count
         tokens = self.tokens[start:stop].tolist()
         if len(tokens) < count:
             tokens.append(~self.sample_index)
-        unread = self.known - stop
+        unread = self.num_tokens - stop
         if not unread:
-            self.known += 1
+            self.num_tokens += 1
             self.sample_index = sample_index
         return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed, self.state)
 

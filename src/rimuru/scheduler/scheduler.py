@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from itertools import chain, count, repeat
 
 from rimuru.errors import RequestError
+from rimuru.memory.adjuster import Adjuster, ExpertCounts
 from rimuru.memory.allocator import Allocator, Kind
 from rimuru.memory.levels import require
 from rimuru.sampling import SamplingParams, check_max_tokens
-from rimuru.scheduler.adjuster import Adjuster, ExpertCounts
-from rimuru.scheduler.entries import EntryStore
-from rimuru.scheduler.governor import Crowd, Governor
-from rimuru.scheduler.host_tier import HostTier
+from rimuru.scheduler.cache_manager import CacheManager
 from rimuru.scheduler.plan import Sampled, StepPlan
-from rimuru.scheduler.prefixes import PrefixCache
+from rimuru.scheduler.policy.governor import BatchStats, Governor
+from rimuru.scheduler.prefix.cache import PrefixCache
+from rimuru.scheduler.prefix.entries import EntryStore
+from rimuru.scheduler.prefix.host_tier import HostTier
 from rimuru.scheduler.request import Request, check_length
 from rimuru.scheduler.slots import ExpertSlots
-from rimuru.scheduler.supply import Supply
 from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
@@ -43,7 +43,7 @@ class _Batch:
     deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
 
     def run(self, request: Request) -> None:
-        tokens = min(request.known - request.computed, self.tokens_left)
+        tokens = min(request.num_tokens - request.num_computed_tokens, self.tokens_left)
         self.tokens_left -= tokens
         if tokens == 1:
             self.singles.append(request)
@@ -77,8 +77,8 @@ class Scheduler:
         self._page_tokens = allocator.geometry.kv_tokens
         self._slots = ExpertSlots(allocator, experts, adjuster, layers)
         self._store = EntryStore(allocator, HostTier(host or Allocator(allocator.geometry, 0)), layers)
-        self._supply = Supply(allocator, self._slots, self._store, layers)
-        self._prefixes = PrefixCache(allocator, self._store, self._supply, layers > 0, prefix_caching)
+        self._manager = CacheManager(allocator, self._slots, self._store, layers)
+        self._prefixes = PrefixCache(allocator, self._store, self._manager, layers > 0, prefix_caching)
         self._requests: dict[str, Request] = {}  # the unfinished ones
         self._running: list[Request] = []  # oldest first
         self._listed_pages = 0  # the total length of their `pages`
@@ -155,7 +155,7 @@ class Scheduler:
             limit=limit,
             tokens=array("i", prompt),
             prompt_length=len(prompt),
-            known=len(prompt),
+            num_tokens=len(prompt),
             root=self._prefixes.root(),
         )
         if params.prompt_logprobs is not None:
@@ -171,15 +171,15 @@ class Scheduler:
         """The next step. At most one earlier plan with spans may be uncommitted."""
         if len(self._uncommitted) > 1:
             raise RuntimeError("Two steps are uncommitted: commit the older before planning a third")
-        for request in [request for request in self._running if request.known == request.limit]:
+        for request in [request for request in self._running if request.num_tokens == request.limit]:
             self._release(request)  # its last token is on the way, and needs no KV
         plan, preemptions = StepPlan(), self.preemptions
         self._heed_governor()
         self._grow_running(plan)
         batch = self._choose_tokens(plan, admit=self.preemptions == preemptions and not plan.moves)
-        self._supply.trim()
-        slots = self._supply.wanted_slots(plan, busy=bool(self._running))
-        self._supply.tidy(slots, self._running, plan)
+        self._manager.trim()
+        slots = self._manager.wanted_slots(plan, busy=bool(self._running))
+        self._manager.tidy(slots, self._running, plan)
         self._write_spans(batch, plan)
         self._slots.resize(slots, plan)
         self._prefixes.finish_step(plan)
@@ -218,42 +218,49 @@ class Scheduler:
             pages += [*request.pages[len(shared) :], *(request.state or ())]
         held = [page for kind in _REQUEST_KINDS for page in self._allocator.held(kind)]
         require(sorted(pages) == sorted(held), "a page belongs to one request or one cached entry")
-        require(self._supply.fits(0), "requests stay within the policy's share")
+        require(self._manager.fits(0), "requests stay within the policy's share")
         listed = sum(len(request.pages) for request in self._running)
         require(listed == self._listed_pages <= self.max_step_pages, "page lists stay within their bound")
         unfinished = sorted(self._requests.values(), key=by_age)
         running = [request for request in unfinished if request.pages]
-        waiting = [request for request in unfinished if not request.pages and request.known < request.limit]
+        waiting = [
+            request for request in unfinished if not request.pages and request.num_tokens < request.limit
+        ]
         require(running == self._running, "a request is running if it holds pages")
         require(waiting == list(self._waiting), "any other that has tokens to run is waiting")
         for request in unfinished:
-            require(request.computed <= len(request.pages) * self._page_tokens, "computed tokens have pages")
-            require(request.computed < request.known <= request.limit, "token counts are in order")
+            require(
+                request.num_computed_tokens <= len(request.pages) * self._page_tokens,
+                "computed tokens have pages",
+            )
+            require(
+                request.num_computed_tokens < request.num_tokens <= request.limit, "token counts are in order"
+            )
 
     def _enqueue(self, request: Request) -> None:
-        self._waiting.push(request, request.known - self._prefixes.match(request).tokens)
+        self._waiting.push(request, request.num_tokens - self._prefixes.match(request).tokens)
 
     def _heed_governor(self) -> None:
         """Preempts one request at most, since the pages that it leaves take some steps to reach experts."""
         if (governor := self.governor) is None or not governor.rations:
             return
-        self._supply.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
-        if len(self._running) > 1 and not governor.keeps(self._crowd(self._running[-1])):
+        self._manager.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
+        if len(self._running) > 1 and not governor.keeps(self._batch_stats(self._running[-1])):
             self._preempt_youngest()
 
-    def _crowd(self, request: Request) -> Crowd:
+    def _batch_stats(self, request: Request) -> BatchStats:
         """The running requests, with this one whether it runs or not."""
-        supply, expert_bytes = self._supply, self._allocator.geometry.expert_bytes
-        own = -(-request.known // self._page_tokens), int(self._layers > 0)
+        manager, expert_bytes = self._manager, self._allocator.geometry.expert_bytes
+        own = -(-request.num_tokens // self._page_tokens), int(self._layers > 0)
         joins = not request.pages
         more = own if joins else (0, 0)
-        slots = supply.slots_beside(*more)
-        return Crowd(
+        slots = manager.slots_beside(*more)
+        return BatchStats(
             requests=len(self._running) + joins,
             tokens=(self._listed_pages + more[0]) * self._page_tokens,
             slots=slots,
-            taken=(supply.request_bytes() + supply.size(*more)) / expert_bytes,
-            taken_by_one=supply.size(*own) / expert_bytes,
+            taken=(manager.request_bytes() + manager.size(*more)) / expert_bytes,
+            taken_by_one=manager.size(*own) / expert_bytes,
             displaces=slots < self._slots.most,
         )
 
@@ -267,16 +274,18 @@ class Scheduler:
         """Gives a page to each running request that has outgrown its own, and preempts until those fit."""
         page_tokens = self._page_tokens
         # Each knows one token more than at the last step, at most.
-        growing = [request for request in self._running if request.known > len(request.pages) * page_tokens]
-        while growing and not (self._supply.fits(len(growing)) and self._may_list(len(growing))):
+        growing = [
+            request for request in self._running if request.num_tokens > len(request.pages) * page_tokens
+        ]
+        while growing and not (self._manager.fits(len(growing)) and self._may_list(len(growing))):
             if growing[-1] is self._running[-1]:
                 growing.pop()
             self._preempt_youngest()
         if not growing:
             return
-        if (fresh := self._supply.take(len(growing), 0, plan)) is None:
-            self._supply.tidy(0, self._running, plan)
-            fresh = self._supply.take(len(growing), 0, plan)
+        if (fresh := self._manager.take(len(growing), 0, plan)) is None:
+            self._manager.tidy(0, self._running, plan)
+            fresh = self._manager.take(len(growing), 0, plan)
         assert fresh is not None
         for request, page in zip(growing, fresh.kv, strict=True):
             request.pages = request.pages + array("i", [page])
@@ -293,7 +302,7 @@ class Scheduler:
         """
         batch, prefilling = _Batch(self._limits.max_num_batched_tokens), []
         for request in self._running:
-            if request.known - request.computed == 1:
+            if request.num_tokens - request.num_computed_tokens == 1:
                 batch.singles.append(request)
             else:
                 prefilling.append(request)
@@ -305,7 +314,7 @@ class Scheduler:
         for request in prefilling:
             batch.run(request)
         while admit and batch.tokens_left and self._waiting:
-            if not self._admit(oldest := self._waiting.oldest, batch, plan, oldest.known):
+            if not self._admit(oldest := self._waiting.oldest, batch, plan, oldest.num_tokens):
                 break
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
@@ -313,14 +322,14 @@ class Scheduler:
 
     def _admit(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
         """Takes a request out of the queue, to run or to be deferred. Returns False if it stays there."""
-        running, pages = len(self._running), -(-request.known // self._page_tokens)
+        running, pages = len(self._running), -(-request.num_tokens // self._page_tokens)
         if running == self.max_running or not self._may_list(pages + running):
             return False
         governor, resuming = self.governor, request.cached_tokens is not None
-        if governor is not None and running and not governor.admits(self._crowd(request), resuming):
+        if governor is not None and running and not governor.admits(self._batch_stats(request), resuming):
             return False
         hit = self._prefixes.match(request)
-        if (remainder := request.known - hit.tokens) != request.remainder:
+        if (remainder := request.num_tokens - hit.tokens) != request.remainder:
             self._waiting.remove(request)
             self._waiting.push(request, remainder)
         if remainder > max_remainder or len(batch.deferred) == _MAX_DEFERRED:
@@ -343,8 +352,8 @@ class Scheduler:
         """Pages that another running request reads too would be there without any quota."""
         pages = len(request.path) - bisect_left(request.path, True, key=lambda entry: entry.pins == 1)
         if pages:
-            size = self._supply.size(pages, int(self._layers > 0))
-            governor.note_hit(pages * self._page_tokens, size, self.slot_count, self._supply.tier_shortfall)
+            size = self._manager.size(pages, int(self._layers > 0))
+            governor.note_hit(pages * self._page_tokens, size, self.slot_count, self._manager.tier_shortfall)
 
     def _write_spans(self, batch: _Batch, plan: StepPlan) -> None:
         sampling: list[Request] = []
@@ -367,6 +376,6 @@ class Scheduler:
         del self._requests[request.request_id]
         if request.pages:
             self._release(request)
-        elif request.known < request.limit:
+        elif request.num_tokens < request.limit:
             self._waiting.remove(request)
         self._prefixes.forget(request)

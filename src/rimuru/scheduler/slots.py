@@ -3,11 +3,11 @@
 from bisect import bisect_left
 
 from rimuru.errors import StartupError
+from rimuru.memory.adjuster import Adjuster, ExpertCounts, Pressure
 from rimuru.memory.allocator import Allocator, Pages
 from rimuru.memory.levels import require
-from rimuru.scheduler.adjuster import Adjuster, ExpertCounts, Pressure
 from rimuru.scheduler.plan import StepPlan
-from rimuru.units import format_size
+from rimuru.utils.units import format_size
 
 
 class ExpertSlots:

@@ -10,7 +10,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
-from rimuru.release import own_version
 from rimuru.server.auth import KeyGuard
 from rimuru.server.body import read_json
 from rimuru.server.dashboard.page import page
@@ -30,6 +29,7 @@ from rimuru.server.settings import ServerSettings
 from rimuru.server.traffic import Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
+from rimuru.utils.version import own_version
 
 _GENERATING: dict[str, type[GenerationRequest]] = {
     "/v1/completions": CompletionRequest,

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from rimuru.errors import RequestError
 from rimuru.server import listener
 from rimuru.server.errors import BodyTooLarge, BodyTooSlow
-from rimuru.units import MIB, format_size
+from rimuru.utils.units import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
 MAX_BRACKETS = 500_000  # each may open a list or an object, and every stream waits while those are made

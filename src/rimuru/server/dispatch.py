@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
-from rimuru.engine.process import EngineProcess
-from rimuru.engine.wire import Abort, Add, Command, Peek
+from rimuru.engine.ipc.process import EngineProcess
+from rimuru.engine.ipc.wire import Abort, Add, Command, Peek
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.records import MODEL_FAULT, EngineStats, Refused, TokenEvent
 from rimuru.server.errors import QueueFull, Unavailable

@@ -12,8 +12,8 @@ from pathlib import Path
 import uvicorn
 
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
-from rimuru.engine.process import EngineProcess, engine_process
-from rimuru.engine.wire import Launch
+from rimuru.engine.ipc.process import EngineProcess, engine_process
+from rimuru.engine.ipc.wire import Launch
 from rimuru.errors import RequestError, RimuruError, StartupError
 from rimuru.server.app import LoadedModel, Service, create_app
 from rimuru.server.dispatch import Dispatcher

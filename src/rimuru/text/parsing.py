@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 Step = Generator[None, None, _Result]  # yields when it needs more text
 
 
-class Segment(NamedTuple):
+class TextSegment(NamedTuple):
     kind: Kind
     text: str  # of a call: its arguments, whole
     name: str = ""  # of a call's tool
@@ -30,11 +30,11 @@ class Parser(ABC):
         self.is_reasoning = False
         self._unread = ""
         self._ended = False
-        self._segments: list[Segment] = []
+        self._segments: list[TextSegment] = []
         self._blank = ""  # held back, since the blank before a marker is not part of the text
         self._steps = self._parse()
 
-    def add(self, text: str, is_last: bool) -> list[Segment]:
+    def add(self, text: str, is_last: bool) -> list[TextSegment]:
         self._unread += text
         self._ended = is_last
         next(self._steps, None)
@@ -84,13 +84,13 @@ class Parser(ABC):
     def _say(self, kind: Kind, text: str, trim: bool = False) -> None:
         shown = text.rstrip() if trim else text
         if shown or (self._blank and not trim):
-            self._segments.append(Segment(kind, self._blank + shown))
+            self._segments.append(TextSegment(kind, self._blank + shown))
             self._blank = ""
         self._blank += text[len(shown) :]
 
     def _call(self, call: WrittenCall) -> None:
         self._blank = ""
-        self._segments.append(Segment("call", call.arguments, call.name))
+        self._segments.append(TextSegment("call", call.arguments, call.name))
 
     def _take(self, markers: Sequence[str]) -> tuple[str, str | None]:
         text = self._unread

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rimuru.records import FinishReason, Logprobs, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.detokenizer import Detokenizer
-from rimuru.text.parsing import Parser, Segment
+from rimuru.text.parsing import Parser, TextSegment
 from rimuru.text.prompts import Prompt
 from rimuru.text.stops import StopScanner
 from rimuru.text.vocabulary import Vocabulary
@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     """One token, and what it released, which may be nothing or include earlier tokens' text."""
 
     token: int
-    segments: list[Segment]
+    segments: list[TextSegment]
     offset: int  # of the token's own text within all that was generated, in characters
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
@@ -63,22 +63,22 @@ class Reply:
         decoded = self._decode(event)
         offset, self._length = self._length, self._length + len(decoded)
         if self._parser is None:
-            parsed = [Segment("content", decoded)]
+            parsed = [TextSegment("content", decoded)]
         else:
             parsed = self._parser.add(decoded, is_last=reason is not None)
             self.reasoning_tokens += self._parser.is_reasoning
         segments = []
         for segment in parsed:
             if segment.kind == "content":
-                segments.append(Segment("content", self._scan(segment.text)))
+                segments.append(TextSegment("content", self._scan(segment.text)))
             else:
-                segments += [Segment("content", self._stops.flush()), segment]
+                segments += [TextSegment("content", self._stops.flush()), segment]
                 self.calls += segment.kind == "call"
             if self._stops.found is not None or (self.calls and self._reading.single_call):
                 reason = "stop"
                 break
         if reason is not None:
-            segments.append(Segment("content", self._stops.flush()))
+            segments.append(TextSegment("content", self._stops.flush()))
         return Piece(event.token, [each for each in segments if each.text], offset, event.logprobs, reason)
 
     def _decode(self, event: TokenEvent) -> str:
@@ -98,5 +98,5 @@ class Reply:
         return text + (self._stops.found or "") if self._reading.include_stop else text
 
 
-def text_of(segments: Iterable[Segment], kind: str) -> str:
+def text_of(segments: Iterable[TextSegment], kind: str) -> str:
     return "".join([segment.text for segment in segments if segment.kind == kind])

@@ -5,7 +5,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from rimuru.text.data_files import DataFileError, damaged, json_records, read_text
+from rimuru.utils.data_files import DataFileError, damaged, json_records, read_text
 
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rimuru.text import template_worker
-from rimuru.units import MIB, format_size
+from rimuru.utils.units import MIB, format_size
 
 MAX_RENDER_SECONDS = 10.0  # of CPU time
 MAX_RENDER_BYTES = 512 * MIB

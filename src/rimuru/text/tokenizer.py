@@ -14,7 +14,7 @@ from rimuru.text import templates
 from rimuru.text.escaping import Escaper
 from rimuru.text.tokenizer_files import fit_for_transformers
 from rimuru.text.vocabulary import Vocabulary
-from rimuru.units import MIB, format_size
+from rimuru.utils.units import MIB, format_size
 
 MAX_TEMPLATE_BYTES = MIB
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")

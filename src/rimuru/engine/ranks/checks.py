@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig, flag
+from rimuru.distributed.group import Ranks
 from rimuru.engine.profiles import identify
-from rimuru.engine.ranks.group import Ranks
 from rimuru.errors import StartupError
 
 logger = logging.getLogger(__name__)

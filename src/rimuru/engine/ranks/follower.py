@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
-from rimuru.engine.children import ignore_signals
-from rimuru.engine.garbage import calm_collector
-from rimuru.engine.logs import log_to_stderr
-from rimuru.engine.ranks import torchrun
-from rimuru.engine.ranks.links import Links
-from rimuru.engine.ranks.meeting import Meeting
+from rimuru.distributed import torchrun
+from rimuru.distributed.links import Links
+from rimuru.distributed.meeting import Meeting
 from rimuru.errors import EngineError, RimuruError, StartupError
+from rimuru.utils.children import ignore_signals
+from rimuru.utils.gc import calm_collector
+from rimuru.utils.logs import log_to_stderr
 
 if TYPE_CHECKING:
-    from rimuru.engine.ranks.group import Ranks
+    from rimuru.distributed.group import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +47,8 @@ def run_under_torchrun(rank: int, open_source: Callable[[], ModelSource], config
 
 def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
     """Loads this rank's slice, and runs it until rank 0 closes its engine."""
+    from rimuru.engine.builder import assemble
     from rimuru.engine.ranks.runners import FollowingRunner
-    from rimuru.engine.startup import assemble
 
     with ExitStack() as resources, _reporting(ranks.links):
         runner = assemble(source, config, resources, ranks).runner
@@ -58,7 +58,7 @@ def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
 
 
 def _join(links: Links, meeting: Meeting, source: ModelSource, config: EngineConfig) -> None:
-    from rimuru.engine.ranks.group import form_ranks
+    from rimuru.distributed.group import form_ranks
 
     with ExitStack() as resources, _reporting(links):
         ranks = form_ranks(links, meeting, config, resources)

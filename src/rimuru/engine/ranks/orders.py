@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
-from rimuru.engine.ranks.meeting import Meeting
+from rimuru.distributed.meeting import Meeting
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
 

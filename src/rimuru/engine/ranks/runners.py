@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from rimuru.engine.ranks.links import Links
+from rimuru.distributed.links import Links
 from rimuru.engine.ranks.orders import Pass, Rest, Stop
-from rimuru.engine.runner import Launch, Runner
-from rimuru.engine.sampler import Extras, Samples
+from rimuru.engine.runner.runner import QueuedStep, Runner
+from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.errors import EngineError, RimuruError
-from rimuru.experts.lanes import Lanes
-from rimuru.kernels.operands import Tally
+from rimuru.experts.runtime import Lanes
+from rimuru.kernels.operands import Counters
 from rimuru.scheduler.plan import Span, StepPlan
 
 
@@ -25,10 +25,10 @@ class _RankRunner(Runner):
         super().__init__(*arguments)
         self._links = links
 
-    def finish(self, launch: Launch) -> list[int]:
-        tally = super().finish(launch)
+    def finish(self, launch: QueuedStep) -> list[int]:
+        counters = super().finish(launch)
         self._links.check()  # a collective that was aborted ends as if it had worked
-        return tally
+        return counters
 
     def _prepare_stream(self) -> bool:
         """Tables differ, and with them the room for the buffers. The host has just waited anyway."""
@@ -40,8 +40,8 @@ class _RankRunner(Runner):
     def _share(self, tokens: torch.Tensor) -> None:
         """Spreads rank 0's tokens, where the others have zeros, and any rank's stalled CPU lane."""
         assert self._peers is not None
-        stalled = self._bench.tally[Tally.CPU_STALLED : Tally.CPU_STALLED + 1]
-        self._peers.take_largest(both := torch.cat((stalled, tokens)))
+        stalled = self._context.counters[Counters.CPU_STALLED : Counters.CPU_STALLED + 1]
+        self._peers.all_reduce_max(both := torch.cat((stalled, tokens)))
         stalled.copy_(both[:1])
         tokens.copy_(both[1:])
 
@@ -95,7 +95,7 @@ class FollowingRunner(_RankRunner):
                 self.rest()
         self._await(in_flight)
 
-    def _await(self, launch: Launch | None) -> None:
+    def _await(self, launch: QueuedStep | None) -> None:
         if launch is not None:
             self.finish(launch)
 

@@ -11,15 +11,15 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
-from rimuru.engine.children import responses_to_failure
-from rimuru.engine.ranks import torchrun
-from rimuru.engine.ranks.group import Ranks, form_ranks
-from rimuru.engine.ranks.links import Links
-from rimuru.engine.ranks.meeting import Meeting, host_meeting
+from rimuru.distributed import torchrun
+from rimuru.distributed.group import Ranks, form_ranks
+from rimuru.distributed.links import Links
+from rimuru.distributed.meeting import Meeting, host_meeting
+from rimuru.distributed.places import own_device
 from rimuru.engine.ranks.orders import Invitation
-from rimuru.engine.ranks.places import own_device
-from rimuru.engine.ranks.programs import start_program
 from rimuru.errors import EngineError, RimuruError
+from rimuru.utils.children import responses_to_failure
+from rimuru.utils.programs import start_program
 
 logger = logging.getLogger(__name__)
 

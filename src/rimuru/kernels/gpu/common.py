@@ -6,23 +6,23 @@ Token counts and layer numbers are never specialised on, so nothing is compiled 
 import triton
 import triton.language as tl
 
-from rimuru.kernels.operands import FIXED_ONE, Lane, Tally
+from rimuru.kernels.operands import FIXED_ONE, Counters, Lane
 from rimuru.memory.geometry import PAGE_UNIT
 
 RESIDENT_LANE = tl.constexpr(Lane.RESIDENT.value)
 FETCH_LANE = tl.constexpr(Lane.FETCH.value)
 CPU_LANE = tl.constexpr(Lane.CPU.value)
 
-EXPERT_NS = tl.constexpr(Tally.EXPERT_NS.value)
-BUS_NS = tl.constexpr(Tally.BUS_NS.value)
-COPIES_PENDING = tl.constexpr(Tally.COPIES_PENDING.value)
-CPU_SENT = tl.constexpr(Tally.CPU_SENT.value)
-CPU_ANSWERED = tl.constexpr(Tally.CPU_ANSWERED.value)
-CPU_WRITERS = tl.constexpr(Tally.CPU_WRITERS.value)
-CPU_STALLED = tl.constexpr(Tally.CPU_STALLED.value)
-COPIES_DONE = tl.constexpr(Tally.COPIES_DONE.value)
-CPU_PLANNED = tl.constexpr(Tally.CPU_PLANNED.value)
-CPU_SLOWDOWN = tl.constexpr(Tally.CPU_SLOWDOWN.value)
+EXPERT_NS = tl.constexpr(Counters.EXPERT_NS.value)
+BUS_NS = tl.constexpr(Counters.BUS_NS.value)
+COPIES_PENDING = tl.constexpr(Counters.COPIES_PENDING.value)
+CPU_SENT = tl.constexpr(Counters.CPU_SENT.value)
+CPU_ANSWERED = tl.constexpr(Counters.CPU_ANSWERED.value)
+CPU_WRITERS = tl.constexpr(Counters.CPU_WRITERS.value)
+CPU_STALLED = tl.constexpr(Counters.CPU_STALLED.value)
+COPIES_DONE = tl.constexpr(Counters.COPIES_DONE.value)
+CPU_PLANNED = tl.constexpr(Counters.CPU_PLANNED.value)
+CPU_SLOWDOWN = tl.constexpr(Counters.CPU_SLOWDOWN.value)
 ONE = tl.constexpr(FIXED_ONE)
 
 _UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)

@@ -53,7 +53,7 @@ def _post(
     posted_addresses: tl.tensor,
     posted_ids: tl.tensor,
     posted_x: tl.tensor,
-    tally: tl.tensor,
+    counters: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -65,7 +65,7 @@ def _post(
     expert, choice, column = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK)
     on_cpu = tl.load(lanes + expert, mask=expert < EXPERTS, other=0) == CPU_LANE
     home = tl.load(homes + expert, mask=expert < EXPERTS)
-    stalled = tl.load(tally + CPU_STALLED)
+    stalled = tl.load(counters + CPU_STALLED)
     if (tl.sum(on_cpu.to(tl.int32)) == 0) | (stalled != 0):
         return
     if tl.program_id(0) == 0:
@@ -81,34 +81,34 @@ def _post(
     tl.debug_barrier()
     last = tl.num_programs(0) == 1
     if not last:
-        last = tl.atomic_add(tally + CPU_WRITERS, 1, sem="acq_rel", scope="sys") == tl.num_programs(0) - 1
+        last = tl.atomic_add(counters + CPU_WRITERS, 1, sem="acq_rel", scope="sys") == tl.num_programs(0) - 1
     if last:
-        tl.store(tally + CPU_WRITERS, 0)
-        _release(request, (tl.atomic_add(tally + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
+        tl.store(counters + CPU_WRITERS, 0)
+        _release(request, (tl.atomic_add(counters + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
 
 
 @triton.jit
-def _await(done: tl.tensor, tally: tl.tensor, timeout_ns: tl.tensor) -> None:
-    sent = tl.load(tally + CPU_SENT)
-    if sent != tl.load(tally + CPU_ANSWERED):
+def _await(done: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
+    sent = tl.load(counters + CPU_SENT)
+    if sent != tl.load(counters + CPU_ANSWERED):
         deadline = clock_ns() + timeout_ns.to(tl.int64)
         answered = _acquire(done) == sent.to(tl.int32)
         while (not answered) & (clock_ns() < deadline):
             answered = _acquire(done) == sent.to(tl.int32)
         if not answered:
-            tl.store(tally + CPU_STALLED, 1)
-        tl.store(tally + CPU_ANSWERED, sent)
+            tl.store(counters + CPU_STALLED, 1)
+        tl.store(counters + CPU_ANSWERED, sent)
 
 
 def post_to_cpu(
-    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, mailbox: Mailbox, tally: Tensor
+    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, mailbox: Mailbox, counters: Tensor
 ) -> None:
     (tokens, top_k), experts = ids.shape, len(lanes)
     _post[(min(tokens, _MAX_WRITERS),)](
-        x, ids, lanes, homes, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x, tally, tokens,
+        x, ids, lanes, homes, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x, counters, tokens,
         experts, top_k, block_size(experts), block_size(top_k), **row_launch(x.shape[1]),
     )  # fmt: skip
 
 
-def await_cpu(mailbox: Mailbox, timeout: float, tally: Tensor) -> None:
-    _await[(1,)](mailbox.done, tally, timeout * 1e9, num_warps=1)
+def await_cpu(mailbox: Mailbox, timeout: float, counters: Tensor) -> None:
+    _await[(1,)](mailbox.done, counters, timeout * 1e9, num_warps=1)

@@ -82,7 +82,7 @@ def _plan_misses(
     lanes: tl.tensor,
     fetches: tl.tensor,
     refills: tl.tensor,
-    tally: tl.tensor,
+    counters: tl.tensor,
     first: tl.tensor,
     refill_limit: tl.tensor,
     latency: tl.tensor,
@@ -97,7 +97,7 @@ def _plan_misses(
     page = tl.load(table + first + index, mask=inside, other=0)
     score = tl.load(scores + first + index, mask=inside, other=0.0)
     used_up, slots = tl.load(cursor), tl.load(cursor + 1)
-    pace = 1 + tl.load(tally + CPU_SLOWDOWN).to(tl.float32) / ONE
+    pace = 1 + tl.load(counters + CPU_SLOWDOWN).to(tl.float32) / ONE
     tl.store(pages + index, page, mask=inside)
     tl.store(lanes + index, RESIDENT_LANE, mask=inside)
     missing = (count > 0) & (page < 0)
@@ -108,7 +108,7 @@ def _plan_misses(
         return
 
     # An atomic, so that every thread sees the same value while refills lower it.
-    pending = tl.atomic_add(tally + COPIES_PENDING, 0, sem="relaxed").to(tl.int32)
+    pending = tl.atomic_add(counters + COPIES_PENDING, 0, sem="relaxed").to(tl.int32)
     in_window = index < FLOOR
     victim = tl.load(victims + used_up + index, mask=in_window, other=0).to(tl.int32)
     occupant = tl.load(occupants + victim, mask=in_window, other=-1)
@@ -150,8 +150,8 @@ def _plan_misses(
     tl.store(refills, refill_count)
     passed = tl.max(tl.where(usable & (victim_place < keeps), index + 1, 0))
     tl.store(cursor, tl.minimum(used_up + passed, slots - FLOOR))
-    tl.atomic_add(tally + COPIES_PENDING, (split + refill_count).to(tl.int64), sem="relaxed")
-    tl.atomic_add(tally + CPU_PLANNED, (cpu_work * ONE).to(tl.int64), sem="relaxed")
+    tl.atomic_add(counters + COPIES_PENDING, (split + refill_count).to(tl.int64), sem="relaxed")
+    tl.atomic_add(counters + CPU_PLANNED, (cpu_work * ONE).to(tl.int64), sem="relaxed")
 
 
 def plan_misses(
@@ -161,11 +161,11 @@ def plan_misses(
     costs: CpuCosts | None,
     refill_limit: int,
     plan: MissPlan,
-    tally: Tensor,
+    counters: Tensor,
 ) -> None:
     experts = len(counts)
     block = max(block_size(experts), 2)
     _plan_misses[(1,)](
-        counts, *cache, *plan.placement, plan.fetches, plan.refills, tally, layer * experts, refill_limit,
+        counts, *cache, *plan.placement, plan.fetches, plan.refills, counters, layer * experts, refill_limit,
         *(costs or _NO_CPU), experts, block, num_warps=max(block // 128, 1),
     )  # fmt: skip

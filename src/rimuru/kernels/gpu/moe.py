@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.formats import GATE_SLOPE, PageLayout
 from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
-from rimuru.kernels.gpu.quantised import Reading, quantised_product, reading
+from rimuru.kernels.gpu.quantised import CodeReading, quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_stream
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
+from rimuru.quant.formats import GATE_SLOPE, PageLayout
 
 _GATE_SLOPE = tl.constexpr(GATE_SLOPE)
 
@@ -29,7 +29,7 @@ class Projection(NamedTuple):
     start: int
     bias_start: int  # 0 where there is none
     gate_limit: float
-    reading: Reading | None  # None for plain weights
+    reading: CodeReading | None  # None for plain weights
 
 
 @cache
@@ -56,7 +56,7 @@ def _route(
     counts: tl.tensor,
     members: tl.tensor,
     scores: tl.tensor,
-    tally: tl.tensor,
+    counters: tl.tensor,
     RENORMALISE: tl.constexpr,
     MEMBER_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -90,7 +90,7 @@ def _route(
     tl.store(members + chosen * MEMBER_STRIDE + place, assignment, mask=live)
     tl.atomic_add(scores + chosen, use_weight, mask=live & (use_weight > 0), sem="relaxed")
     if token == 0:
-        tl.atomic_add(tally + EXPERT_NS, -clock_ns(), sem="relaxed")
+        tl.atomic_add(counters + EXPERT_NS, -clock_ns(), sem="relaxed")
 
 
 @triton.jit
@@ -247,7 +247,7 @@ def _combine(
     scale: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
-    tally: tl.tensor,
+    counters: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -259,11 +259,11 @@ def _combine(
         used = tl.load(counts + expert, mask=expert < EXPERTS, other=0) > 0
         on_lane = tl.load(lanes + expert, mask=expert < EXPERTS)[None, :] == kind[:, None]
         tl.atomic_add(
-            tally + kind, tl.sum((on_lane & used[None, :]).to(tl.int32), 1).to(tl.int64), sem="relaxed"
+            counters + kind, tl.sum((on_lane & used[None, :]).to(tl.int32), 1).to(tl.int64), sem="relaxed"
         )
         tl.debug_barrier()
         tl.store(counts + expert, 0, mask=expert < EXPERTS)
-        tl.atomic_add(tally + EXPERT_NS, clock_ns(), sem="relaxed")
+        tl.atomic_add(counters + EXPERT_NS, clock_ns(), sem="relaxed")
         return
 
     token = (tl.program_id(0) - 1).to(tl.int64)
@@ -289,11 +289,11 @@ def _combine(
 
 
 def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, tally: Tensor
+    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
 ) -> None:
     (tokens, experts), top_k = logits.shape, routing.ids.shape[1]
     shape = (routing.members.stride(0), experts, top_k, block_size(experts), block_size(top_k))
-    _route[(tokens,)](logits, use_weights, *routing, scores, tally, renormalise, *shape, num_warps=1)
+    _route[(tokens,)](logits, use_weights, *routing, scores, counters, renormalise, *shape, num_warps=1)
 
 
 def expert_mlp(
@@ -335,10 +335,10 @@ def expert_mlp(
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, tally: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
 ) -> None:
     (tokens, top_k), experts = routing.ids.shape, len(routing.counts)
     _combine[(tokens + 1,)](
-        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *stream, *norm, tally,
+        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *stream, *norm, counters,
         experts, top_k, block_size(experts), **row_launch(stream.hidden.shape[1]),
     )  # fmt: skip

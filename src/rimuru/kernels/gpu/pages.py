@@ -21,7 +21,7 @@ def _copy(
     target: tl.tensor,
     copies: tl.tensor,
     page_units: tl.tensor,
-    tally: tl.tensor,
+    counters: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
     count = tl.load(copies)
@@ -33,11 +33,11 @@ def _copy(
         for chunk in range(tl.program_id(0), tl.cdiv(words, CHUNK), tl.num_programs(0)):
             word = chunk * CHUNK + tl.arange(0, CHUNK)
             tl.store(write + word, tl.load(read + word, mask=word < words), mask=word < words)
-        if tally is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
+        if counters is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
             if tl.program_id(0) == 0:
-                tl.atomic_add(tally + BUS_NS, clock_ns() - started, sem="relaxed")
-                tl.atomic_add(tally + COPIES_PENDING, -1, sem="relaxed")
-                tl.atomic_add(tally + COPIES_DONE, 1, sem="relaxed")
+                tl.atomic_add(counters + BUS_NS, clock_ns() - started, sem="relaxed")
+                tl.atomic_add(counters + COPIES_PENDING, -1, sem="relaxed")
+                tl.atomic_add(counters + COPIES_DONE, 1, sem="relaxed")
 
 
 def _launch(
@@ -46,15 +46,15 @@ def _launch(
     target: Tensor,
     copies: Tensor,
     page_bytes: int,
-    tally: Tensor | None,
+    counters: Tensor | None,
 ) -> None:
     words = (source.view(torch.int32), target.view(torch.int32))
-    _copy[grid](*words, copies, page_bytes // PAGE_UNIT, tally, _CHUNK_WORDS, num_warps=_WARPS)
+    _copy[grid](*words, copies, page_bytes // PAGE_UNIT, counters, _CHUNK_WORDS, num_warps=_WARPS)
 
 
 def copy_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int) -> None:
     _launch(_COPY_GRID, source, target, copies, page_bytes, None)
 
 
-def fetch_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int, tally: Tensor) -> None:
-    _launch((_FETCH_PROGRAMS, 1), source, target, copies, page_bytes, tally)
+def fetch_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int, counters: Tensor) -> None:
+    _launch((_FETCH_PROGRAMS, 1), source, target, copies, page_bytes, counters)

@@ -12,19 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rimuru.formats import BLOCK_WORDS, CODE_BITS, MatrixLayout
 from rimuru.kernels.gpu.codes import Recipe, decode, recipe
 from rimuru.kernels.gpu.common import INTERPRETED, blocks
 from rimuru.kernels.gpu.tiles import linear_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
+from rimuru.quant.formats import BLOCK_WORDS, CODE_BITS, MatrixLayout
 
 _BLOCK_WORDS = tl.constexpr(BLOCK_WORDS)
 _SECTOR_BYTES = tl.constexpr(32)  # what a cache miss brings
 
 
 @dataclass(frozen=True)  # Triton would take a nested tuple apart
-class Reading:
+class CodeReading:
     """How a kernel walks through a matrix's rows. Offsets are in bytes from the matrix's start."""
 
     bits: int
@@ -42,11 +42,11 @@ class Reading:
 
 
 @cache
-def reading(layout: MatrixLayout, most_codes: int) -> Reading:
+def reading(layout: MatrixLayout, most_codes: int) -> CodeReading:
     """`most_codes` bounds a step of the loop."""
     code, bits, columns = layout.format.code, CODE_BITS[layout.format.code], layout.padded_columns
     run = max(math.gcd(layout.group, columns, most_codes), BLOCK_WORDS * 16 // bits)
-    return Reading(
+    return CodeReading(
         bits=bits,
         integer=code.startswith("int"),
         columns=layout.columns,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from rimuru.formats import GROUP_MULTIPLE, Format
 from rimuru.kernels.gpu.common import block_size
+from rimuru.quant.formats import GROUP_MULTIPLE, Format
 
 
 class Tile(NamedTuple):

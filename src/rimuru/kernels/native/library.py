@@ -21,11 +21,11 @@ INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "portable")
 _REMEDY = "install a C++17 compiler (g++ or clang++), then reinstall Rimuru"
 
 
-class Shape(ctypes.Structure):
+class CShape(ctypes.Structure):
     _fields_ = (("page", Page), ("num_experts", c_int32), ("top_k", c_int32), ("max_tokens", c_int32))
 
 
-class Request(ctypes.Structure):
+class CRequest(ctypes.Structure):
     _fields_ = (
         ("base", c_void_p),
         ("base_bytes", c_int64),
@@ -37,8 +37,8 @@ class Request(ctypes.Structure):
     )
 
 
-class Mailbox(ctypes.Structure):
-    _fields_ = (("header", c_void_p), ("done", c_void_p), ("payload", Request))
+class CMailbox(ctypes.Structure):
+    _fields_ = (("header", c_void_p), ("done", c_void_p), ("payload", CRequest))
 
 
 class Team(ctypes.Structure):
@@ -48,11 +48,11 @@ class Team(ctypes.Structure):
 # Name: (result, arguments).
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "rimuru_best_instruction_set": (c_int32, []),
-    "rimuru_create": (c_int32, [POINTER(Shape), c_int32, c_int32, POINTER(c_void_p)]),
+    "rimuru_create": (c_int32, [POINTER(CShape), c_int32, c_int32, POINTER(c_void_p)]),
     "rimuru_destroy": (None, [c_void_p]),
-    "rimuru_multiply": (c_int32, [c_void_p, POINTER(Request), POINTER(Team)]),
+    "rimuru_multiply": (c_int32, [c_void_p, POINTER(CRequest), POINTER(Team)]),
     "rimuru_time_reads": (c_double, [c_void_p, c_void_p, c_int64, POINTER(Team)]),
-    "rimuru_serve": (c_int32, [c_void_p, POINTER(Mailbox)]),
+    "rimuru_serve": (c_int32, [c_void_p, POINTER(CMailbox)]),
     "rimuru_set_awake": (None, [c_void_p, c_bool]),
     "rimuru_busy_seconds": (c_double, [c_void_p]),
 }

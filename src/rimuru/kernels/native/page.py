@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int32, c_int64
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.formats import GATE_SLOPE, MatrixLayout, PageLayout
+from rimuru.quant.formats import GATE_SLOPE, MatrixLayout, PageLayout
 
 # In the order of the C++ enumerations.
 DTYPES = ("bfloat16", "float16", "float32")

@@ -16,6 +16,7 @@ from torch import Tensor
 from rimuru.kernels.native import library
 from rimuru.kernels.native.page import DTYPES
 from rimuru.kernels.operands import (
+    Counters,
     KVLayer,
     Mixture,
     Norm,
@@ -24,7 +25,6 @@ from rimuru.kernels.operands import (
     Rotary,
     Routing,
     Sequences,
-    Tally,
     Tokens,
 )
 from rimuru.kernels.reference import attention, moe, residual, rope
@@ -121,26 +121,26 @@ def add_norm(delta: Tensor, stream: Residual, norm: Norm) -> None:
 
 
 def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, tally: Tensor
+    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
 ) -> None:
     if (tokens := logits.shape[0]) > _MAX_TOKENS:
-        moe.route(logits, use_weights, renormalise, routing, scores, tally)
+        moe.route(logits, use_weights, renormalise, routing, scores, counters)
         return
-    tally.numpy()[Tally.EXPERT_NS] -= time.perf_counter_ns()
+    counters.numpy()[Counters.EXPERT_NS] -= time.perf_counter_ns()
     members = (routing.members.data_ptr(), routing.members.stride(0))
     inputs = (_rows(logits), tokens, use_weights.data_ptr(), renormalise)
     _call("route", *inputs, _routing(routing), *members, scores.data_ptr())
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, tally: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
 ) -> None:
     if routing.ids.shape[0] > _MAX_TOKENS:
-        moe.combine(mixture, routing, placement, stream, norm, tally)
+        moe.combine(mixture, routing, placement, stream, norm, counters)
         return
     terms, lanes = map(_rows, mixture), placement.lanes.data_ptr()
-    _call("combine", *terms, _routing(routing), lanes, _stream(stream, norm), tally.data_ptr())
-    tally.numpy()[Tally.EXPERT_NS] += time.perf_counter_ns()
+    _call("combine", *terms, _routing(routing), lanes, _stream(stream, norm), counters.data_ptr())
+    counters.numpy()[Counters.EXPERT_NS] += time.perf_counter_ns()
 
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:

@@ -7,11 +7,11 @@ import weakref
 import torch
 
 from rimuru.errors import EngineError, StartupError
-from rimuru.formats import PageLayout
 from rimuru.kernels.native import library
 from rimuru.kernels.native.mailbox import Mailbox
 from rimuru.kernels.native.page import DTYPES, describe
 from rimuru.kernels.native.tensors import check_bytes, check_tensor
+from rimuru.quant.formats import PageLayout
 
 _MAX_THREADS = 1024
 _MAX_SIZE = 1 << 24  # of any dimension, so that counts fit in 32 bits
@@ -63,7 +63,7 @@ class ExpertWorkers:
             raise ValueError(f"each size, and max_tokens * top_k, must be from 1 to {_MAX_SIZE}: got {sizes}")
 
         self._dtype, self._hidden = getattr(torch, page.dtype), page.hidden
-        self._shape = library.Shape(describe(page), num_experts, top_k, max_tokens)
+        self._shape = library.CShape(describe(page), num_experts, top_k, max_tokens)
         self._pointer = ctypes.c_void_p()
         set_index = library.INSTRUCTION_SETS.index(self.instruction_set)
         self._check(self._library.rimuru_create(self._shape, set_index, threads, self._pointer))
@@ -106,7 +106,7 @@ class ExpertWorkers:
         payload = self._request(base, mailbox.addresses, mailbox.x, mailbox.ids, mailbox.y)
         if payload.tokens != self._shape.max_tokens:
             raise ValueError(f"the mailbox holds {payload.tokens} tokens, not {self._shape.max_tokens}")
-        pointers = library.Mailbox(mailbox.request.data_ptr(), mailbox.done.data_ptr(), payload)
+        pointers = library.CMailbox(mailbox.request.data_ptr(), mailbox.done.data_ptr(), payload)
         with self._lock:
             status = self._library.rimuru_serve(self._handle(), pointers)
             self._served[:] = mailbox, base
@@ -142,7 +142,7 @@ class ExpertWorkers:
 
     def _request(
         self, base: torch.Tensor, addresses: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, y: torch.Tensor
-    ) -> library.Request:
+    ) -> library.CRequest:
         shape, tokens = self._shape, x.shape[0]
         check_bytes("base", base)
         check_tensor("addresses", addresses, torch.int32, (shape.num_experts,))
@@ -150,7 +150,7 @@ class ExpertWorkers:
         check_tensor("ids", ids, torch.int32, (tokens, shape.top_k))
         check_tensor("y", y, self._dtype, (tokens * shape.top_k, self._hidden))
         pointers = (tensor.data_ptr() for tensor in (addresses, ids, x, y))
-        return library.Request(base.data_ptr(), base.numel(), *pointers, tokens)
+        return library.CRequest(base.data_ptr(), base.numel(), *pointers, tokens)
 
 
 def _destroy(loaded: ctypes.CDLL, pointer: ctypes.c_void_p, served: list[object]) -> None:

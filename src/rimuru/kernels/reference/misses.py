@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rimuru.kernels.operands import FIXED_ONE, CacheTables, CpuCosts, Lane, MissPlan, Tally
+from rimuru.kernels.operands import FIXED_ONE, CacheTables, Counters, CpuCosts, Lane, MissPlan
 
 
 def _divide(tokens: list[int], costs: CpuCosts | None, pace: float, pending: int) -> tuple[int, float]:
@@ -30,7 +30,7 @@ def plan_misses(
     costs: CpuCosts | None,
     refill_limit: int,
     plan: MissPlan,
-    tally: Tensor,
+    counters: Tensor,
 ) -> None:
     """Fills `plan` and updates `cache` as if its copies were done. Without `costs`, all misses are fetched.
 
@@ -51,7 +51,10 @@ def plan_misses(
         return
     score = dict(zip(misses, cache.scores[misses].tolist(), strict=True))
     misses.sort(key=lambda expert: (tokens[expert], score[expert], expert), reverse=True)
-    pending, pace = int(tally[Tally.COPIES_PENDING]), 1 + int(tally[Tally.CPU_SLOWDOWN]) / FIXED_ONE
+    pending, pace = (
+        int(counters[Counters.COPIES_PENDING]),
+        1 + int(counters[Counters.CPU_SLOWDOWN]) / FIXED_ONE,
+    )
     split, cpu_work = _divide([tokens[expert] for expert in misses], costs, pace, pending)
     fetched, on_cpu = misses[:split], misses[split:]
 
@@ -80,5 +83,5 @@ def plan_misses(
         plan.placement.lanes[expert - first] = Lane.CPU
     _write_list(plan.fetches, [(int(cache.homes[expert]), target[expert]) for expert in fetched])
     _write_list(plan.refills, [(int(cache.homes[expert]), target[expert]) for expert in refilled])
-    tally[Tally.COPIES_PENDING] += len(target)
-    tally[Tally.CPU_PLANNED] += int(cpu_work * FIXED_ONE)
+    counters[Counters.COPIES_PENDING] += len(target)
+    counters[Counters.CPU_PLANNED] += int(cpu_work * FIXED_ONE)

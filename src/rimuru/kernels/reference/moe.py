@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rimuru.formats import GATE_SLOPE
 from rimuru.kernels.matrices import Expert
-from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing, Tally
+from rimuru.kernels.operands import Counters, ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.reference.residual import add_norm
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.formats import GATE_SLOPE
 
 
 def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, tally: Tensor
+    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
 ) -> None:
     """Chooses each token's experts, likeliest first and the lower on a tie, and adds to their `scores`."""
-    tally[Tally.EXPERT_NS] -= time.perf_counter_ns()
+    counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
     top_k, logits = routing.ids.shape[1], logits.float()
     ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
     weights = logits.gather(1, ids).softmax(-1) if renormalise else logits.softmax(-1).gather(1, ids)
@@ -67,15 +67,15 @@ def apply_expert(x: Tensor, expert: Expert, gate_limit: float) -> Tensor:
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, tally: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
 ) -> None:
-    """Adds the weighted outputs to the stream, tallies the experts by lane and clears their counts."""
+    """Adds the weighted outputs to the residual, counts uses by lane and clears the experts' counts."""
     outputs = mixture.outputs.view(*routing.ids.shape, -1)
     if mixture.cpu_outputs is not None:
         from_cpu = mixture.cpu_outputs[: len(mixture.outputs)].view_as(outputs).to(outputs.device)
         outputs = torch.where((placement.lanes[routing.ids] == Lane.CPU)[..., None], from_cpu, outputs)
     total = torch.where(routing.ids[:, :1] >= 0, (outputs * routing.weights[..., None]).sum(1), 0.0)
     add_norm(total if mixture.shared is None else total + mixture.shared, stream, norm)
-    tally.index_add_(0, placement.lanes, (routing.counts > 0).long())
+    counters.index_add_(0, placement.lanes, (routing.counts > 0).long())
     routing.counts.zero_()
-    tally[Tally.EXPERT_NS] += time.perf_counter_ns()
+    counters[Counters.EXPERT_NS] += time.perf_counter_ns()

@@ -4,7 +4,7 @@ import time
 
 from torch import Tensor
 
-from rimuru.kernels.operands import Tally
+from rimuru.kernels.operands import Counters
 from rimuru.memory.geometry import PAGE_UNIT
 
 
@@ -14,11 +14,11 @@ def copy_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int) 
         target[write * PAGE_UNIT :][:page_bytes].copy_(source[read * PAGE_UNIT :][:page_bytes])
 
 
-def fetch_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int, tally: Tensor) -> None:
+def fetch_pages(source: Tensor, target: Tensor, copies: Tensor, page_bytes: int, counters: Tensor) -> None:
     """`copy_pages` for a list that `plan_misses` made. It leaves the device's cores to other kernels."""
     if count := int(copies[0]):
         started = time.perf_counter_ns()
         copy_pages(source, target, copies, page_bytes)
-        tally[Tally.BUS_NS] += time.perf_counter_ns() - started
-        tally[Tally.COPIES_PENDING] -= count
-        tally[Tally.COPIES_DONE] += count
+        counters[Counters.BUS_NS] += time.perf_counter_ns() - started
+        counters[Counters.COPIES_PENDING] -= count
+        counters[Counters.COPIES_DONE] += count

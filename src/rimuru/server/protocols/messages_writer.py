@@ -9,7 +9,7 @@ from rimuru.server.errors import anthropic_error
 from rimuru.server.generation import Generation
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
 from rimuru.text.fields import Json
-from rimuru.text.parsing import Kind, Segment
+from rimuru.text.parsing import Kind, TextSegment
 from rimuru.text.reply import Piece, text_of
 
 # Clients drop a thinking block that has no signature. Nothing checks it when it comes back.
@@ -36,7 +36,7 @@ class MessagesWriter(Writer):
         blocks: list[Json] = []
         for kind, group in itertools.groupby(segments, lambda segment: segment.kind):
             run = list(group)
-            blocks += map(_block, run if kind == "call" else [Segment(kind, text_of(run, kind))])
+            blocks += map(_block, run if kind == "call" else [TextSegment(kind, text_of(run, kind))])
         return to_json({**self._head, "content": blocks, **self._stop(), "usage": self._usage()})
 
     def beginning(self) -> bytes:
@@ -107,7 +107,7 @@ class MessagesWriter(Writer):
         }
 
 
-def _block(segment: Segment) -> Json:
+def _block(segment: TextSegment) -> Json:
     if segment.kind == "reasoning":
         return {"type": "thinking", "thinking": segment.text, "signature": _SIGNATURE if segment.text else ""}
     if segment.kind == "content":

@@ -13,7 +13,7 @@ from rimuru.server.generation import Generation
 from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, Origin
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
 from rimuru.text.fields import Json
-from rimuru.text.parsing import Kind, Segment
+from rimuru.text.parsing import Kind, TextSegment
 from rimuru.text.reply import Piece
 
 
@@ -137,7 +137,7 @@ class ResponsesWriter(Writer):
         self._open = None
         return events + self._done(item)
 
-    def _call(self, segment: Segment) -> bytes:
+    def _call(self, segment: TextSegment) -> bytes:
         origin = self._origins.get(segment.name, Origin(segment.name))
         if origin.is_custom:
             kind, field, prefix, text = "custom_tool_call", "input", "ctc_", _custom_input(segment.text)

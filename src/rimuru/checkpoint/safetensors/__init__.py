@@ -1,0 +1,1 @@
+"""Reading safetensors checkpoints as the transformers library lays them out."""

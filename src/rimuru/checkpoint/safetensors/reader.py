@@ -1,0 +1,231 @@
+"""Copies weights from their files into the caller's tensors.
+
+Files are read and never mapped, so their pages stay in the page cache and out of this process.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cache
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from rimuru.checkpoint.json_files import damaged, unreadable
+from rimuru.checkpoint.rounding import Rounder
+from rimuru.checkpoint.safetensors.headers import READ_TYPES, StoredTensor
+from rimuru.checkpoint.safetensors.layout import Block, Layout, Weight, shifted
+from rimuru.checkpoint.safetensors.unpacking import Unpacker
+from rimuru.checkpoint.shards import regrouped
+from rimuru.errors import StartupError
+from rimuru.kernels.matrices import Expert, Matrix
+from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+
+# As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
+_PIECE_VALUES = 1 << 21
+_FARTHEST_CODE = {"int4": 15, "int8": 255, "fp8": 448, "fp4": 6}  # from its zero
+
+
+class FileWeights:
+    """`Weights` in safetensors files. Reads share no position and no buffer, so threads need no lock."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
+        self._tensors = tensors
+        self._layout = layout
+        self._rounder = Rounder()  # for the experts that a quantised release leaves plain
+        with ExitStack() as stack:
+            self._files = {}
+            for path in {tensor.path for tensor in tensors.values()}:
+                try:
+                    self._files[path] = stack.enter_context(path.open("rb", buffering=0))
+                except OSError as error:
+                    raise unreadable(path, error) from None
+            self._check_spare_head()
+            self._open_files = stack.pop_all()
+
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        # A shared expert's gate is one row, which a kernel reads as plain values.
+        if name.endswith(".shared_gate") or not self._is_packed(self._layout.dense[name]):
+            return ()
+        return tuple(self._matrix_layout(run, dtype) for run in self._runs(self._layout.dense[name]))
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        for run, matrix in zip(self._runs(self._layout.dense[name]), out, strict=True):
+            self._read_matrix(run, matrix)
+
+    @torch.inference_mode()
+    def read_dense(self, name: str, out: Tensor) -> None:
+        weight = self._layout.dense[name]
+        if not self._is_packed(weight):
+            self._read(weight, out)
+            return
+        matrix = Matrix.empty(self._matrix_layout(weight, "float32"))
+        self._read_matrix(weight, matrix)
+        out.copy_(_convert(matrix.dequantised(), out.dtype, weight.blocks[0].tensor))
+
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        plain = [not self._is_packed(weight) for weight in self._layout.experts[layer, expert][:2]]
+        if out.down.layout.format.quantised and any(plain):
+            self._rounder.fill(layer, expert, out, self._read_expert, plain)
+        else:
+            self._read_expert(layer, expert, out)
+
+    def close(self) -> None:
+        self._rounder.close()
+        self._open_files.close()
+
+    def _read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        weights = self._layout.experts[layer, expert]
+        for weight, matrix in zip(weights[:2], out[:2], strict=True):
+            self._read_matrix(weight, matrix)
+        for weight, bias in zip(weights[2:], [bias for bias in out[2:] if bias is not None], strict=True):
+            self._read(weight, bias)
+
+    def _is_packed(self, weight: Weight) -> bool:
+        return any(block.tensor in self._layout.packed for block in weight.blocks)
+
+    def _matrix_layout(self, run: Weight, dtype: str) -> MatrixLayout:
+        (rows, columns), format = run.shape, PLAIN
+        if packed := self._layout.packed.get(run.blocks[0].tensor):
+            format = packed.scheme.format
+            if columns < packed.columns:
+                format = regrouped(format, columns)
+        return MatrixLayout(format, rows, columns, dtype)
+
+    def _unpackers(self) -> Callable[[str, int], Unpacker]:
+        return cache(lambda name, index: Unpacker(self._layout.packed[name], index, self._values))
+
+    def _runs(self, weight: Weight) -> list[Weight]:
+        """Neighbouring blocks stay together if both are plain, or both quantised with one order."""
+        unpacker = self._unpackers()
+
+        def kind(block: Block) -> tuple[bool, bytes]:
+            order = unpacker(block.tensor, 0).order if block.tensor in self._layout.packed else None
+            return block.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
+
+        runs = (tuple(blocks) for _, blocks in groupby(weight.blocks, kind))
+        return [Weight(run, (sum(block.height for block in run), weight.shape[1])) for run in runs]
+
+    @torch.inference_mode()
+    def _read_matrix(self, weight: Weight, out: Matrix) -> None:
+        if out.layout.format.quantised:
+            self._repack(weight, out)
+        else:
+            self._read(weight, out.values)
+
+    def _repack(self, weight: Weight, out: Matrix) -> None:
+        unpackers, top, order = self._unpackers(), 0, None
+        step, group = max(1, _PIECE_VALUES // weight.blocks[0].row_length), out.layout.format.group
+        for block in weight.blocks:
+            packed = self._layout.packed[block.tensor]
+            index = block.rows.start // packed.rows
+            unpacker = unpackers(block.tensor, index)
+            if unpacker.order is not None:
+                if order is not None and not torch.equal(order, unpacker.order):
+                    raise StartupError(
+                        f"{block.tensor!r} and {weight.blocks[0].tensor!r} read one input in different "
+                        "activation orders, which is not supported: use a release made without desc_act"
+                    )
+                out.order.copy_(order := unpacker.order)
+            rows = shifted(block.rows, -index * packed.rows)
+            for first in range(0, len(rows), step):
+                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns, group)
+                if block.muted:
+                    octets[:, : block.muted // 2] = 0
+                if out.layout.dtype == "float16":
+                    _require_float16(scales, out.layout.format, packed.scales.name)
+                out.write_packed(top + first, octets, scales, zeros)
+            top += len(rows)
+
+    # The mode is per thread, and a target made under it can be written only under it.
+    @torch.inference_mode()
+    def _read(self, weight: Weight, out: Tensor) -> None:
+        if out.shape != weight.shape or not out.is_contiguous() or not out.is_floating_point():
+            raise ValueError(
+                f"{weight.blocks[0].tensor} needs a contiguous float target of shape {list(weight.shape)}, "
+                f"not {out.dtype} of shape {list(out.shape)} with strides {list(out.stride())}"
+            )
+        targets = out.detach().view(len(out), -1).split([block.height for block in weight.blocks])
+        for block, target in zip(weight.blocks, targets, strict=True):
+            if block.transposed:
+                target = target.T
+            if (
+                target.is_cpu
+                and target.is_contiguous()
+                and target.dtype == self._dtype(block.tensor)
+                and len(block.columns) == block.row_length
+            ):
+                self._read_rows(block, block.rows.start, target)
+                continue
+            for first, piece in self._pieces(block):
+                # Converted on the host, so that the device needs no memory beyond the target.
+                target[first : first + len(piece)].copy_(_convert(piece, target.dtype, block.tensor))
+        if weight.add_one:
+            out.detach().add_(1)
+
+    def _pieces(self, block: Block) -> Iterator[tuple[int, Tensor]]:
+        """Yields (first row, values), each valid until the next."""
+        rows = len(block.rows)
+        step = min(rows, _PIECE_VALUES // block.row_length)
+        buffer = torch.empty(step, block.row_length, dtype=self._dtype(block.tensor), device="cpu")
+        for first in range(0, rows, step):
+            piece = buffer[: rows - first]
+            self._read_rows(block, block.rows.start + first, piece)
+            yield first, piece[:, block.columns.start : block.columns.stop : block.columns.step]
+
+    def _read_rows(self, block: Block, first: int, out: Tensor) -> None:
+        self._fill(block.tensor, first * block.row_length, out)
+
+    def _values(self, name: str, first: int, count: int) -> Tensor:
+        self._fill(name, first, out := torch.empty(count, dtype=self._dtype(name), device="cpu"))
+        return out
+
+    def _fill(self, name: str, first: int, out: Tensor) -> None:
+        tensor = self._tensors[name]
+        offset = tensor.start + first * out.element_size()
+        unfilled = out.view(-1).view(torch.uint8).numpy().data
+        while unfilled:  # one call may read less than it is asked for, and never more than 2 GiB
+            try:
+                count = os.preadv(self._files[tensor.path].fileno(), [unfilled], offset)
+            except OSError as error:
+                raise unreadable(tensor.path, error) from None
+            if count == 0:
+                raise damaged(tensor.path, f"was truncated while {tensor.name!r} was being read")
+            offset, unfilled = offset + count, unfilled[count:]
+
+    def _dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, READ_TYPES[self._tensors[name].dtype])
+
+    def _check_spare_head(self) -> None:
+        if self._layout.spare_head is None:
+            return
+        (head,), (embedding,) = self._layout.spare_head.blocks, self._layout.dense["embedding"].blocks
+        for (_, ours), (_, theirs) in zip(self._pieces(head), self._pieces(embedding), strict=True):
+            if not torch.equal(ours, theirs):
+                raise StartupError(
+                    f"config.json ties the head to the embedding, but {head.tensor!r} differs from "
+                    f"{embedding.tensor!r}: set tie_word_embeddings to false to use the stored head"
+                )
+
+
+def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    converted = values.to(dtype).contiguous()
+    if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
+        raise _beyond_float16(float(values.abs().max()), name)
+    return converted
+
+
+def _require_float16(scales: Tensor, format: Format, name: str) -> None:
+    """Kernels multiply a code by its scale in the model's type."""
+    scale = float(scales.abs().max())
+    largest = (2 ** (scale - 127) if format.code == "fp4" else scale) * _FARTHEST_CODE[format.code]
+    if largest > torch.finfo(torch.float16).max:
+        raise _beyond_float16(largest, name)
+
+
+def _beyond_float16(magnitude: float, name: str) -> StartupError:
+    return StartupError(
+        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
+        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
+    )

@@ -1,0 +1,1 @@
+"""Models of real shapes with generated weights, for benchmarks."""

@@ -1,0 +1,86 @@
+"""Stand-in models: a real model's shapes, with weights that are built in memory and route as its own do."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from rimuru.checkpoint.shards import slice_spec
+from rimuru.checkpoint.source import WHOLE, Shard, Weights
+from rimuru.checkpoint.standin.specs import FITTED, SPECS, with_layers
+from rimuru.errors import StartupError
+from rimuru.models.spec import ModelSpec
+
+PREFIX = "standin:"
+
+_TOKENIZER_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+_TOKENIZER_VERSION = 1  # part of the cached folder's name: raise it when the files change
+
+
+def word(token: int) -> str:
+    return f"t{token}"
+
+
+class StandIn:
+    """A `ModelSource` named `standin:SHAPES` or `standin:SHAPES:LAYERS`. Token t is followed by t + 1."""
+
+    def __init__(self, name: str) -> None:
+        match = re.fullmatch(rf"{PREFIX}([^:]+)(?::([0-9]{{1,9}}))?", name.lower())
+        if match is None or match[1] not in SPECS:
+            raise StartupError(
+                f"There is no stand-in {name!r}: use one of {', '.join(PREFIX + known for known in SPECS)}, "
+                f"with a number of layers after it if you want fewer, as in {PREFIX}{FITTED}:12"
+            )
+        full = SPECS[match[1]]
+        layers = int(match[2] or full.num_layers)
+        least = full.attention_layers[0] + 1
+        if not least <= layers <= full.num_layers:
+            raise StartupError(
+                f"{name} asks for {layers} layers: use a number from {least} to {full.num_layers}"
+            )
+        self.name = name
+        self.routing_is_fitted = match[1].startswith(FITTED)
+        self._spec = with_layers(full, layers)
+
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset()
+
+    def tokenizer_folder(self) -> Path:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rimuru"
+        folder = cache / f"standin-tokenizer-v{_TOKENIZER_VERSION}-{self._spec.vocab_size}"
+        if folder.is_dir():
+            return folder
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                draft = Path(scratch, "tokenizer")
+                _write_tokenizer(draft, self._spec.vocab_size)
+                draft.rename(folder)
+        except OSError as error:
+            if not folder.is_dir():  # else another process finished first
+                raise StartupError(
+                    f"Cannot write the stand-in's tokenizer under {cache} ({error}): "
+                    "set XDG_CACHE_HOME to a folder that you can write to"
+                ) from error
+        return folder
+
+    def open(self, shard: Shard = WHOLE) -> Weights:
+        from rimuru.checkpoint.standin.weights import StandInWeights  # imports torch
+
+        return StandInWeights(slice_spec(self._spec, shard.size), shard)
+
+
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    # Any other word reads as token 0. No token is special, so that decoding never skips one.
+    tokenizer = Tokenizer(models.WordLevel({word(t): t for t in range(vocab_size)}, unk_token=word(0)))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    (folder / "tokenizer_config.json").write_text(_TOKENIZER_CONFIG)
+    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)

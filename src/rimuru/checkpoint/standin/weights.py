@@ -1,0 +1,162 @@
+"""A stand-in's weights, made as they are asked for.
+
+An embedding row is [code | topic | 1]. The head reads the code alone, which fixes the next token. Routers
+read the topic, which drifts slowly from token to token, and take their biases from the final 1.
+"""
+
+import math
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rimuru.checkpoint.source import WHOLE, Shard
+from rimuru.kernels.matrices import Expert, Matrix
+from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import MatrixLayout
+from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
+
+# Every other weight has a random sign and a magnitude in [2**e, 2**(e + 1)): never zero, and a normal number
+# in every dtype, -14 being float16's least exponent.
+_INPUT_EXPONENT, _OUTPUT_EXPONENT = -7, -14
+_EXPONENTS = {
+    **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
+    "conv": -2,  # a few taps must keep their input's size
+}
+_CODE_EXPONENTS = {"int4": 2, "int8": 6, "fp4": 1}  # of a typical code's value
+_DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
+
+_CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
+
+_TOPIC_ROWS = 128  # tokens made at a time
+_CODE_ROWS = 4096
+_WINDOW = 1 << 22  # values copied from a block at a time; small enough to stay in the CPU's cache
+_WINDOW_STRIDE = 136  # between two tensors' windows; above the number of windows that any tensor takes
+
+
+def _random_bytes(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    count = math.prod(shape)
+    return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count].reshape(shape)
+
+
+def _unit_noise(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Uniform, of mean 0 and variance 1. A router sums hundreds of these, so its logits are normal."""
+    return torch.from_numpy(_random_bytes(rng, *shape)).float().sub_(127.5).mul_((12 / (256**2 - 1)) ** 0.5)
+
+
+def _random_block(size: int, exponent: int | None) -> Tensor:
+    """Without an exponent, words of odd codes: none of them is a zero."""
+    bits = _random_bytes(np.random.default_rng([_BLOCK_SEED, -(exponent or 0)]), 2 * size).view(np.uint16)
+    if exponent is None:
+        return torch.from_numpy((bits | 0x1111).view(np.int16))
+    bits &= 0x807F  # bfloat16's sign and mantissa
+    bits |= (127 + exponent) << 7
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+class StandInWeights:
+    def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
+        """`spec` is the rank's own. Ranks have the same embedding, routers and head, and differ elsewhere."""
+        self._spec, self._shard = spec, shard
+        self._code_size = spec.hidden_size // 2
+        self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
+        self._blocks: dict[tuple[torch.device, int | None], Tensor] = {}
+        self._lock = threading.Lock()
+
+    def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
+        return ()
+
+    def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
+        raise ValueError(f"A stand-in's dense weights are plain, {name} too")
+
+    @torch.inference_mode()
+    def read_dense(self, name: str, out: Tensor) -> None:
+        number = self._dense_numbers[name]
+        kind = name.rpartition(".")[2]
+        if kind == "embedding":
+            self._write_codes(out, shift=0)
+            self._write_topics(out[:, self._code_size : -1])
+            out[:, -1] = 1
+        elif kind == "head":
+            out.zero_()
+            self._write_codes(out, shift=1)
+        elif kind == "router":
+            out.copy_(self._router(layer=int(name.split(".")[1])))
+        elif kind.endswith("norm"):
+            out.fill_(1)
+        elif kind == "decay_log":
+            out.copy_(torch.linspace(*_DECAY_LOGS, len(out), device="cpu"))
+        else:
+            self._fill(out, number, _EXPONENTS.get(kind, _INPUT_EXPONENT))
+
+    @torch.inference_mode()
+    def read_expert(self, layer: int, expert: int, out: Expert) -> None:
+        number = layer * self._spec.num_experts + expert
+        for matrix, bias, exponent in zip(out[:2], out[2:], (_INPUT_EXPONENT, _OUTPUT_EXPONENT), strict=True):
+            self._fill_matrix(matrix, number, exponent)
+            if bias is not None:
+                self._fill(bias, number, exponent)
+
+    def close(self) -> None:
+        cards = {device for device, _ in self._blocks if device.type == "cuda"}
+        for card in cards:
+            torch.cuda.synchronize(card)  # copies from the blocks may still be queued
+        self._blocks.clear()
+        if cards:
+            torch.cuda.empty_cache()
+
+    def _write_codes(self, out: Tensor, shift: int) -> None:
+        """Row t + `shift` starts with token t's code. The last token is followed by the first."""
+        packed = _random_bytes(np.random.default_rng(_CODE_SEED), len(out), self._code_size // 8)
+        packed = np.roll(packed, shift, axis=0)
+        for start in range(0, len(out), _CODE_ROWS):
+            rows = slice(start, start + _CODE_ROWS)
+            signs = np.unpackbits(packed[rows], axis=1).view(np.int8) * 2 - 1
+            out[rows, : self._code_size].copy_(torch.from_numpy(signs).to(out.device))
+
+    def _write_topics(self, out: Tensor) -> None:
+        rng = np.random.default_rng(_TOPIC_SEED)
+        size = out.shape[1]
+        # slow[t] = c * slow[t - 1] + sqrt(1 - c**2) * shock[t], unrolled over a slice of rows.
+        steps = torch.arange(_TOPIC_ROWS, dtype=torch.float32, device="cpu")
+        from_shocks = (TOPIC_CORRELATION ** (steps[:, None] - steps)).tril()
+        from_shocks *= math.sqrt(1 - TOPIC_CORRELATION**2)
+        from_previous = TOPIC_CORRELATION ** (steps[:, None] + 1)
+        slow = _unit_noise(rng, 1, size)
+        for rows in out.split(_TOPIC_ROWS):
+            shocks, noise = _unit_noise(rng, 2, _TOPIC_ROWS, size)
+            slow = torch.addmm(from_previous * slow[-1], from_shocks, shocks)
+            rows.copy_(noise.add_(slow).mul_(math.sqrt(0.5))[: len(rows)])
+
+    def _router(self, layer: int) -> Tensor:
+        experts, hidden = self._spec.num_experts, self._spec.hidden_size
+        rng = np.random.default_rng([_ROUTER_SEED, layer])
+        directions = rng.standard_normal((experts, hidden - self._code_size - 1), dtype=np.float32)
+        router = np.zeros((experts, hidden), dtype=np.float32)
+        router[:, self._code_size : -1] = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        router[:, -1] = rng.permutation(router_biases(experts))
+        return torch.from_numpy(router)
+
+    def _fill_matrix(self, out: Matrix, number: int, exponent: int) -> None:
+        if not out.layout.format.quantised:
+            self._fill(out.values, number, exponent)
+            return
+        self._fill(out.words, number, None)
+        exponent -= _CODE_EXPONENTS[out.layout.format.code]
+        out.scales.fill_(127 + exponent if out.layout.format.code == "fp4" else 2.0**exponent)
+
+    def _fill(self, out: Tensor, number: int, exponent: int | None) -> None:
+        """Copies windows of one random block, from offsets that belong to tensor `number` alone."""
+        block = self._block(out.device, exponent)
+        first = (number * self._shard.size + self._shard.rank) * _WINDOW_STRIDE
+        for offset, piece in enumerate(out.view(-1).split(_WINDOW), start=first):
+            piece.copy_(block[offset : offset + len(piece)])
+
+    def _block(self, device: torch.device, exponent: int | None) -> Tensor:
+        with self._lock:
+            if (device, exponent) not in self._blocks:
+                tensors = (self._spec.total_experts + len(self._dense_numbers)) * self._shard.size
+                block = _random_block(_WINDOW + tensors * _WINDOW_STRIDE, exponent)
+                self._blocks[device, exponent] = block.to(device)
+            return self._blocks[device, exponent]

@@ -1,0 +1,77 @@
+"""The main loop of the engine's process."""
+
+import logging
+import os
+import socket
+import threading
+from functools import partial
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from rimuru.engine.interface import SteppingEngine
+from rimuru.engine.ipc.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
+from rimuru.errors import EngineError, RequestError, RimuruError
+from rimuru.utils.children import depend_on_parent, responses_to_failure
+from rimuru.utils.gc import calm_collector
+from rimuru.utils.logs import log_to_stderr
+
+logger = logging.getLogger(__name__)
+
+
+def main(connection: socket.socket, launch: Launch) -> None:
+    depend_on_parent()
+    log_to_stderr()
+    tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
+    channel = Channel(connection)
+    responses_to_failure.append(partial(_give_up, channel))
+    try:
+        source = launch.open_source()
+        source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
+        channel.send(source.tokenizer_folder())
+        engine = launch.open_engine(source, launch.config)
+        calm_collector()
+        channel.send(Ready(engine.limits, engine.stats()))
+        _serve(engine, channel)
+    except Exception as error:
+        if not isinstance(error, RimuruError):
+            logger.exception("The engine failed")
+            error = EngineError(f"The engine failed with {type(error).__name__}: {error}")
+        _give_up(channel, error)
+    engine.close()
+
+
+def _give_up(channel: Channel, error: RimuruError) -> NoReturn:
+    """Cleans nothing up, which could wait for ever on a collective."""
+    channel.send(error)
+    channel.flush()
+    os._exit(1)
+
+
+def _serve(engine: SteppingEngine, channel: Channel) -> None:
+    """Returns when the server closes its end."""
+    busy = True
+    while True:
+        try:
+            commands = channel.receive(wait=not busy)
+        except ServerGone:
+            return
+        for command in commands:
+            _apply(command, engine, channel)
+        if commands:
+            channel.send(engine.stats())  # the step ahead may be long
+        busy = engine.step(channel.send)
+        channel.send(engine.stats())
+
+
+def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
+    if isinstance(command, Abort):
+        engine.abort(command.request_id)
+        return
+    if isinstance(command, Peek):
+        engine.peek()
+        return
+    try:
+        engine.add(command.request_id, command.prompt, command.params)
+    except RequestError as error:
+        channel.send(Refused(command.request_id, str(error), error.param, error.code))

@@ -1,0 +1,1 @@
+"""Running one planned step on the device."""

@@ -1,0 +1,127 @@
+"""A step's spans as tensors. One device buffer holds them, so they take one copy and graphs can read them."""
+
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rimuru.engine.runner.rounds import fullest_prompts, prompt_rounds, segment_table
+from rimuru.kernels.operands import Sequences, Tokens
+from rimuru.kernels.recurrent_operands import Round, Segment
+from rimuru.kernels.streams import staged
+from rimuru.scheduler.plan import Span
+from rimuru.scheduler.policy.costs import SCORE_DECAY
+
+_NEGLIGIBLE_AGE = 256  # tokens from a prompt's end, beyond which routing says nothing about its reply
+
+
+class Shape(NamedTuple):
+    """Rows and sequences beyond the spans' own are padding."""
+
+    rows: int
+    sequences: int
+    decoding: int
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> "Shape":
+        sizes = [len(span.tokens) for span in spans]
+        return cls(sum(sizes), len(sizes), sizes.count(1))
+
+    @classmethod
+    def decode(cls, size: int) -> "Shape":
+        return cls(size, size, size)
+
+    def sections(self, segment_width: int) -> tuple[list[slice], int]:
+        """The fields of `Tokens`, the first three of `Sequences`, and the decoding rows' segments; then where
+        the page lists begin.
+        """
+        sizes = [self.rows] * 4 + [self.sequences + 1, self.sequences, self.sequences]
+        sizes.append(self.decoding * segment_width)
+        starts = [
+            0,
+            *accumulate(size + -size % 4 for size in sizes),
+        ]  # kernels are compiled for 16-byte alignment
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)], starts[-1]
+
+
+class StepInputs:
+    def __init__(
+        self,
+        max_rows: int,
+        max_pages: int,
+        page_tokens: int,
+        state_pages: int,
+        scored: bool,
+        device: torch.device,
+    ) -> None:
+        """A request has `state_pages`. Unless `scored`, tokens add nothing to their experts' scores."""
+        self._page_tokens, self._scored = page_tokens, scored
+        self.whole_prompts = False  # whether every token of a prompt adds as much as its last
+        self._state_pages = state_pages
+        self._segment_width = state_pages and Segment.PAGES + state_pages
+        self._prompt_rounds: list[Round] = []  # no graph reads them, so they lie outside the buffer
+        _, header = Shape.decode(max_rows).sections(self._segment_width)
+        self._buffer = torch.zeros(header + max_pages, dtype=torch.int32, device=device)
+
+    def views(self, shape: Shape) -> tuple[Tokens, Sequences, list[Round]]:
+        sections, header = shape.sections(self._segment_width)
+        ids, positions, kv_pages, use_weights, row_starts, lengths, page_starts, segments = (
+            self._buffer[s] for s in sections
+        )
+        tokens = Tokens(ids, positions, kv_pages, use_weights.view(torch.float32))
+        sequences = Sequences(row_starts, lengths, page_starts, self._buffer[header:], shape.decoding)
+        rounds = [Round(segments.view(shape.decoding, -1), shape.decoding)] if len(segments) else []
+        return tokens, sequences, rounds + self._prompt_rounds
+
+    def write_dummy_run(self, shape: Shape) -> None:
+        """Padding rows. Unless all of them decode, they overwrite the state in the pool's first page."""
+        self.write([], shape)
+        if self._state_pages and shape.rows > shape.decoding:
+            spans = fullest_prompts(shape.rows, self._state_pages)
+            self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device)
+
+    def write(self, spans: list[Span], shape: Shape) -> None:
+        """Takes effect after the steps already queued."""
+        facts = np.array(
+            [(span.start, len(span.tokens), span.unread, len(span.pages)) for span in spans], np.int64
+        )
+        starts, sizes, unread, page_counts = facts.reshape(-1, 4).T
+        pages = np.frombuffer(b"".join([span.pages for span in spans]), dtype=np.int32)
+        first_rows, first_pages, rows = (
+            sizes.cumsum() - sizes,
+            page_counts.cumsum() - page_counts,
+            int(sizes.sum()),
+        )
+        owner = np.repeat(np.arange(len(spans)), sizes)
+        positions = np.arange(rows) + (starts - first_rows)[owner]
+        # A prompt scores as if it had been decoded, so it cannot outweigh one stream's recent history.
+        ages = (starts + sizes + unread - 1)[owner] - positions
+        if self.whole_prompts:
+            ages[:] = 0
+        weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
+
+        segments = np.empty(0, np.int32)
+        if self._state_pages:
+            streams = slice(shape.decoding)
+            if spans[streams]:
+                segments = segment_table(spans[streams], first_rows[streams], sizes[streams], starts[streams])
+            self._prompt_rounds = prompt_rounds(spans[shape.decoding :], shape.decoding, self._buffer.device)
+
+        fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
+            (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),
+            (positions, 0),
+            (pages[first_pages[owner] + positions // self._page_tokens], -1),
+            (weights.astype(np.float32).view(np.int32), int(np.float32(-1).view(np.int32))),
+            (first_rows, rows),
+            (starts + sizes, 0),
+            (first_pages, 0),
+            (segments.ravel(), 0),
+        )
+        sections, header = shape.sections(self._segment_width)
+        packed = np.empty(header + len(pages), dtype=np.int32)
+        for section, (values, padding) in zip(sections, fields, strict=True):
+            packed[section] = padding
+            packed[section][: len(values)] = values
+        packed[header:] = pages
+        self._buffer[: len(packed)].copy_(staged(packed, self._buffer.device), non_blocking=True)

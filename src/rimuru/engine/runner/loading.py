@@ -1,0 +1,94 @@
+"""Reads weights to the places where they stay."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from rimuru.checkpoint.source import Weights
+from rimuru.distributed.group import Ranks
+from rimuru.experts.layout import ExpertLayout
+from rimuru.kernels.matrices import Dense, Expert, Matrix
+from rimuru.models.spec import ModelSpec, is_float32
+from rimuru.quant.formats import PLAIN, MatrixLayout
+
+_ALIGNMENT = 512  # bytes
+_MAX_READERS = 16
+
+Item = TypeVar("Item")
+
+
+def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None], cores: int) -> None:
+    if not items:
+        return
+    torch_threads = torch.get_num_threads()
+    readers = ThreadPoolExecutor(min(cores, _MAX_READERS), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for _ in tqdm(readers.map(read, items), f"Loading {what}", len(items), mininterval=1, delay=0.5):
+            pass
+    finally:
+        readers.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)
+
+
+def _count_once(bias: Tensor | None, ranks: Ranks) -> None:
+    """The ranks' outputs are added up, so only one may add a block's last bias."""
+    if bias is not None and not ranks.leads:
+        bias.zero_()
+
+
+def load_dense(
+    weights: Weights,
+    spec: ModelSpec,
+    dtype: str,
+    device: torch.device,
+    host_embedding: Tensor | None,
+    ranks: Ranks,
+) -> dict[str, Dense]:
+    """One allocation holds them all, since torch would round each up. `host_embedding` is bytes."""
+    shapes = spec.dense_shapes()
+    targets: dict[str, Dense] = {}
+    if host_embedding is not None:
+        targets["embedding"] = host_embedding.view(getattr(torch, dtype)).view(shapes.pop("embedding"))
+    quantised = {name: weights.dense_parts(name, dtype) for name in shapes}
+    layouts = {
+        name: quantised[name]
+        or (MatrixLayout(PLAIN, 1, math.prod(shape), "float32" if is_float32(name) else dtype),)
+        for name, shape in shapes.items()
+    }
+    sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for parts in layouts.values() for part in parts]
+    pieces = iter(torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes))
+    for name, parts in layouts.items():
+        matrices = tuple(Matrix(part, next(pieces)[: part.nbytes]) for part in parts)
+        targets[name] = matrices if quantised[name] else matrices[0].values.view(shapes[name])
+
+    def read(name: str) -> None:
+        if isinstance(target := targets[name], Tensor):
+            weights.read_dense(name, target)
+            if name.endswith("attention_out_bias"):
+                _count_once(target, ranks)
+        else:
+            weights.read_parts(name, target)
+
+    _read_all("dense weights", list(targets), read, ranks.cores)
+    return targets
+
+
+def load_experts(
+    weights: Weights,
+    spec: ModelSpec,
+    layout: ExpertLayout,
+    experts: list[int],
+    page: Callable[[int], Tensor],
+    ranks: Ranks,
+) -> None:
+    def read(number: int) -> None:
+        layer, expert = divmod(number, layout.per_layer)
+        weights.read_expert(spec.expert_layers[layer], expert, out := Expert.at(page(number), layout.page))
+        _count_once(out.down_bias, ranks)
+
+    _read_all("experts", sorted(experts), read, ranks.cores)

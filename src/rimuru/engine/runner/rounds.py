@@ -1,0 +1,98 @@
+"""Cuts a step's prompts into the rounds that recurrent layers take one after another.
+
+A segment ends wherever a snapshot is wanted, and where a round is full, which bounds a layer's memory.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Packing, Round
+from rimuru.kernels.streams import upload
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.plan import Span
+
+ROUND_TOKENS = 4096
+ROUND_SEGMENTS = 32
+
+
+class _Cut(NamedTuple):
+    span: Span
+    row: int
+    position: int
+    tokens: int
+
+
+def segment_table(
+    spans: list[Span], rows: np.ndarray, counts: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    """See `Segment`."""
+    pages = np.frombuffer(b"".join([span.state or b"" for span in spans]), dtype=np.int32)
+    return np.column_stack((rows, counts.cumsum() - counts, counts, positions, pages.reshape(len(spans), -1)))
+
+
+def prompt_rounds(spans: list[Span], first_row: int, device: torch.device) -> list[Round]:
+    return [_upload(cuts, device) for cuts in _cut(spans, first_row)]
+
+
+def fullest_prompts(rows: int, state_pages: int) -> list[Span]:
+    """Spans whose first round takes as much memory as any of `rows` tokens can. All use the first page."""
+    short = min(ROUND_SEGMENTS, rows) - 1
+    state = array("i", [0] * state_pages)
+    return [
+        Span("", 0, [0] * size, 0, array("i"), SamplingParams(), 0, state, ((size, state),))
+        for size in (*[1] * short, rows - short)
+    ]
+
+
+def _cut(spans: list[Span], row: int) -> Iterator[list[_Cut]]:
+    waiting: deque[_Cut] = deque()  # what is left of each span
+    for span in spans:
+        waiting.append(_Cut(span, row, span.start, len(span.tokens)))
+        row += len(span.tokens)
+    while waiting:
+        cuts: list[_Cut] = []
+        rests, room = [], ROUND_TOKENS
+        while waiting and room and len(cuts) < ROUND_SEGMENTS:
+            span, row, position, left = waiting.popleft()
+            taken = min(left, room, *(stop - position for stop, _ in span.snapshots if stop > position))
+            cuts.append(_Cut(span, row, position, taken))
+            room -= taken
+            if taken < left:
+                rests.append(_Cut(span, row + taken, position + taken, left - taken))
+        waiting += rests
+        yield cuts
+
+
+def _upload(cuts: list[_Cut], device: torch.device) -> Round:
+    rows, positions, counts = np.array([cut[1:] for cut in cuts]).T
+    starts, chunk_counts = np.append(0, counts.cumsum()), -(-counts // CHUNK_TOKENS)
+    first_chunks = chunk_counts.cumsum() - chunk_counts
+    owners = np.repeat(np.arange(len(cuts)), chunk_counts)
+    copies = [
+        pages
+        for span, _, position, tokens in cuts
+        for stop, snapshot in span.snapshots
+        if stop == position + tokens
+        for pages in (span.state, snapshot)
+    ]
+
+    def on_device(values: np.ndarray) -> torch.Tensor:
+        return upload(np.ascontiguousarray(values, dtype=np.int32), device)
+
+    packing = Packing(
+        on_device(np.arange(starts[-1]) + np.repeat(rows - starts[:-1], counts)),
+        on_device(starts),
+        on_device(first_chunks),
+        on_device(np.column_stack((owners, np.arange(len(owners)) - first_chunks[owners]))),
+    )
+    return Round(
+        on_device(segment_table([cut.span for cut in cuts], rows, counts, positions)),
+        int(starts[-1]),
+        packing,
+        on_device(np.insert(np.array(copies).T, 0, len(copies) // 2, axis=1)) if copies else None,
+    )

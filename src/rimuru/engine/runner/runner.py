@@ -1,0 +1,204 @@
+"""Turns the scheduler's plans into work on the device, without waiting for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rimuru.config import EngineConfig
+from rimuru.engine.runner.graphs import DecodeGraphs
+from rimuru.engine.runner.inputs import Shape, StepInputs
+from rimuru.engine.sample.sampler import Extras, Sampler, Samples
+from rimuru.experts.lanes.cpu import CpuLane, require_answer
+from rimuru.experts.lanes.demand import DemandLanes
+from rimuru.experts.lanes.stream import StreamLanes
+from rimuru.experts.profiles.uses import UseCounter
+from rimuru.experts.runtime import Lanes, MoEContext
+from rimuru.kernels.streams import Marker, download
+from rimuru.layers.batch import Batch
+from rimuru.layers.peers import Peers
+from rimuru.models.decoder import Decoder
+from rimuru.scheduler.plan import Span, StepPlan
+from rimuru.utils.units import MIB
+
+_IDLE_FILL_BYTES = 64 * MIB  # at a time, so that a request that arrives meanwhile hardly waits
+
+
+@dataclass(frozen=True)
+class QueuedStep:
+    """A step that is queued. Its tensors are on the host, and readable once `ended` is passed."""
+
+    plan: StepPlan
+    samples: Samples
+    counters: Tensor
+    started: Marker
+    ended: Marker
+    copies: list[tuple[Marker, Marker]]  # the stream lane's
+    borrowed: int  # slots that serve as loading buffers
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Decoder,
+        context: MoEContext,
+        cpu_lane: CpuLane | None,
+        config: EngineConfig,
+        max_rows: int,
+        max_pages: int,
+        host_tier: Tensor,
+        peers: Peers | None = None,
+    ) -> None:
+        """A step has at most `max_rows` tokens, and its spans list at most `max_pages` KV pages."""
+        self.cache, self.host_tier = context.cache, host_tier
+        self._model, self._context, self._cpu_lane, self._peers = model, context, cpu_lane, peers
+        self._loading = config.expert_loading
+        self._adaptive = config.keeps_scores
+        spec, pool = model.spec, context.cache.pool
+        attention_layers = len(spec.attention_layers)
+        kv_type = model.dtype if config.kv_cache_dtype == "auto" else torch.uint8
+        self._kv = pool.kv_layers(attention_layers, spec.num_kv_heads, spec.head_size, kv_type)
+        self._states = pool.state_layers(spec.num_layers - attention_layers)
+        self._inputs = StepInputs(
+            max_rows, max_pages, pool.geometry.kv_tokens, 2 * len(self._states), self._adaptive, pool.device
+        )
+        self._sampler = Sampler(model, max_rows, context.scratch)
+        # What a pass hands to the sampler.
+        self._hidden = torch.empty(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
+        self.lanes = Lanes(context), DemandLanes(context, cpu_lane), StreamLanes(context)
+        self._resident, self._demand, self._stream = self.lanes
+        self._graphs: dict[Lanes, DecodeGraphs] = {}
+        self._counter: UseCounter | None = None
+
+    def count_uses(self, whole_prompts: bool) -> UseCounter:
+        """From now on. Unless `whole_prompts`, a prompt counts as it scores: by its last tokens."""
+        self._inputs.whole_prompts, self._counter = whole_prompts, UseCounter(self.cache)
+        return self._counter
+
+    def dummy_run(self, shape: Shape, samplers: list[Span]) -> None:
+        """Runs padding rows through every path, and samples as these one-token spans ask.
+
+        It may write to the pool, so it is for a runner that will serve nothing.
+        """
+        self._inputs.write_dummy_run(shape)
+        for lanes in self._lanes_in_graphs(may_be_complete=True):
+            self._forward(lanes, shape)
+        self._sampler.dummy_run(self._hidden, samplers[: shape.rows])
+
+    def capture(self, sizes: list[int], may_be_complete: bool) -> None:
+        for lanes in self._lanes_in_graphs(may_be_complete):
+            self._graphs[lanes] = graphs = DecodeGraphs(partial(self._forward, lanes), sizes)
+            for size in sizes:  # a graph's first replay uploads it, which takes time and memory
+                self._inputs.write([], Shape.decode(size))
+                graphs.replay(size)
+
+    def release_graphs(self) -> None:
+        """NCCL cannot close while a graph holds its calls."""
+        self._graphs.clear()
+
+    def dismiss(self) -> None:
+        """Tells any ranks that follow this runner that no more will come."""
+
+    def rearrange(self, plan: StepPlan) -> None:
+        if plan.revoked:
+            self.cache.revoke(plan.revoked)
+        pool, kernels = self.cache.pool, self._context.kernels
+        pool.copy(pool.bytes, self.host_tier, plan.saves, kernels)
+        pool.copy(pool.bytes, pool.bytes, plan.moves, kernels)
+        pool.copy(self.host_tier, pool.bytes, plan.restores, kernels)
+        if plan.granted:
+            self.cache.grant(plan.granted)
+
+    def is_one_launch(self, spans: list[Span]) -> bool:
+        """Whether `launch` will replay a graph, and so return at once."""
+        shape = Shape.of(spans)
+        return shape.rows == shape.decoding and self._preferred_lanes(streams=False) in self._graphs
+
+    def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> QueuedStep:
+        """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
+        shape, device = Shape.of(plan.spans), self.cache.pool.device
+        lanes = self._choose_lanes(plan)
+        if lanes is self._stream and not self._prepare_stream():
+            lanes = self._demand
+        if lanes is self._demand and self._cpu_lane is not None:
+            self._cpu_lane.workers.wake()
+        graphs = self._graphs.get(lanes) if shape.rows == shape.decoding else None
+        if graphs is not None:
+            shape = Shape.decode(graphs.padded(shape.rows))
+        self._inputs.write(plan.spans, shape)
+        started = Marker(device)
+        with nullcontext() if self._counter is None else self._counter.step():
+            if graphs is None:
+                self._forward(lanes, shape)
+            else:
+                graphs.replay(shape.rows)
+        samples = self._sample(plan.spans, extras)
+        streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
+        return QueuedStep(plan, samples, download(self._context.counters), started, Marker(device), *streamed)
+
+    def finish(self, launch: QueuedStep) -> list[int]:
+        """Waits for a step, and gives its counters. Raises if its tokens must not leave."""
+        launch.ended.wait()
+        require_answer(counters := launch.counters.tolist())
+        if self._cpu_lane is not None:
+            self._cpu_lane.review(counters)
+        return counters
+
+    def rest(self) -> bool:
+        """Uses a moment in which no step is queued. Returns whether there is more to do."""
+        if self._cpu_lane is not None:
+            self._cpu_lane.workers.sleep()
+        if self.cache.maybe_empty:
+            self.cache.fill_empty(max(_IDLE_FILL_BYTES // self.cache.store.page_bytes, 1))
+            Marker(self.cache.pool.device).wait()
+        return self.cache.maybe_empty > 0
+
+    # The runners of several ranks extend these three.
+    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+        return self._preferred_lanes(plan.streams)
+
+    def _prepare_stream(self) -> bool:
+        return self._stream.prepare()
+
+    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
+        return self._sampler.sample(self._hidden, spans, extras())
+
+    def _lanes_in_graphs(self, may_be_complete: bool) -> Iterator[Lanes]:
+        if may_be_complete:
+            yield self._resident
+        if self.cache.store.experts:
+            yield self._demand
+
+    def _preferred_lanes(self, streams: bool) -> Lanes:
+        if self.cache.complete:
+            return self._resident
+        if self._loading != "auto":
+            streams = self._loading == "stream"
+        return self._stream if streams else self._demand
+
+    def _forward(self, lanes: Lanes, shape: Shape) -> None:
+        context = self._context
+        if self._adaptive:
+            self.cache.age()
+        lanes.begin(shape.rows)
+        tokens, sequences, rounds = self._inputs.views(shape)
+        sampled, kv, states = self._sampler.sampled, self._kv, self._states
+        batch = Batch(
+            tokens,
+            sequences,
+            sampled,
+            kv,
+            states,
+            rounds,
+            lanes,
+            context.kernels,
+            context.scratch,
+            self._model.linear,
+            self._peers,
+        )
+        with context.scratch.scope():
+            self._model.forward(batch, self._hidden[: shape.rows])
+        lanes.end()

@@ -1,0 +1,198 @@
+"""What a model needs of each kind of memory, and how large its pool can be. Arithmetic only."""
+
+import math
+from dataclasses import dataclass
+
+from rimuru.config import DTYPE_BYTES, EngineConfig
+from rimuru.errors import StartupError
+from rimuru.memory.adjuster import ExpertCounts, make_adjuster
+from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
+from rimuru.models.spec import ModelSpec
+from rimuru.utils.units import GIB, MIB, format_size
+
+DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
+GROWTH_MARGIN = 128 * MIB  # for what CUDA loads lazily after the warm-up, and the allocator's rounding
+HOST_OVERHEAD = 1 * GIB  # that the process may still take besides weights and pool
+_CPU_KV_BYTES = 2 * GIB  # what a default pool on the CPU holds besides all experts
+_HOST_TIER_BYTES = 4 * GIB
+_MAX_HUGE_PAGES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Needs:
+    dtype: str
+    geometry: Geometry
+    experts: ExpertCounts
+    least_experts: int  # that the policy keeps on the device
+    dense_bytes: int  # on the device, with the rotary table
+    host_embedding_bytes: int  # 0 where the embedding is among the dense weights
+    max_model_len: int
+    recurrent_layers: int
+
+    @property
+    def store_bytes(self) -> int:
+        return self.experts.offloadable * self.geometry.expert_bytes
+
+    @property
+    def state_pool_bytes(self) -> int:
+        """The huge pages that one request's SSM and conv state take."""
+        geometry, layers = self.geometry, self.recurrent_layers
+        if not layers:
+            return 0
+        ssm = math.ceil(layers / (geometry.huge_bytes // geometry.ssm_bytes))
+        conv = math.ceil(layers / (geometry.expert_bytes // geometry.conv_bytes * geometry.experts_per_huge))
+        return (ssm + conv) * geometry.huge_bytes
+
+    @property
+    def least_pool_bytes(self) -> int:
+        """With one request's state, and one page for its keys and values."""
+        experts = math.ceil(self.least_experts / self.geometry.experts_per_huge)
+        return (experts + 1) * self.geometry.huge_bytes + self.state_pool_bytes
+
+    def most_requests(self, pool_bytes: int) -> int:
+        """No more than this can run at once."""
+        return pool_bytes // max(self.geometry.kv_bytes, self.recurrent_layers * self.geometry.ssm_bytes)
+
+    def pool_problem(self) -> str:
+        state = (
+            f", one request's state ({format_size(self.state_pool_bytes)})" if self.recurrent_layers else ""
+        )
+        return (
+            f"the pool needs at least {format_size(self.least_pool_bytes)}, for {self.least_experts} experts "
+            f"of {format_size(self.geometry.expert_bytes)}{state} and one page of requests"
+        )
+
+    def offload_remedy(self) -> str:
+        if self.least_experts == self.experts.floor:
+            return "use a smaller model"
+        return (
+            "let more experts leave the device (--memory-policy, --resident-experts, --expert-offload-limit)"
+        )
+
+
+def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len}, but the model has {spec.max_positions} positions: "
+            "use that many or fewer"
+        )
+    if config.device_memory is not None and not on_gpu:
+        raise StartupError(
+            "--device-memory caps a GPU's memory, and this engine runs on the CPU: use --pool-memory"
+        )
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    size = DTYPE_BYTES[dtype]
+    limit = 0 if config.memory_policy == "resident" else config.expert_offload_limit
+    offloadable = spec.total_experts if limit is None else min(limit, spec.total_experts)
+    experts = ExpertCounts(spec.total_experts, offloadable, math.ceil(offloadable / len(spec.expert_layers)))
+    # A step reads one row of the embedding for each token, which the bus does as well as the card.
+    host_embedding = (
+        spec.vocab_size * spec.hidden_size * size if on_gpu and offloadable and not spec.tied_head else 0
+    )
+    max_model_len = config.max_model_len or spec.max_positions
+    dense = sum(spec.dense_bytes(dtype).values())
+    kv_token_bytes = spec.kv_values_per_token * (size if config.kv_cache_dtype == "auto" else 1)
+    rotary_table = 4 * max_model_len * (spec.head_size - spec.unrotated)
+    return Needs(
+        dtype=dtype,
+        geometry=choose_geometry(spec.page_layout(dtype).nbytes, kv_token_bytes, *spec.state_bytes(dtype)),
+        experts=experts,
+        least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
+        dense_bytes=dense + rotary_table - host_embedding,
+        host_embedding_bytes=host_embedding,
+        max_model_len=max_model_len,
+        recurrent_layers=spec.num_layers - len(spec.attention_layers),
+    )
+
+
+def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) -> int:
+    """The most tokens in a step. Activations grow with it, so it follows the room on the GPU, if any.
+
+    Large passes are for streaming. Where every expert fits, they may take only from what those leave.
+    """
+    if config.max_num_batched_tokens is not None:
+        return config.max_num_batched_tokens
+    if gpu_pool_bytes is None:
+        return 2048
+    size, experts = needs.geometry.expert_bytes, needs.experts
+    room = gpu_pool_bytes - experts.total * size
+    if room < 2 * GIB:
+        room = gpu_pool_bytes - experts.permanent * size
+    return 16384 if room >= 16 * GIB else 8192 if room >= 8 * GIB else 4096 if room >= 2 * GIB else 2048
+
+
+def huge_pages(needs: Needs, pool_bytes: int) -> int:
+    return min(pool_bytes // needs.geometry.huge_bytes, _MAX_HUGE_PAGES)
+
+
+def check_pool_memory(needs: Needs, config: EngineConfig) -> None:
+    if config.pool_memory is None:
+        return
+    if config.pool_memory < needs.least_pool_bytes:
+        raise StartupError(
+            f"--pool-memory is {format_size(config.pool_memory)}, but {needs.pool_problem()}: "
+            f"raise it, or {needs.offload_remedy()}"
+        )
+    if config.pool_memory > (most := _MAX_HUGE_PAGES * needs.geometry.huge_bytes):
+        raise StartupError(
+            f"--pool-memory is {format_size(config.pool_memory)}, but a pool has at most {_MAX_HUGE_PAGES} "
+            f"pages, which for this model is {format_size(most)}: lower it"
+        )
+
+
+def gpu_pool_bytes(needs: Needs, config: EngineConfig, used: int, free: int, coming: int) -> int:
+    """The pool's size if the process holds `used`, the card has `free`, and `coming` is yet to be taken."""
+    if config.device_memory is None:
+        headroom = DESKTOP_HEADROOM if config.pool_memory is None else 0
+        cap, remedy = used + free - headroom, "free some GPU memory"
+        source = f"the card can give {format_size(cap)}"
+    elif config.device_memory > used + free:
+        raise StartupError(
+            f"--device-memory is {format_size(config.device_memory)}, but the card can give this process "
+            f"{format_size(used + free)}: lower it, leave it out, or free some GPU memory"
+        )
+    else:
+        cap, remedy = config.device_memory, "raise --device-memory"
+        source = f"--device-memory allows {format_size(cap)}"
+    outside = used + coming + GROWTH_MARGIN
+    if config.pool_memory is None:
+        wanted, problem, other_remedy = needs.least_pool_bytes, needs.pool_problem(), needs.offload_remedy()
+    else:
+        wanted, other_remedy = config.pool_memory, "lower --pool-memory"
+        problem = f"--pool-memory asks for {format_size(wanted)}"
+    if outside + wanted > cap:
+        raise StartupError(
+            f"not enough GPU memory: {format_size(outside + wanted)} needed, and {source}. Dense weights "
+            f"({format_size(needs.dense_bytes)}), CUDA and activations take {format_size(outside)}, and "
+            f"{problem}; {remedy}, or {other_remedy}"
+        )
+    return config.pool_memory or cap - outside
+
+
+def cpu_pool_bytes(needs: Needs, config: EngineConfig, available: int) -> int:
+    """By default every expert and some requests, but no more than half of the RAM that would be left."""
+    left = available - needs.dense_bytes - needs.store_bytes - HOST_OVERHEAD
+    ample = needs.experts.total * needs.geometry.expert_bytes + _CPU_KV_BYTES
+    least = needs.least_pool_bytes + min(_CPU_KV_BYTES // 8, max(left - needs.least_pool_bytes, 0))
+    return config.pool_memory or max(min(ample, left // 2), least)
+
+
+def asked_host_tier_bytes(needs: Needs, config: EngineConfig) -> int:
+    """What --kv-offloading-size comes to in whole huge pages; 0 if it is not given."""
+    if not (asked := config.kv_offloading_size):
+        return 0
+    page = needs.geometry.huge_bytes
+    most = min(_MAX_HUGE_PAGES * page, (1 << 31) * PAGE_UNIT)  # addresses have 31 bits
+    if not page <= asked * GIB <= most:
+        raise StartupError(
+            f"--kv-offloading-size is {asked:g} GiB, but this model's host tier holds from "
+            f"{format_size(page)} to {format_size(most)}: use a size in that range, or 0 for no tier"
+        )
+    return int(asked * GIB) // page * page
+
+
+def default_host_tier_bytes(needs: Needs, pool_bytes: int, host_room: int) -> int:
+    """On a GPU. The weights come first in `host_room`, and the tier takes half of what they leave."""
+    left = max(host_room - needs.store_bytes - needs.host_embedding_bytes, 0)
+    size = min(_HOST_TIER_BYTES, 2 * pool_bytes, left // 2)
+    return huge_pages(needs, size) * needs.geometry.huge_bytes

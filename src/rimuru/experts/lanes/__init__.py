@@ -1,0 +1,1 @@
+"""The ways in which an expert that is not resident gets computed."""

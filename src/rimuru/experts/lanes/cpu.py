@@ -1,0 +1,80 @@
+"""Host threads that multiply missing experts where they lie, on the device's request."""
+
+from torch import Tensor
+
+from rimuru.errors import EngineError
+from rimuru.experts.lanes.pace import Pace
+from rimuru.experts.layout import ExpertLayout
+from rimuru.experts.store import HostStore
+from rimuru.kernels.backend import Kernels
+from rimuru.kernels.native import ExpertWorkers, Mailbox
+from rimuru.kernels.operands import FIXED_ONE, Counters, CpuCosts
+from rimuru.kernels.pinned import HostBuffer
+
+TIMEOUT_SECONDS = 10.0
+
+
+def mailbox_shape(layout: ExpertLayout, max_tokens: int) -> dict:
+    return {
+        "hidden": layout.hidden,
+        "num_experts": layout.per_layer,
+        "top_k": layout.top_k,
+        "max_tokens": max_tokens,
+        "dtype": layout.dtype,
+    }
+
+
+def require_answer(counters: list[int]) -> None:
+    """Takes the counters of a step that has ended, before its tokens leave."""
+    if counters[Counters.CPU_STALLED]:
+        raise EngineError(
+            f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
+            "check that the process is not being paused or starved, or restart with --cpu-threads 0"
+        )
+
+
+class CpuLane:
+    """Keep `workers` awake from before a step is launched until it has ended."""
+
+    def __init__(
+        self,
+        layout: ExpertLayout,
+        store: HostStore,
+        threads: int,
+        max_tokens: int,
+        kernels: Kernels,
+        counters: Tensor,
+    ) -> None:
+        self.max_tokens, self._kernels, self._counters = max_tokens, kernels, counters
+        self.costs = CpuCosts(0.0, 1.0, 1.0)  # until `rates.measure_costs` has replaced them
+        self.fetch_seconds = 1.0  # their unit, likewise
+        self.expert_bytes = layout.page.nbytes
+        self._pace: Pace | None = None
+        shape = mailbox_shape(layout, max_tokens)
+        self._buffer = HostBuffer(Mailbox.nbytes(**shape))
+        if counters.is_cuda:
+            self._buffer.pin()
+        self._mailbox = Mailbox(self._buffer.bytes, **shape)
+        self.workers = ExpertWorkers(
+            threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=max_tokens
+        )
+        self.workers.serve(self._mailbox, store.buffer.bytes)
+
+    def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor) -> None:
+        self._kernels.post_to_cpu(x, ids, lanes, homes, self._mailbox, self._counters)
+
+    def collect(self) -> Tensor:
+        """The outputs by assignment, for kernels queued after this, unless `Counters.CPU_STALLED` is set."""
+        self._kernels.await_cpu(self._mailbox, TIMEOUT_SECONDS, self._counters)
+        return self._mailbox.y
+
+    def review(self, counters: list[int]) -> None:
+        """Takes the counters of a step that has ended."""
+        if self._pace is None:
+            self._pace = Pace(counters, self.workers.busy_seconds)
+        elif self._pace.observe(counters, self.workers.busy_seconds):
+            self._counters[Counters.CPU_SLOWDOWN].fill_(round((self._pace.value - 1) * FIXED_ONE))
+
+    def close(self) -> None:
+        self.workers.close()
+        self._buffer.close()

@@ -1,0 +1,1 @@
+"""How the pool is shared between experts and requests, and the cost model that decides it."""

@@ -1,0 +1,1 @@
+"""The prefix cache, in the pool and in the host tier."""

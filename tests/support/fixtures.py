@@ -1,0 +1,38 @@
+"""Fixtures for every test that builds an engine."""
+
+from functools import cache, partial
+
+import pytest
+
+from rimuru.engine import builder
+from rimuru.experts.lanes import cpu
+from rimuru.kernels.native import ExpertWorkers
+from rimuru.kernels.operands import CpuCosts
+from tests.support.checkpoints import save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a family's folder and its oracle."""
+
+    @cache
+    def build(family="qwen3_moe", **overrides):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, save_tiny(family, folder, **overrides)
+
+    return build
+
+
+@pytest.fixture
+def even_split(monkeypatch):
+    """Tiny experts cost less than the handshake, so measured costs would never give the CPU lane any."""
+    monkeypatch.setattr(builder, "measure_costs", lambda lane, context: CpuCosts(0.1, 0.5, 0.05))
+    monkeypatch.setattr(cpu.Pace, "observe", lambda *counters: False)
+
+
+@pytest.fixture
+def use_instruction_set(monkeypatch):
+    def use(name):
+        monkeypatch.setattr(cpu, "ExpertWorkers", partial(ExpertWorkers, instruction_set=name))
+
+    return use
