@@ -16,6 +16,9 @@ BAD = {
     "ignore_eos": [1, "yes"],
     "stop": ["", [""], [3], 3, {"a": 1}, ["a"] * 33, "a" * 1025],
     "stop_token_ids": [3, [-1], [1.5], [1] * 257, "12"],
+    "allowed_token_ids": [[], 3, [-1], ["1"]],
+    "thinking_token_budget": [-2, 1.5, True],
+    "cache_salt": ["", 3, b"a", "a" * 1025],
     "n": [0, 129, 1.5],
     "min_p": [-0.1, 1.1, math.nan],
     "presence_penalty": [-2.1, 2.1, math.nan],
@@ -120,6 +123,7 @@ def test_each_choice_has_a_seed_of_its_own():
     [
         {"stop_token_ids": [3, 10]},
         {"logit_bias": {"10": 1}},
+        {"allowed_token_ids": [10]},
         {"structured_outputs": StructuredOutputsParams(regex="a", after_tokens=[10])},
     ],
 )

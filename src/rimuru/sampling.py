@@ -22,6 +22,8 @@ MAX_STOP_TOKENS = 256
 MAX_GRAMMAR_BYTES = 1 << 19  # of a schema, a regex, a grammar, or all choices together
 MAX_GRAMMAR_CHOICES = 4096
 MAX_AFTER_TOKENS = 32
+MAX_ALLOWED_TOKENS = 1 << 18
+MAX_SALT_LENGTH = 1024
 
 _INT32_MAX = (1 << 31) - 1
 _INT64_MAX = (1 << 63) - 1
@@ -38,7 +40,8 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: str | None = None  # in llguidance's Lark form
+    grammar: str | None = None  # in GBNF, or in llguidance's Lark form
+    strict: bool = True  # if not, a schema's rules that no grammar can hold are passed over, and not refused
     after_tokens: list[int] | None = None  # the reply is free until it has generated this sequence
 
     def __post_init__(self) -> None:
@@ -92,6 +95,9 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives come with each token's own log-probability
     prompt_logprobs: int | None = None  # likewise, for the prompt's tokens
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: list[int] | None = None  # no other token is drawn, not even an end token
+    thinking_token_budget: int | None = None  # reasoning is closed after this many tokens; -1 is read as None
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
 
     def __post_init__(self) -> None:
         self.n = whole_number("n", self.n, 1, MAX_CHOICES)
@@ -121,6 +127,17 @@ class SamplingParams:
             raise refusal("ignore_eos", self.ignore_eos, "true or false")
         if self.stop_token_ids is not None:
             self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS)
+        if self.allowed_token_ids is not None:
+            name = "allowed_token_ids"
+            self.allowed_token_ids = _token_ids(name, self.allowed_token_ids, MAX_ALLOWED_TOKENS)
+            if not self.allowed_token_ids:
+                raise refusal(name, [], "at least one token id")
+        if self.thinking_token_budget is not None:
+            budget = whole_number("thinking_token_budget", self.thinking_token_budget, -1, _INT64_MAX)
+            self.thinking_token_budget = None if budget < 0 else budget
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and 1 <= len(salt) <= MAX_SALT_LENGTH):
+            raise refusal("cache_salt", salt, f"a string of 1 to {MAX_SALT_LENGTH} characters")
         if self.stop is not None and not isinstance(self.stop, str):
             self.stop = _short_list("stop", self.stop, MAX_STOP_STRINGS, "strings")
         for stop in self.stop_strings:
@@ -150,6 +167,7 @@ class SamplingParams:
         for name, tokens in (
             ("stop_token_ids", self.stop_token_ids),
             ("logit_bias", self.logit_bias),
+            ("allowed_token_ids", self.allowed_token_ids),
             (
                 "structured_outputs.after_tokens",
                 self.structured_outputs and self.structured_outputs.after_tokens,
