@@ -1,0 +1,83 @@
+"""Descriptions of the ways in which models write tool calls, for the reader and for the grammar.
+
+Each tag is given with the blanks that the model's template writes around it. The grammar writes exactly
+that, and the reader lets the blanks between tags vary.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rimuru.text.chat import Call
+
+
+class Around(NamedTuple):
+    before: str
+    after: str
+
+
+class JsonSyntax(NamedTuple):
+    """Objects with `name` and `arguments`: each between tags, or all in a list after one marker."""
+
+    openers: tuple[str, ...]
+    closer: str | None  # None for a list
+
+    @property
+    def markers(self) -> list[str]:
+        return [*self.openers, *filter(None, [self.closer])]
+
+    def write(self, calls: Sequence[Call]) -> str:
+        """For templates that leave earlier calls out."""
+        objects = [{"name": call.name, "arguments": call.arguments} for call in calls]
+        if self.closer is None:
+            return self.openers[0] + json.dumps(objects, ensure_ascii=False)
+        texts = (json.dumps(each, ensure_ascii=False) for each in objects)
+        return "\n".join(f"{self.openers[0]}\n{text}\n{self.closer}" for text in texts)
+
+
+class TaggedSyntax(NamedTuple):
+    """The opener, the tool's name, a key and a value for each argument, `end`, and the closer.
+
+    A string is bare text and any other value is JSON, so only the tool's schema tells them apart.
+    """
+
+    name: Around
+    key: Around
+    value: Around
+    end: str
+    separator: str  # between two calls
+    openers: tuple[str, ...] = ("<tool_call>",)
+    closer: str = "</tool_call>"
+
+    @property
+    def markers(self) -> list[str]:
+        tags = (tag.strip() for tag in (*self.name, *self.key, *self.value, self.end))
+        return [*self.openers, self.closer, *(tag for tag in tags if len(tag) > 2 and tag.endswith(">"))]
+
+
+Syntax = JsonSyntax | TaggedSyntax
+
+HERMES = JsonSyntax(("<tool_call>",), "</tool_call>")
+GRANITE = JsonSyntax(("<|tool_call|>", "<tool_call>"), None)  # Granite 3.1 writes either
+MISTRAL = JsonSyntax(("[TOOL_CALLS]",), None)
+QWEN3_CODER = TaggedSyntax(
+    name=Around("\n<function=", ">"),
+    key=Around("\n<parameter=", ">"),
+    value=Around("\n", "\n</parameter>"),
+    end="\n</function>\n",
+    separator="\n",
+)
+GLM45 = TaggedSyntax(
+    name=Around("", ""),
+    key=Around("\n<arg_key>", "</arg_key>"),
+    value=Around("\n<arg_value>", "</arg_value>"),
+    end="\n",
+    separator="\n",
+)
+GLM47 = TaggedSyntax(
+    name=Around("", ""),
+    key=Around("<arg_key>", "</arg_key>"),
+    value=Around("<arg_value>", "</arg_value>"),
+    end="",
+    separator="",
+)
