@@ -4,8 +4,8 @@ import statistics
 
 import torch
 
-from rimuru.kernels.gpu import moe
-from rimuru.kernels.operands import Counters, Routing
+from rimuru.kernels.gpu.routing import route_softmax
+from rimuru.kernels.operands import Counters, Routing, Usage
 
 DEVICE = torch.device("cuda")
 
@@ -16,7 +16,9 @@ def random_routing(tokens, experts, top_k):
 
     routing = Routing(ints(tokens, top_k), ints(tokens, top_k).float(), ints(experts), ints(experts, 8192))
     logits, use_weights = torch.randn(tokens, experts, device=DEVICE), torch.ones(tokens, device=DEVICE)
-    moe.route(logits, use_weights, True, routing, ints(experts).float(), ints(Counters.SIZE).long())
+    route_softmax(
+        logits, True, routing, Usage(use_weights, ints(experts).float(), ints(Counters.SIZE).long())
+    )
     return routing
 
 

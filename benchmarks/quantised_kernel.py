@@ -12,7 +12,7 @@ from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.formats import Format, PageLayout
+from rimuru.quant.formats import Activation, Format, PageLayout
 
 EXPERTS, LAYERS = 128, 8
 CASES = {  # the page, and the experts that a token takes
@@ -20,7 +20,12 @@ CASES = {  # the page, and the experts that a token takes
     "Qwen3-30B fp8": (PageLayout(2048, 768, "bfloat16", Format("fp8", 128)), 8),
     "Qwen3-30B int4": (PageLayout(2048, 768, "bfloat16", Format("int4", 128)), 8),
     "Qwen3.5-122B int4": (PageLayout(3072, 1024, "bfloat16", Format("int4", 128)), 8),
-    "gpt-oss mxfp4": (PageLayout(2880, 2880, "bfloat16", Format("fp4", 32), biased=True, gate_limit=7.0), 4),
+    "gpt-oss mxfp4": (
+        PageLayout(
+            2880, 2880, "bfloat16", Format("fp4", 32), biased=True, activation=Activation("gpt_oss", 7.0)
+        ),
+        4,
+    ),
 }
 
 

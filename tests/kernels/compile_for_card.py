@@ -103,16 +103,18 @@ def launch_recurrent(dtype):
 
 def launch_the_rest(dtype):
     x = torch.empty(2, HIDDEN, dtype=dtype)
-    stream, norm, placement = o.Residual(x, x, 1.0), o.Norm(FLOATS, 1e-6), o.Placement(INTS, INTS)
-    KERNELS.embed(INTS, LONGS, x, 1.0, stream, norm)
-    KERNELS.add_norm(x, stream, norm)
+    residual, norm, placement = o.Residual(x, x, 1.0), o.Norm(FLOATS, 1e-6), o.Placement(INTS, INTS)
+    KERNELS.embed(INTS, LONGS, x, 1.0, residual, norm)
+    KERNELS.add_norm(x, residual, norm)
     for size, rotated in ((128, 128), (256, 64), (128, 0)):
         tokens, rotary = o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, rotated), norm, norm)
         KERNELS.rope_and_store(x.view(2, -1, size), tokens, rotary, o.KVLayer(x, 16, 2, size))
     KERNELS.sigmoid_gate(x, x)
     KERNELS.swiglu(x, x, x, x[:, :512])
-    KERNELS.route(x[:, :EXPERTS], FLOATS, True, routing(2), FLOATS, LONGS)
-    KERNELS.combine(o.Mixture(x, x, x), routing(2), placement, stream, norm, LONGS)
+    usage = o.Usage(FLOATS, FLOATS, LONGS)
+    KERNELS.route_softmax(x, True, routing(2), usage)
+    KERNELS.route_sigmoid(x.float(), o.SigmoidRule(FLOATS, 8, 4, True, 2.5), routing(2), usage)
+    KERNELS.combine(o.Mixture(x, x, x), routing(2), placement, residual, norm, LONGS)
     cache = o.CacheTables(INTS, FLOATS, INTS, INTS, LONGS, FLOATS, INTS, 36864, EXPERTS)
     KERNELS.plan_misses(INTS, 0, cache, None, 0, o.MissPlan(placement, INTS, INTS), LONGS)
     KERNELS.copy_pages(INTS, INTS, INTS, 256)

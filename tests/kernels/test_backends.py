@@ -3,7 +3,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -14,13 +13,13 @@ CONSUMER_SHARED_MEMORY = 101_376
 
 
 def test_each_kernel_has_its_references_signature():
-    for field in fields(TRITON):
-        assert inspect.signature(getattr(TRITON, field.name)) == inspect.signature(
-            getattr(REFERENCE, field.name)
-        )
+    assert vars(TRITON).keys() == vars(REFERENCE).keys() >= {"embed", "await_cpu"}
+    for name, kernel in vars(TRITON).items():
+        assert ".gpu." in kernel.__module__
+        assert inspect.signature(kernel) == inspect.signature(getattr(REFERENCE, name))
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 28), (89, 6), (120, 28)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 29), (89, 6), (120, 29)])
 def test_every_configuration_fits_consumer_cards(capability, count):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     program = Path(__file__).with_name("compile_for_card.py")

@@ -2,10 +2,21 @@ import pytest
 import torch
 
 from rimuru.kernels.matrices import Expert
-from rimuru.kernels.operands import Counters, ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
+from rimuru.kernels.operands import (
+    Counters,
+    ExpertPages,
+    Lane,
+    Mixture,
+    Norm,
+    Placement,
+    Residual,
+    Routing,
+    SigmoidRule,
+    Usage,
+)
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.formats import PLAIN, Format, PageLayout
+from rimuru.quant.formats import PLAIN, Activation, Format, PageLayout
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -26,7 +37,7 @@ def new_counters():
     return torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
 
 
-def routed(kernels, logits, top_k, use_weights=None, renormalise=True):
+def routed(kernels, logits, top_k, use_weights=None, rule=True):
     tokens, experts = logits.shape
     routing = Routing(
         ints(torch.full((tokens, top_k), -7)),
@@ -36,17 +47,24 @@ def routed(kernels, logits, top_k, use_weights=None, renormalise=True):
     )
     scores = torch.zeros(experts, device=DEVICE)
     use_weights = torch.ones(tokens, device=DEVICE) if use_weights is None else use_weights
-    kernels.route(logits, use_weights, renormalise, routing, scores, new_counters())
+    route = kernels.route_sigmoid if isinstance(rule, SigmoidRule) else kernels.route_softmax
+    route(logits, rule, routing, Usage(use_weights, scores, new_counters()))
     return routing, scores
 
 
 @pytest.mark.parametrize("renormalise", [True, False])
-@pytest.mark.parametrize(("experts", "top_k"), [(60, 3), (128, 8)])
-def test_route_with_ties_and_padding(experts, top_k, renormalise):
+@pytest.mark.parametrize(
+    ("experts", "top_k", "groups"), [(60, 3, None), (128, 8, None), (160, 8, (1, 1)), (60, 3, (6, 2))]
+)
+def test_route_with_ties_and_padding(experts, top_k, groups, renormalise):
+    torch.manual_seed(0)
+    # Steps of no simple size, so that only experts with the same logit and the same bias tie.
+    bias = (random(experts) * 2).round() * 0.0731
+    rule = SigmoidRule(bias, *groups, renormalise, 2.5) if groups else renormalise
     logits = (random(13, experts) * 4).round().half() / 2
     use_weights = torch.tensor([1, 0, 0.5] * 4 + [-1], device=DEVICE)
     (actual, scores), (expected, expected_scores) = (
-        routed(kernels, logits, top_k, use_weights, renormalise) for kernels in (TRITON, REFERENCE)
+        routed(kernels, logits, top_k, use_weights, rule) for kernels in (TRITON, REFERENCE)
     )
     assert torch.equal(actual.ids, expected.ids)
     assert torch.equal(actual.counts, expected.counts)
@@ -57,11 +75,13 @@ def test_route_with_ties_and_padding(experts, top_k, renormalise):
     assert scores.sum() == 6 * top_k
 
 
-def test_route_stays_in_range_whatever_the_logits():
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_route_stays_in_range_whatever_the_logits(sigmoid):
     logits = torch.tensor(
         [[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, torch.nan, 0, 1, 2, 3]], device=DEVICE
     )
-    for ids in routed(TRITON, logits, 4)[0].ids.tolist():
+    rule = SigmoidRule(random(6), 3, 2, True, 1.0) if sigmoid else True
+    for ids in routed(TRITON, logits, 4, rule=rule)[0].ids.tolist():
         assert len(set(ids)) == 4
         assert set(ids) <= set(range(6))
 
@@ -108,8 +128,8 @@ def test_expert_mlp_at_real_widths(tokens):
         (1, Format("int4", 64, zeros=True, ordered=True), {}),
         (19, Format("int8"), {}),
         (63, Format("fp8", 32), {}),
-        (19, Format("fp4", 32), {"biased": True, "gate_limit": 0.7}),
-        (19, PLAIN, {"biased": True, "gate_limit": 0.7}),
+        (19, Format("fp4", 32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
+        (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
     ids=str,
 )
@@ -124,7 +144,7 @@ def test_expert_mlp_in_every_format(tokens, format, extras, dtype):
     [
         (3072, 1024, Format("int4", 128), {}),
         (2048, 768, Format("int8"), {}),
-        (2880, 2880, Format("fp4", 32), {"biased": True, "gate_limit": 0.7}),
+        (2880, 2880, Format("fp4", 32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
     ids=str,
 )

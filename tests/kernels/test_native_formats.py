@@ -3,7 +3,7 @@ import torch
 
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
 from rimuru.kernels.reference.moe import apply_expert
-from rimuru.quant.formats import CODE_BITS, PLAIN, Format
+from rimuru.quant.formats import CODE_BITS, PLAIN, SILU, Activation, Format
 from tests.support.host_experts import (
     HostExperts,
     all_to_expert_zero,
@@ -51,7 +51,7 @@ def test_matches_pytorch_at_awkward_sizes(instruction_set, dtype, format):
         (3072, 256, {"format": Format("int4", 128, zeros=True, ordered=True)}),
         (256, 1408, {"format": Format("int8")}),
         (2048, 128, {"format": Format("fp8", 128)}),
-        (2880, 192, {"format": Format("fp4", 32), "biased": True, "gate_limit": 7.0}),
+        (2880, 192, {"format": Format("fp4", 32), "biased": True, "activation": Activation("gpt_oss", 7.0)}),
     ],
 )
 def test_shares_real_widths_among_threads(instruction_set, hidden, width, page):
@@ -98,7 +98,8 @@ def test_decodes_every_code_exactly_in_every_place(instruction_set, dtype, forma
 @pytest.mark.parametrize("format", [PLAIN, Format("fp4", 32)], ids=str)
 @pytest.mark.parametrize(("biased", "gate_limit"), [(True, 0.0), (False, 0.5), (True, 1.5)])
 def test_biases_and_the_clamped_gate(instruction_set, dtype, format, biased, gate_limit):
-    page = {"format": format, "biased": biased, "gate_limit": gate_limit}
+    activation = Activation("gpt_oss", gate_limit) if gate_limit else SILU
+    page = {"format": format, "biased": biased, "activation": activation}
     experts, workers = one_expert(instruction_set, 71, 37, dtype, **page)
     for tokens in (2, 19):
         x, ids = experts.inputs(tokens), all_to_expert_zero(tokens)
@@ -107,7 +108,7 @@ def test_biases_and_the_clamped_gate(instruction_set, dtype, format, biased, gat
         x[1, 5] = 0  # with AMX and rows of odd length, torch lets a NaN leak into the row before
         # The back ends' reference rounds gate and up as well.
         tolerance = 16 * max(torch.finfo(dtype).eps, 1e-5)
-        y, reference = experts.multiply(workers, x, ids), apply_expert(x, experts.expert(0), gate_limit)
+        y, reference = experts.multiply(workers, x, ids), apply_expert(x, experts.expert(0), activation)
         torch.testing.assert_close(y, reference, rtol=0, atol=tolerance)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
-from rimuru.quant.formats import Format, PageLayout
+from rimuru.quant.formats import Activation, Format, PageLayout
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
 
 pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
@@ -100,7 +100,7 @@ def test_answers_round_after_round_of_changing_routing(make_sender, threads, rou
         {"format": Format("int4", 32, zeros=True, ordered=True)},
         {"format": Format("int8")},
         {"format": Format("fp8", 128)},
-        {"format": Format("fp4", 32), "biased": True, "gate_limit": 1.5},
+        {"format": Format("fp4", 32), "biased": True, "activation": Activation("gpt_oss", 1.5)},
     ],
     ids=lambda page: page["format"].code,
 )

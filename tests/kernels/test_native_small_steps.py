@@ -17,6 +17,7 @@ from rimuru.kernels.operands import (
     Routing,
     Sequences,
     Tokens,
+    Usage,
 )
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.models.rotary import rotary_table
@@ -44,7 +45,9 @@ def routed(kernels, logits, use_weights, renormalise=True):
     (tokens, experts), scores = logits.shape, torch.ones(logits.shape[1])
     members = ints(torch.full((experts, tokens + 2), -7))
     routing = Routing(ints(torch.zeros(tokens, 3)), torch.zeros(tokens, 3), ints([0] * experts), members)
-    kernels.route(logits, use_weights, renormalise, routing, scores, torch.zeros(Counters.SIZE).long())
+    kernels.route_softmax(
+        logits, renormalise, routing, Usage(use_weights, scores, torch.zeros(Counters.SIZE).long())
+    )
     return routing, scores
 
 

@@ -106,7 +106,7 @@ class HostExperts:
             return inputs.float() @ matrix.dequantised().float().T + (0 if bias is None else bias)
 
         gate, up = project(x, expert.gate_up, expert.gate_up_bias).chunk(2, dim=1)
-        if limit := self.page.gate_limit:
+        if limit := self.page.activation.limit:
             gate = gate.clamp(max=limit)
             gated = gate * torch.sigmoid(GATE_SLOPE * gate) * (up.clamp(-limit, limit) + 1)
         else:

@@ -1,4 +1,4 @@
-"""The expert half of a layer, in the case that every expert is resident. Subclasses serve misses."""
+"""Serves the experts that a router chose, if all are resident. Subclasses serve misses."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rimuru.experts.cache import ExpertCache
 from rimuru.kernels.backend import Kernels
-from rimuru.kernels.operands import Lane, Mixture, Norm, Placement, Residual, Routing
+from rimuru.kernels.operands import Lane, Mixture, Placement, Routing, Usage
 from rimuru.kernels.scratch import Scratch
 from rimuru.scheduler.policy.costs import SLICE_TOKENS
 
@@ -23,7 +23,7 @@ class MoEContext:
 
 
 class Lanes:
-    """A step calls `begin`, then `forward` for each expert layer in order, then `end`."""
+    """A step calls `begin`, then `serve` for each expert layer in order, then `end`."""
 
     def __init__(self, context: MoEContext) -> None:
         self._cache, self._kernels, self._scratch, self._counters = (
@@ -43,40 +43,27 @@ class Lanes:
     def end(self) -> None:
         pass
 
-    def forward(
-        self,
-        layer: int,
-        logits: Tensor,
-        use_weights: Tensor,
-        renormalise: bool,
-        shared: Tensor | None,
-        residual: Residual,
-        norm: Norm,
-    ) -> None:
-        """Routes `residual.normed` by `logits`, adds the experts' output and `shared`, and applies `norm`."""
-        scores, scratch, top_k = (
-            self._cache.of_layer(self._cache.tables.scores, layer),
-            self._scratch,
-            self._layout.top_k,
+    def slices(self, tokens: int) -> list[slice]:
+        """A layer's rows are routed and served in these, to bound the memory that their outputs take."""
+        return [slice(start, start + SLICE_TOKENS) for start in range(0, tokens, SLICE_TOKENS)]
+
+    def prepare_routing(self, layer: int, use_weights: Tensor) -> tuple[Routing, Usage]:
+        """What a router fills, for one slice."""
+        scratch, shape = self._scratch, (len(use_weights), self._layout.top_k)
+        routing = Routing(
+            scratch.take(torch.int32, *shape),
+            scratch.take(torch.float32, *shape),
+            self._counts,
+            scratch.take(torch.int32, len(self._counts), SLICE_TOKENS),
         )
-        for start in range(0, len(logits), SLICE_TOKENS):
-            rows = slice(start, start + SLICE_TOKENS)
-            part = residual.rows(rows)
-            tokens, hidden = part.normed.shape
-            with scratch.scope():
-                routing = Routing(
-                    scratch.take(torch.int32, tokens, top_k),
-                    scratch.take(torch.float32, tokens, top_k),
-                    self._counts,
-                    scratch.take(torch.int32, len(self._counts), SLICE_TOKENS),
-                )
-                outputs = scratch.take(part.normed.dtype, tokens * top_k, hidden)
-                self._kernels.route(
-                    logits[rows], use_weights[rows], renormalise, routing, scores, self._counters
-                )
-                placement, cpu_outputs = self._serve(layer, part.normed, routing, outputs)
-                mixture = Mixture(outputs, cpu_outputs, None if shared is None else shared[rows])
-                self._kernels.combine(mixture, routing, placement, part, norm, self._counters)
+        scores = self._cache.of_layer(self._cache.tables.scores, layer)
+        return routing, Usage(use_weights, scores, self._counters)
+
+    def serve(self, layer: int, x: Tensor, routing: Routing) -> tuple[Mixture, Placement]:
+        """Each assignment's output, and where its expert was. `combine` must follow."""
+        outputs = self._scratch.take(x.dtype, routing.ids.numel(), x.shape[1])
+        placement, cpu_outputs = self._serve(layer, x, routing, outputs)
+        return Mixture(outputs, cpu_outputs, None), placement
 
     def _serve(
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor

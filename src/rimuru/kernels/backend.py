@@ -1,55 +1,56 @@
-"""The set of kernels that an engine runs on. `reference` documents each one."""
+"""The set of kernels that an engine runs on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Literal
 
-_MODULES = (
-    "attention",
-    "conv",
-    "gates",
-    "mailbox",
-    "misses",
-    "moe",
-    "pages",
-    "quantised",
-    "recurrent",
-    "residual",
-    "rope",
-    "window",
+from rimuru.kernels.reference import (
+    attention,
+    conv,
+    gates,
+    mailbox,
+    misses,
+    moe,
+    pages,
+    quantised,
+    recurrent,
+    residual,
+    rope,
+    routing,
+    window,
 )
 
-Kernel = Callable[..., None]
 
-
-@dataclass(frozen=True)
 class Kernels:
-    embed: Kernel
-    add_norm: Kernel
-    rope: Kernel
-    rope_and_store: Kernel
-    attend: Kernel
-    attend_in_window: Kernel
-    quantised_linear: Kernel
-    sigmoid_gate: Kernel
-    convolve: Kernel
-    recur: Kernel
-    gate_and_norm: Kernel
-    swiglu: Kernel
-    route: Kernel
-    expert_mlp: Kernel
-    combine: Kernel
-    plan_misses: Kernel
-    copy_pages: Kernel
-    fetch_pages: Kernel
-    post_to_cpu: Kernel
-    await_cpu: Kernel
+    """The references, which give each kernel its signature and meaning. A back end puts its own over them."""
+
+    embed = staticmethod(residual.embed)
+    add_norm = staticmethod(residual.add_norm)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    rope = staticmethod(rope.rope)
+    attend = staticmethod(attention.attend)
+    attend_in_window = staticmethod(window.attend_in_window)
+    quantised_linear = staticmethod(quantised.quantised_linear)
+    sigmoid_gate = staticmethod(gates.sigmoid_gate)
+    swiglu = staticmethod(gates.swiglu)
+    convolve = staticmethod(conv.convolve)
+    recur = staticmethod(recurrent.recur)
+    gate_and_norm = staticmethod(recurrent.gate_and_norm)
+    route_softmax = staticmethod(routing.route_softmax)
+    route_sigmoid = staticmethod(routing.route_sigmoid)
+    expert_mlp = staticmethod(moe.expert_mlp)
+    combine = staticmethod(moe.combine)
+    plan_misses = staticmethod(misses.plan_misses)
+    copy_pages = staticmethod(pages.copy_pages)
+    fetch_pages = staticmethod(pages.fetch_pages)
+    post_to_cpu = staticmethod(mailbox.post_to_cpu)
+    await_cpu = staticmethod(mailbox.await_cpu)
 
 
 def load_kernels(package: Literal["gpu", "reference"]) -> Kernels:
-    """Imports on demand, since a machine without a GPU need not have Triton."""
-    found = {}
-    for module in _MODULES:
-        found.update(vars(import_module(f"rimuru.kernels.{package}.{module}")))
-    return Kernels(**{field.name: found[field.name] for field in fields(Kernels)})
+    """A kernel has its reference's name and file name. Only the GPU's import Triton."""
+    kernels = Kernels()
+    for name, reference in vars(Kernels).items():
+        if isinstance(reference, staticmethod):
+            module = import_module(reference.__module__.replace(".reference.", f".{package}."))
+            setattr(kernels, name, getattr(module, name))
+    return kernels

@@ -1,11 +1,9 @@
 """The back end where there is no GPU: the reference kernels, with C++ for experts and for small steps."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from rimuru.kernels.backend import Kernels, load_kernels
+from rimuru.kernels.backend import Kernels
 from rimuru.kernels.native import ExpertWorkers, small_steps
 from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing
 from rimuru.kernels.scratch import Scratch
@@ -25,12 +23,11 @@ def cpu_kernels(workers: ExpertWorkers) -> Kernels:
         addresses = placement.pages.masked_fill(torch.from_numpy(~served), -1)
         workers.multiply(pages.bytes, addresses, x, routing.ids, outputs)
 
-    return replace(
-        load_kernels("reference"),
-        expert_mlp=expert_mlp,
-        add_norm=small_steps.add_norm,
-        route=small_steps.route,
-        combine=small_steps.combine,
-        rope_and_store=small_steps.rope_and_store,
-        attend=small_steps.attend,
-    )
+    kernels = Kernels()
+    kernels.expert_mlp = expert_mlp
+    kernels.add_norm = small_steps.add_norm
+    kernels.route_softmax = small_steps.route_softmax
+    kernels.combine = small_steps.combine
+    kernels.rope_and_store = small_steps.rope_and_store
+    kernels.attend = small_steps.attend
+    return kernels

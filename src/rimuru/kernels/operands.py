@@ -87,7 +87,7 @@ class KVLayer(NamedTuple):
 class Window(NamedTuple):
     tokens: int  # that a token sees, itself included
     scale: float
-    sinks: Tensor  # float32 [head]: a logit that joins the softmax and brings no value
+    sinks: Tensor | None  # float32 [head]: a logit that joins the softmax and brings no value
 
 
 class Rotary(NamedTuple):
@@ -101,12 +101,30 @@ class ExpertPages(NamedTuple):
     layout: PageLayout
 
 
+class SigmoidRule(NamedTuple):
+    """Experts lie in equal groups, and only the `kept_groups` whose best two rank highest are chosen from."""
+
+    bias: Tensor  # float32 [E]: added to the scores to rank them, and left out of the weights
+    groups: int
+    kept_groups: int
+    renormalise: bool
+    scale: float  # of the weights
+
+
+class Usage(NamedTuple):
+    """Where a router's kernel notes its choices for the expert cache, which saves a launch a layer."""
+
+    weights: Tensor  # see `Tokens.use_weights`
+    scores: Tensor  # float32 [E]
+    counters: Tensor
+
+
 class Routing(NamedTuple):
     """An assignment is one of a token's K choices, numbered `token * K + choice`."""
 
     ids: Tensor  # [T, K]; negative on padding
     weights: Tensor  # float32 [T, K]
-    counts: Tensor  # [E]; zero before `route`, and again after `combine`
+    counts: Tensor  # [E]; zero before routing, and again after `combine`
     members: Tensor  # [E, at least T]: each expert's assignments, in no set order
 
 

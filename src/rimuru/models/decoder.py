@@ -10,14 +10,16 @@ from rimuru.kernels.recurrent_operands import Recurrence
 from rimuru.layers.attention import Attention
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import Linear
-from rimuru.layers.mlp import PlainMLP, RoutedMLP, SwiGLU
+from rimuru.layers.mlp import PlainMLP, SwiGLU
+from rimuru.layers.moe import MoE
 from rimuru.layers.recurrent import Recurrent
+from rimuru.layers.router import SoftmaxRouter
 from rimuru.models.rotary import rotary_table
 from rimuru.models.spec import ModelSpec, RecurrentSpec
 
 # A block reads the normalised residual and adds its output. It then applies the next block's norm, so that
 # the sum and the norm are one kernel.
-Block = Attention | Recurrent | PlainMLP | RoutedMLP
+Block = Attention | Recurrent | PlainMLP | MoE
 
 
 def _attention(spec: ModelSpec, index: int, own: Mapping[str, Any], angles: Tensor) -> Attention:
@@ -65,19 +67,17 @@ def _recurrent(spec: RecurrentSpec, index: int, own: Mapping[str, Any], eps: flo
     )
 
 
-def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Any]) -> PlainMLP | RoutedMLP:
+def _mlp(spec: ModelSpec, index: int, own: Mapping[str, Any]) -> PlainMLP | MoE:
     norm = Norm(own["mlp_norm"], spec.norm_eps)
     if index not in spec.expert_layers:
         return PlainMLP(norm=norm, mlp=SwiGLU(own["mlp_gate_up"], own["mlp_down"]))
     shared = (
         SwiGLU(own["mlp_gate_up"], own["mlp_down"], own.get("shared_gate")) if spec.shared_width else None
     )
-    return RoutedMLP(
+    return MoE(
         norm=norm,
         expert_layer=spec.expert_layers.index(index),
-        router=own["router"],
-        router_bias=own.get("router_bias"),
-        renormalise=spec.renormalise,
+        router=SoftmaxRouter(own["router"], own.get("router_bias"), spec.renormalise),
         shared=shared,
     )
 

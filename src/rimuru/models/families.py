@@ -19,6 +19,7 @@ from rimuru.models.config_values import (
 )
 from rimuru.models.schemes import read_scheme
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import Activation
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ def _gpt_oss_fields(config: ConfigValues) -> dict[str, Any]:
         "window": positions.sliding_layers(config),
         "router_bias": True,
         "expert_bias": True,
-        "gate_limit": config.scale("swiglu_limit"),
+        "activation": Activation("gpt_oss", config.scale("swiglu_limit")),
     }
 
 

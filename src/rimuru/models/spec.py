@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.quant.formats import PLAIN, Format, MatrixLayout, PageLayout
+from rimuru.quant.formats import PLAIN, SILU, Activation, Format, MatrixLayout, PageLayout
 
 _PROJECTIONS = (".qkv", ".attention_out", ".recurrent_in", ".recurrent_out", ".mlp_gate_up", ".mlp_down")
 
@@ -123,7 +123,7 @@ class ModelSpec:
     expert_format: Format = PLAIN
     some_experts_plain: bool = False  # in the files, and so rounded to `expert_format` as they load
     expert_bias: bool = False
-    gate_limit: float = 0.0  # see `PageLayout`
+    activation: Activation = SILU
     shared_width: int = 0  # of the shared expert; 0 where there is none
     shared_gated: bool = True
     dense_width: int = 0
@@ -156,7 +156,7 @@ class ModelSpec:
 
     def page_layout(self, dtype: str) -> PageLayout:
         return PageLayout(
-            self.hidden_size, self.expert_width, dtype, self.expert_format, self.expert_bias, self.gate_limit
+            self.hidden_size, self.expert_width, dtype, self.expert_format, self.expert_bias, self.activation
         )
 
     def state_bytes(self, dtype: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ where `order` is the identity unless the format is `ordered`.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rimuru.config import DTYPE_BYTES
 
@@ -107,13 +107,25 @@ class MatrixLayout:
         return self.order_at + self.format.ordered * _round_up(4 * self.columns, _ALIGNMENT)
 
 
+class Activation(NamedTuple):
+    """What joins an expert's gate and up.
+
+    silu:    silu(gate) * up
+    gpt_oss: gate * sigmoid(`GATE_SLOPE` * gate) * (up + 1), with gate at most `limit` and up within it
+    """
+
+    kind: Literal["silu", "gpt_oss"]
+    limit: float = 0.0
+
+
+SILU = Activation("silu")
+GATE_SLOPE = 1.702
+
+
 @dataclass(frozen=True)
 class PageLayout:
     """One expert: gate/up [2 * width, hidden] with gate's rows first, then down [hidden, width], then any
     biases in `dtype`: gate/up's [2 * width] and down's [hidden].
-
-    It computes down(silu(gate) * up). With a `gate_limit`, gate is capped at it and up is clamped to plus or
-    minus it, and down's input is gate * sigmoid(`GATE_SLOPE` * gate) * (up + 1).
     """
 
     hidden: int
@@ -121,7 +133,7 @@ class PageLayout:
     dtype: str
     format: Format = PLAIN
     biased: bool = False
-    gate_limit: float = 0.0
+    activation: Activation = SILU
 
     @cached_property
     def gate_up(self) -> MatrixLayout:
@@ -142,6 +154,3 @@ class PageLayout:
     @property
     def nbytes(self) -> int:
         return self.biases_at + self.biased * (2 * self.width + self.hidden) * DTYPE_BYTES[self.dtype]
-
-
-GATE_SLOPE = 1.702

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from rimuru.models.spec import ModelSpec, RecurrentSpec, WindowSpec, Yarn
-from rimuru.quant.formats import Format
+from rimuru.quant.formats import Activation, Format
 
 _QWEN3 = ModelSpec(
     family="qwen3_moe",
@@ -77,7 +77,7 @@ _GPT_OSS = replace(
     router_bias=True,
     expert_format=Format("fp4", group=32),
     expert_bias=True,
-    gate_limit=7.0,
+    activation=Activation("gpt_oss", 7.0),
 )
 _TINY = replace(
     _QWEN3,

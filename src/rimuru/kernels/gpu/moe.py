@@ -1,4 +1,4 @@
-"""The Mixture-of-Experts layer: routing, the experts' MLPs through a page table, and the weighted sum."""
+"""The routed experts' MLPs through a page table, and the weighted sum of their outputs."""
 
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from rimuru.config import DTYPE_BYTES
 from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
 from rimuru.kernels.gpu.quantised import CodeReading, quantised_product, reading
-from rimuru.kernels.gpu.residual import row_launch, store_stream
+from rimuru.kernels.gpu.residual import row_launch, store_residual
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
@@ -28,7 +28,8 @@ class Projection(NamedTuple):
     assignments_per_row: int  # of the input
     start: int
     bias_start: int  # 0 where there is none
-    gate_limit: float
+    activation: str
+    limit: float
     reading: CodeReading | None  # None for plain weights
 
 
@@ -42,55 +43,10 @@ def _projection(page: PageLayout, gated: bool, top_k: int, most_codes: int) -> P
         assignments_per_row=top_k if gated else 1,
         start=0 if gated else page.down_at // size,
         bias_start=page.biased * (page.biases_at // size + (0 if gated else 2 * page.width)),
-        gate_limit=page.gate_limit,
+        activation=page.activation.kind,
+        limit=page.activation.limit,
         reading=reading(matrix, most_codes) if page.format.quantised else None,
     )
-
-
-@triton.jit(do_not_specialize_on_alignment=["use_weights", "scores"])
-def _route(
-    logits: tl.tensor,
-    use_weights: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    counts: tl.tensor,
-    members: tl.tensor,
-    scores: tl.tensor,
-    counters: tl.tensor,
-    RENORMALISE: tl.constexpr,
-    MEMBER_STRIDE: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    expert, choice = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K)
-    logit = tl.load(logits + token * EXPERTS + expert, mask=expert < EXPERTS).to(tl.float32)
-    use_weight = tl.broadcast_to(tl.load(use_weights + token), (BLOCK_K,))
-    # Whatever the logits hold, NaN too, the ids must be distinct and in range: they index memory.
-    logit = tl.where(expert < EXPERTS, tl.where(logit > -1e30, logit, -1e30), -float("inf"))
-    left = logit
-    chosen, chosen_logit = tl.zeros((BLOCK_K,), tl.int32), tl.full((BLOCK_K,), -float("inf"), tl.float32)
-    for index in tl.static_range(TOP_K):
-        best = tl.max(left)
-        winner = tl.min(tl.where(left == best, expert, BLOCK_E))
-        left = tl.where(expert == winner, -float("inf"), left)
-        chosen = tl.where(choice == index, winner, chosen)
-        chosen_logit = tl.where(choice == index, best, chosen_logit)
-
-    assignment = token * TOP_K + choice
-    live = (choice < TOP_K) & (use_weight >= 0)
-    place = tl.atomic_add(counts + chosen, 1, mask=live, sem="relaxed")
-    top = tl.max(logit)
-    share = tl.exp(chosen_logit - top)
-    total = tl.sum(share) if RENORMALISE else tl.sum(tl.exp(logit - top))
-    tl.store(ids + assignment, tl.where(live, chosen, -1), mask=choice < TOP_K)
-    tl.store(weights + assignment, share / total, mask=choice < TOP_K)
-    tl.store(members + chosen * MEMBER_STRIDE + place, assignment, mask=live)
-    tl.atomic_add(scores + chosen, use_weight, mask=live & (use_weight > 0), sem="relaxed")
-    if token == 0:
-        tl.atomic_add(counters + EXPERT_NS, -clock_ns(), sem="relaxed")
 
 
 @triton.jit
@@ -162,9 +118,9 @@ def multiply_tile(
         result += tl.load(page + PROJECTION.bias_start + weight_row).to(tl.float32)[None, :]
     if PROJECTION.gated:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        if PROJECTION.gate_limit > 0:
-            gate = tl.minimum(gate, PROJECTION.gate_limit)
-            up = tl.clamp(up, -PROJECTION.gate_limit, PROJECTION.gate_limit)
+        if PROJECTION.activation == "gpt_oss":
+            gate = tl.minimum(gate, PROJECTION.limit)
+            up = tl.clamp(up, -PROJECTION.limit, PROJECTION.limit)
             result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
         else:
             result = gate * tl.sigmoid(gate) * up
@@ -285,15 +241,7 @@ def _combine(
     if shared is not None:
         total += tl.load(shared + token * HIDDEN + column, mask=inside, other=0.0).to(tl.float32)
     value = tl.where(inside, before + scale * total, 0.0)
-    store_stream(value, hidden + token * HIDDEN, normed + token * HIDDEN, gain, eps, HIDDEN, BLOCK)
-
-
-def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
-) -> None:
-    (tokens, experts), top_k = logits.shape, routing.ids.shape[1]
-    shape = (routing.members.stride(0), experts, top_k, block_size(experts), block_size(top_k))
-    _route[(tokens,)](logits, use_weights, *routing, scores, counters, renormalise, *shape, num_warps=1)
+    store_residual(value, hidden + token * HIDDEN, normed + token * HIDDEN, gain, eps, HIDDEN, BLOCK)
 
 
 def expert_mlp(
@@ -335,10 +283,10 @@ def expert_mlp(
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, residual: Residual, norm: Norm, counters: Tensor
 ) -> None:
     (tokens, top_k), experts = routing.ids.shape, len(routing.counts)
     _combine[(tokens + 1,)](
-        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *stream, *norm, counters,
-        experts, top_k, block_size(experts), **row_launch(stream.hidden.shape[1]),
+        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *residual, *norm, counters,
+        experts, top_k, block_size(experts), **row_launch(residual.hidden.shape[1]),
     )  # fmt: skip

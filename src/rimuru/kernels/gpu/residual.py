@@ -14,7 +14,7 @@ def row_launch(hidden: int) -> dict[str, int]:
 
 
 @triton.jit
-def store_stream(
+def store_residual(
     value: tl.tensor,
     hidden: tl.tensor,
     normed: tl.tensor,
@@ -54,7 +54,7 @@ def _embed(
     column = tl.arange(0, BLOCK)
     value = tl.load(table + known * HIDDEN + column, mask=column < HIDDEN, other=0.0).to(tl.float32)
     row = token.to(tl.int64) * HIDDEN
-    store_stream(value * scale, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
+    store_residual(value * scale, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
 
 
 @triton.jit
@@ -72,15 +72,17 @@ def _add_norm(
     column = tl.arange(0, BLOCK)
     value = tl.load(hidden + row + column, mask=column < HIDDEN, other=0.0).to(tl.float32)
     value += scale * tl.load(delta + row + column, mask=column < HIDDEN, other=0.0).to(tl.float32)
-    store_stream(value, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
+    store_residual(value, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
 
 
-def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, stream: Residual, norm: Norm) -> None:
+def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm) -> None:
     """`table` may be in pinned host memory."""
-    count, hidden = stream.hidden.shape
-    _embed[(count,)](ids, sampled, table, scale, stream.hidden, stream.normed, *norm, **row_launch(hidden))
+    count, hidden = residual.hidden.shape
+    _embed[(count,)](
+        ids, sampled, table, scale, residual.hidden, residual.normed, *norm, **row_launch(hidden)
+    )
 
 
-def add_norm(delta: Tensor, stream: Residual, norm: Norm) -> None:
+def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
     count, hidden = delta.shape
-    _add_norm[(count,)](delta, *stream, *norm, **row_launch(hidden))
+    _add_norm[(count,)](delta, *residual, *norm, **row_launch(hidden))

@@ -41,7 +41,7 @@ def describe(page: PageLayout) -> Page:
         bytes=page.nbytes,
         dtype=DTYPES.index(page.dtype),
         code=_CODES.index(page.format.code),
-        gate_limit=page.gate_limit,
+        gate_limit={"silu": 0.0, "gpt_oss": page.activation.limit}[page.activation.kind],
         gate_slope=GATE_SLOPE,
     )
 

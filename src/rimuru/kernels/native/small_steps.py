@@ -26,8 +26,11 @@ from rimuru.kernels.operands import (
     Routing,
     Sequences,
     Tokens,
+    Usage,
 )
-from rimuru.kernels.reference import attention, moe, residual, rope
+from rimuru.kernels.reference import attention, moe, rope
+from rimuru.kernels.reference.residual import add_norm as reference_add_norm
+from rimuru.kernels.reference.routing import route_softmax as reference_route
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
 
@@ -45,7 +48,7 @@ class _Norm(ctypes.Structure):
     _fields_ = (("weight", _Rows), ("eps", c_float))
 
 
-class _Stream(ctypes.Structure):
+class _Residual(ctypes.Structure):
     _fields_ = (
         *(("hidden", _Rows), ("normed", _Rows), ("norm", _Norm)),
         *(("scale", c_float), ("tokens", c_int32), ("width", c_int32)),
@@ -64,9 +67,9 @@ class _Heads(ctypes.Structure):
 
 
 _ARGUMENTS: dict[str, list[Any]] = {
-    "add_norm": [_Rows, _Stream],
+    "add_norm": [_Rows, _Residual],
     "route": [_Rows, c_int32, c_void_p, c_bool, _Routing, c_void_p, c_int64, c_void_p],
-    "combine": [_Rows, _Rows, _Rows, _Routing, c_void_p, _Stream, c_void_p],
+    "combine": [_Rows, _Rows, _Rows, _Routing, c_void_p, _Residual, c_void_p],
     "rope_and_store": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, c_int32, _Norm, _Norm, _Heads],
     "attend": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, _Heads, c_float, _Rows, library.Team],
 }
@@ -93,9 +96,9 @@ def _norm(norm: Norm | None) -> _Norm:
     return _Norm() if norm is None else _Norm(_rows(norm.weight), norm.eps)
 
 
-def _stream(stream: Residual, norm: Norm) -> _Stream:
-    return _Stream(
-        _rows(stream.hidden), _rows(stream.normed), _norm(norm), stream.scale, *stream.hidden.shape
+def _residual(residual: Residual, norm: Norm) -> _Residual:
+    return _Residual(
+        _rows(residual.hidden), _rows(residual.normed), _norm(norm), residual.scale, *residual.hidden.shape
     )
 
 
@@ -113,33 +116,31 @@ def _takes(kv: KVLayer) -> bool:
     return kv.values.dtype in _DTYPES and kv.head_size <= _MAX_HEAD_SIZE
 
 
-def add_norm(delta: Tensor, stream: Residual, norm: Norm) -> None:
+def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
     if delta.shape[0] > _MAX_TOKENS:
-        residual.add_norm(delta, stream, norm)
+        reference_add_norm(delta, residual, norm)
         return
-    _call("add_norm", _rows(delta), _stream(stream, norm))
+    _call("add_norm", _rows(delta), _residual(residual, norm))
 
 
-def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
-) -> None:
+def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Usage) -> None:
     if (tokens := logits.shape[0]) > _MAX_TOKENS:
-        moe.route(logits, use_weights, renormalise, routing, scores, counters)
+        reference_route(logits, renormalise, routing, usage)
         return
-    counters.numpy()[Counters.EXPERT_NS] -= time.perf_counter_ns()
+    usage.counters.numpy()[Counters.EXPERT_NS] -= time.perf_counter_ns()
     members = (routing.members.data_ptr(), routing.members.stride(0))
-    inputs = (_rows(logits), tokens, use_weights.data_ptr(), renormalise)
-    _call("route", *inputs, _routing(routing), *members, scores.data_ptr())
+    inputs = (_rows(logits), tokens, usage.weights.data_ptr(), renormalise)
+    _call("route", *inputs, _routing(routing), *members, usage.scores.data_ptr())
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, residual: Residual, norm: Norm, counters: Tensor
 ) -> None:
     if routing.ids.shape[0] > _MAX_TOKENS:
-        moe.combine(mixture, routing, placement, stream, norm, counters)
+        moe.combine(mixture, routing, placement, residual, norm, counters)
         return
     terms, lanes = map(_rows, mixture), placement.lanes.data_ptr()
-    _call("combine", *terms, _routing(routing), lanes, _stream(stream, norm), counters.data_ptr())
+    _call("combine", *terms, _routing(routing), lanes, _residual(residual, norm), counters.data_ptr())
     counters.numpy()[Counters.EXPERT_NS] += time.perf_counter_ns()
 
 

@@ -1,4 +1,4 @@
-"""The Mixture-of-Experts layer: routing, the experts' MLPs through a page table, and the weighted sum."""
+"""The routed experts' MLPs through a page table, and the weighted sum of their outputs."""
 
 import time
 
@@ -11,27 +11,7 @@ from rimuru.kernels.operands import Counters, ExpertPages, Lane, Mixture, Norm, 
 from rimuru.kernels.reference.residual import add_norm
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.formats import GATE_SLOPE
-
-
-def route(
-    logits: Tensor, use_weights: Tensor, renormalise: bool, routing: Routing, scores: Tensor, counters: Tensor
-) -> None:
-    """Chooses each token's experts, likeliest first and the lower on a tie, and adds to their `scores`."""
-    counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
-    top_k, logits = routing.ids.shape[1], logits.float()
-    ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    weights = logits.gather(1, ids).softmax(-1) if renormalise else logits.softmax(-1).gather(1, ids)
-    live = (use_weights >= 0)[:, None]
-    routing.ids.copy_(torch.where(live, ids, -1))
-    routing.weights.copy_(weights)
-
-    experts, assignments = routing.ids.flatten().sort(stable=True)
-    experts, assignments = experts[experts >= 0], assignments[experts >= 0]
-    places = torch.arange(len(experts), device=experts.device) - torch.searchsorted(experts, experts)
-    routing.members[experts, places] = assignments.int()
-    routing.counts.add_(experts.bincount(minlength=len(routing.counts)))
-    scores.index_add_(0, experts, use_weights[assignments // top_k])
+from rimuru.quant.formats import GATE_SLOPE, Activation
 
 
 def expert_mlp(
@@ -52,14 +32,14 @@ def expert_mlp(
         assignments = routing.members[expert, :count]
         weights = Expert.at(pages.bytes[page * PAGE_UNIT :], pages.layout)
         outputs[assignments] = apply_expert(
-            x[assignments // routing.ids.shape[1]], weights, pages.layout.gate_limit
+            x[assignments // routing.ids.shape[1]], weights, pages.layout.activation
         )
 
 
-def apply_expert(x: Tensor, expert: Expert, gate_limit: float) -> Tensor:
+def apply_expert(x: Tensor, expert: Expert, activation: Activation) -> Tensor:
     gate, up = F.linear(x, expert.gate_up.dequantised(), expert.gate_up_bias).float().chunk(2, dim=-1)
-    if gate_limit:
-        gate, up = gate.clamp(max=gate_limit), up.clamp(-gate_limit, gate_limit)
+    if activation.kind == "gpt_oss":
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         inner = gate * torch.sigmoid(GATE_SLOPE * gate) * (up + 1)
     else:
         inner = F.silu(gate) * up
@@ -67,7 +47,7 @@ def apply_expert(x: Tensor, expert: Expert, gate_limit: float) -> Tensor:
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, stream: Residual, norm: Norm, counters: Tensor
+    mixture: Mixture, routing: Routing, placement: Placement, residual: Residual, norm: Norm, counters: Tensor
 ) -> None:
     """Adds the weighted outputs to the residual, counts uses by lane and clears the experts' counts."""
     outputs = mixture.outputs.view(*routing.ids.shape, -1)
@@ -75,7 +55,7 @@ def combine(
         from_cpu = mixture.cpu_outputs[: len(mixture.outputs)].view_as(outputs).to(outputs.device)
         outputs = torch.where((placement.lanes[routing.ids] == Lane.CPU)[..., None], from_cpu, outputs)
     total = torch.where(routing.ids[:, :1] >= 0, (outputs * routing.weights[..., None]).sum(1), 0.0)
-    add_norm(total if mixture.shared is None else total + mixture.shared, stream, norm)
+    add_norm(total if mixture.shared is None else total + mixture.shared, residual, norm)
     counters.index_add_(0, placement.lanes, (routing.counts > 0).long())
     routing.counts.zero_()
     counters[Counters.EXPERT_NS] += time.perf_counter_ns()

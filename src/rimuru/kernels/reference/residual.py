@@ -11,13 +11,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return torch.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)
 
 
-def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, stream: Residual, norm: Norm) -> None:
-    """Starts the stream. A negative id stands for `sampled[~id]`."""
+def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm) -> None:
+    """Starts the residual. A negative id stands for `sampled[~id]`."""
     known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
-    stream.hidden.copy_(table[known].float() * scale)
-    stream.normed.copy_(rms_norm(stream.hidden, norm))
+    residual.hidden.copy_(table[known].float() * scale)
+    residual.normed.copy_(rms_norm(residual.hidden, norm))
 
 
-def add_norm(delta: Tensor, stream: Residual, norm: Norm) -> None:
-    stream.hidden.copy_(torch.add(stream.hidden.float(), delta, alpha=stream.scale))
-    stream.normed.copy_(rms_norm(stream.hidden, norm))
+def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
+    residual.hidden.copy_(torch.add(residual.hidden.float(), delta, alpha=residual.scale))
+    residual.normed.copy_(rms_norm(residual.hidden, norm))

@@ -1,0 +1,152 @@
+"""From a router's logits to each token's experts and their weights. One program takes one token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rimuru.kernels.gpu.common import EXPERT_NS, block_size, clock_ns
+from rimuru.kernels.operands import Routing, SigmoidRule, Usage
+
+
+@triton.jit
+def _rankable(values: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Whatever the logits hold, NaN too, the ids must be distinct and in range: they index memory."""
+    return tl.where(inside, tl.where(values > -1e30, values, -1e30), -float("inf"))
+
+
+@triton.jit
+def _best(ranks: tl.tensor, TOP_K: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """The ids of the highest ranks, and those ranks."""
+    expert, choice = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K)
+    chosen, chosen_rank = tl.zeros((BLOCK_K,), tl.int32), tl.full((BLOCK_K,), -float("inf"), tl.float32)
+    for index in tl.static_range(TOP_K):
+        best = tl.max(ranks)
+        winner = tl.min(tl.where(ranks == best, expert, BLOCK_E))
+        ranks = tl.where(expert == winner, -float("inf"), ranks)
+        chosen = tl.where(choice == index, winner, chosen)
+        chosen_rank = tl.where(choice == index, best, chosen_rank)
+    return chosen, chosen_rank
+
+
+@triton.jit
+def _assign(
+    chosen: tl.tensor,
+    weight: tl.tensor,
+    use_weight: tl.tensor,
+    routing: tl.tuple,
+    scores: tl.tensor,
+    counters: tl.tensor,
+    MEMBER_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> None:
+    ids, weights, counts, members = routing
+    token, choice = tl.program_id(0), tl.arange(0, chosen.shape[0])
+    assignment = token * TOP_K + choice
+    use_weight = tl.broadcast_to(use_weight, chosen.shape)
+    live = (choice < TOP_K) & (use_weight >= 0)
+    place = tl.atomic_add(counts + chosen, 1, mask=live, sem="relaxed")
+    tl.store(ids + assignment, tl.where(live, chosen, -1), mask=choice < TOP_K)
+    tl.store(weights + assignment, weight, mask=choice < TOP_K)
+    tl.store(members + chosen * MEMBER_STRIDE + place, assignment, mask=live)
+    tl.atomic_add(scores + chosen, use_weight, mask=live & (use_weight > 0), sem="relaxed")
+    if token == 0:
+        tl.atomic_add(counters + EXPERT_NS, -clock_ns(), sem="relaxed")
+
+
+@triton.jit(do_not_specialize_on_alignment=["use_weights", "scores"])
+def _route_softmax(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    use_weights: tl.tensor,
+    scores: tl.tensor,
+    counters: tl.tensor,
+    RENORMALISE: tl.constexpr,
+    MEMBER_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0), tl.arange(0, BLOCK_E)
+    logit = tl.load(logits + token * EXPERTS + expert, mask=expert < EXPERTS).to(tl.float32)
+    use_weight = tl.load(use_weights + token)
+    logit = _rankable(logit, expert < EXPERTS)
+    chosen, chosen_logit = _best(logit, TOP_K, BLOCK_E, BLOCK_K)
+    top = tl.max(logit)
+    share = tl.exp(chosen_logit - top)
+    total = tl.sum(share) if RENORMALISE else tl.sum(tl.exp(logit - top))
+    routing = ids, weights, counts, members
+    _assign(chosen, share / total, use_weight, routing, scores, counters, MEMBER_STRIDE, TOP_K)
+
+
+@triton.jit
+def _in_best_groups(
+    ranks: tl.tensor, SIZE: tl.constexpr, KEPT: tl.constexpr, BLOCK_G: tl.constexpr
+) -> tl.tensor:
+    """Groups beyond the last rank at minus infinity, below every real one."""
+    expert, group = tl.arange(0, ranks.shape[0])[None, :], tl.arange(0, BLOCK_G)
+    member = expert // SIZE == group[:, None]
+    own = tl.where(member, ranks[None, :], -float("inf"))
+    first, place = tl.max(own, 1, return_indices=True)
+    worth = first + tl.max(tl.where(expert == place[:, None], -float("inf"), own), 1)
+    tied = (worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None])
+    ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
+    return tl.sum((member & (ahead < KEPT)[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit(do_not_specialize_on_alignment=["use_weights", "scores"])
+def _route_sigmoid(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    use_weights: tl.tensor,
+    scores: tl.tensor,
+    counters: tl.tensor,
+    bias: tl.tensor,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    MEMBER_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0), tl.arange(0, BLOCK_E)
+    inside = expert < EXPERTS
+    logits += token * EXPERTS
+    use_weight = tl.load(use_weights + token)
+    score = tl.sigmoid(tl.load(logits + expert, mask=inside, other=0.0).to(tl.float32))
+    ranks = _rankable(score + tl.load(bias + expert, mask=inside, other=0.0), inside)
+    if KEPT_GROUPS < GROUPS:
+        ranks = tl.where(
+            _in_best_groups(ranks, EXPERTS // GROUPS, KEPT_GROUPS, BLOCK_G), ranks, -float("inf")
+        )
+    chosen, _ = _best(ranks, TOP_K, BLOCK_E, BLOCK_K)
+    weight = tl.where(tl.arange(0, BLOCK_K) < TOP_K, tl.sigmoid(tl.load(logits + chosen).to(tl.float32)), 0.0)
+    if RENORMALISE:
+        weight /= tl.sum(weight) + 1e-20
+    routing = ids, weights, counts, members
+    _assign(chosen, weight * SCALE, use_weight, routing, scores, counters, MEMBER_STRIDE, TOP_K)
+
+
+def _shape(routing: Routing) -> tuple[int, ...]:
+    experts, top_k = len(routing.counts), routing.ids.shape[1]
+    return routing.members.stride(0), experts, top_k, block_size(experts), block_size(top_k)
+
+
+def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Usage) -> None:
+    _route_softmax[(len(logits),)](logits, *routing, *usage, renormalise, *_shape(routing), num_warps=1)
+
+
+def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: Usage) -> None:
+    _route_sigmoid[(len(logits),)](
+        logits, *routing, *usage, *rule, block_size(rule.groups), *_shape(routing), num_warps=1
+    )
