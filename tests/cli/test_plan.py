@@ -90,7 +90,7 @@ def test_requests_beyond_the_pool_wait(plan):
     ("flags", "reason"),
     [
         ("--device-memory 4GiB", "not enough GPU memory: .* raise --device-memory"),
-        ("--device-memory 16GiB --host-memory 32GiB", "experts must stay on the GPU alone; with more RAM"),
+        ("--device-memory 16GiB --host-memory 32GiB", "must stay on the GPU alone; with more RAM"),
         ("--device-memory 16GiB --card rtx-3060", "the card can give this process 11.50 GiB"),
         ("--host-memory 1MiB", "not enough host RAM"),
     ],
@@ -99,6 +99,21 @@ def test_what_does_not_fit_says_why(plan, flags, reason):
     result = plan(QWEN, *flags.split())
     assert not result["fits"] and "decode" not in result
     assert re.search(reason, report.as_text(result))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--device-memory 16GiB --host-memory 32GiB", "--host-memory 1MiB", "--device-memory 4GiB"]
+)
+def test_every_flag_that_a_plan_advises_is_one_that_it_takes(plan, capsys, flags):
+    advised = set(re.findall(r"--[a-z-]+", plan(QWEN, *flags.split())["reason"]))
+    with pytest.raises(SystemExit):
+        main(["plan", "--help"])
+    assert advised and advised <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+
+
+def test_a_plan_follows_the_policy_that_it_is_given(plan):
+    fixed = plan(QWEN, "--device-memory", "32GiB", "--memory-policy", "fixed", "--resident-experts", "1000")
+    assert {row["resident_experts"] for row in fixed["decode"]} == {fixed["experts"]["resident"]} == {1000}
 
 
 def test_each_part_of_the_machine_counts(plan):

@@ -31,14 +31,15 @@ from rimuru.distributed.group import Ranks
 from rimuru.distributed.links import Links
 from rimuru.distributed.meeting import host_meeting
 from rimuru.distributed.places import Place
-from rimuru.engine import builder
 from rimuru.engine.engine import Engine
 from rimuru.engine.ranks import checks
-from rimuru.engine.sizing import host_budget, plan
+from rimuru.engine.sizing import reserve
+from rimuru.engine.sizing.machine import RANK_BYTES, MachineMemory
 from rimuru.errors import EngineError, StartupError
 from rimuru.experts.lanes.rates import measure_bus
 from rimuru.quant.formats import Format
 from rimuru.sampling import SamplingParams
+from rimuru.utils.host_memory import HostMemory
 from rimuru.utils.units import GIB
 from tests.support.engines import run
 from tests.support.weights import read_all
@@ -150,22 +151,20 @@ def test_only_the_first_rank_of_each_machine_downloads(trio):
 def test_ranks_share_the_hosts_ram_and_keep_the_same_experts_off_it(trio, monkeypatch):
     """On fake cards. Rank 2's machine is the short one, and the others follow it."""
     card = SimpleNamespace(used=lambda: 0, free=lambda: 80 * GIB)
-    source = StandIn("standin:qwen3-30b-a3b")
-    monkeypatch.setattr(builder, "slice_spec", lambda spec, size: slice_spec(spec, 4))
-    monkeypatch.setattr(plan, "require_host_memory", asked := mock.Mock())
-    monkeypatch.setattr(host_budget, "room", lambda config: config.host_memory - 8 * GIB)
+    spec = slice_spec(StandIn("standin:qwen3-30b-a3b").spec(), 4)
+    ample = MachineMemory(ram=256 * GIB, free=HostMemory(256 * GIB, "the machine's RAM"))
+    monkeypatch.setattr(reserve, "this_machine", lambda: ample)
+    monkeypatch.setattr(reserve, "HostBuffer", mock.Mock())
 
     def start(ranks, host_memory):
-        config = EngineConfig(device="cpu", host_memory=host_memory * GIB, cpu_threads=0)
-        return builder.Startup(source, config, ExitStack(), ranks=replace(ranks, card=card))._needs
+        own, config = replace(spec, tied_head=not ranks.leads), EngineConfig(host_memory=host_memory * GIB)
+        return reserve.reserve(own, config, card, ranks, mock.Mock(), ExitStack()).plan.needs
 
     needs = at_once(start, trio, [200, 200, 36])
     (store,) = {each.store_bytes for each in needs}
     assert 0 < needs[0].experts.offloadable < needs[0].experts.total
     assert [each.host_embedding_bytes > 0 for each in needs] == [True, False, False]
-    taken = 3 * store + needs[0].host_embedding_bytes + 2 * host_budget.RANK_BYTES
-    assert 27.9 * GIB < taken <= 28 * GIB
-    assert all(call.args[0] > 3 * store for call in asked.call_args_list)
+    assert 27.9 * GIB < 3 * store + needs[0].host_embedding_bytes + 2 * RANK_BYTES <= 28 * GIB
 
 
 def test_each_bus_is_reported_and_a_slow_one_is_named(trio, caplog):

@@ -131,3 +131,4 @@ def test_a_probe_that_takes_too_long_is_stopped_and_the_rest_is_reported(capsys,
     text = capsys.readouterr().out
     assert "The probe was stopped after 0.01 s" in text
     assert re.search(r"(?m)^RAM +\d", text)
+    assert "kernel: not examined" in text and "none" not in text

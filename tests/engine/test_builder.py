@@ -9,7 +9,7 @@ from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.engine.runner.graphs import batch_sizes
-from rimuru.engine.sizing import budget
+from rimuru.engine.sizing import budget, machine
 from rimuru.errors import StartupError
 from rimuru.utils import host_memory
 from rimuru.utils.units import GIB, MIB
@@ -76,7 +76,7 @@ def test_a_gpu_that_is_too_small(settings, message):
 )
 def test_refusals_come_before_any_weights_are_fetched(monkeypatch, settings, message):
     limit = host_memory.HostMemory(8 * GIB, "the container's limit of 8.00 GiB")
-    monkeypatch.setattr(host_memory, "available_host_memory", lambda: limit)
+    monkeypatch.setattr(machine, "available_host_memory", lambda: limit)
     with pytest.raises(StartupError, match=message):
         Engine(Unopened(), EngineConfig(**settings))
 

@@ -187,7 +187,7 @@ def test_swapping_two_table_entries_is_noticed(tiny):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "qwen3_next", "granitemoehybrid"])
 def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     pytest.importorskip("triton")
-    monkeypatch.setattr(builder.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+    monkeypatch.setattr(builder, "_choose_kernels", lambda *_: load_kernels("gpu"))
     if family in HYBRIDS:  # the interpreter takes its time over every head
         heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 8}
         if family == "granitemoehybrid":

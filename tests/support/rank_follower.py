@@ -50,7 +50,7 @@ def uneven_splits(rank):
 
 # Each of these is a condition that a test may put a rank under.
 def interpreted(rank):
-    return mock.patch.object(builder.Startup, "_choose_kernels", lambda self: load_kernels("gpu"))
+    return mock.patch.object(builder, "_choose_kernels", lambda *_: load_kernels("gpu"))
 
 
 def unlike(rank):
@@ -68,12 +68,12 @@ def with_every_bias(rank):
 
 
 def with_swapped_experts(rank):
-    def fill(self, cache, *others, fill=builder.Startup._fill_pool):
-        fill(self, cache, *others)
+    def fill(parts, cache, *others, fill=builder._fill_pool):
+        fill(parts, cache, *others)
         if rank == 1:
             cache.tables.table[[8, 9]] = cache.tables.table[[9, 8]]
 
-    return mock.patch.object(builder.Startup, "_fill_pool", fill)
+    return mock.patch.object(builder, "_fill_pool", fill)
 
 
 def with_a_stalled_lane(rank):

@@ -3,9 +3,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rimuru.errors import StartupError
 from rimuru.utils import host_memory
-from rimuru.utils.host_memory import available_host_memory, require_host_memory
+from rimuru.utils.host_memory import available_host_memory
 from rimuru.utils.units import GIB
 
 V1_UNLIMITED = (1 << 63) - 4096
@@ -49,16 +48,11 @@ def machine(tmp_path, monkeypatch):
     return machine
 
 
-def test_a_container_smaller_than_the_experts_is_refused_with_the_numbers(machine):
+def test_a_containers_limit_is_named(machine):
     machine.join(2, "/")
     machine.group(".", max=8 * GIB, current=GIB)
-    with pytest.raises(StartupError) as refusal:
-        require_host_memory(20 * GIB, "the experts", "use a smaller model")
-    assert str(refusal.value) == (
-        "not enough host RAM for the experts: 20.00 GiB needed, 7.00 GiB available under "
-        f"the container's limit of 8.00 GiB ({machine.mount}/memory.max); use a smaller model"
-    )
-    require_host_memory(7 * GIB, "the experts", "use a smaller model")
+    name = f"the container's limit of 8.00 GiB ({machine.mount}/memory.max)"
+    assert available_host_memory() == (7 * GIB, name)
 
 
 def test_page_cache_is_reclaimable_but_shared_memory_is_not(machine):
@@ -119,9 +113,4 @@ def test_the_machine_binds_under_a_loose_limit(machine, version, files):
 
 
 def test_a_system_without_cgroups(machine):
-    with pytest.raises(StartupError, match=r"100\.00 GiB available under the machine's 128\.00 GiB of RAM"):
-        require_host_memory(100 * GIB + 1, "the experts", "use a smaller model")
-
-
-def test_this_machine_has_some_memory_left():
-    assert 0 < available_host_memory().available <= psutil.virtual_memory().total
+    assert available_host_memory() == (100 * GIB, "the machine's 128.00 GiB of RAM")

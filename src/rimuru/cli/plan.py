@@ -23,6 +23,21 @@ if TYPE_CHECKING:
 
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
 _MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four bytes a token
+# Among them is every flag that a plan which does not fit may advise.
+_AS_FOR_SERVE = (
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "pool_memory",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "memory_policy",
+    "resident_experts",
+    "expert_offload_limit",
+    "kv_offloading_size",
+    "target_tpot_ms",
+    "cpu_threads",
+)
 
 Part = TypeVar("Part")
 
@@ -36,8 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine = parser.add_argument_group("as for `rimuru serve`")
     engine.add_argument("--device-memory", type=byte_size, metavar="SIZE", help="default: the whole card")
     engine.add_argument("--host-memory", type=byte_size, metavar="SIZE", help="default: as much as is needed")
-    engine.add_argument("--quantization", metavar="FORMAT", help="int8, fp8 or int4")
-    engine.add_argument("--kv-cache-dtype", default="auto", metavar="DTYPE", help="auto or fp8")
+    engine_flags.add_engine_values(engine, only=_AS_FOR_SERVE)
     engine.add_argument(
         "--tensor-parallel-size",
         "-tp",
@@ -46,8 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="cards of this kind, on one host",
     )
-    engine.add_argument("--target-tpot-ms", type=float, metavar="MS", help="the most time for a token")
-    engine.add_argument("--cpu-threads", type=int, metavar="N", help="default: all cores but two")
 
     machine, default = parser.add_argument_group("the machine to plan for"), Machine()
     _add_part(machine, "--card", machines.CARDS, default.card, machines.given_card, "GB/s,TFLOP/s")
@@ -58,15 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from rimuru.plan.report import as_text, make_plan
 
-    config = EngineConfig(
-        device_memory=args.device_memory,
-        host_memory=args.host_memory,
-        quantization=args.quantization,
-        kv_cache_dtype=args.kv_cache_dtype,
-        cpu_threads=args.cpu_threads,
-        tensor_parallel_size=args.tensor_parallel_size,
-        target_tpot_ms=args.target_tpot_ms,
-    )
+    fields = ("device_memory", "host_memory", "tensor_parallel_size", *_AS_FOR_SERVE)
+    config = EngineConfig(**{name: value for name in fields if (value := getattr(args, name)) is not None})
     if args.card.usable_bytes is None and config.device_memory is None:
         raise StartupError("--card gives rates but no size: add --device-memory")
     if args.plot is not None:

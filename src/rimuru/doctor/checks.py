@@ -41,6 +41,7 @@ class Findings:
     flops: float | None = None  # dense BF16 products
     obstacles: list[str] = field(default_factory=list)  # each names its remedy
     is_complete: bool = False
+    cards_are_known: bool = False
 
 
 def examine(device: str) -> Findings:

@@ -36,6 +36,7 @@ def probe(device: str) -> Iterator[Findings]:
         found.driver = pynvml.nvmlSystemGetDriverVersion()
     if torch.cuda.is_available():
         found.cards = [_card(index) for index in range(torch.cuda.device_count())]
+    found.cards_are_known = True
     yield found
     if buffer_bytes := _buffer_bytes(found):
         card = _try_card(found, device, buffer_bytes)
@@ -63,7 +64,8 @@ def _buffer_bytes(found: Findings) -> int | None:
 def _try_card(found: Findings, device: str, buffer_bytes: int) -> CardCheck | None:
     """The card, if its rates can be measured without harm to its other users."""
     try:
-        if (chosen := choose_device(device)).type == "cpu":
+        # Where torch sees no card, the report says why.
+        if (device == "auto" and not found.cards) or (chosen := choose_device(device)).type == "cpu":
             return None
         found.chosen = card = found.cards[chosen.index]
         if card.free_bytes is not None and card.free_bytes < _LEAST_FREE_ON_CARD:

@@ -12,11 +12,10 @@ import psutil
 
 from rimuru.config import EngineConfig
 from rimuru.doctor.checks import CardCheck, Findings
-from rimuru.engine.sizing import host_budget
 from rimuru.engine.sizing.budget import DESKTOP_HEADROOM
+from rimuru.engine.sizing.machine import SYSTEM_RESERVE, this_machine
 from rimuru.plan.machines import GB, TFLOP
 from rimuru.utils.host_cpus import usable_cpus
-from rimuru.utils.host_memory import available_host_memory
 from rimuru.utils.units import GIB, MIB, format_size
 
 _LANE_RATES = {3: 0.985 * GB, 4: 1.969 * GB, 5: 3.938 * GB}  # by PCIe generation
@@ -39,13 +38,14 @@ class Host:
     @classmethod
     def read(cls) -> "Host":
         lock_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        machine = this_machine()
         compilers = filter(None, (os.environ.get("CC"), "gcc", "clang"))
         return cls(
             cores=usable_cpus(),
             busy_percent=psutil.cpu_percent(interval=0.2),
-            total_bytes=psutil.virtual_memory().total,
-            available_bytes=available_host_memory().available,
-            room_bytes=max(host_budget.room(EngineConfig()), 0),
+            total_bytes=machine.ram,
+            available_bytes=machine.free.available,
+            room_bytes=max(machine.ram_room(EngineConfig()), 0),
             lock_limit=None if lock_limit == resource.RLIM_INFINITY else lock_limit,
             has_huge_pages=not (_HUGE_PAGES.exists() and "[never]" in _HUGE_PAGES.read_text()),
             has_compiler=any(map(shutil.which, compilers))
@@ -80,17 +80,18 @@ def _facts(found: Findings, host: Host) -> Iterator[tuple[str, str]]:
     rates = found.rates
     if found.torch is not None:
         build = f"for CUDA {found.cuda}" if found.cuda else "for the CPU only"
-        yield "Torch", f"{found.torch}, built {build}; NVIDIA driver: {found.driver or 'none found'}"
+        driver = found.driver or ("none found" if found.cards_are_known else "not examined")
+        yield "Torch", f"{found.torch}, built {build}; NVIDIA driver: {driver}"
     for card in found.cards:
-        yield "CardCheck", _describe(card)
+        yield "Card", _describe(card)
     if not found.cards:
-        yield "CardCheck", "none found"
+        yield "Card", "none found" if found.cards_are_known else "not examined"
     if found.chosen is not None and rates.device_memory:
         products = f", multiplies at {found.flops / TFLOP:.0f} TFLOP/s" if found.flops else ""
         yield "GPU", f"cuda:{found.chosen.index} reads {_rate(rates.device_memory)}{products}"
     yield "Bus", _rate(rates.bus)
     together = f"; with the bus, {_rate(rates.bus_and_cpu)}" if rates.bus_and_cpu else ""
-    kernel = found.instruction_set or "none"
+    kernel = found.instruction_set or ("not examined" if found.torch is None else "none")
     yield "CPU", f"{_rate(rates.cpu)}{together} (cores: {host.cores}; kernel: {kernel})"
     yield "RAM", f"{format_size(host.total_bytes)}, of which {format_size(host.available_bytes)} is free"
     trial = f"a trial of {format_size(found.pinned_bytes)} succeeded" if found.pinned_bytes else "unconfirmed"
@@ -124,7 +125,7 @@ def _advice(found: Findings, host: Host) -> Iterator[str]:
         yield f"Huge pages are off, which slows the experts in RAM: write madvise to {_HUGE_PAGES}"
     if found.instruction_set == "portable":
         yield "This CPU lacks AVX2, so the CPU lane is slow: compare with --cpu-threads 0"
-    if (held := host.total_bytes - host.available_bytes) > host_budget.SYSTEM_RESERVE + GIB:
+    if (held := host.total_bytes - host.available_bytes) > SYSTEM_RESERVE + GIB:
         yield (
             f"Other programs or a container's limit keep {format_size(held)} of RAM from the experts: "
             "free it if a model does not fit"

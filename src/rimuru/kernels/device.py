@@ -19,6 +19,9 @@ _ASSUMED_CONTEXT = 768 * MIB
 
 
 def choose_device(name: str) -> torch.device:
+    """With "auto", the CPU is chosen only where there is no NVIDIA card, or where the user has hidden all."""
+    if name != "cpu" and not torch.cuda.is_available() and (reason := _why_unusable()):
+        raise StartupError(f"{reason}; or use --device cpu, which is far slower")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
@@ -33,6 +36,31 @@ def choose_device(name: str) -> torch.device:
             "and the kernels need 8.0 (Ampere) or later: use a newer card, or --device cpu"
         )
     return torch.device("cuda", index)
+
+
+def _why_unusable() -> str | None:
+    """Why torch sees no card. `None` if there is none to see."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1"):
+        return None
+    try:
+        pynvml.nvmlInit()
+        if not pynvml.nvmlDeviceGetCount():
+            return None
+        driver, newest = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            return None
+        return "NVIDIA's driver was updated while its old kernel module is still loaded: restart the machine"
+    problem = (
+        f"This machine has an NVIDIA card, whose driver {driver} supports CUDA up to "
+        f"{newest // 1000}.{newest % 1000 // 10}, but torch {torch.__version__}"
+    )
+    if torch.version.cuda is None:
+        return f"{problem} is built without CUDA: install a CUDA build of torch"
+    return (
+        f"{problem}, built for CUDA {torch.version.cuda}, cannot use it: update the driver, install a torch "
+        "built for the driver's CUDA, or correct CUDA_VISIBLE_DEVICES"
+    )
 
 
 def with_cap_in_bytes(config: EngineConfig) -> EngineConfig:

@@ -4,7 +4,8 @@ Torch's own pinned allocator rounds sizes up to a power of two and is slow, so t
 """
 
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
@@ -13,6 +14,11 @@ from rimuru.utils.units import MIB, format_size
 
 _HUGE_PAGE = 2 * MIB
 _PORTABLE_AND_MAPPED = 3
+_TRIAL_BYTES = 256 * MIB
+
+
+class PinRefused(StartupError):
+    """The driver, the locked-memory limit or, under WSL2, Windows allows no more."""
 
 
 def _register(address: int, size: int) -> str | None:
@@ -48,11 +54,12 @@ class HostBuffer:
         self.bytes = whole[start : start + nbytes]
 
     def pin(self) -> None:
+        if not len(self.bytes):
+            return
         if reason := _register(self.bytes.data_ptr(), len(self.bytes)):
-            raise StartupError(
-                f"CUDA could not pin {format_size(len(self.bytes))} of host memory ({reason}). "
-                "Raise the locked-memory limit (`ulimit -l unlimited`, or `--ulimit memlock=-1` for a "
-                "container), or pin less with a lower --expert-offload-limit"
+            raise PinRefused(
+                f"CUDA could not pin {format_size(len(self.bytes))} of host memory ({reason}). Raise the "
+                "locked-memory limit (`ulimit -l unlimited`, or `--ulimit memlock=-1` for a container)"
             )
         self._pinned = True
 
@@ -66,3 +73,16 @@ class HostBuffer:
     def __del__(self) -> None:
         with suppress(Exception):  # CUDA may be gone at exit
             self.close()
+
+
+@contextmanager
+def pinning_up_to(nbytes: int) -> Iterator[int]:
+    """Pins until CUDA refuses, and gives the bytes that it holds."""
+    with ExitStack() as held:
+        total = 0
+        with suppress(PinRefused):
+            while total < nbytes:
+                size = min(_TRIAL_BYTES, nbytes - total)
+                held.enter_context(closing(HostBuffer(size))).pin()
+                total += size
+        yield total

@@ -1,12 +1,13 @@
-"""Sizes the pool as the server's start does, with an estimate in place of its warm-up."""
+"""The server's memory plan, with an estimate in place of its warm-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import DTYPE_BYTES, EngineConfig
-from rimuru.engine.sizing import budget, host_budget
+from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
-from rimuru.errors import StartupError
+from rimuru.engine.sizing.machine import PROCESS_BYTES, RANK_BYTES, CardRoom, MachineMemory
+from rimuru.engine.sizing.plan import plan_memory, with_overhead
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
@@ -14,11 +15,11 @@ from rimuru.plan.machines import Card
 from rimuru.scheduler.cache_manager import trusted_prefix_bytes
 from rimuru.scheduler.policy.costs import SLICE_TOKENS
 from rimuru.scheduler.slots import ExpertSlots
-from rimuru.utils.units import GIB, MIB, format_size
+from rimuru.utils.host_memory import HostMemory
+from rimuru.utils.units import GIB, MIB
 
 _CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
-_AMPLE_RAM = 1 << 60
-_BESIDES_WEIGHTS = host_budget.SYSTEM_RESERVE + host_budget.PROCESS_BYTES
+_RAM = HostMemory(1 << 60, "no other limit")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Fit:
     @property
     def host_bytes(self) -> int:
         """Of all the ranks."""
-        processes = host_budget.PROCESS_BYTES + (self.ranks - 1) * host_budget.RANK_BYTES
+        processes = PROCESS_BYTES + (self.ranks - 1) * RANK_BYTES
         each = self.needs.store_bytes + self.tier_bytes
         return self.ranks * each + self.needs.host_embedding_bytes + processes
 
@@ -73,38 +74,21 @@ class Fit:
 
 def fit(whole: ModelSpec, config: EngineConfig, card: Card) -> Fit:
     """Raises the `StartupError` that the server would. The machine that runs this plays no part."""
-    ranks = config.tensor_parallel_size
-    spec = slice_spec(whole, ranks)
-    embedding = budget.assess(spec, config, on_gpu=True).host_embedding_bytes
-    machine_room = (config.host_memory or _AMPLE_RAM) - _BESIDES_WEIGHTS
-    host_room = host_budget.rank_room(machine_room, ranks, embedding) + embedding
-    limited = host_budget.limit_offloading(spec, config, host_room)
-    needs = budget.assess(spec, limited, on_gpu=True)
-    host = ranks * (needs.store_bytes + budget.HOST_OVERHEAD) + needs.host_embedding_bytes
-    host_budget.require_within_limit(host, config, "the server", "or use a smaller model")
-    card_bytes = card.usable_bytes or config.device_memory or GIB
-
-    def pool_beside(working: int) -> int:
-        try:
-            return budget.gpu_pool_bytes(needs, limited, working, card_bytes - working, needs.dense_bytes)
-        except StartupError as error:
-            if limited == config:
-                raise
-            cause = (
-                f"With --host-memory at {format_size(config.host_memory or 0)}, "
-                f"{needs.experts.permanent} of {needs.experts.total} experts must stay on the GPU alone"
-            )
-            raise host_budget.blame_ram(error, cause) from None
-
-    pass_tokens = budget.pass_tokens(needs, config, pool_beside(_CUDA_BYTES))
-    working = _CUDA_BYTES + _activation_values(spec, pass_tokens) * DTYPE_BYTES[needs.dtype]
-    allocator = Allocator(needs.geometry, budget.huge_pages(needs, pool_beside(working)))
+    spec = slice_spec(whole, config.tensor_parallel_size)
+    room = CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES)
+    machine = MachineMemory(ram=_RAM.available, free=_RAM, card=room, ranks=config.tensor_parallel_size)
+    plan = plan_memory(spec, config, machine)
+    needs = plan.needs
+    working = _CUDA_BYTES + _activation_values(spec, plan.pass_tokens) * DTYPE_BYTES[needs.dtype]
+    plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
+    allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
     slots = ExpertSlots(
-        allocator, needs.experts, make_adjuster(limited, needs.experts), needs.recurrent_layers
+        allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.recurrent_layers
     )
-    tier = budget.default_host_tier_bytes(needs, allocator.total_bytes, host_room)
     working += budget.GROWTH_MARGIN
-    return Fit(spec, limited, needs, slots, allocator.total_bytes, working, tier, pass_tokens)
+    return Fit(
+        spec, plan.config, needs, slots, allocator.total_bytes, working, plan.tier_bytes, plan.pass_tokens
+    )
 
 
 def _activation_values(spec: ModelSpec, tokens: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rimuru.config import EngineConfig
-from rimuru.engine.sizing.host_budget import SYSTEM_RESERVE
+from rimuru.engine.sizing.machine import SYSTEM_RESERVE
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit, fit
@@ -134,7 +134,9 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     experts, longest = plan["experts"], plan["longest_context"]
     kinds = {"huge": "huge", "expert": "expert", "ssm": "SSM", "conv": "conv", "kv": "KV"}
     sizes = [f"{title} {pages[key]}" for kind, title in kinds.items() if (key := f"{kind}_bytes") in pages]
-    alone = f"; {experts['permanent']:,} never leave it, as RAM is short" if experts["permanent"] else ""
+    alone = (
+        f"; {experts['permanent']:,} never leave it and have no copy in RAM" if experts["permanent"] else ""
+    )
     per_gib = GIB * plan["pages"]["kv_tokens"] // plan["pages"]["kv_bytes"]
     if longest < plan["pool_tokens"]:
         limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"

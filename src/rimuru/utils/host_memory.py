@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import psutil
 
-from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
 
 _PROCESS = Path("/proc/self")
@@ -41,16 +40,6 @@ def available_host_memory() -> HostMemory:
     for group, controller in _memory_groups():
         limits += _group_limits(group, controller)
     return min(limits, key=lambda limit: limit.available)
-
-
-def require_host_memory(needed: int, what: str, remedy: str) -> None:
-    """Raises "not enough host RAM for `what`: (the numbers); `remedy`" unless `needed` bytes are left."""
-    memory = available_host_memory()
-    if needed > memory.available:
-        raise StartupError(
-            f"not enough host RAM for {what}: {format_size(needed)} needed, "
-            f"{format_size(memory.available)} available under {memory.limit_name}; {remedy}"
-        )
 
 
 def _memory_groups() -> Iterator[tuple[Path, _Controller]]:

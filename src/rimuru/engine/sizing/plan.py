@@ -1,85 +1,137 @@
-"""Holds the budgets against this machine's memory, and agrees on each size with the other ranks."""
+"""The memory plan: a pure function of a model's spec, the settings and a machine, for server and planner.
 
-import logging
-from dataclasses import replace
+When host memory is short, the host tier gives way first. Then experts stay on the GPU alone.
+"""
+
+from dataclasses import dataclass, replace
 
 from rimuru.config import EngineConfig
-from rimuru.distributed.group import Ranks
-from rimuru.engine.sizing import budget, host_budget
+from rimuru.engine.sizing import budget
+from rimuru.engine.sizing.budget import Needs
+from rimuru.engine.sizing.machine import SYSTEM_RESERVE, MachineMemory
 from rimuru.errors import StartupError
-from rimuru.kernels.device import CardMemory
 from rimuru.models.spec import ModelSpec
-from rimuru.utils.host_memory import available_host_memory, require_host_memory
 from rimuru.utils.units import format_size
 
-logger = logging.getLogger(__name__)
+_PIN_REMEDY = (
+    "on Linux, set `ulimit -l unlimited` (`--ulimit memlock=-1` for a container); "
+    "under WSL2, Windows sets this limit"
+)
 
 
-class Sizing:
-    """Every rank makes the same calls, and the one with the least of any memory sets that size for all."""
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Of one rank."""
 
-    def __init__(self, spec: ModelSpec, config: EngineConfig, card: CardMemory | None, ranks: Ranks) -> None:
-        """Make it before any weight is loaded. Its own `config` offloads no more than the host can hold."""
-        self._spec, self._card, self._ranks = spec, card, ranks
-        self._host_room = self._own_host_room(config)
-        self.config = self._limit_offloading(config) if card else config
-        self._short_of_ram = self.config != config
-        self.needs = budget.assess(spec, self.config, on_gpu=card is not None)
+    config: EngineConfig  # with any offload limit that the plan chose
+    needs: Needs
+    pool_bytes: int
+    tier_bytes: int
+    pass_tokens: int
+    shortage: str | None  # why experts stay on the GPU alone, where the settings did not ask for that
 
-    def check_fit(self) -> int:
-        """Gives the pool's size. On a GPU, that is an upper bound until the warm-up has run."""
-        needs, config = self.needs, self.config
-        if self._short_of_ram:
-            logger.info("%s", host_budget.shortage(needs, config, self._host_room))
-        budget.check_pool_memory(needs, config)
-        host = needs.store_bytes + needs.host_embedding_bytes + budget.HOST_OVERHEAD
-        what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
-        if self._card is not None:
-            pool = self._gpu_pool_bytes(self._card, coming=needs.dense_bytes)
-            remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
-        else:
-            available = min(available_host_memory().available, config.host_memory or 1 << 62)
-            pool = budget.cpu_pool_bytes(needs, config, available // len(self._ranks.neighbours))
-            host += needs.dense_bytes + pool
-            what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(pool)})"
-            remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
-        if tier := budget.asked_host_tier_bytes(needs, config):
-            host += tier
-            what = f"the host tier ({format_size(tier)}), {what}"
-            remedy = f"lower --kv-offloading-size, {remedy}"
-        host = self._ranks.machine_total(host)
-        if (count := len(self._ranks.neighbours)) > 1:
-            what = f"{count} ranks, each with {what}"
-        require_host_memory(host, what, remedy)
-        host_budget.require_within_limit(host, config, what, remedy)
-        return self._ranks.least(pool)
+    @property
+    def pinned_bytes(self) -> int:
+        """On a GPU."""
+        return self.needs.store_bytes + self.needs.host_embedding_bytes + self.tier_bytes
 
-    def pool_bytes_left(self, card: CardMemory) -> int:
-        """Ask while the card holds all that serving will take outside the pool."""
-        return self._ranks.least(self._gpu_pool_bytes(card, coming=0))
 
-    def host_tier_bytes(self, pool_bytes: int) -> int:
-        size = budget.asked_host_tier_bytes(self.needs, self.config)
-        if self.config.kv_offloading_size is None and self._card is not None:
-            size = budget.default_host_tier_bytes(self.needs, pool_bytes, self._host_room)
-        return self._ranks.least(size)
+def plan_memory(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
+    """`spec` is the rank's slice. Raises a `StartupError`, with cause and remedy, if it does not fit."""
+    asked, card = config.expert_offload_limit, machine.card
+    config = replace(config, expert_offload_limit=offload_limit(spec, config, machine))
+    needs = budget.assess(spec, config, on_gpu=card is not None)
+    shortage = None if config.expert_offload_limit == asked else _shortage(needs, config, machine)
+    budget.check_pool_memory(needs, config)
+    tier = budget.asked_host_tier_bytes(needs, config)
+    if card is None:
+        available = min(machine.free.available, config.host_memory or machine.free.available)
+        pool = budget.cpu_pool_bytes(needs, config, available // machine.ranks)
+        _check_ram(needs, config, machine, tier, pool)
+    else:
+        _check_ram(needs, config, machine, tier, None)
+        pool = _gpu_pool_bytes(needs, config, machine, shortage)
+        if config.kv_offloading_size is None:
+            tier = budget.default_host_tier_bytes(needs, pool, _host_room(needs, config, machine))
+    tokens = budget.pass_tokens(needs, config, None if card is None else pool)
+    plan = MemoryPlan(config, needs, pool, tier, tokens, shortage)
+    if machine.pinnable is not None and plan.pinned_bytes > machine.pinnable:
+        raise StartupError(
+            f"the settings keep {format_size(plan.pinned_bytes)} in pinned RAM, but CUDA can pin only "
+            f"{format_size(machine.pinnable)}: lower --expert-offload-limit or --kv-offloading-size, or "
+            f"leave them out; or, {_PIN_REMEDY}"
+        )
+    return plan
 
-    def _gpu_pool_bytes(self, card: CardMemory, coming: int) -> int:
-        try:
-            return budget.gpu_pool_bytes(self.needs, self.config, card.used(), card.free(), coming)
-        except StartupError as error:
-            if not self._short_of_ram:
-                raise
-            cause = host_budget.shortage(self.needs, self.config, self._host_room)
-            raise host_budget.blame_ram(error, cause) from None
 
-    def _own_host_room(self, config: EngineConfig) -> int:
-        ranks, on_gpu = self._ranks, self._card is not None
-        embedding = budget.assess(self._spec, config, on_gpu).host_embedding_bytes
-        embeddings = ranks.machine_total(embedding)
-        return host_budget.rank_room(host_budget.room(config), len(ranks.neighbours), embeddings) + embedding
+def with_overhead(plan: MemoryPlan, machine: MachineMemory) -> MemoryPlan:
+    """The same plan with a smaller pool, once `machine.card.overhead` counts what the largest step takes."""
+    return replace(plan, pool_bytes=_gpu_pool_bytes(plan.needs, plan.config, machine, plan.shortage))
 
-    def _limit_offloading(self, config: EngineConfig) -> EngineConfig:
-        own = host_budget.limit_offloading(self._spec, config, self._host_room).expert_offload_limit
-        limits = [limit for limit in self._ranks.links.gather(own) if limit is not None]
-        return replace(config, expert_offload_limit=min(limits, default=None))
+
+def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> int | None:
+    """The most experts that may leave the device; `None` for all."""
+    if machine.card is None or config.expert_offload_limit is not None or config.memory_policy == "resident":
+        return config.expert_offload_limit
+    needs = budget.assess(spec, config, on_gpu=True)
+    others = needs.host_embedding_bytes + budget.asked_host_tier_bytes(needs, config)
+    left = max(_host_room(needs, config, machine) - others, 0)
+    own = None if needs.store_bytes <= left else left // needs.geometry.expert_bytes
+    return min((limit for limit in (own, machine.most_offloaded) if limit is not None), default=None)
+
+
+def _host_room(needs: Needs, config: EngineConfig, machine: MachineMemory) -> int:
+    """For this rank's weights and host tier."""
+    embedding = needs.host_embedding_bytes
+    room = (machine.ram_room(config) - embedding - machine.others_embedding) // machine.ranks + embedding
+    return room if machine.pinnable is None else min(room, machine.pinnable)
+
+
+def _shortage(needs: Needs, config: EngineConfig, machine: MachineMemory) -> str:
+    room, experts = max(_host_room(needs, config, machine), 0), needs.experts
+    if room == machine.pinnable:
+        cause = f"CUDA can pin only {format_size(room)} of RAM ({_PIN_REMEDY})"
+    else:
+        limit = f"--host-memory ({format_size(config.host_memory)}) and " if config.host_memory else ""
+        cause = (
+            f"Host RAM has room for {format_size(room)} under {limit}{machine.free.limit_name}, "
+            f"leaving {format_size(SYSTEM_RESERVE)} for the system"
+        )
+    size = format_size(experts.permanent * needs.geometry.expert_bytes)
+    return f"{cause}. So {experts.permanent} of {experts.total} experts ({size}) must stay on the GPU alone"
+
+
+def _gpu_pool_bytes(needs: Needs, config: EngineConfig, machine: MachineMemory, shortage: str | None) -> int:
+    assert machine.card is not None
+    capacity, overhead = machine.card
+    try:
+        return budget.gpu_pool_bytes(needs, config, overhead, capacity - overhead, needs.dense_bytes)
+    except StartupError as error:
+        if shortage is None:
+            raise
+        raise StartupError(f"{error}. {shortage}; with more RAM, or a quantised model, fewer would") from None
+
+
+def _check_ram(
+    needs: Needs, config: EngineConfig, machine: MachineMemory, tier: int, cpu_pool: int | None
+) -> None:
+    each = needs.store_bytes + tier + budget.HOST_OVERHEAD
+    what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
+    remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
+    if cpu_pool is not None:
+        each += needs.dense_bytes + cpu_pool
+        what += f", dense weights ({format_size(needs.dense_bytes)}) and the pool ({format_size(cpu_pool)})"
+        remedy = "lower --pool-memory, use --memory-policy resident, or use a smaller model"
+    if tier:
+        what, remedy = f"the host tier ({format_size(tier)}), {what}", f"lower --kv-offloading-size, {remedy}"
+    if machine.ranks > 1:
+        what = f"{machine.ranks} ranks, each with {what}"
+    needed = machine.ranks * each + needs.host_embedding_bytes + machine.others_embedding
+    problem, free = f"not enough host RAM for {what}: {format_size(needed)} needed", machine.free
+    if config.host_memory is not None and needed > config.host_memory:
+        limit = format_size(config.host_memory)
+        raise StartupError(f"{problem}, and --host-memory is {limit}; raise it, {remedy}")
+    if needed > free.available:
+        raise StartupError(
+            f"{problem}, {format_size(free.available)} available under {free.limit_name}; {remedy}"
+        )

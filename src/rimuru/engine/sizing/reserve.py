@@ -1,0 +1,105 @@
+"""Plans this machine's memory with the other ranks, and takes the host's part before any weight is fetched.
+
+Every rank makes the same calls, and the one with the least of any memory sets that size for all.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+from rimuru.config import EngineConfig
+from rimuru.distributed.group import Ranks
+from rimuru.engine.sizing import budget
+from rimuru.engine.sizing.budget import Needs
+from rimuru.engine.sizing.machine import CardRoom, MachineMemory, this_machine
+from rimuru.engine.sizing.plan import MemoryPlan, offload_limit, plan_memory, with_overhead
+from rimuru.experts.store import HostStore
+from rimuru.kernels.device import CardMemory
+from rimuru.kernels.pinned import HostBuffer, PinRefused, pinning_up_to
+from rimuru.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_PINNED_SHARE = 0.9  # of a limit that was found: CUDA and the steps' inputs need pinned memory too
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """On a GPU the buffers are pinned, and the plan's pool is an upper bound until the warm-up has run."""
+
+    machine: MachineMemory
+    plan: MemoryPlan
+    store: HostStore
+    embedding: HostBuffer
+    tier: HostBuffer
+
+    def pool_bytes_left(self, card: CardMemory, ranks: Ranks) -> int:
+        """Ask while the card holds all that serving will take outside the pool."""
+        machine = replace(self.machine, card=_card_room(card, self.plan.needs.dense_bytes))
+        return ranks.least(with_overhead(self.plan, machine).pool_bytes)
+
+
+def reserve(
+    spec: ModelSpec,
+    config: EngineConfig,
+    card: CardMemory | None,
+    ranks: Ranks,
+    make_store: Callable[[Needs], HostStore],
+    resources: ExitStack,
+) -> Reservation:
+    """Nothing tells how much CUDA can pin but a refusal, after which the plan is made again."""
+    embedding_bytes = budget.assess(spec, config, on_gpu=card is not None).host_embedding_bytes
+    machine = replace(
+        this_machine(),
+        card=None if card is None else _card_room(card, dense_bytes=0),
+        ranks=len(ranks.neighbours),
+        others_embedding=ranks.machine_total(embedding_bytes) - embedding_bytes,
+    )
+    while True:
+        plan = _agreed_plan(spec, config, machine, ranks)
+        if (reservation := _take(machine, plan, make_store(plan.needs), ranks, resources)) is not None:
+            break
+        with pinning_up_to(plan.pinned_bytes) as pinned:  # held until every rank has its part of the limit
+            share = ranks.machine_total(pinned) // machine.ranks
+        machine = replace(machine, pinnable=int(_PINNED_SHARE * share))
+    if plan.shortage is not None:
+        logger.info("%s", plan.shortage)
+    return reservation
+
+
+def _card_room(card: CardMemory, dense_bytes: int) -> CardRoom:
+    used = card.used()
+    return CardRoom(capacity=used + card.free(), overhead=used - dense_bytes)
+
+
+def _agreed_plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory, ranks: Ranks) -> MemoryPlan:
+    limits = [each for each in ranks.links.gather(offload_limit(spec, config, machine)) if each is not None]
+    plan = plan_memory(spec, config, replace(machine, most_offloaded=min(limits, default=None)))
+    tokens = ranks.least(plan.pass_tokens)
+    return replace(
+        plan,
+        pool_bytes=ranks.least(plan.pool_bytes),
+        tier_bytes=ranks.least(plan.tier_bytes),
+        pass_tokens=tokens,
+    )
+
+
+def _take(
+    machine: MachineMemory, plan: MemoryPlan, store: HostStore, ranks: Ranks, resources: ExitStack
+) -> Reservation | None:
+    """`None`, and nothing held, if CUDA refuses any rank."""
+    embedding, tier = HostBuffer(plan.needs.host_embedding_bytes), HostBuffer(plan.tier_bytes)
+    buffers = [embedding, tier, store.buffer] if store.experts else [embedding, tier]
+    with ExitStack() as pinned:
+        refused = False
+        try:
+            for buffer in buffers if machine.card is not None else ():
+                buffer.bytes.zero_()  # faults the pages in on every core, where the driver would use one
+                pinned.enter_context(closing(buffer)).pin()
+        except PinRefused:
+            refused = True
+        if any(ranks.links.gather(refused)):
+            return None
+        resources.enter_context(pinned.pop_all())
+    return Reservation(machine, plan, store, embedding, tier)
