@@ -45,6 +45,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.downloads = set()
         self.gated = False
+        self.outage = None
         self.stalls_in = None  # a file whose download never ends
         self.answering = threading.Event()
         self.answering.set()
@@ -61,6 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if not hub.answering.is_set():
             return hub.answering.wait()
+        if hub.outage:
+            return self.reply(503, b"", {}) if hub.outage == "answers 503" else None
         _, known, rest = path.partition(f"/{REPO}")
         if not known:
             return self.refuse(401, "RepoNotFound")
@@ -185,6 +188,36 @@ def test_a_cache_that_another_program_began_is_completed_at_its_commit(hub, publ
     hub.publish(saved(seed=1).folder)
     assert torch.equal(final_norm(Checkpoint(REPO)), published.model.model.norm.weight)
     assert hub.downloads == SMALL | {INDEX} | SHARDS
+
+
+@pytest.mark.parametrize("missing", ["generation_config.json", "chat_template.jinja"])
+def test_a_cache_that_lacks_only_the_sampling_defaults_or_the_template_is_completed(hub, missing):
+    for name in SMALL - {missing}:
+        hf_hub_download(REPO, name)
+    assert (Checkpoint(REPO).tokenizer_folder() / missing).is_file()
+
+
+def test_a_model_without_sampling_defaults_is_asked_about_once(hub):
+    del hub.commits[hub.main]["generation_config.json"]
+    for name in SMALL - {"generation_config.json"}:
+        hf_hub_download(REPO, name)
+    Checkpoint(REPO)
+    hub.requests.clear()
+    Checkpoint(REPO)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("outage", ["answers 503", "drops the connection"])
+def test_an_outage_is_explained_and_stops_no_cached_model(hub, outage):
+    hub.outage = outage
+    with pytest.raises(StartupError, match=r"cannot be fetched from the hub.*check the name, the network"):
+        Checkpoint(REPO)
+    hub.outage = None
+    first = Checkpoint(REPO)
+    first.open().close()
+    (first.tokenizer_folder() / "tokenizer_config.json").unlink()
+    hub.outage = outage
+    Checkpoint(REPO).open().close()
 
 
 def test_too_little_disk_stops_the_download(hub, published, monkeypatch):

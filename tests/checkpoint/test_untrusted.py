@@ -9,7 +9,7 @@ import pytest
 from rimuru import LLM, SamplingParams
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.errors import StartupError
-from rimuru.text.tokenizer import Tokenizer
+from rimuru.text.tokenizer import Tokenizer, read_template
 
 
 class Trap:
@@ -50,8 +50,7 @@ def test_a_model_that_needs_its_code_is_refused(trapped):
     checkpoint.edit("config.json", model_type="own")
     with pytest.raises(StartupError, match="own"):
         Checkpoint(checkpoint.path)
-    with pytest.raises(StartupError, match="custom code"):
-        Tokenizer(checkpoint.folder)
+    assert Tokenizer(checkpoint.folder).encode("a", False)
     assert not mark.exists()
 
 
@@ -74,11 +73,11 @@ def test_a_pickle_under_the_name_of_the_weights_is_not_loaded(trapped):
 )
 def test_a_tokenizers_settings_cannot_name_files_outside_its_checkpoint(saved, file, key, value):
     checkpoint = saved()
+    expected = Tokenizer(checkpoint.folder).encode("the river", False)
     for name in ("tokenizer", "config"):
-        shutil.copy(checkpoint.folder / f"{name}.json", checkpoint.folder.parent / f"{name}.1.json")
+        (checkpoint.folder.parent / f"{name}.1.json").write_text("Opening this would be an error.")
     checkpoint.edit(file, **{key: value})
-    with pytest.raises(StartupError, match=f"{key} in {file} can name files outside"):
-        Tokenizer(checkpoint.folder)
+    assert Tokenizer(checkpoint.folder).encode("the river", False) == expected
 
 
 @pytest.mark.parametrize("template", [7, "a" * (1 << 20) + "a"], ids=["number", "long"])
@@ -88,7 +87,7 @@ def test_an_unusable_template_stops_the_start_unless_another_is_given(saved, tem
     checkpoint.edit("tokenizer_config.json", chat_template=template)
     with pytest.raises(StartupError, match="is not a text of at most"):
         Tokenizer(checkpoint.folder)
-    assert Tokenizer(checkpoint.folder, "{{ messages }}").template == "{{ messages }}"
+    assert Tokenizer(checkpoint.folder, read_template("{{ messages }}")).template == "{{ messages }}"
 
 
 def test_a_vast_token_id_is_refused_before_room_is_made_for_it(saved):

@@ -74,7 +74,7 @@ def error_of(response, status=400):
         (CHAT, "chat_template_kwargs", {"chat_template": "x"}),
         (CHAT, "messages", None),
         (CHAT, "messages", "hi"),
-        (CHAT, "messages", [{"role": "function", "content": "b"}]),
+        (CHAT, "messages", [{"role": 7, "content": "b"}]),
     ],
     ids=lambda value: str(value)[:24],
 )

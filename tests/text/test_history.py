@@ -60,14 +60,12 @@ def test_ten_turns_with_a_reminder_in_each_only_add_to_the_prompt(speaker):
         before = text
 
 
-def test_empty_arguments_are_an_empty_object_and_malformed_ones_are_refused(speaker):
+def test_empty_and_malformed_arguments_are_an_empty_object(speaker):
     def render(arguments):
         return speaker.exchange([*user("a"), calling(arguments), result(0, "1")]).text
 
-    assert render("") == render("{}") == render({})
-    for arguments in ("{", "[1]", "\ud800"):
-        with pytest.raises(RequestError, match=r"messages\[1\].tool_calls\[0\].function.arguments"):
-            render(arguments)
+    for arguments in ("", "{}", '{"path": "/srv/no', "[1]", "\ud800"):
+        assert render(arguments) == render({})
 
 
 def test_a_tool_needs_only_a_name(speaker):

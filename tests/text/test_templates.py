@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rimuru.errors import RequestError, StartupError
-from rimuru.text import template_worker, templates
+from rimuru.text import template_worker, templates, workers
 from rimuru.text.chat import Tool
 from rimuru.text.tokenizer import Tokenizer, read_template
 from tests.support.families import ADD
@@ -19,7 +19,7 @@ TOOL_LOOP = [
     *user("Add."),
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     *user("Again."),
-    {"role": "assistant", "content": " It is  "},
+    {"role": "assistant", "content": " It is"},
 ]
 FEATURES = (
     "  {% for message in messages %}\n{% if loop.first %}{% continue %}{% endif %}\n"
@@ -119,9 +119,9 @@ def test_threads_get_their_own_text_from_few_workers_and_killed_ones_are_replace
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(shows, range(100)))
-    workers = [worker._process.pid for worker in templates._workers._idle]
-    assert 1 <= len(workers) <= templates.MAX_WORKERS
-    for pid in workers:
+    pids = [worker._process.pid for worker in templates._workers._idle]
+    assert 1 <= len(pids) <= workers.MAX_WORKERS
+    for pid in pids:
         psutil.Process(pid).kill()
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert shows(0)

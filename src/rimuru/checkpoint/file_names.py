@@ -16,9 +16,14 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-VOCABULARIES = (TOKENIZER, "vocab.json")
+VOCABULARY = "vocab.json"
+MERGES = "merges.txt"
+VOCABULARIES = (TOKENIZER, VOCABULARY)
+TEMPLATE = "chat_template.jinja"
+TEMPLATE_JSON = "chat_template.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
-# Everything that is fetched apart from the weights, as patterns.
+# Everything that is fetched apart from the weights.
 SMALL_FILES = [
     CONFIG,
     GENERATION_CONFIG,
@@ -28,10 +33,10 @@ SMALL_FILES = [
     SPECIAL_TOKENS,
     ADDED_TOKENS,
     *VOCABULARIES,
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    MERGES,
+    TEMPLATE,
+    TEMPLATE_JSON,
+    TOOL_TEMPLATE,
 ]
 
 

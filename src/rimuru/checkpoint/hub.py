@@ -8,18 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
 from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 
 from rimuru.checkpoint.file_names import (
     CONFIG,
+    GENERATION_CONFIG,
     SMALL_FILES,
+    TEMPLATE,
+    TEMPLATE_JSON,
     TOKENIZER_CONFIG,
     has_vocabulary,
     no_config,
     refuse_gguf,
 )
+from rimuru.checkpoint.json_files import read_object
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
 from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
@@ -27,6 +30,8 @@ from rimuru.utils.units import format_size
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 20
+# httpx's or httpx2's, whichever this version of the hub's client is built on.
+_NetworkError = errors.HTTPError
 
 
 @dataclass(frozen=True)
@@ -72,13 +77,24 @@ class Snapshot:
 
     def _has_small_files(self) -> bool:
         try:
-            # Exact where the cache holds the commit's list of files. Not every tool stores one.
             snapshot_download(
                 self.repo, revision=self.commit, allow_patterns=SMALL_FILES, local_files_only=True
             )
         except errors.LocalEntryNotFoundError:
             return False
-        return has_vocabulary(self.folder) and (self.folder / TOKENIZER_CONFIG).is_file()
+        if (self.folder.parents[1] / "trees" / f"{self.commit}.json").is_file():
+            return True  # that check was exact, since the cache holds the commit's list of files
+        # Other tools may store none, and fetch only what they need. A file that is known to be absent counts.
+        settled = [
+            try_to_load_from_cache(self.repo, name, revision=self.commit)
+            for name in (GENERATION_CONFIG, TOKENIZER_CONFIG)
+        ]
+        has_template = any((self.folder / name).is_file() for name in (TEMPLATE, TEMPLATE_JSON))
+        return (
+            None not in settled
+            and has_vocabulary(self.folder)
+            and (has_template or "chat_template" in read_object(self.folder / TOKENIZER_CONFIG))
+        )
 
     def _require_disk(self, files: list[RepoFile]) -> None:
         blobs = self.folder.parents[1] / "blobs"  # named by content, so another commit may have brought some
@@ -125,10 +141,11 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         raise StartupError(
             f"{repo} has no revision {revision!r}: give one of its branches, tags or commits"
         ) from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, _NetworkError) as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
         raise StartupError(
             f"{repo!r} is not a folder, is not wholly cached, and cannot be fetched from the hub "
-            f"({error.__cause__ or error}): check the name, the network and HF_HUB_OFFLINE"
+            f"({cause}): check the name, the network and HF_HUB_OFFLINE"
         ) from None
     except (OSError, RuntimeError) as error:  # the Xet client reports its failures as RuntimeError
         raise StartupError(

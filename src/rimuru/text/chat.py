@@ -1,15 +1,21 @@
 """A conversation as every protocol is translated into it."""
 
+import functools
+import itertools
+import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from pydantic_core import from_json
-
 from rimuru.errors import RequestError
 from rimuru.sampling import StructuredOutputsParams, refusal
+from rimuru.text.escaping import split_thought
 from rimuru.text.fields import Json
+from rimuru.text.surrogates import mended, parse_json
+
+logger = logging.getLogger(__name__)
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -95,10 +101,24 @@ class Chat:
             raise refusal("tool_choice", min(unknown), "the name of one of the request's tools")
         if self.choice.mode == "required" and not self.callable_tools:
             raise RequestError("tool_choice asks for a call, but names no tool: send tools", "tool_choice")
-        self.turns = _with_one_system_turn(self.turns)
+        is_continued = self.ending == "continue"
+        _refuse_new_media(self.turns[:-1] if is_continued else self.turns)
+        self.turns = _with_one_system_turn(_with_results_in_order(self.turns))
         if not self.turns:
             raise RequestError("The conversation is empty: send at least one message", param="messages")
-        _refuse_new_media(self.turns)
+        if is_continued and self.turns[-1].calls:
+            raise RequestError(
+                "A message with tool calls cannot be continued: send their results", "messages"
+            )
+
+    @property
+    def continues_reasoning(self) -> bool:
+        """Whether the reply goes on with reasoning that the last message leaves unfinished."""
+        if self.ending != "continue":
+            return False
+        last = self.turns[-1]
+        opener, _, closer, _ = split_thought(last.text)
+        return not last.text if last.reasoning else bool(opener and not closer)
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -108,19 +128,28 @@ class Chat:
 
     @property
     def shown_tools(self) -> list[Tool]:
-        """A forced call is held to its tools by a grammar, so the prompt can stay as the cache has it."""
-        return self.tools if self.choice.mode == "required" else self.callable_tools
+        """All of them, so that the prompt stays as the cache has it."""
+        return self.tools
 
 
 def decode_arguments(where: str, text: str) -> Json:
-    """The APIs carry a call's arguments as text, and templates want a mapping."""
+    """The APIs carry a call's arguments as text, and templates want a mapping.
+
+    A client cannot mend a call that was cut off, and sends it again with every later request.
+    """
     try:
-        arguments = from_json(text, allow_inf_nan=False) if text.strip() else {}
-    except (ValueError, TypeError):
+        arguments = parse_json(mended(text).encode()) if text.strip() else {}
+    except ValueError:
         arguments = None
-    if not isinstance(arguments, dict):
-        raise refusal(where, text, "a JSON object, written as a string")
-    return arguments
+    if isinstance(arguments, dict):
+        return arguments
+    _log_unreadable(where)
+    return {}
+
+
+@functools.lru_cache(MAX_MESSAGES)  # once for each place
+def _log_unreadable(where: str) -> None:
+    logger.warning("In a request, %s is not a JSON object, so the model is shown {}", where)
 
 
 def open_turn(turns: list[Turn], role: Role) -> Turn:
@@ -132,6 +161,40 @@ def open_turn(turns: list[Turn], role: Role) -> Turn:
 
 def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def _with_results_in_order(turns: list[Turn]) -> Iterator[Turn]:
+    """Most templates show no ids, so the model pairs calls and results by their order."""
+    calls: list[Call] = []
+    for is_assistant, group in itertools.groupby(turns, lambda turn: turn.role == "assistant"):
+        run = list(group)
+        if is_assistant:
+            calls = [call for turn in run for call in turn.calls]
+            yield from run
+        elif calls:
+            yield from _paired(calls, [turn for turn in run if turn.role == "tool"])
+            yield from (turn for turn in run if turn.role != "tool")
+        else:
+            yield from run
+
+
+def _paired(calls: list[Call], results: list[Turn]) -> list[Turn]:
+    """A result whose id names no call takes the first place that is free."""
+    places: dict[str, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        places[call.id].append(place)
+    placed: dict[int, Turn] = {}
+    strays = []
+    for result in results:
+        if places[result.call_id]:
+            placed[places[result.call_id].popleft()] = result
+        else:
+            strays.append(result)
+    placed.update(zip((place for place in itertools.count() if place not in placed), strays, strict=False))
+    return [
+        placed.get(place) or Turn("tool", ["[no result]"], call_id=calls[place].id)
+        for place in range(max(placed, default=-1) + 1)
+    ]
 
 
 def _with_one_system_turn(turns: Iterable[Turn]) -> list[Turn]:
@@ -171,14 +234,10 @@ def _surrounded(turn: Turn, before: list[str], after: list[str]) -> Turn:
 
 def _refuse_new_media(turns: list[Turn]) -> None:
     """An older image has had its answer, and one from a tool is nothing that the user can take back."""
-    for turn in reversed(turns):
-        if turn.role == "assistant":
-            return
-        if turn.role == "user":
-            for part in turn.parts:
-                if isinstance(part, Media):
-                    raise RequestError(
-                        f"This model reads only text: take the {part.kind} out of the newest message",
-                        param="messages",
-                    )
-            return
+    for turn in itertools.takewhile(lambda turn: turn.role != "assistant", reversed(turns)):
+        for part in turn.parts if turn.role != "tool" else ():
+            if isinstance(part, Media):
+                raise RequestError(
+                    f"This model reads only text: take the {part.kind} out of the newest messages",
+                    param="messages",
+                )

@@ -3,19 +3,49 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from rimuru.errors import RequestError
-from rimuru.text.chat import MAX_MESSAGES, Call, Media, Turn, decode_arguments
+from rimuru.text.chat import MAX_MESSAGES, Call, Media, Role, Turn, decode_arguments, joined
 from rimuru.text.fields import ByType, Fields, Items, Json
 
-_MEDIA = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
+MAX_PARTS = 30_000
+
+_MEDIA = {
+    **dict.fromkeys(("image_url", "input_image", "image", "image_pil", "image_embeds"), "image"),
+    **dict.fromkeys(("audio_url", "input_audio", "audio_embeds"), "audio"),
+    **dict.fromkeys(("file", "input_file"), "file"),
+    "video_url": "video",
+}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+def _limit_parts(messages: Any) -> Any:
+    level, count = messages if isinstance(messages, list) else [], 0
+    while level:
+        objects = (each for each in level if isinstance(each, dict))
+        lists = (each.get(key) for each in objects for key in ("content", "tool_calls", "output", "summary"))
+        level = [part for parts in lists if isinstance(parts, list) for part in parts]
+        if (count := count + len(level)) > MAX_PARTS:
+            raise RequestError(f"the messages have over {MAX_PARTS} parts in all: join some, or send fewer")
+    return messages
+
+
+# Marks any protocol's list of messages. Parts are counted before an object is made of each.
+FEW_PARTS = BeforeValidator(_limit_parts)
 
 
 class TextPart(Fields):
-    LABELS: ClassVar = ("cache_control",)
+    LABELS: ClassVar = ("cache_control", "annotations", "logprobs")
 
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"] = "text"
     text: str
 
 
@@ -24,10 +54,27 @@ class RefusalPart(Fields):
     text: str = Field(alias="refusal")
 
 
-class MediaPart(Fields):
-    LABELS: ClassVar = (*_MEDIA, "file", "cache_control")
+class ThinkingPart(Fields):
+    LABELS: ClassVar = ("signature", "closed", "cache_control")
 
-    type: Literal["image_url", "input_audio", "audio_url", "video_url", "file"]
+    type: Literal["thinking"]
+    text: str = Field(alias="thinking")
+
+
+class MediaPart(Fields):
+    LABELS: ClassVar = (*_MEDIA, "cache_control", "detail", "uuid")
+
+    type: Literal[*_MEDIA]  # type: ignore[valid-type]
+
+
+def _typed(part: Any) -> Any:
+    """A part may be a bare string, and a medium's key may stand for its type."""
+    if isinstance(part, dict) and "type" not in part:
+        return part | {"type": next((key for key in _MEDIA if key in part), "text")}
+    return {"text": part} if isinstance(part, str) else part
+
+
+_Part = Annotated[TextPart | RefusalPart | ThinkingPart | MediaPart, ByType(), BeforeValidator(_typed)]
 
 
 class CalledFunction(Fields):
@@ -49,8 +96,8 @@ class Message(Fields):
     LABELS: ClassVar = ("annotations", "parsed", "cache_control")
     NEUTRAL: ClassVar = {"function_call": (), "audio": ()}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Annotated[TextPart | RefusalPart | MediaPart, ByType()]] | None = None
+    role: str = Field(min_length=1, max_length=256)
+    content: str | Items[_Part] | None = None
     name: str | None = None
     refusal: str = ""
     reasoning: str = ""
@@ -60,7 +107,7 @@ class Message(Fields):
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
-        if self.role != "assistant" and self.content is None:
+        if self.content is None and _ROLES.get(self.role) not in ("assistant", "tool"):
             raise RequestError(f"a {self.role} message needs content")
         if self.role != "assistant" and (self.tool_calls or self.reasoning or self.reasoning_content):
             raise RequestError("only the assistant's messages can have tool_calls or reasoning")
@@ -68,28 +115,27 @@ class Message(Fields):
 
     def turn(self, where: str) -> Turn:
         content = self.content or self.refusal
-        parts: list[str | Media] = (
-            [content]
-            if isinstance(content, str)
-            else [
-                Media(_MEDIA.get(part.type, part.type)) if isinstance(part, MediaPart) else part.text
-                for part in content
-            ]
-        )
+        parts: list[str | Media] = [content] if isinstance(content, str) else []
+        thoughts = []
+        for part in () if isinstance(content, str) else content:
+            if isinstance(part, ThinkingPart) and self.role == "assistant":
+                thoughts.append(part.text)
+            else:
+                parts.append(Media(_MEDIA[part.type]) if isinstance(part, MediaPart) else part.text)
+        if self.role not in _ROLES:  # templates raise on a role that they do not know, or drop its message
+            parts.insert(0, f"{self.role}:")
         calls = []
         for index, call in enumerate(self.tool_calls):
             arguments = call.function.arguments
             if isinstance(arguments, str):
                 arguments = decode_arguments(f"{where}.tool_calls[{index}].function.arguments", arguments)
             calls.append(Call(call.id, call.function.name, arguments))
-        role = "system" if self.role == "developer" else self.role
-        return Turn(
-            role, parts, self.name, self.reasoning or self.reasoning_content, calls, self.tool_call_id
-        )
+        reasoning = self.reasoning or self.reasoning_content or joined(*thoughts)
+        return Turn(_ROLES.get(self.role, "user"), parts, self.name, reasoning, calls, self.tool_call_id)
 
 
 class Conversation(Fields):
-    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Annotated[Items[Message], FEW_PARTS] = Field(min_length=1, max_length=MAX_MESSAGES)
 
     def turns(self) -> list[Turn]:
         return [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]

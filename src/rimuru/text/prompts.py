@@ -1,5 +1,6 @@
 """Turns what a user sends into prompts that the engine is known to accept."""
 
+import dataclasses
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from rimuru.scheduler.request import check_length, check_prompt
 from rimuru.text.chat import Chat
 from rimuru.text.detection import detect_dialect
 from rimuru.text.dialects import Exchange
+from rimuru.text.escaping import END_THINK, THINK
 from rimuru.text.messages import read_turns
+from rimuru.text.probing import Habits
+from rimuru.text.surrogates import mended
 from rimuru.text.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 1 << 16
@@ -21,6 +25,13 @@ class Prompt(NamedTuple):
     tokens: list[int]
     text: str | None  # None where the user gave token ids
     is_chat: bool  # a chat's reply is a new text; any other continues the prompt
+    end_of_turn: int | None = None  # the template's token, where the tokenizer's own end token is another
+
+    def ending(self, params: SamplingParams) -> SamplingParams:
+        """A model that was tuned from a base model often lists only the base model's end token."""
+        if self.end_of_turn is None or params.ignore_eos:
+            return params
+        return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), self.end_of_turn])
 
 
 class PromptTooLong(RequestError):
@@ -40,13 +51,16 @@ class Prompter:
         self._tokenizer = tokenizer
         self._limits = limits
         self._dialect = detect_dialect(tokenizer)
+        self._habits = Habits(tokenizer)
         self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
 
     def completion(self, prompt: Any, add_special_tokens: bool = True) -> Prompt:
         """Text gets the tokenizer's special tokens. Token ids are left as they are."""
         if isinstance(prompt, str):
-            return Prompt(self._checked(self.encode(prompt, add_special_tokens)), prompt, is_chat=False)
+            return Prompt(
+                self._checked(self.encode(prompt, add_special_tokens)), mended(prompt), is_chat=False
+            )
         is_list = isinstance(prompt, list | tuple)
         if is_list:  # before any pass over millions of ids, which would hold the GIL
             self._check_length(len(prompt))
@@ -55,7 +69,14 @@ class Prompter:
         return Prompt(self._checked(list(map(int, prompt))), None, is_chat=False)
 
     def chat(self, messages: object, template_variables: Mapping[str, Any]) -> Prompt:
-        return self.converse(Chat(turns=read_turns(messages), variables=template_variables))[0]
+        """For `LLM`, whose replies hold their reasoning, without the opener where the prompt had that."""
+        turns = read_turns(messages)
+        for turn in turns:
+            reasoning, closer, _ = turn.text.partition(f"\n{END_THINK}\n\n")
+            is_own = turn.role == "assistant" and closer and not (turn.reasoning or "think>" in reasoning)
+            if is_own and self._habits.opens_reasoning:
+                turn.parts = [f"{THINK}\n{turn.text}"]
+        return self.converse(Chat(turns=turns, variables=template_variables))[0]
 
     def converse(self, chat: Chat) -> tuple[Prompt, Exchange]:
         exchange = self.exchange(chat)
@@ -64,8 +85,11 @@ class Prompter:
         except RequestError as error:
             error.param = "messages"
             raise
-        text = self._tokenizer.escaper.unescape(exchange.text)
-        return Prompt(tokens, text, is_chat=chat.ending != "continue"), exchange
+        text = mended(self._tokenizer.escaper.unescape(exchange.text))
+        end = self._habits.end_of_turn
+        if end == self._tokenizer.pretrained.eos_token_id or end in exchange.markers:
+            end = None
+        return Prompt(tokens, text, chat.ending != "continue", end), exchange
 
     def exchange(self, chat: Chat) -> Exchange:
         return self._dialect.exchange(chat, self._template_defaults)

@@ -9,6 +9,7 @@ import json
 import resource
 import signal
 import sys
+from collections import UserString
 from datetime import datetime
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -43,7 +44,9 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own would escape for HTML, and sort the keys."""
+    """Jinja's own would escape for HTML, and sort the keys. A `UserString` is left unquoted."""
+    if isinstance(value, UserString):
+        return value.data
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -1,0 +1,131 @@
+"""A tool's parameters for gpt-oss, whose template writes them as TypeScript.
+
+It would write `any` for a reference, for most unions and for a list of objects. But it copies a `type` that
+is a list of one text, so each parameter's type is written here.
+"""
+
+import json
+from collections import Counter, defaultdict
+from typing import Any
+from urllib.parse import unquote
+
+from rimuru.text.fields import Json
+
+_MAX_DEPTH = 48
+_MAX_COPIES = 8  # of a definition. Then it goes by its name, since references can multiply without end
+_PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
+
+_Trail = tuple[str, ...]  # the way to a schema: each reference that was followed, and "" for any other step
+
+
+def printable_parameters(parameters: Json) -> Json:
+    """A union of objects is shown as one object with all their fields."""
+    writer = _TypeWriter(parameters)
+    root, trail = writer.resolved(parameters, ("#",))
+    variants = [writer.resolved(each, trail)[0] for each in _options(root)]
+    fields = defaultdict(list)
+    for variant in (root, *variants):
+        for name, schema in _part(variant, "properties", dict).items():
+            fields[name].append(schema)
+    properties = {}
+    for name, schemas in fields.items():
+        schema, inner = writer.resolved(schemas[0] if len(schemas) == 1 else {"anyOf": schemas}, trail)
+        shown: Json = {
+            "description": str(schema.get("description") or ""),
+            "type": [writer.type(schema, inner)],
+        }
+        if "default" in schema:  # the template adds a choice's default to a string without converting it
+            is_choice = bool(schema.get("enum"))
+            shown |= {
+                "enum": is_choice,
+                "default": str(schema["default"]) if is_choice else schema["default"],
+            }
+        properties[name] = shown
+    required = _required(root) | set.intersection(*map(_required, variants or [root]))
+    return {"type": "object", "properties": properties, "required": sorted(required)}
+
+
+class _TypeWriter:
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._copies: Counter[int] = Counter()
+
+    def resolved(self, schema: Any, trail: _Trail) -> tuple[Json, _Trail]:
+        """With its `$ref` and `allOf` merged into it."""
+        if not isinstance(schema, dict) or len(trail) > _MAX_DEPTH:
+            return {}, trail
+        own, bases = dict(schema), _part(schema, "allOf", list)
+        own.pop("allOf", None)
+        if (reference := _part(schema, "$ref", str)) and reference not in trail:
+            target = self._target(reference)
+            self._copies[id(target)] += 1
+            if self._copies[id(target)] <= _MAX_COPIES:
+                del own["$ref"]
+                bases, trail = [target, *bases], (*trail, reference)
+        merged: Json = {}
+        properties: Json = {}
+        required: set[str] = set()
+        for each in (*(self.resolved(base, (*trail, ""))[0] for base in bases), own):
+            merged |= each
+            properties |= _part(each, "properties", dict)
+            required |= _required(each)
+        return merged | {"properties": properties, "required": list(required)}, trail
+
+    def type(self, schema: Json, trail: _Trail) -> str:
+        """Of a schema that is `resolved`."""
+        if reference := _part(schema, "$ref", str):
+            return reference.rpartition("/")[2].strip("#") or "object"
+        if values := [schema["const"]] if "const" in schema else _part(schema, "enum", list):
+            options = [json.dumps(value, ensure_ascii=False) for value in values]
+        elif _options(schema) and not schema.get("properties"):
+            options = [self._inner(each, trail) for each in _options(schema)]
+        else:
+            implied = "object" if schema.get("properties") else "array" if "items" in schema else ""
+            kinds = _part(schema, "type", list) or [schema.get("type", implied)]
+            options = [self._of_kind(kind, schema, trail) for kind in dict.fromkeys(map(str, kinds))]
+        return " | ".join(dict.fromkeys(options + ["null"] * (schema.get("nullable") is True)))
+
+    def _of_kind(self, kind: str, schema: Json, trail: _Trail) -> str:
+        if kind == "array":
+            if first := _part(schema, "prefixItems", list):
+                return f"[{', '.join(self._inner(each, trail) for each in first)}]"
+            item = self._inner(schema.get("items"), trail)
+            return f"({item})[]" if " | " in item else f"{item}[]"
+        if kind != "object":
+            return _PLAIN.get(kind, "any")
+        lines, required = [], _required(schema)
+        for name, each in schema["properties"].items():
+            field, inner = self.resolved(each, (*trail, ""))
+            if field.get("description"):
+                lines.append(f"// {field['description']}")
+            lines.append(f"{name}{'' if name in required else '?'}: {self.type(field, inner)},")
+        if values := _part(schema, "additionalProperties", dict):
+            lines.append(f"[key: string]: {self._inner(values, trail)},")
+        return "\n".join(["{", *lines, "}"]) if lines else "object"
+
+    def _inner(self, schema: Any, trail: _Trail) -> str:
+        return self.type(*self.resolved(schema, (*trail, "")))
+
+    def _target(self, reference: str) -> Any:
+        target: Any = self._root
+        try:
+            for step in unquote(reference).removeprefix("#/").split("/"):
+                target = target[
+                    int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+                ]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return target
+
+
+def _part(schema: Json, key: str, kind: type) -> Any:
+    """Empty where it is absent or malformed, since a schema that is only shown is never refused."""
+    return value if isinstance(value := schema.get(key), kind) else kind()
+
+
+def _options(schema: Json) -> list[Any]:
+    return _part(schema, "anyOf", list) or _part(schema, "oneOf", list)
+
+
+def _required(schema: Json) -> set[str]:
+    return set(map(str, _part(schema, "required", list)))
