@@ -1,8 +1,19 @@
 """The engine's settings. Each field is a flag of `rimuru serve` and an argument of `LLM`."""
 
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic.dataclasses import dataclass
 
 from rimuru.errors import StartupError
 
@@ -12,66 +23,84 @@ EXPERT_LOADINGS = ("auto", "demand", "stream")
 
 _MAX_TIER_GIB = 512
 _MAX_TPOT_MS = 60_000
-_CHOICES = {
-    "dtype": ("auto", *DTYPE_BYTES),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
-    "memory_policy": MEMORY_POLICIES,
-    "expert_loading": EXPERT_LOADINGS,
-    "expert_cache": ("auto", "adaptive", "static"),
-}
-_RANGES = {
-    "tensor_parallel_size": (1, 64),
-    "device_memory": (1, 1 << 39),
-    "pool_memory": (1, 1 << 39),
-    "host_memory": (1, 1 << 44),
-    "max_model_len": (2, 1 << 24),
-    "max_num_seqs": (1, 1 << 16),
-    "max_num_batched_tokens": (1, 1 << 16),
-    "resident_experts": (1, 1 << 24),
-    "expert_offload_limit": (0, 1 << 24),
-    "cpu_threads": (0, 1024),
-    "seed": (-(1 << 63), (1 << 64) - 1),
-}
 
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def _is_file_name(value: object) -> bool:
-    name = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return isinstance(name, str) and name != "" and "\0" not in name
+# A field's description is the remedy for a bad value.
+def _choice(*choices: str) -> Any:
+    return Field(
+        default=choices[0], pattern=f"^({'|'.join(choices)})$", description=f"use one of {', '.join(choices)}"
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
+def _whole(low: int, high: int, default: int | None = None) -> Any:
+    return Field(default=default, ge=low, le=high, description=f"use a whole number from {low} to {high}")
+
+
+def _file_name(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    if not isinstance(text := os.fspath(name), str) or not text or "\0" in text:
+        raise ValueError(name)
+    return name
+
+
+_FileName = Annotated[str | InstanceOf[os.PathLike], AfterValidator(_file_name)]
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
 class EngineConfig:
     """`None` and "auto" leave a choice to the engine. Sizes are in bytes."""
 
-    device: str = "auto"
-    tensor_parallel_size: int = 1
-    dtype: str = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    host_memory: int | None = None
-    device_memory: int | None = None
-    gpu_memory_utilization: float | None = None  # `device_memory` as a share of the card
-    pool_memory: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    memory_policy: str = "auto"
-    resident_experts: int | None = None
-    expert_offload_limit: int | None = None
-    target_tpot_ms: float | None = None
-    expert_loading: str = "auto"
-    expert_cache: str = "auto"
-    expert_profile: str | os.PathLike[str] | None = None
-    save_expert_profile: str | os.PathLike[str] | None = None
-    cpu_threads: int | None = None
-    enable_prefix_caching: bool = True
-    kv_offloading_size: float | None = None  # of the host tier, in GiB
-    enforce_eager: bool = False
-    seed: int | None = None
+    device: str = Field(
+        default="auto",
+        pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$",
+        description="use auto, cpu, cuda or cuda:N",
+    )
+    tensor_parallel_size: int = _whole(1, 64, default=1)
+    dtype: str = _choice("auto", *DTYPE_BYTES)
+    quantization: str | None = Field(default=None, description="give a format's name")
+    kv_cache_dtype: str = _choice("auto", "fp8", "fp8_e4m3")
+    host_memory: int | None = _whole(1, 1 << 44)
+    device_memory: int | None = _whole(1, 1 << 39)
+    gpu_memory_utilization: float | None = Field(
+        default=None, gt=0, le=1, description="use a share above 0, up to 1"
+    )
+    pool_memory: int | None = _whole(1, 1 << 39)
+    max_model_len: int | None = _whole(2, 1 << 24)
+    max_num_seqs: int | None = _whole(1, 1 << 16)
+    max_num_batched_tokens: int | None = _whole(1, 1 << 16)
+    memory_policy: str = _choice(*MEMORY_POLICIES)
+    resident_experts: int | None = _whole(1, 1 << 24)
+    expert_offload_limit: int | None = _whole(0, 1 << 24)
+    target_tpot_ms: float | None = Field(
+        default=None, gt=0, le=_MAX_TPOT_MS, description=f"use milliseconds above 0, up to {_MAX_TPOT_MS}"
+    )
+    expert_loading: str = _choice(*EXPERT_LOADINGS)
+    expert_cache: str = _choice("auto", "adaptive", "static")
+    expert_profile: _FileName | None = Field(default=None, description="give a file's name")
+    save_expert_profile: _FileName | None = Field(default=None, description="give a file's name")
+    cpu_threads: int | None = _whole(0, 1024)
+    enable_prefix_caching: bool = Field(default=True, description="use True or False")
+    kv_offloading_size: float | None = Field(
+        default=None,
+        ge=0,
+        le=_MAX_TIER_GIB,
+        description=f"use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}",
+    )
+    enforce_eager: bool = Field(default=False, description="use True or False")
+    seed: int | None = _whole(-(1 << 63), (1 << 64) - 1)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _name_the_flag(cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            name = str(info.field_name)
+            remedy = vars(cls)["__pydantic_fields__"][name].description
+            raise StartupError(f"{flag(name)} is {value!r}: {remedy}") from None
 
     @property
     def keeps_scores(self) -> bool:
@@ -81,45 +110,16 @@ class EngineConfig:
         return self.expert_cache == "adaptive"
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device)):
-            raise StartupError(f"--device is {self.device!r}: use auto, cpu, cuda or cuda:N")
-        for field, choices in _CHOICES.items():
-            if (value := getattr(self, field)) not in choices:
-                raise StartupError(f"{flag(field)} is {value!r}: use one of {', '.join(choices)}")
-        for field, (low, high) in _RANGES.items():
-            value = getattr(self, field)
-            is_given = value is not None or field == "tensor_parallel_size"
-            if is_given and (type(value) is not int or not low <= value <= high):
-                raise StartupError(f"{flag(field)} is {value!r}: use a whole number from {low} to {high}")
-        for field in ("enable_prefix_caching", "enforce_eager"):
-            if type(value := getattr(self, field)) is not bool:
-                raise StartupError(f"{field} is {value!r}: use True or False")
-        for field in ("expert_profile", "save_expert_profile"):
-            if (value := getattr(self, field)) is not None and not _is_file_name(value):
-                raise StartupError(f"{flag(field)} is {value!r}: give a file's name")
         if not self.keeps_scores and self.save_expert_profile is not None:
             cause = "--expert-cache static" if self.expert_cache == "static" else "--memory-policy threshold"
             raise StartupError(
                 f"{cause} keeps no scores, so it learns nothing: "
                 "drop --save-expert-profile, or give --expert-cache adaptive"
             )
-        if (target := self.target_tpot_ms) is not None:
-            if type(target) not in (int, float) or not 0 < target <= _MAX_TPOT_MS:
-                raise StartupError(
-                    f"--target-tpot-ms is {target!r}: use milliseconds above 0, up to {_MAX_TPOT_MS}"
-                )
-            if self.memory_policy != "auto":
-                raise StartupError("--target-tpot-ms steers --memory-policy auto: drop one of the two")
-        tier = self.kv_offloading_size
-        if tier is not None and (type(tier) not in (int, float) or not 0 <= tier <= _MAX_TIER_GIB):
-            raise StartupError(
-                f"--kv-offloading-size is {tier!r}: use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}"
-            )
-        if (share := self.gpu_memory_utilization) is not None:
-            if type(share) not in (int, float) or not 0 < share <= 1:
-                raise StartupError(f"--gpu-memory-utilization is {share!r}: use a share above 0, up to 1")
-            if self.device_memory is not None:
-                raise StartupError("--gpu-memory-utilization and --device-memory set the same cap: give one")
+        if self.target_tpot_ms is not None and self.memory_policy != "auto":
+            raise StartupError("--target-tpot-ms steers --memory-policy auto: drop one of the two")
+        if self.gpu_memory_utilization is not None and self.device_memory is not None:
+            raise StartupError("--gpu-memory-utilization and --device-memory set the same cap: give one")
         if (self.memory_policy == "fixed") != (self.resident_experts is not None):
             raise StartupError(
                 "--memory-policy fixed and --resident-experts go together: give both or neither"

@@ -188,3 +188,23 @@ def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkey
     (phase,) = result["cases"][2]["phases"]
     assert (phase["prompt_tokens"], phase["output_tokens"], phase["server"]["preemptions"]) == (60, 18, 0)
     assert phase["server"]["steps"] >= 6
+
+
+def test_only_a_result_file_is_replaced(bench, output):
+    output.write_text("my notes")
+    with pytest.raises(BenchError, match="is not a result file"):
+        bench("--url", "http://127.0.0.1:1")
+    assert output.read_text() == "my notes"
+
+
+def test_an_earlier_result_stays_until_there_is_a_new_one_and_no_token_is_stored(bench, output, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    with MockServer() as server:
+        bench("--url", server.url, "--cases", "prefill-8")
+        output.chmod(0o600)
+        server.cached = lambda prompt: len(prompt) - 1
+        assert bench("--url", server.url, "--cases", "prefill-50")[1]["cases"][0]["case"] == "prefill-8"
+    with MockServer() as server:
+        _, result = bench("--url", server.url, "--cases", "prefill-9", "--hf-token", "hf_secret")
+    assert result["cases"][0]["case"] == "prefill-9" and "hf_secret" not in output.read_text()
+    assert output.stat().st_mode & 0o777 == 0o600

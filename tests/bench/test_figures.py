@@ -7,9 +7,9 @@ import pytest
 from rimuru.bench.counters import Activity, activity
 from rimuru.bench.describing import describe_rates
 from rimuru.bench.errors import BenchError, CaseError
+from rimuru.bench.fixed_reply import FixedReply
 from rimuru.bench.limits import WeightSizes, limit, mean_step
 from rimuru.bench.rates import ProbedRates
-from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.utils.units import GIB, MIB
@@ -21,7 +21,7 @@ H100 = ProbedRates(bus=48.5e9, cpu=114e9, bus_beside_cpu=49e9, cpu_beside_bus=10
 
 def replay(chunks, count, checked=True, usage=None):
     """`chunks` are (time, text); the right reply is t1, t2, ..."""
-    stream = Stream([0], count, range(1, count + 1) if checked else None)
+    stream = FixedReply([0], count, range(1, count + 1) if checked else None)
     for time, text in chunks:
         stream.receive(json.dumps({"choices": [{"text": text}]}).encode(), time)
     stream.receive(json.dumps({"choices": [], "usage": {"completion_tokens": usage or count}}).encode(), 1e9)
@@ -87,7 +87,7 @@ def test_a_real_reply_that_ends_early_is_an_error():
 @pytest.mark.parametrize("data", [b'{"error": {"message": "out of memory"}}', b"<html>", b"[]"])
 def test_an_event_that_is_no_token_is_shown(data):
     with pytest.raises(BenchError, match="instead of a token") as caught:
-        Stream([0], 1, None).receive(data, 0)
+        FixedReply([0], 1, None).receive(data, 0)
     assert data.decode() in str(caught.value)
 
 

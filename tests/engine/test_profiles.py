@@ -187,3 +187,22 @@ def test_the_sample_is_as_documented_so_moved_scales_pass_and_retrained_routers_
             tensors[name] = tensors[name] * factor
         save_file(tensors, tmp_path / "model.safetensors")
         assert identity(tmp_path).has_routers_of(original) == same
+
+
+def test_saving_adds_to_the_profile_that_is_there_though_it_is_not_loaded(tiny, recorded, tmp_path):
+    path = shutil.copy(recorded, tmp_path / "hot.profile")
+    with harsh_engine(tiny()[0], save_expert_profile=path, **SMALL) as engine:
+        run(engine, [[1, 2, 3]], full_logprobs(4))
+    assert read_profile(path).tokens > read_profile(recorded).tokens
+
+
+def test_another_models_profile_is_never_replaced(tiny, recorded, tmp_path, capsys):
+    path, folder = shutil.copy(recorded, tmp_path / "hot.profile"), tiny(num_experts=16)[0]
+    with (
+        pytest.raises(StartupError, match=r"another model.*Save to another file"),
+        harsh_engine(folder, save_expert_profile=path, **SMALL),
+    ):
+        pass
+    assert record(folder, write_dataset(tmp_path / "chats.json"), path) == 1
+    assert "another model" in capsys.readouterr().err
+    assert path.read_bytes() == recorded.read_bytes()

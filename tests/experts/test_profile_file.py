@@ -1,11 +1,13 @@
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from rimuru.errors import StartupError
-from rimuru.experts.profiles.file import check_writable, read_profile, write_profile
+from rimuru.experts.profiles.file import read_profile, read_replaceable, write_profile
 from rimuru.experts.profiles.profile import Profile, ProfiledModel
 from rimuru.utils import data_files
 
@@ -63,7 +65,7 @@ def test_version_1_opens_however_it_was_saved(path, data):
     assert profile.order.tolist() == [5, 1, 2, 0, 3, 4]
     assert profile.probabilities.tolist() == [0.5, 0.875, 0.625, 0.5, 0.5, 1]
     assert profile.layer_by_layer().tolist() == [1, 5, 2, 3, 0, 4]
-    check_writable(path)
+    read_replaceable(path)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_version_1_opens_however_it_was_saved(path, data):
         ('"version": 1', '"version": true', 1, "version is True"),
         ('"tokens"', '"token"', 1, "tokens is missing"),
         (", -1.0]", "]", 1, "model.router_sample is"),
-        ("0.875000}", "0.875000", 4, "not JSON.*from line 3"),
+        ("0.875000}", "0.875000", 4, "not JSON.*begins on line 3"),
         ("0.875000", "0,875", 3, "not JSON"),
         ("0.875000", "NaN", 3, "finite"),
         ("0.875000", '"0.875"', 3, "valid number"),
@@ -83,7 +85,7 @@ def test_version_1_opens_however_it_was_saved(path, data):
         ("0.625000", "0.925000", 4, "above the one before"),
         ("0.625000", "0.525000", 3, "layer 0, which start here, add up to 1.9, not 2"),
         (LINES[3], "[" * 100_000, 4, "recursion"),
-        (LINES[3], "[1]\n", 4, "JSON object"),
+        (LINES[3], "1\n", 4, "JSON object"),
         (LINES[3], LINES[2], 4, "on line 3 already"),
         ('0, "expert": 2', '0, "expert": 3', 4, "no such expert"),
         ('0, "expert": 2', '-1, "expert": 2', 4, "layer is -1"),
@@ -132,6 +134,22 @@ def test_only_a_profile_may_be_replaced(path):
     (notes := path.with_name("notes.md")).write_text(f"A profile begins:\n{LINES[0]}")
     for other in (path, notes, path.parent):
         with pytest.raises(StartupError, match="is not a profile"):
-            check_writable(other)
+            read_replaceable(other)
     with pytest.raises(StartupError, match="cannot be written"):
-        check_writable(path.parent / "absent" / "hot.profile")
+        read_replaceable(path.parent / "absent" / "hot.profile")
+
+
+@pytest.mark.parametrize("unnamed_files", [True, False])
+def test_a_kill_while_saving_leaves_the_old_profile_and_no_litter(path, unnamed_files):
+    path.write_text(VERSION_1)
+    path.chmod(0o600)
+    program = (
+        "import os, pathlib, sys; from rimuru.experts.profiles import file; path = pathlib.Path(sys.argv[1]);"
+        + ("" if unnamed_files else "del os.O_TMPFILE;")
+        + "os.fsync = lambda _: os.kill(os.getpid(), 9); file.write_profile(path, file.read_profile(path))"
+    )
+    assert subprocess.run([sys.executable, "-c", program, path]).returncode == -9
+    assert path.read_text() == VERSION_1
+    if not unnamed_files:
+        write_profile(path, PROFILE)
+    assert (os.listdir(path.parent), path.stat().st_mode & 0o777) == ([path.name], 0o600)

@@ -35,7 +35,9 @@ def read(tmp_path_factory):
         try:
             return reader(path)
         except RimuruError as error:
-            assert re.match(rf"{re.escape(str(path))}(, line \d+:| holds no| is a profile of)", str(error))
+            assert re.match(
+                rf"{re.escape(str(path))}(, (record .+ on )?line \d+:| holds no| is a profile of)", str(error)
+            )
             assert len(str(error)) < 1000
             return None
 

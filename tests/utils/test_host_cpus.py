@@ -2,9 +2,15 @@ import os
 
 import pytest
 
+from rimuru.utils import cgroups
 from rimuru.utils.host_cpus import _usable_cpus, usable_cpus
 
 SIXTEEN = set(range(16))
+
+
+@pytest.fixture(autouse=True)
+def own_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path / "proc/self")
 
 
 def machine(root, files):
@@ -42,14 +48,18 @@ def test_without_topology_or_cgroups_every_allowed_cpu_counts(tmp_path):
 )
 def test_version_2_takes_the_tightest_quota_above_the_process(tmp_path, limits, cores):
     files = {f"sys/fs/cgroup/{group}/cpu.max": limit for group, limit in limits.items()}
+    files["proc/self/mountinfo"] = f"30 20 0:30 / {tmp_path}/sys/fs/cgroup rw - cgroup2 none rw"
     assert _usable_cpus(machine(tmp_path, files | {"proc/self/cgroup": "0::/a/b"}), SIXTEEN) == cores
 
 
-@pytest.mark.parametrize("group", ["cpu,cpuacct/docker/abc", "cpu,cpuacct", "cpu"])
+@pytest.mark.parametrize(
+    ("mounted", "group"), [("/", "cpu/docker/abc"), ("/", "cpu"), ("/docker/abc", "cpu")]
+)
 @pytest.mark.parametrize(("quota", "cores"), [(-1, 16), (600000, 6)])
-def test_version_1_quota(tmp_path, group, quota, cores):
+def test_version_1_quota(tmp_path, mounted, group, quota, cores):
     files = {
         "proc/self/cgroup": "5:cpuset:/elsewhere\n4:cpu,cpuacct:/docker/abc\n0::/",
+        "proc/self/mountinfo": f"30 20 0:30 {mounted} {tmp_path}/sys/fs/cgroup/cpu rw - cgroup x cpu,cpuacct",
         f"sys/fs/cgroup/{group}/cpu.cfs_quota_us": quota,
         f"sys/fs/cgroup/{group}/cpu.cfs_period_us": 100000,
     }

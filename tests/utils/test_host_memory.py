@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rimuru.utils import host_memory
+from rimuru.utils import cgroups
 from rimuru.utils.host_memory import available_host_memory
 from rimuru.utils.units import GIB
 
@@ -41,7 +41,7 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     machine = Machine(tmp_path)
-    monkeypatch.setattr(host_memory, "_PROCESS", machine.process)
+    monkeypatch.setattr(cgroups, "_PROCESS", machine.process)
     monkeypatch.setattr(
         psutil, "virtual_memory", lambda: SimpleNamespace(total=128 * GIB, available=100 * GIB)
     )

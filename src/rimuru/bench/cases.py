@@ -9,8 +9,8 @@ from typing import NamedTuple
 from rimuru.bench.client import Endpoint
 from rimuru.bench.counters import COUNTER_LAG_SECONDS, Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
+from rimuru.bench.fixed_reply import FixedReply
 from rimuru.bench.flight import Flight
-from rimuru.bench.stream import Stream
 from rimuru.bench.timing import decode_rate, longest_gap
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LOAD_KINDS
@@ -125,7 +125,7 @@ class Load:
             requests=count,
         )
 
-    def _decode_once(self, count: int, reply: int) -> tuple[list[Stream], Scrapes]:
+    def _decode_once(self, count: int, reply: int) -> tuple[list[FixedReply], Scrapes]:
         with self._flight(count, _DECODE_PROMPT, reply) as flight:
             # Counters follow their step's tokens, so only a second token shows that they hold the prompts.
             flight.wait(lambda: all(len(stream.times) > 1 or stream.done for stream in flight.streams))
@@ -179,7 +179,7 @@ class Load:
             prefix=uses,
         )
 
-    def _first_token(self, length: int) -> Stream:
+    def _first_token(self, length: int) -> FixedReply:
         stream = self._alone(self._runs.new_prompt(length))
         if (stream.cached_tokens or 0) > 1:  # another run's prompt may share the first by chance
             raise CaseError(
@@ -188,7 +188,7 @@ class Load:
             )
         return stream
 
-    def _alone(self, prompt: list[int]) -> Stream:
+    def _alone(self, prompt: list[int]) -> FixedReply:
         with Flight(self._endpoint, self._model, [self._stream(prompt, reply=1)]) as flight:
             flight.finish()
         return flight.streams[0]
@@ -205,8 +205,10 @@ class Load:
         streams = [self._stream(self._runs.new_prompt(prompt), reply) for _ in range(count)]
         return Flight(self._endpoint, self._model, streams)
 
-    def _stream(self, prompt: list[int], reply: int) -> Stream:
-        return Stream(prompt, reply, self._runs.run_from(prompt[-1] + 1, reply) if self._checked else None)
+    def _stream(self, prompt: list[int], reply: int) -> FixedReply:
+        return FixedReply(
+            prompt, reply, self._runs.run_from(prompt[-1] + 1, reply) if self._checked else None
+        )
 
 
 def _let_advance(flight: Flight) -> None:

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 
 from rimuru.bench.client import Endpoint, RefusalError
 from rimuru.bench.errors import BenchError, CaseError
-from rimuru.bench.stream import Stream
+from rimuru.bench.fixed_reply import FixedReply
 
 _POLL_SECONDS = 0.02
 
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.02
 class Flight:
     """Requests that leave together on entering, and are cancelled on leaving if they are still open."""
 
-    def __init__(self, endpoint: Endpoint, model: str, streams: list[Stream]) -> None:
+    def __init__(self, endpoint: Endpoint, model: str, streams: list[FixedReply]) -> None:
         self.streams = streams
         self._endpoint = endpoint
         self._model = model
@@ -73,7 +73,7 @@ class Flight:
             self._endpoint.post(connection, "/v1/completions", body)
         self._launched.set()
 
-    def _body(self, stream: Stream) -> bytes:
+    def _body(self, stream: FixedReply) -> bytes:
         request = {
             "model": self._model,
             "prompt": stream.prompt,
@@ -85,7 +85,7 @@ class Flight:
         }
         return json.dumps(request, separators=(",", ":")).encode()
 
-    def _read(self, connection: HTTPConnection, stream: Stream) -> None:
+    def _read(self, connection: HTTPConnection, stream: FixedReply) -> None:
         self._launched.wait()
         try:
             with self._endpoint.explaining_failures(), closing(connection):
@@ -96,7 +96,7 @@ class Flight:
             self._failures.append(error)
         self._news.set()
 
-    def _read_events(self, connection: HTTPConnection, stream: Stream) -> None:
+    def _read_events(self, connection: HTTPConnection, stream: FixedReply) -> None:
         with closing(self._endpoint.events(connection)) as events:
             for data in events:
                 stream.receive(data, time.perf_counter())

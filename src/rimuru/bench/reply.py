@@ -17,6 +17,7 @@ class TimedReply:
         self.text = ""
         self.prompt_tokens: int | None = None
         self.output_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.closed = False  # by `[DONE]`
 
@@ -36,13 +37,18 @@ class TimedReply:
             raise ValueError(chunk)
         self.prompt_tokens = operator.index(usage.get("prompt_tokens") or 0) or self.prompt_tokens
         self.output_tokens = operator.index(usage.get("completion_tokens") or 0) or self.output_tokens
+        if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
+            self.cached_tokens = operator.index(cached)
         for choice in chunk.get("choices") or ():
             if choice.get("finish_reason") in ("error", "abort"):
                 raise ValueError(chunk)
             delta = choice.get("delta") or {}
             reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
-            if text := reasoning + (choice.get("text") or delta.get("content") or ""):
-                self.text += text
-                self.times.append(now)
+            self._add_text(reasoning + (choice.get("text") or delta.get("content") or ""), now)
             self.ended = now
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+
+    def _add_text(self, text: str, now: float) -> None:
+        if text:
+            self.text += text
+            self.times.append(now)

@@ -1,8 +1,11 @@
 """A run's results, and their file."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
 
 from rimuru.bench.cases import PrefixUse
 from rimuru.bench.errors import BenchError
@@ -11,7 +14,8 @@ from rimuru.bench.latency import PhaseResult
 from rimuru.bench.limits import Limit, MeanStep
 from rimuru.bench.rates import ProbedRates
 from rimuru.bench.workloads import LoadOptions
-from rimuru.utils.atomic import atomic_write
+from rimuru.utils.atomic import atomic_write, check_folder
+from rimuru.utils.data_files import DataFileError, read_text
 
 FORMAT_VERSION = 1
 TOKENS_A_SECOND, SECONDS = "tok/s", "s"
@@ -63,7 +67,32 @@ class Report:
 
     def write(self, path: Path) -> None:
         try:
-            with atomic_write(path) as temporary:
-                temporary.write_text(json.dumps(asdict(self), indent=2) + "\n")
+            atomic_write(path, (json.dumps(asdict(self), indent=2) + "\n").encode())
         except OSError as error:
-            raise BenchError(f"Cannot write {path} ({error.strerror}): choose another --output") from None
+            raise _unwritable(path, error) from None
+
+
+class _AnyVersion(BaseModel):
+    """What marks a result file."""
+
+    version: int
+    rimuru: str
+    cases: list[dict[str, object]]
+
+
+def holds_results(path: Path) -> bool:
+    """Raises unless `path` may be written: only a result file, or an empty one, is ever replaced."""
+    try:
+        check_folder(path)
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return False
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    with suppress(DataFileError, ValidationError):
+        if path.is_file():
+            return bool(_AnyVersion.model_validate_json(read_text(path)).cases)
+    raise BenchError(f"{path} exists and is not a result file: remove it, or choose another --output")
+
+
+def _unwritable(path: Path, error: OSError) -> BenchError:
+    return BenchError(f"Cannot write {path} ({error.strerror}): choose another --output")

@@ -22,6 +22,7 @@ from rimuru.bench.report import (
     CaseFailure,
     CaseResult,
     Report,
+    holds_results,
 )
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LoadCase, LoadOptions
@@ -44,7 +45,8 @@ class Settings:
     revision: str | None
     cases: str
     load: LoadOptions
-    serve_flags: list[str]
+    serve_flags: list[str] = field(repr=False)
+    hf_token: str | None = field(repr=False)  # among them
     config: EngineConfig  # what `serve_flags` say
     url: str | None
     served_model: str | None
@@ -77,6 +79,7 @@ class Suite:
 
     def __init__(self, open_source: Callable[[], ModelSource], settings: Settings) -> None:
         self._settings = settings
+        self._has_old_results = settings.output is not None and holds_results(settings.output)
         named = parse_cases(settings.cases)
         kinds = [case for case in named if isinstance(case, str)]
         settings.load.check(kinds)
@@ -122,7 +125,7 @@ class Suite:
             rimuru=own_version(),
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             model=settings.model,
-            serve_flags=settings.serve_flags,
+            serve_flags=[_hide(settings.hf_token, word) for word in settings.serve_flags],
             url=settings.url,
             decode_steps=settings.decode_steps,
             tokens_checked=checked,
@@ -268,8 +271,13 @@ class Suite:
     def _save(self) -> None:
         if self._footprint:
             self._report.peaks = self._footprint.peaks()
-        if self._settings.output:
+        has_figure = any(isinstance(result, CaseResult) for result in self._report.cases)
+        if self._settings.output and (has_figure or not self._has_old_results):
             self._report.write(self._settings.output)
+
+
+def _hide(secret: str | None, word: str) -> str:
+    return word.replace(secret, "<token>") if secret else word
 
 
 def _show(text: str) -> None:

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from rimuru.bench.errors import CaseError
-from rimuru.bench.stream import Stream
+from rimuru.bench.fixed_reply import FixedReply
 
 
-def decode_rate(streams: Sequence[Stream]) -> float:
+def decode_rate(streams: Sequence[FixedReply]) -> float:
     """Tokens a second, from the last stream's first token to the first stream's last."""
     start = max(stream.times[0] for stream in streams)
     end = min(stream.times[-1] for stream in streams)
@@ -24,7 +24,7 @@ def decode_rate(streams: Sequence[Stream]) -> float:
     return float(sum(last - first for first, last in ends)) / (end - start)
 
 
-def longest_gap(streams: Sequence[Stream], since: float) -> float:
+def longest_gap(streams: Sequence[FixedReply], since: float) -> float:
     """The longest wait between two chunks of one stream, of the waits that ended after `since`."""
     return max(
         later - earlier for stream in streams for earlier, later in pairwise(stream.times) if later > since

@@ -9,16 +9,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, Field
 
 from rimuru.records import BLOCK_TOKENS
-from rimuru.utils.data_files import DataFileError, damaged, json_records, read_text
+from rimuru.utils.data_files import DataFileError, Place, checked, damaged, json_records, read_text
 
 MAX_SPAN_DAYS = 31
 
 _MAX_TOKENS = 1 << 20
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_KEYS = ("timestamp", "input_length", "output_length")
+
+
+def _digits(value: object) -> int:
+    # 1.000 is one token or a thousand, by the country.
+    if (match := re.fullmatch(r"([0-9]{1,9})(\.00?)?", str(value))) is None:
+        raise ValueError(value)
+    return int(match[1])
+
+
+_Count = Annotated[
+    int,
+    BeforeValidator(_digits),
+    Field(ge=1, le=_MAX_TOKENS, description=f"give a count from 1 to {_MAX_TOKENS}, in digits alone"),
+]
+
+
+class _Mooncake(BaseModel, strict=True):
+    timestamp: float = Field(ge=0, lt=1e15, description="give a number of milliseconds, from 0")
+    input_length: _Count
+    output_length: _Count
+    hash_ids: list[int] = Field(default_factory=list)
+
+
+class _Azure(BaseModel):
+    ContextTokens: _Count
+    GeneratedTokens: _Count
 
 
 @dataclass(frozen=True)
@@ -39,40 +66,30 @@ def read_trace(path: Path) -> list[Arrival]:
     found = sorted(read(path, text), key=lambda entry: entry[1].seconds)
     if not found:
         raise DataFileError(f"{path} holds no requests: give an Azure or a Mooncake trace")
-    (first_line, first), (last_line, last) = found[0], found[-1]
+    (first_place, first), (last_place, last) = found[0], found[-1]
     if last.seconds - first.seconds > MAX_SPAN_DAYS * 86400:
         problem = (
-            f"this time is more than {MAX_SPAN_DAYS} days after line {first_line}'s: correct one of them"
+            f"this time is more than {MAX_SPAN_DAYS} days after that of {first_place}: correct one of them"
         )
-        raise damaged(path, last_line, problem)
+        raise damaged(path, last_place, problem)
     return [replace(arrival, seconds=round(arrival.seconds - first.seconds, 6)) for _, arrival in found]
 
 
-def _read_mooncake(path: Path, text: str) -> Iterator[tuple[int, Arrival]]:
-    for line, record in json_records(path, text):
-        try:
-            yield line, _mooncake_arrival(record)
-        except ValueError as error:
-            raise damaged(path, line, str(error)) from None
+def _read_mooncake(path: Path, text: str) -> Iterator[tuple[Place, Arrival]]:
+    for place, value in json_records(path, text):
+        record = checked(_Mooncake, path, place, value)
+        if len(record.hash_ids) not in (0, needed := math.ceil(record.input_length / BLOCK_TOKENS)):
+            raise damaged(
+                path,
+                place,
+                f"hash_ids is {reprlib.repr(record.hash_ids)}: give {needed} whole numbers, one for every "
+                f"{BLOCK_TOKENS} tokens of the prompt, or leave it out",
+            )
+        blocks = tuple(record.hash_ids)
+        yield place, Arrival(record.timestamp / 1000, record.input_length, record.output_length, blocks)
 
 
-def _mooncake_arrival(record: dict[str, Any]) -> Arrival:
-    if absent := [key for key in _KEYS if key not in record]:
-        raise ValueError(f'"{absent[0]}" is missing: a Mooncake record has {", ".join(_KEYS)}')
-    time, blocks = record["timestamp"], record.get("hash_ids", [])
-    if type(time) not in (int, float) or not 0 <= time < 1e15:
-        raise ValueError(f"timestamp is {reprlib.repr(time)}: give a number of milliseconds, from 0")
-    prompt, output = (_token_count(key, record[key]) for key in _KEYS[1:])
-    needed = math.ceil(prompt / BLOCK_TOKENS)
-    if not isinstance(blocks, list) or len(blocks) not in (0, needed) or set(map(type, blocks)) - {int}:
-        raise ValueError(
-            f"hash_ids is {reprlib.repr(blocks)}: give {needed} whole numbers, one for every "
-            f"{BLOCK_TOKENS} tokens of the prompt, or leave it out"
-        )
-    return Arrival(time / 1000, prompt, output, tuple(blocks))
-
-
-def _read_azure(path: Path, text: str) -> Iterator[tuple[int, Arrival]]:
+def _read_azure(path: Path, text: str) -> Iterator[tuple[Place, Arrival]]:
     header = re.search(r".*\w.*", text)
     delimiter = max(",;\t", key=(header[0] if header else "").count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -91,17 +108,22 @@ def _read_azure(path: Path, text: str) -> Iterator[tuple[int, Arrival]]:
                 raise ValueError(
                     f"this row has {len(row)} values for {len(names)} columns: repair or remove it"
                 )
-            time, prompt, output = (row[place] for place in places)
-            moment = _moment(time)
+            record, line = (
+                dict(zip(_COLUMNS, (row[place] for place in places), strict=True)),
+                f"line {reader.line_num}",
+            )
+            moment, counts = _moment(record["TIMESTAMP"]), checked(_Azure, path, line, record)
             origin = origin or moment
-            counts = _token_count(_COLUMNS[1], prompt), _token_count(_COLUMNS[2], output)
-            yield reader.line_num, Arrival((moment - origin).total_seconds(), *counts)
+            yield (
+                line,
+                Arrival((moment - origin).total_seconds(), counts.ContextTokens, counts.GeneratedTokens),
+            )
     except csv.Error as error:
         raise damaged(
-            path, reader.line_num, f"this is not CSV ({error}): check the quotes up to here"
+            path, f"line {reader.line_num}", f"this is not CSV ({error}): check the quotes up to here"
         ) from None
     except ValueError as error:
-        raise damaged(path, reader.line_num, str(error)) from None
+        raise damaged(path, f"line {reader.line_num}", str(error)) from None
 
 
 def _moment(text: str) -> datetime:
@@ -113,13 +135,3 @@ def _moment(text: str) -> datetime:
     if moment is None or not re.match(r".{11}\d\d:\d\d:\d\d", text):
         raise ValueError(f"TIMESTAMP is {reprlib.repr(text)}: write it like 2023-11-16 18:17:03.98")
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-def _token_count(name: str, value: Any) -> int:
-    # 1.000 is one token or a thousand, by the country.
-    match = re.fullmatch(r"([0-9]{1,9})(\.00?)?", str(value))
-    if match is None or not 1 <= int(match[1]) <= _MAX_TOKENS:
-        raise ValueError(
-            f"{name} is {reprlib.repr(value)}: give a count from 1 to {_MAX_TOKENS}, in digits alone"
-        )
-    return int(match[1])

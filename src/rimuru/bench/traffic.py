@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from rimuru.bench.client import Endpoint, RefusalError
 from rimuru.bench.errors import BenchError, CaseError
+from rimuru.bench.fixed_reply import wrong_token
 from rimuru.bench.latency import Outcome
 from rimuru.bench.reply import TimedReply
-from rimuru.bench.stream import wrong_token
 from rimuru.bench.texts import DrawnPrompt, PromptWriter
 from rimuru.bench.traces import Arrival
 from rimuru.bench.workloads import Phase

@@ -94,6 +94,7 @@ def run(args: argparse.Namespace) -> int:
             **{field.name: getattr(args, field.name) for field in dataclasses.fields(LoadOptions)}
         ),
         serve_flags=serve_flags,
+        hf_token=getattr(server, "hf_token", None),
         config=config,
         url=args.url,
         served_model=server.served_model_name[0] if server.served_model_name else None,

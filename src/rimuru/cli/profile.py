@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from rimuru.cli import engine_flags
@@ -34,16 +35,16 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(f"--tokens is {tokens}: use a number from 1 to {MAX_TOKENS}")
     log_to_stderr()
 
-    from rimuru.experts.profiles.file import check_writable, write_profile
+    from rimuru.experts.profiles.file import read_replaceable, write_profile
     from rimuru.text.sharegpt import read_conversations
 
-    check_writable(args.output)
+    read_replaceable(args.output)
     conversations = read_conversations(args.dataset)
 
     from rimuru.engine.recording import record_profile
 
     source = engine_flags.open_source(args.model, args.revision, args.hf_overrides)
-    profile = record_profile(source, config, conversations, tokens)
+    profile = record_profile(source, replace(config, save_expert_profile=args.output), conversations, tokens)
     write_profile(args.output, profile)
     hottest = profile.order[: -(-len(profile.order) // 4)]
     share = profile.probabilities[hottest].sum() / profile.probabilities.sum()

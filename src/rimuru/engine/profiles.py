@@ -10,7 +10,7 @@ import torch
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
-from rimuru.experts.profiles.file import check_writable, read_profile, write_profile
+from rimuru.experts.profiles.file import read_profile, read_replaceable, write_profile
 from rimuru.experts.profiles.profile import ROUTER_SAMPLES, Profile, ProfiledModel
 from rimuru.experts.profiles.uses import UseCounter
 
@@ -42,7 +42,10 @@ def identify(source: ModelSource, weights: Weights) -> ProfiledModel:
 
 
 class Profiles:
-    """Making one checks all that can be checked without weights. With `recording`, every token counts."""
+    """Making one checks all that can be checked without weights.
+
+    With `recording`, every token counts, the profile starts afresh, and the caller saves it once it is whole.
+    """
 
     def __init__(self, source: ModelSource, config: EngineConfig, recording: bool = False) -> None:
         self._source, self.recording = source, recording
@@ -50,9 +53,14 @@ class Profiles:
             None if name is None else Path(os.path.expanduser(name))
             for name in (config.expert_profile, config.save_expert_profile)
         )
-        if self._target is not None:
-            check_writable(self._target)
+        self._saved = None if self._target is None else read_replaceable(self._target)
         self.loaded = self._load()
+        shape = len((spec := source.spec()).expert_layers), spec.num_experts, spec.top_k
+        for path, profile in self._files():
+            if profile.model.shape != shape:
+                words = "{} layers of {} experts with {} for each token"
+                difference = f"it has {words.format(*profile.model.shape)}, not {words.format(*shape)}"
+                raise self._foreign(path, profile, difference)
         self.counter: UseCounter | None = None  # the runner's, if the engine `learns`
         self._saved_at = time.monotonic()
 
@@ -64,9 +72,10 @@ class Profiles:
         if self.loaded is None and not self.learns:
             return
         self._model = identify(self._source, weights)
+        for path, profile in self._files():
+            if not self._model.has_routers_of(profile.model):
+                raise self._foreign(path, profile, "its routers have other weights")
         if (loaded := self.loaded) is not None:
-            if not self._model.has_routers_of(loaded.model):
-                raise self._foreign(loaded, "its routers have other weights")
             logger.info(
                 "Expert profile: %s, from %d tokens of %.200r", self._path, loaded.tokens, loaded.model.name
             )
@@ -75,8 +84,9 @@ class Profiles:
         """`None` until a token has been routed. Waits for the queued steps."""
         if self.counter is None or not (uses := self.counter.read()).any():
             return None
-        if self.loaded is not None:
-            uses += self.loaded.probabilities * min(self.loaded.tokens, MAX_INHERITED_TOKENS)
+        # A saved profile has counted in the loaded one already, if an earlier run had both.
+        if not self.recording and (history := self._saved or self.loaded) is not None:
+            uses += history.probabilities * min(history.tokens, MAX_INHERITED_TOKENS)
         return Profile.from_uses(self._model, uses)
 
     def save_if_due(self) -> None:
@@ -86,7 +96,7 @@ class Profiles:
     def save(self) -> None:
         """A full disk must not end the requests that are running."""
         self._saved_at = time.monotonic()
-        if self._target is not None and (profile := self.learnt()) is not None:
+        if self._target is not None and not self.recording and (profile := self.learnt()) is not None:
             try:
                 write_profile(self._target, profile)
             except StartupError as error:
@@ -96,19 +106,20 @@ class Profiles:
         if (path := self._path) is None:
             return None
         is_target = self._target is not None and os.path.realpath(path) == os.path.realpath(self._target)
-        if is_target and not (path.exists() and path.stat().st_size):
+        if not is_target:
+            return read_profile(path)
+        if self._saved is None:
             logger.info("Starting without an expert profile, since none has been saved to %s yet", path)
-            return None
-        profile, spec = read_profile(path), self._source.spec()
-        if profile.model.shape != (shape := (len(spec.expert_layers), spec.num_experts, spec.top_k)):
-            words = "{} layers of {} experts with {} for each token"
-            raise self._foreign(
-                profile, f"it has {words.format(*profile.model.shape)}, not {words.format(*shape)}"
-            )
-        return profile
+        return self._saved
 
-    def _foreign(self, profile: Profile, difference: str) -> StartupError:
+    def _files(self) -> list[tuple[Path, Profile]]:
+        pairs = (self._path, self.loaded), (self._target, self._saved)
+        return [(path, profile) for path, profile in pairs if path is not None and profile is not None]
+
+    def _foreign(self, path: Path, profile: Profile, difference: str) -> StartupError:
+        remedy = "Save to another file, or remove this one"
+        if path == self._path:
+            remedy = f"Record one of {self._source.name} with `rimuru profile`, or drop --expert-profile"
         return StartupError(
-            f"{self._path} is a profile of another model, {profile.model.name[:200]!r}: {difference}. "
-            f"Record one of {self._source.name} with `rimuru profile`, or drop --expert-profile"
+            f"{path} is a profile of another model, {profile.model.name[:200]!r}: {difference}. {remedy}"
         )

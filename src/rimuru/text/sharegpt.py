@@ -17,13 +17,13 @@ def read_conversations(path: Path | str) -> list[list[tuple[str, str]]]:
     """
     path = Path(path)
     conversations = []
-    for line, record in json_records(path, read_text(path)):
+    for place, record in json_records(path, read_text(path)):
         if not isinstance(turns := record.get("conversations"), list):
-            raise damaged(path, line, 'this record has no list "conversations": give a ShareGPT file')
+            raise damaged(path, place, 'this record has no list "conversations": give a ShareGPT file')
         try:
             conversations.append([_read_turn(number, turn) for number, turn in enumerate(turns, 1)])
         except ValueError as error:
-            raise damaged(path, line, f"{error}: repair or remove the record that starts here") from None
+            raise damaged(path, place, f"{error}: repair or remove this record") from None
     if not conversations:
         raise DataFileError(f"{path} holds no conversations: give a ShareGPT file")
     return conversations

@@ -1,17 +1,44 @@
 """Replaces a file in one move, so that a full disk or a kill leaves no half of the new one in its place."""
 
+import glob
+import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+import tempfile
 from pathlib import Path
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """A name to write to. That file replaces `path` if the block ends well, and is removed if not."""
-    temporary = path.parent / f".rimuru-{secrets.token_hex(8)}.tmp"
+def check_folder(path: Path) -> None:
+    """Raises the `OSError` that writing `path` would, for before the work whose result goes there."""
+    tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+
+
+def atomic_write(path: Path, data: bytes) -> None:
+    """An existing file keeps its mode, and a link stays a link."""
+    path = Path(os.path.realpath(path))
+    prefix = f".{path.name[:50]}.rimuru-"
+    for leftover in path.parent.glob(f"{glob.escape(prefix)}*.tmp"):
+        leftover.unlink(missing_ok=True)
+    temporary = path.with_name(f"{prefix}{secrets.token_hex(8)}.tmp")
     try:
-        yield temporary
+        descriptor, is_named = _create(temporary)
+        with open(descriptor, "wb") as file:
+            if path.exists():
+                os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+            if not is_named:
+                # Giving any descriptor makes Python call linkat, which alone follows this link.
+                os.link(f"/proc/self/fd/{descriptor}", temporary, src_dir_fd=descriptor)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _create(temporary: Path) -> tuple[int, bool]:
+    """A file with no name leaves nothing behind if we are killed. Not every file system has those."""
+    try:
+        return os.open(temporary.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+    except (AttributeError, OSError):
+        return os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True

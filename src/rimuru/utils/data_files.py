@@ -1,17 +1,23 @@
-"""Reads the files that hold users' workloads, so that every error can name its line."""
+"""Reads the files that hold users' workloads, so that every error can name its place."""
 
 import json
 import re
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from rimuru.errors import RimuruError
 from rimuru.utils.units import GIB, format_size
 
 MAX_FILE_BYTES = GIB
 
-_SPACE = re.compile(r"[ \t\n]*")
+Place = str  # such as "line 3"
+Record = TypeVar("Record", bound=BaseModel)
+
+_NOT_SPACE = re.compile(r"\S")
 _REPAIR = "repair it, or fetch the file again"
 
 
@@ -19,8 +25,8 @@ class DataFileError(RimuruError):
     """A dataset or a trace cannot be read."""
 
 
-def damaged(path: Path, line: int, problem: str) -> DataFileError:
-    return DataFileError(f"{path}, line {line}: {problem}")
+def damaged(path: Path, place: Place, problem: str) -> DataFileError:
+    return DataFileError(f"{path}, {place}: {problem}")
 
 
 def read_text(path: Path) -> str:
@@ -36,48 +42,47 @@ def read_text(path: Path) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise damaged(path, line, "this is not Unicode text: unpack the file, or save it as UTF-8") from None
+        raise damaged(
+            path, f"line {line}", "this is not Unicode text: unpack the file, or save it as UTF-8"
+        ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON array or of JSON Lines, each with its first line. Keys are in lower case."""
+def json_records(path: Path, text: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """The objects of JSON Lines or of a JSON list, each with its place. Keys are in lower case."""
     decoder = json.JSONDecoder(object_pairs_hook=_lower_keys)
-    at = _skip_space(text, 0)
-    if in_array := text.startswith("[", at):
-        at = _skip_space(text, at + 1)
-    line, counted = 1, 0
-    while at < len(text) and not (in_array and text[at] == "]"):
-        line, counted = line + text.count("\n", counted, at), at
+    line, counted, end = 1, 0, 0
+    while start := _NOT_SPACE.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
         try:
-            record, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             # A record that is cut off shows only where the next one begins.
-            start = f", in the record from line {line}" if error.lineno != line else ""
-            problem = f"this is not JSON ({error.msg.removesuffix(' at')}{start}): {_REPAIR}"
-            raise damaged(path, error.lineno, problem) from None
+            origin = f", in what begins on line {line}" if error.lineno != line else ""
+            problem = f"this is not JSON ({error.msg.removesuffix(' at')}{origin}): {_REPAIR}"
+            raise damaged(path, f"line {error.lineno}", problem) from None
         except (ValueError, RecursionError) as error:
-            raise damaged(path, line, f"this record cannot be read ({error}): {_REPAIR}") from None
-        if not isinstance(record, dict):
-            raise damaged(path, line, "a record must be a JSON object: check that this is the right file")
-        yield line, record
-        at = _skip_space(text, end)
-        if in_array:
-            if not text.startswith(",", at):
-                break
-            at = _skip_space(text, at + 1)
-    if in_array and not text.startswith("]", at):
-        problem = f"the list of records needs a comma or its closing bracket here: {_REPAIR}"
-        raise damaged(path, text.count("\n", 0, at) + 1, problem)
-    if in_array and (at := _skip_space(text, at + 1)) < len(text):
-        problem = "more follows the list of records: join the lists, or remove the rest"
-        raise damaged(path, text.count("\n", 0, at) + 1, problem)
+            raise damaged(path, f"line {line}", f"this cannot be read ({error}): {_REPAIR}") from None
+        is_list = isinstance(value, list)
+        for number, record in enumerate(value if is_list else [value], 1):
+            place = f"record {number} of the list on line {line}" if is_list else f"line {line}"
+            if not isinstance(record, dict):
+                raise damaged(
+                    path, place, "a record must be a JSON object: check that this is the right file"
+                )
+            yield place, record
 
 
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    assert space is not None  # it matches nothing, too
-    return space.end()
+def checked(kind: type[Record], path: Path, place: Place, record: dict[str, Any]) -> Record:
+    """A field's description, where it has one, is the remedy."""
+    try:
+        return kind.model_validate(record)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    key = ".".join(map(str, fault["loc"]))
+    problem = "is missing" if fault["type"] == "missing" else f"is {reprlib.repr(fault['input'])}"
+    remedy = kind.model_fields[str(fault["loc"][0])].description or fault["msg"].lower()
+    raise damaged(path, place, f"{key} {problem}: {remedy}")
 
 
 def _lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """How many cores this process can keep busy."""
 
 import os
-from collections.abc import Iterator, Set
-from pathlib import Path, PurePosixPath
+from collections.abc import Set
+from pathlib import Path
 
 import psutil
+
+from rimuru.utils.cgroups import enclosing_groups, read
 
 
 def usable_cpus(among: Set[int] | None = None) -> int:
@@ -16,33 +18,14 @@ def usable_cpus(among: Set[int] | None = None) -> int:
 
 def _usable_cpus(root: Path, allowed: Set[int]) -> int:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in allowed}
+    cores = {read(root / topology.format(cpu)) or cpu for cpu in allowed}
     # Quotas round down: spinning threads that overdraw one are all stopped until its next period.
-    quotas = [quota for group in _cpu_cgroups(root) if (quota := _whole_quota(group)) is not None]
+    quotas = [quota for group, _ in enclosing_groups("cpu") if (quota := _whole_quota(group)) is not None]
     return max(1, min([len(cores), *quotas]))
 
 
-def _cpu_cgroups(root: Path) -> Iterator[Path]:
-    """The process's cgroups and their ancestors. A container sees only some, under shorter paths."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = PurePosixPath(path).parts[1:]
-        for mount in {controllers, "cpu"} if controllers else {""}:
-            for depth in range(len(names) + 1):
-                yield root.joinpath("sys/fs/cgroup", mount, *names[:depth])
-
-
 def _whole_quota(group: Path) -> int | None:
-    version_2 = _read(group / "cpu.max").split()
-    quota, period = version_2 or (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+    version_2 = read(group / "cpu.max").split()
+    quota, period = version_2 or (read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us"))
     # No limit reads "max" or "-1".
     return int(quota) // int(period) if quota.isdigit() and period.isdigit() else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape").strip()
-    except OSError:
-        return ""

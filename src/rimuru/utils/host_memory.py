@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from rimuru.utils.cgroups import enclosing_groups, read
 from rimuru.utils.units import format_size
-
-_PROCESS = Path("/proc/self")
 
 
 class HostMemory(NamedTuple):
@@ -37,39 +36,13 @@ def available_host_memory() -> HostMemory:
     """The least that the machine and each enclosing cgroup have left. Page cache counts as free."""
     machine = psutil.virtual_memory()
     limits = [HostMemory(machine.available, f"the machine's {format_size(machine.total)} of RAM")]
-    for group, controller in _memory_groups():
-        limits += _group_limits(group, controller)
+    for group, version in enclosing_groups("memory"):
+        limits += _group_limits(group, _V1 if version == 1 else _V2)
     return min(limits, key=lambda limit: limit.available)
 
 
-def _memory_groups() -> Iterator[tuple[Path, _Controller]]:
-    """The folders of this process's cgroup and of every ancestor that it can see."""
-    memberships = {}
-    for line in _read(_PROCESS / "cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            memberships[_V1 if controllers else _V2] = PurePosixPath(group)
-    for root, mount, controller in _memory_mounts():
-        # A container may be told its group's path on the host, yet have only that group mounted.
-        if controller not in memberships or not memberships[controller].is_relative_to(root):
-            continue
-        below = memberships[controller].relative_to(root)
-        for level in (below, *below.parents):
-            yield mount / level, controller
-
-
-def _memory_mounts() -> Iterator[tuple[str, Path, _Controller]]:
-    """Yields (the group at the top of the mount, the mount point, the controller)."""
-    for line in _read(_PROCESS / "mountinfo").split("\n"):
-        place, _, filesystem = line.partition(" - ")
-        kind, *rest = filesystem.split(" ")
-        if kind == "cgroup2" or (kind == "cgroup" and "memory" in rest[-1].split(",")):
-            root, mount = (_unescape(field) for field in place.split(" ")[3:5])
-            yield root, Path(mount), _V2 if kind == "cgroup2" else _V1
-
-
 def _group_limits(group: Path, controller: _Controller) -> Iterator[HostMemory]:
-    stats = {key: int(value) for key, value in re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat"))}
+    stats = {key: int(value) for key, value in re.findall(r"(?m)^(\w+) (\d+)$", read(group / "memory.stat"))}
     cache = sum(stats.get(key, 0) for key in controller.page_cache)
     held = max(0, (_read_number(group / controller.usage) or 0) - cache)
     limits = {str(group / name): _read_number(group / name) for name in controller.limits}
@@ -82,18 +55,6 @@ def _group_limits(group: Path, controller: _Controller) -> Iterator[HostMemory]:
             )
 
 
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
-
-
 def _read_number(path: Path) -> int | None:
-    text = _read(path).strip()
+    text = read(path)
     return int(text) if text.isdecimal() else None  # "max" is no limit
-
-
-def _read(path: Path) -> str:
-    """Empty where there is no such file: on other systems, or in a group without the memory controller."""
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""

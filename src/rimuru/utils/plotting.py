@@ -1,6 +1,7 @@
 """What the plots of `rimuru bench` and `rimuru plan` share. Importing it does not import matplotlib."""
 
 from collections.abc import Collection, Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,8 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
-    with atomic_write(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:])
+    figure.savefig(image := BytesIO(), format=path.suffix[1:])
+    atomic_write(path, image.getvalue())
 
 
 def stack_pool(

@@ -1,27 +1,23 @@
 """Profiles on disk, as docs/profiles.md describes them. Every version ever written stays readable."""
 
 import json
-import os
-import re
 import reprlib
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from rimuru.errors import StartupError
 from rimuru.experts.profiles.profile import ROUTER_SAMPLES, Profile, ProfiledModel
-from rimuru.utils.atomic import atomic_write
-from rimuru.utils.data_files import DataFileError, json_records, read_text
+from rimuru.utils.atomic import atomic_write, check_folder
+from rimuru.utils.data_files import DataFileError, Place, checked, damaged, json_records, read_text
 
 FORMAT = "rimuru-expert-profile"
 VERSION = 1
 _SUM_TOLERANCE = 0.005  # of a layer's probabilities
-_OPENING = re.compile(rf'[\s\[]*\{{.*"format"\s*:\s*"{FORMAT}"', re.DOTALL | re.IGNORECASE)
 
 
 class _Record(BaseModel):
@@ -41,6 +37,10 @@ class _Model(_Record):
     routers_quantised: bool
 
 
+class _Version(_Record):
+    version: int = Field(ge=1)
+
+
 class _Header(_Record):
     tokens: int = Field(ge=1, lt=1 << 63)
     model: _Model
@@ -52,34 +52,20 @@ class _Row(_Record):
     probability: float = Field(ge=0, le=1)
 
 
-Record = TypeVar("Record", bound=_Record)
-
-
-class _Damage(Exception):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
 def read_profile(path: Path) -> Profile:
     try:
         records = json_records(path, read_text(path))
-        line, first = next(records, (1, {}))
+        place, first = next(records, ("line 1", {}))
         if first.get("format") != FORMAT:
-            raise _Damage(line, f'a profile begins with an object whose "format" is "{FORMAT}"')
-        if type(version := first.get("version")) is not int or version < 1:
-            raise _Damage(line, f"version is {reprlib.repr(version)}, not a whole number from 1")
-        if version > VERSION:
+            raise damaged(path, place, f'a profile begins with an object whose "format" is "{FORMAT}"')
+        if (version := checked(_Version, path, place, first).version) > VERSION:
             raise StartupError(
                 f"{path} is a profile of version {reprlib.repr(version)}, and this release reads up to "
                 f"{VERSION}: upgrade Rimuru, or record it again with `rimuru profile`"
             )
-        return _read_rows(_checked(_Header, line, first), line, records)
+        return _read_rows(path, checked(_Header, path, place, first), place, records)
     except DataFileError as error:
-        raise StartupError(str(error)) from None
-    except _Damage as damage:
-        raise StartupError(
-            f"{path}, {damage}. Use an intact profile, or record one with `rimuru profile`"
-        ) from None
+        raise StartupError(f"{error}. Use an intact profile, or record one with `rimuru profile`") from None
 
 
 def write_profile(path: Path, profile: Profile) -> None:
@@ -91,31 +77,26 @@ def write_profile(path: Path, profile: Profile) -> None:
         probability = profile.probabilities[number]
         lines.append(f'{{"layer": {layer}, "expert": {expert}, "probability": {probability:.6f}}}')
     try:
-        with (
-            atomic_write(Path(os.path.realpath(path))) as temporary,
-            temporary.open("x", encoding="ascii") as file,
-        ):
-            file.write("\n".join(lines) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        atomic_write(path, ("\n".join(lines) + "\n").encode())
     except OSError as error:
         raise _unwritable(path, error) from None
 
 
-def check_writable(path: Path) -> None:
-    """For before the work whose result goes there. Only a profile, or an empty file, is ever replaced."""
+def read_replaceable(path: Path) -> Profile | None:
+    """What saving to `path` would replace. Only a whole profile, or an empty file, ever is."""
     try:
-        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
-        if path.exists() and not (path.is_file() and _is_replaceable(path)):
-            raise StartupError(f"{path} exists and is not a profile: remove it, or give another file's name")
+        check_folder(path)
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return None
     except OSError as error:
         raise _unwritable(path, error) from None
-
-
-def _is_replaceable(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(1 << 16)
-    return not start or bool(_OPENING.match(start.decode(json.detect_encoding(start), errors="replace")))
+    refusal = f"{path} exists and is not a profile that can be read: remove it, or give another file's name"
+    if not path.is_file():
+        raise StartupError(refusal)
+    try:
+        return read_profile(path)
+    except StartupError as error:
+        raise StartupError(f"{refusal}. {error}") from None
 
 
 def _unwritable(path: Path, error: OSError) -> StartupError:
@@ -124,47 +105,41 @@ def _unwritable(path: Path, error: OSError) -> StartupError:
     )
 
 
-def _checked(kind: type[Record], line: int, value: Any) -> Record:
-    try:
-        return kind.model_validate(value)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        if fault["type"] == "missing":
-            raise _Damage(line, f"{key} is missing") from None
-        rule = "input should be an object" if fault["type"] == "model_type" else fault["msg"].lower()
-        raise _Damage(line, f"{key} is {reprlib.repr(fault['input'])}, but {rule}") from None
-
-
-def _read_rows(header: _Header, line: int, records: Iterator[tuple[int, Any]]) -> Profile:
+def _read_rows(path: Path, header: _Header, place: Place, records: Iterator[tuple[Place, Any]]) -> Profile:
     fields: dict[str, Any] = dict(header.model) | {"router_sample": tuple(header.model.router_sample)}
     model = ProfiledModel(**fields)
     layers, per_layer, per_token = model.shape
-    lines: dict[int, int] = {}  # by expert, in the file's order
+    places: dict[int, Place] = {}  # by expert, in the file's order
     ranked: list[float] = []
-    for line, value in records:
-        row = _checked(_Row, line, value)
+    for place, value in records:
+        row = checked(_Row, path, place, value)
         if row.layer >= layers or row.expert >= per_layer:
-            raise _Damage(line, f"no such expert: layers go to {layers - 1}, and experts to {per_layer - 1}")
-        if (number := row.layer * per_layer + row.expert) in lines:
-            raise _Damage(line, f"this expert is on line {lines[number]} already")
+            raise damaged(
+                path, place, f"no such expert: layers go to {layers - 1}, and experts to {per_layer - 1}"
+            )
+        if (number := row.layer * per_layer + row.expert) in places:
+            raise damaged(path, place, f"this expert is on {places[number]} already")
         if ranked and row.probability > ranked[-1]:
-            raise _Damage(line, f"probability {row.probability} is above the one before it, {ranked[-1]}")
-        lines[number] = line
+            raise damaged(
+                path, place, f"probability {row.probability} is above the one before it, {ranked[-1]}"
+            )
+        places[number] = place
         ranked.append(row.probability)
-    if len(lines) < layers * per_layer:
-        layer, expert = divmod(next(n for n in range(layers * per_layer) if n not in lines), per_layer)
-        raise _Damage(
-            line,
-            f"the file ends with {len(lines)} of {layers * per_layer} experts, "
+    if len(places) < layers * per_layer:
+        layer, expert = divmod(next(n for n in range(layers * per_layer) if n not in places), per_layer)
+        raise damaged(
+            path,
+            place,
+            f"the file ends with {len(places)} of {layers * per_layer} experts, "
             f"and lacks expert {expert} of layer {layer}",
         )
-    order, probabilities = np.array(list(lines)), np.empty(len(lines))
+    order, probabilities = np.array(list(places)), np.empty(len(places))
     probabilities[order] = ranked
     for layer, total in enumerate(probabilities.reshape(layers, per_layer).sum(axis=1)):
         if abs(total - per_token) > _SUM_TOLERANCE:
-            raise _Damage(
-                min(lines[layer * per_layer + expert] for expert in range(per_layer)),
+            raise damaged(
+                path,
+                next(place for number, place in places.items() if number // per_layer == layer),
                 f"the probabilities of layer {layer}, which start here, add up to {total:g}, not {per_token}",
             )
     return Profile(model, header.tokens, order, probabilities)
