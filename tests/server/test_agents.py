@@ -6,7 +6,17 @@ import json
 import pytest
 
 from tests.support.families import ADD, ARGUMENTS
-from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES, SCRIPT, say_in_two, told, whole
+from tests.support.protocols import (
+    CHAT,
+    MESSAGES,
+    PROTOCOLS,
+    RESPONSES,
+    SCRIPT,
+    say_in_two,
+    tokens_until,
+    told,
+    whole,
+)
 from tests.support.scripted import LIMITS, named_events, say
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.path)
@@ -34,13 +44,14 @@ def test_split_at_every_position_the_stream_equals_the_whole_reply(agent, protoc
 @each_protocol
 @pytest.mark.parametrize("end", ["hm", "Add", '"a": 2'])
 def test_a_reply_that_is_cut_off_says_so_and_is_valid_as_history(agent, protocol, end):
-    body = protocol.body(say(SCRIPT), **protocol.ceiling(SCRIPT.index(end) + len(end)))
+    body = protocol.body(say(SCRIPT), **protocol.ceiling(tokens_until(end)))
     streamed = protocol.streamed(agent, body)
-    for answer in (whole(agent, protocol, body), streamed):
-        parts, ending, _ = protocol.reduced(answer)
-        assert ending == protocol.cut_off
-        assert any(text.endswith(end) for kind, text in parts if kind != "add")
-    protocol.add_turn(body, streamed, "1", "Go on.")
+    parts, ending, _ = protocol.reduced(answer := whole(agent, protocol, body))
+    assert ending == protocol.cut_off
+    assert any(text.endswith(end) for kind, text in parts if kind != "add")
+    unfinished = [*PARTS[:-1], ("add", None)] if end == '"a": 2' else parts
+    assert protocol.reduced(streamed)[:2] == (unfinished, ending)
+    protocol.add_turn(body, streamed if unfinished == parts else answer, "1", "Go on.")
     whole(agent, protocol, body)
 
 

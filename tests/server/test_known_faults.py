@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.protocols import CHAT, SCRIPT, say_in_two
+from tests.support.protocols import CHAT, SCRIPT, joined_calls, say_in_two
 from tests.support.scripted import events, say, user
 
 
@@ -34,12 +34,13 @@ def test_each_of_n_choices_has_its_own_parser(agent):
     expected, _, _ = CHAT.reduced(agent.post(CHAT.path, json=body | {"n": 1}).json())
     assert [CHAT.reduced(answer | {"choices": [each]})[0] for each in answer["choices"]] == [expected] * 3
 
-    thoughts, calls = [""] * 3, [[], [], []]
-    for chunk in events(agent.post(CHAT.path, json=body | {"stream": True})):
-        (choice,) = chunk["choices"]
-        thoughts[choice["index"]] += choice["delta"].get("reasoning", "")
-        for call in choice["delta"].get("tool_calls", []):
-            calls[choice["index"]].append((call["index"], json.loads(call["function"]["arguments"])["a"]))
+    choices = [chunk["choices"][0] for chunk in events(agent.post(CHAT.path, json=body | {"stream": True}))]
+    deltas = [[choice["delta"] for choice in choices if choice["index"] == index] for index in range(3)]
+    thoughts = ["".join(delta.get("reasoning", "") for delta in own) for own in deltas]
+    calls = [
+        [(call["index"], json.loads(call["function"]["arguments"])["a"]) for call in joined_calls(own)]
+        for own in deltas
+    ]
     assert (thoughts, calls) == (["hm"] * 3, [[(0, 1), (1, 2)]] * 3)
 
 

@@ -7,6 +7,7 @@ from tests.support.scripted import save_tokenizer
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models" / "templates"
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+GLM_TAGS = (*TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 
 ADD = {
@@ -31,6 +32,11 @@ _XML_CALLS = (
     "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n"
     f"<parameter=note>\n{NOTE}\n</parameter>\n</function>\n</tool_call>"
 )
+_GLM45_CALLS = (
+    "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>\n"
+    "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>2</arg_value>\n"
+    f"<arg_key>note</arg_key>\n<arg_value>{NOTE}</arg_value>\n</tool_call>"
+)
 _HARMONY_CALLS = (
     '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}<|call|>'
     f"<|start|>assistant to=functions.add<|channel|>commentary json<|message|>{_SECOND}"
@@ -40,6 +46,10 @@ _JSON_CALL = "<tool_call>{{ call.function | tojson }}</tool_call>"
 _XML_CALL = (
     "<tool_call><function={{ call.function.name }}>{% for key, value in call.function.arguments.items() %}"
     "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+)
+_GLM45_CALL = (
+    "<tool_call>{{ call.function.name }}\n{% for key, value in call.function.arguments.items() %}"
+    "<arg_key>{{ key }}</arg_key>\n<arg_value>{{ value }}</arg_value>\n{% endfor %}</tool_call>"
 )
 _MISTRAL_CALL = (
     "{% if call.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
@@ -88,6 +98,19 @@ _qwen35 = Family(
     _template(_XML_CALL, _OFF.replace("OPENING", "<think>\n")), _XML_CALLS, "hm\n</think>\n\n", plain=TAGS
 )
 _instruct = Family(_template(_JSON_CALL), _JSON_CALLS, plain=TAGS)
+_glm45 = Family(
+    _template(_GLM45_CALL, "{{ '\\n<think></think>' if enable_thinking is false }}"),
+    _GLM45_CALLS,
+    "\n<think>hm</think>\n",
+    plain=GLM_TAGS,
+)
+_glm47 = Family(
+    _template(_GLM45_CALL.replace("\n", ""), "{{ '</think>' if enable_thinking is false else '<think>' }}"),
+    _GLM45_CALLS.replace("\n<", "<"),
+    "hm</think>",
+    to_calls="",
+    plain=GLM_TAGS,
+)
 _gpt_oss = Family(
     "{{ tools | tojson }} Reasoning: {{ reasoning_effort }}{% for message in messages %}"
     "<|start|>{{ message.role }}<|channel|>{{ message.thinking }}<|message|>{{ message.content }}"
@@ -105,6 +128,8 @@ FAMILIES = {
     "qwen3.5": _qwen35,
     "qwen3-next, granite 4": _instruct,
     "gpt-oss": _gpt_oss,
+    "glm-4.5": _glm45,
+    "glm-4.7": _glm47,
     "granite 3": Family(
         "{% if tools %}Use <|tool_call|> with {{ tools | tojson }}{% endif %}"
         "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
@@ -126,5 +151,7 @@ FAMILIES = {
     "published qwen3": _qwen3._replace(template=PUBLISHED / "Qwen3.jinja"),
     "published qwen3.5": _qwen35._replace(template=PUBLISHED / "Qwen3.5.jinja"),
     "published qwen3 instruct": _instruct._replace(template=PUBLISHED / "Qwen3-Instruct-2507.jinja"),
+    "published glm-4.5": _glm45._replace(template=PUBLISHED / "GLM-4.5.jinja"),
+    "published glm-4.7": _glm47._replace(template=PUBLISHED / "GLM-4.7-Flash.jinja"),
     "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
 }

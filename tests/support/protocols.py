@@ -1,10 +1,11 @@
 """The three chat protocols behind one face, so that a test can be run in each.
 
 A reply is reduced to its parts, its ending and its token counts.
-A part is ("reasoning", text), ("content", text) or (a tool's name, its arguments).
+A part is ("reasoning", text), ("content", text) or (a tool's name, its arguments or None).
 """
 
 import json
+import re
 
 from tests.support.families import ADD, FAMILIES
 from tests.support.scripted import LIMITS, events, named_events, say
@@ -14,14 +15,52 @@ ORIGIN = "https://chat.example.com"
 QUEUE = 160
 AGENT = FAMILIES["qwen3"]
 SCRIPT = AGENT.reply()
-_HALVES = {part for at in range(len(SCRIPT)) for part in (SCRIPT[:at], SCRIPT[at:]) if len(part) > 1}
-WORDS = sorted(_HALVES.difference(AGENT.plain))
+_TAG = re.compile(f"({'|'.join(AGENT.plain)})")
+
+
+def _cut(position):
+    """Between the tags, at a position that is in none of them."""
+    position = next(
+        (tag.start() for tag in _TAG.finditer(SCRIPT) if tag.start() < position < tag.end()), position
+    )
+    return [*_TAG.split(SCRIPT[:position]), *_TAG.split(SCRIPT[position:])]
+
+
+WORDS = sorted(
+    {part for at in range(len(SCRIPT)) for part in _cut(at) if len(part) > 1}.difference(AGENT.plain)
+)
 
 
 def say_in_two(position):
-    """The order for `SCRIPT` as two tokens."""
-    parts = filter(None, (SCRIPT[:position], SCRIPT[position:]))
-    return say(*(LIMITS.vocab_size + WORDS.index(part) if part in WORDS else part for part in parts))
+    """The order for `SCRIPT` in as few tokens as there can be with one ending at `position`."""
+    return say(*(LIMITS.vocab_size + WORDS.index(part) if part in WORDS else part for part in _cut(position)))
+
+
+def tokens_until(end):
+    """How many tokens of `say(SCRIPT)` reach the first `end` in it."""
+    return len(_TAG.sub("?", SCRIPT[: SCRIPT.index(end) + len(end)]).encode())
+
+
+def arguments_of(text):
+    """None for a call that a stream left unfinished."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        assert text, "clients read no arguments as {}"
+        return None
+
+
+def joined_calls(deltas):
+    """The calls of one choice of a chat's stream. At no time before its end is one valid JSON."""
+    calls = []
+    for part in (part for delta in deltas for part in delta.get("tool_calls", [])):
+        assert part["index"] == len(calls) - ("id" not in part)
+        if "id" in part:
+            calls.append(part | {"function": dict(part["function"])})
+        else:
+            assert arguments_of(calls[-1]["function"]["arguments"]) is None
+            calls[-1]["function"]["arguments"] += part["function"]["arguments"]
+    return calls
 
 
 class Chat:
@@ -41,8 +80,7 @@ class Chat:
         choices = [chunk["choices"][0] for chunk in chunks]
         assert [bool(choice["finish_reason"]) for choice in choices] == [False] * (len(choices) - 1) + [True]
         deltas = [choice["delta"] for choice in choices]
-        calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
-        assert [call["index"] for call in calls] == list(range(len(calls)))
+        calls = joined_calls(deltas)
         fields = ("role", "content", "reasoning", "reasoning_content")
         message = {name: "".join(delta.get(name, "") for delta in deltas) for name in fields}
         choice = {"message": message | {"tool_calls": calls}, "finish_reason": choices[-1]["finish_reason"]}
@@ -55,7 +93,7 @@ class Chat:
         parts = [(kind, message[kind]) for kind in ("reasoning", "content") if message.get(kind)]
         calls = message.get("tool_calls", [])
         assert len({call["id"] for call in calls}) == len(calls)
-        parts += [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
+        parts += [(call["function"]["name"], arguments_of(call["function"]["arguments"])) for call in calls]
         return parts, choice["finish_reason"], (usage["prompt_tokens"], usage["completion_tokens"])
 
     def cached(self, answer):
@@ -93,7 +131,7 @@ class Messages:
         stream = named_events(client.post(self.path, json=body | {"stream": True}))
         start, *middle, totals, stop = [event for event in stream if event["type"] != "ping"]
         assert (start["type"], stop["type"]) == ("message_start", "message_stop")
-        blocks, is_open = [], False
+        blocks, is_open, arguments = [], False, {}
         for event in middle:
             assert is_open == (event["type"] != "content_block_start")
             is_open = event["type"] != "content_block_stop"
@@ -101,10 +139,12 @@ class Messages:
             assert event["index"] == len(blocks) - 1
             for field, text in event.get("delta", {}).items():
                 if field == "partial_json":
-                    blocks[-1]["input"] = json.loads(text)
+                    arguments[event["index"]] = arguments.get(event["index"], "") + text
                 elif field != "type":
                     blocks[-1][field] += text
         assert not is_open
+        for index, text in arguments.items():
+            blocks[index]["input"] = arguments_of(text)
         return {"content": blocks, **totals["delta"], "usage": totals["usage"]}
 
     def reduced(self, answer):
@@ -167,7 +207,7 @@ class Responses:
         parts = [
             (kinds[item["type"]], item["content"][0]["text"])
             if "content" in item
-            else (item["name"], json.loads(item["arguments"]))
+            else (item["name"], arguments_of(item["arguments"]))
             for item in answer["output"]
         ]
         return parts, answer["status"], (usage["input_tokens"], usage["output_tokens"])

@@ -1,6 +1,7 @@
 """An engine that does what its prompt says. `python -m tests.support.scripted` is `rimuru` with that engine.
 
-    say 1,2,3;   emits these tokens, then the end token (see `say`)
+    say 1,2,3;   emits these tokens, then the end token (see `say`). Bytes that spell a tag become its token
+    spell 1,2,3; likewise, but they stay bytes
     drip 1,2,3;  likewise, but slowly
     tell;        emits, as JSON, the prompt's tokens and the sampling parameters that it was given
     forever;     emits "a" up to `max_tokens`
@@ -20,6 +21,7 @@ With `remember`, a prompt's cached tokens are those that it shares with the prom
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -47,7 +49,7 @@ TEMPLATE = (
     "[{{ message.role }}]{{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
 )
-_ORDERS = "say|drip|tell|forever|hold|ponder|hang|queue|prefill|refuse|fault|crash"
+_ORDERS = "say|spell|drip|tell|forever|hold|ponder|hang|queue|prefill|refuse|fault|crash"
 
 
 def save_tokenizer(folder, template=TEMPLATE, special=(), plain=(), words=()):
@@ -213,6 +215,18 @@ class ScriptedEngine:
         self.closed = True
 
 
+@functools.cache
+def _tags(folder):
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    return {",".join(map(str, each["content"].encode())): each["id"] for each in added if each["id"] > EOS}
+
+
+def _with_tags(argument, folder):
+    for spelt, token in _tags(folder).items():
+        argument = re.sub(rf"\b{spelt}\b", str(token), argument)
+    return argument
+
+
 def _events(request_id, order, argument, prompt, params, cached, folder):
     """One event, or None, for each step."""
     while order == "prefill":
@@ -233,8 +247,10 @@ def _events(request_id, order, argument, prompt, params, cached, folder):
         raise RuntimeError("scripted crash")
     if order == "hold":
         script = b"b"
-    elif order in ("say", "drip", "ponder"):
-        script = map(int, filter(None, argument.split(",")))
+    elif order in ("say", "spell", "drip", "ponder"):
+        script = map(
+            int, filter(None, (argument if order == "spell" else _with_tags(argument, folder)).split(","))
+        )
     elif order == "tell":
         script = json.dumps({"prompt": prompt, **dataclasses.asdict(params)}).encode()
     else:

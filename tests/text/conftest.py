@@ -9,6 +9,7 @@ from rimuru.text.chat import Chat, Tool
 from rimuru.text.messages import read_turns
 from rimuru.text.prompts import Prompter
 from rimuru.text.reply import Reading, Reply
+from rimuru.text.segments import settled
 from rimuru.text.tokenizer import Tokenizer
 from tests.support.families import ADD, FAMILIES, PUBLISHED
 from tests.support.scripted import EOS, LIMITS, save_tokenizer, user
@@ -31,13 +32,18 @@ class Speaker:
         tools = [Tool(**tool) for tool in tools]
         return self.prompter.exchange(Chat(turns=read_turns(messages or user("hi")), tools=tools, **fields))
 
-    def parsed(self, exchange, *pieces):
+    def parsed(self, exchange, text, cuts=(), ending="stop"):
+        """Every tag in `text` is its token. It is split at `cuts`, for which a tag is one character."""
         parser = exchange.new_parser()
-        return merged(each for piece in [*pieces, None] for each in parser.add(piece or "", piece is None))
+        text = parser.marks.mark(text)
+        pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
+        return merged(
+            [*(each for piece in pieces for each in parser.add(piece, None)), *parser.add("", ending)]
+        )
 
     def reply(self, exchange, text, reason="stop", **params):
         """The merged segments and the finish reason, when the model writes `text` token by token."""
-        reading = Reading(exchange.new_parser, exchange.markers)
+        reading = Reading(exchange.new_parser)
         prompt = self.prompter.chat(user("hi"), {})
         reply = Reply(self.tokenizer.vocabulary, prompt, SamplingParams(**params), reading)
         *tokens, last = self.tokenizer.encode(text, False) + [EOS] * (reason == "stop")
@@ -51,7 +57,9 @@ class Speaker:
 
 
 def merged(segments):
-    runs = [(kind, list(run)) for kind, run in itertools.groupby(segments, lambda segment: segment.kind)]
+    runs = [
+        (kind, list(run)) for kind, run in itertools.groupby(settled(segments), lambda segment: segment.kind)
+    ]
     return [
         each
         for kind, run in runs

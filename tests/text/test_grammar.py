@@ -88,9 +88,9 @@ def test_a_model_that_reasons_is_bound_once_it_has_and_surely_begins_to(speaker)
     exchange = speaker.exchange(tools=[], form=form)
     if speaker.family.thought:
         opening, end = (
-            ("analysis<|message|>", "<|end|>") if speaker.family.answer else ("<think>\n", "</think>")
+            ("analysis<|message|>", "<|end|>") if speaker.family.answer else ("<think>", "</think>")
         )
-        assert exchange.text.endswith(opening)
+        assert exchange.text.rstrip().endswith(opening)
         assert exchange.form.after_tokens == speaker.tokenizer.encode(end, False)
         text = json.dumps({"a": "<think>"})
         reply, _ = speaker.reply(exchange, f"hm{end}{answer_of(speaker, text)}")

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rimuru.text.chat import ToolChoice
-from tests.support.families import ARGUMENTS, FAMILIES, HARMONY, TAGS
+from tests.support.families import ARGUMENTS, FAMILIES, GLM_TAGS, HARMONY
 
 CALLS = [("add", json.dumps(arguments, ensure_ascii=False)) for arguments in ARGUMENTS]
 FRAGMENTS = [
-    *TAGS,
+    *GLM_TAGS,
     *HARMONY,
-    *'\n "\\{}[]<>aé',
-    *("analysis", " to=functions.add", '{"name": "add"}', "<|tool_call|>", "[TOOL_CALLS]"),
+    *'\n "\\{}[]<>aé`',
+    *("add", "analysis", " to=functions.add", '{"name": "add"}', "<|tool_call|>", "[TOOL_CALLS]"),
     *("<function=add>", "</function>", "<parameter=a>", "</parameter>"),
 ]
 
@@ -22,16 +22,16 @@ def test_a_reply_is_read_alike_wherever_it_is_split(speaker):
     expected = [("reasoning", "hm")] * bool(speaker.family.thought) + [("content", "Adding."), *CALLS]
     assert speaker.reply(exchange, text) == (expected, "stop")
     for position in range(len(text) + 1):
-        assert speaker.parsed(exchange, text[:position], text[position:]) == expected
+        assert speaker.parsed(exchange, text, [position]) == expected
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3", "glm-4.7"])
 @settings(max_examples=200)
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=14))
 def test_any_jumble_of_markers_is_read_alike_whole_and_by_characters(speaker_of, name, fragments):
     speaker, text = speaker_of(name), "".join(fragments)
     exchange = speaker.exchange()
-    assert speaker.parsed(exchange, *text) == speaker.parsed(exchange, text)
+    assert speaker.parsed(exchange, text, range(len(text))) == speaker.parsed(exchange, text)
 
 
 def test_a_call_that_is_cut_off_comes_as_content(speaker):

@@ -1,15 +1,9 @@
 """Tells a model's dialect from its chat template."""
 
-from rimuru.text.dialects import (
-    TAGGED_JSON,
-    TAGGED_XML,
-    Dialect,
-    GraniteDialect,
-    MistralDialect,
-    PlainDialect,
-    TagDialect,
-)
+from rimuru.text.dialects import Dialect, GraniteDialect, MistralDialect, PlainDialect, TagDialect
 from rimuru.text.harmony import CHANNEL, HarmonyDialect
+from rimuru.text.parsing import THINK
+from rimuru.text.syntax import GLM45, GLM47, HERMES, QWEN3_CODER
 from rimuru.text.tokenizer import Tokenizer
 
 
@@ -21,6 +15,10 @@ def detect_dialect(tokenizer: Tokenizer) -> Dialect:
         return GraniteDialect(tokenizer)
     if "[TOOL_CALLS]" in template:
         return MistralDialect(tokenizer)
-    if "<tool_call>" in template and "<arg_key>" not in template:  # GLM's tags hold a syntax of its own
-        return TagDialect(tokenizer, TAGGED_XML if "<function=" in template else TAGGED_JSON)
+    if "</arg_key><arg_value>" in template:
+        return TagDialect(tokenizer, GLM47)
+    if "<arg_key>" in template:
+        return TagDialect(tokenizer, GLM45, opening=f"\n{THINK}")
+    if "<tool_call>" in template:
+        return TagDialect(tokenizer, QWEN3_CODER if "<function=" in template else HERMES)
     return PlainDialect(tokenizer)

@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 
 from rimuru.errors import RequestError
 from rimuru.sampling import StructuredOutputsParams
-from rimuru.text.calls import JsonSyntax, Syntax, XmlSyntax
+from rimuru.text.call_grammars import calls_rule
 from rimuru.text.chat import Call, Chat, Tool, Turn, joined
+from rimuru.text.cursor import Marks
 from rimuru.text.escaping import Verbatim
 from rimuru.text.fields import Json
 from rimuru.text.grammar import ANY_TEXT, Grammar
 from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
+from rimuru.text.syntax import GRANITE, HERMES, MISTRAL, JsonSyntax, Syntax
 from rimuru.text.tokenizer import Tokenizer
-
-TAGGED_JSON = JsonSyntax(("<tool_call>",), "</tool_call>")
-TAGGED_XML = XmlSyntax(("<tool_call>",), "</tool_call>")
-GRANITE_LIST = JsonSyntax(("<|tool_call|>", "<tool_call>"), None)  # Granite 3.1 writes either
-MISTRAL_LIST = JsonSyntax(("[TOOL_CALLS]",), None)
 
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
 
@@ -32,7 +29,7 @@ class Exchange(NamedTuple):
     text: str  # escaped: for the tokenizer, and not for people
     form: StructuredOutputsParams | None
     new_parser: Callable[[], Parser] | None
-    markers: frozenset[int]  # the special tokens that the parser must see
+    markers: frozenset[int] = frozenset()
 
 
 class Dialect(ABC):
@@ -54,9 +51,8 @@ class Dialect(ABC):
             variables["reasoning_effort"] = _LEVELS.get(chat.effort, chat.effort)
         return variables | dict(chat.variables)
 
-    def _special(self, markers: Sequence[str]) -> frozenset[int]:
-        tokens = {self._marker_tokens[marker] for marker in markers if marker in self._marker_tokens}
-        return self._tokenizer.vocabulary.special & tokens
+    def _marks(self, markers: Sequence[str]) -> Marks:
+        return Marks({marker: token for marker, token in self._marker_tokens.items() if marker in markers})
 
     def _after(self, marker: str, form: StructuredOutputsParams) -> StructuredOutputsParams:
         return replace(form, after_tokens=self._tokenizer.encode(marker, add_special_tokens=False))
@@ -65,10 +61,11 @@ class Dialect(ABC):
 class TagDialect(Dialect):
     """For templates that show tools, earlier calls and their results themselves."""
 
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax) -> None:
-        self._call_markers = [*syntax.openers, *filter(None, [syntax.closer])]
-        super().__init__(tokenizer, [THINK, END_THINK, *self._call_markers])
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax, opening: str = f"{THINK}\n") -> None:
+        """`opening` is what the model writes to begin its reasoning."""
+        super().__init__(tokenizer, [THINK, END_THINK, *syntax.markers])
         self._syntax = syntax
+        self._opening = opening
         self._may_think = THINK in tokenizer.template or END_THINK in tokenizer.template
         self._has_switch = "enable_thinking" in tokenizer.template
 
@@ -82,14 +79,14 @@ class TagDialect(Dialect):
         if start == "undecided" and form is not None:
             # A grammar that waits for the end of reasoning would never bind a model that began none.
             thinks = self._has_switch and chat.ending == "ask" and variables.get("enable_thinking", True)
-            text, start = (f"{text}{THINK}\n", "reasoning") if thinks else (text, "answer")
+            text, start = (text + self._opening, "reasoning") if thinks else (text, "answer")
         if start == "reasoning" and form is not None:
             form = self._after(END_THINK, form)
-        tools = {tool.name: tool for tool in chat.callable_tools}
-        if start == "answer" and not tools:
-            return Exchange(text, form, None, frozenset())
-        markers = self._special([THINK, END_THINK, *(self._call_markers if tools else ())])
-        return Exchange(text, form, functools.partial(TagParser, start, self._syntax, tools), markers)
+        if start == "answer" and not chat.callable_tools:
+            return Exchange(text, form, None)
+        marks = self._marks([THINK, END_THINK, *(self._syntax.markers if chat.tools else ())])
+        new_parser = functools.partial(TagParser, chat, marks, self._syntax, start, form is not None)
+        return Exchange(text, form, new_parser)
 
     def _render(self, chat: Chat, variables: Json) -> str:
         tools = [tool.declaration() for tool in chat.shown_tools]
@@ -116,7 +113,7 @@ class TagDialect(Dialect):
         if not (tools and (chat.choice.mode == "required" or chat.form or strict)):
             return chat.form
         grammar = Grammar(self._marker_tokens)
-        calls = self._syntax.rule(grammar, tools, chat.choice.parallel)
+        calls = calls_rule(self._syntax, grammar, tools, chat.choice.parallel)
         if chat.choice.mode == "required":
             starts = [rf"/\n{{1,2}}/? {calls}"]
         elif chat.form is not None:
@@ -130,7 +127,7 @@ class GraniteDialect(TagDialect):
     """Granite 3's template shows the tools, but of each message only the role and the content."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, GRANITE_LIST)
+        super().__init__(tokenizer, GRANITE)
 
     def _messages(self, chat: Chat) -> list[Json]:
         messages = []
@@ -138,7 +135,7 @@ class GraniteDialect(TagDialect):
             role = "tool_response" if turn.role == "tool" else turn.role
             text, calls = self._tokenizer.escaper.escape([turn.text, turn.calls])
             escaped = replace(turn, parts=[text], calls=[Call(*call) for call in calls])
-            messages.append({"role": role, "content": Verbatim(_with_calls(escaped, GRANITE_LIST))})
+            messages.append({"role": role, "content": Verbatim(_with_calls(escaped, GRANITE))})
         return messages
 
 
@@ -146,7 +143,7 @@ class MistralDialect(TagDialect):
     """Its template takes only ids of nine letters and digits, and shows no content beside calls."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, MISTRAL_LIST)
+        super().__init__(tokenizer, MISTRAL)
 
     def _messages(self, chat: Chat) -> list[Json]:
         def short(call_id: str) -> str:
@@ -168,7 +165,7 @@ class PlainDialect(TagDialect):
     """For templates that know no tools. The system message teaches them, and results come from the user."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, TAGGED_JSON)
+        super().__init__(tokenizer, HERMES)
         probe = [{"role": "system", "content": "Is this shown?"}, {"role": "user", "content": "Say."}]
         try:
             self._shows_system = probe[0]["content"] in tokenizer.render(probe, [], {}, "ask")
@@ -224,7 +221,7 @@ def _with_calls(turn: Turn, syntax: JsonSyntax) -> str:
 def _as_plain_text(turn: Turn) -> str:
     if turn.role == "tool":
         return f"<tool_response>\n{turn.text}\n</tool_response>"
-    return _with_calls(turn, TAGGED_JSON)
+    return _with_calls(turn, HERMES)
 
 
 def _instructions(tools: Sequence[Tool]) -> str:

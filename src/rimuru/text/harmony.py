@@ -1,18 +1,19 @@
 """Harmony, the format of gpt-oss: a reply is a run of messages, each with a header that names its channel."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from rimuru.sampling import StructuredOutputsParams
-from rimuru.text.calls import written_call
+from rimuru.text.calls import CallBuilder, JsonReader, require
 from rimuru.text.chat import Chat, Tool, Turn, joined
+from rimuru.text.cursor import BLANK, Cursor, Marks, Step
 from rimuru.text.dialects import Dialect, Exchange, message_of
 from rimuru.text.fields import Json
 from rimuru.text.grammar import ANY_TEXT, Grammar, arguments_schema
-from rimuru.text.parsing import Kind, Parser, Step
+from rimuru.text.parsing import Parser
+from rimuru.text.segments import Kind
 from rimuru.text.tokenizer import Tokenizer
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -20,42 +21,47 @@ ENDS = ("<|end|>", "<|call|>", "<|return|>")
 MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, *ENDS)
 
 _ANALYSIS, _FINAL = f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}"
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")  # it may stand before the channel, or after
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<\ud800-\udfff]+)")  # before the channel, or after
 
 
 class HarmonyParser(Parser):
-    def __init__(self, written: str, has_tools: bool) -> None:
+    def __init__(self, chat: Chat, marks: Marks, written: str) -> None:
         """`written` is what the prompt holds of the first message's header."""
-        super().__init__()
-        self._unread = written
-        self._has_tools = has_tools
+        super().__init__(chat, marks)
+        self._ends = tuple(map(marks.mark, ENDS))
+        self._cursor.add(marks.mark(written))
 
-    def _parse(self) -> Step[None]:
+    def _parse(self, cursor: Cursor) -> Step[None]:
+        start, channel, message = map(self.marks.mark, (START, CHANNEL, MESSAGE))
         seen: set[Kind] = set()
-        while True:
-            header, marker = yield from self._read([MESSAGE])
-            if marker is None:
-                if CHANNEL not in header and START not in header and not _RECIPIENT.search(header):
+        while (yield from cursor.peek()):
+            place = cursor.place
+            has_body = yield from cursor.until((message,), len)
+            header = cursor.since(place)
+            if not has_body:
+                if channel not in header and start not in header and not _RECIPIENT.match(header.lstrip()):
                     self._say("content", header)  # the model wrote no header at all
                 return
+            yield from cursor.take(message)
+            kind: Kind = "content"
             if recipient := _RECIPIENT.search(header):
-                body, _ = yield from self._read(ENDS)
-                if not self._try_call(recipient[1], body):
-                    self._say("content", body)
-                continue
-            kind: Kind = "reasoning" if f"{CHANNEL}analysis" in header else "content"
-            self.is_reasoning = kind == "reasoning"
-            self._say(kind, "\n\n" if kind in seen else "")
-            seen.add(kind)
-            yield from self._pass(kind, ENDS)
+                read = functools.partial(self._call, recipient[1], cursor)
+                self._say(kind, (yield from self._calls(cursor, cursor.place, read)))
+            else:
+                self.is_reasoning = f"{channel}analysis" in header
+                kind = "reasoning" if self.is_reasoning else kind
+                self._say(kind, "\n\n" if kind in seen else "")
+                seen.add(kind)
+            yield from cursor.take((yield from cursor.until(self._ends, functools.partial(self._say, kind))))
             self.is_reasoning = False
 
-    def _try_call(self, name: str, body: str) -> bool:
-        with contextlib.suppress(ValueError, RecursionError):
-            if self._has_tools and body:
-                self._call(written_call(name, body))
-                return True
-        return False
+    def _call(self, name: str, cursor: Cursor, call: CallBuilder) -> Step[None]:
+        require((yield from cursor.take("{")))
+        call.begin(name)
+        require((yield from JsonReader(cursor, self.marks).inside(call.write)) == "}")
+        yield from cursor.run(BLANK)
+        require(not (yield from cursor.peek()) or (yield from cursor.sees(*self._ends)))
+        call.finish()
 
 
 class HarmonyDialect(Dialect):
@@ -82,9 +88,7 @@ class HarmonyDialect(Dialect):
             form = self._form(chat, "") if bound else None
         elif not thinks:
             text, header = text + _FINAL, _FINAL
-        return Exchange(
-            text, form, functools.partial(HarmonyParser, header, bool(tools)), self._special(MARKERS)
-        )
+        return Exchange(text, form, functools.partial(HarmonyParser, chat, self._marks(MARKERS), header))
 
     def _form(self, chat: Chat, opening: str) -> StructuredOutputsParams:
         """One message: a call, or the final answer."""

@@ -1,161 +1,162 @@
 """Splits a reply into reasoning, content and tool calls as it comes. How it is cut makes no difference."""
 
+import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Literal
 
-from rimuru.text.calls import Syntax, WrittenCall
-from rimuru.text.chat import Tool
-from rimuru.text.stops import find_first
+from rimuru.records import FinishReason
+from rimuru.text.calls import CallBuilder, JsonCallReader, TaggedCallReader, require
+from rimuru.text.chat import Chat
+from rimuru.text.cursor import Cursor, Marks, Step
+from rimuru.text.quoting import Quoting, Standing
+from rimuru.text.segments import Kind, TextSegment
+from rimuru.text.syntax import JsonSyntax, Syntax
 
 THINK, END_THINK = "<think>", "</think>"
 
-Kind = Literal["reasoning", "content", "call"]
 # Where the prompt leaves the model. "undecided": it may yet open its reasoning.
 Start = Literal["undecided", "reasoning", "answer"]
-_Result = TypeVar("_Result")
-Step = Generator[None, None, _Result]  # yields when it needs more text
 
-
-class TextSegment(NamedTuple):
-    kind: Kind
-    text: str  # of a call: its arguments, whole
-    name: str = ""  # of a call's tool
+_LINE_ENDS = re.compile("\n*")
 
 
 class Parser(ABC):
-    """A subclass writes `_parse` as if the whole reply were there."""
-
-    def __init__(self) -> None:
+    def __init__(self, chat: Chat, marks: Marks) -> None:
+        self.marks = marks
         self.is_reasoning = False
-        self._unread = ""
-        self._ended = False
+        self._chat = chat
         self._segments: list[TextSegment] = []
         self._blank = ""  # held back, since the blank before a marker is not part of the text
-        self._steps = self._parse()
+        self._has_called = self._has_failed = False
+        self._cursor = Cursor(self._parse)
 
-    def add(self, text: str, is_last: bool) -> list[TextSegment]:
-        self._unread += text
-        self._ended = is_last
-        next(self._steps, None)
+    def add(self, text: str, ending: FinishReason | None) -> list[TextSegment]:
+        """`text` has the `marks` of its tokens."""
+        self._cursor.add(text, ending)
         segments, self._segments = self._segments, []
         return segments
 
     @abstractmethod
-    def _parse(self) -> Step[None]: ...
-
-    def _read(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
-        """The text before the next marker, and that marker; None at the reply's end."""
-        texts = []
-        while True:
-            text, marker = self._take(markers)
-            texts.append(text)
-            if marker or self._ended:
-                return "".join(texts), marker
-            yield
-
-    def _pass(self, kind: Kind, markers: Sequence[str], trim: bool = False) -> Step[str | None]:
-        """As `_read`, but the text goes out as it comes. With `trim`, its last blank stays in `_blank`."""
-        while True:
-            text, marker = self._take(markers)
-            self._say(kind, text, trim)
-            if marker or self._ended:
-                return marker
-            yield
-
-    def _skip(self, characters: str) -> Step[str]:
-        skipped = []
-        while True:
-            rest = self._unread.lstrip(characters)
-            skipped.append(self._unread.removesuffix(rest))
-            self._unread = rest
-            if rest or self._ended:
-                return "".join(skipped)
-            yield
-
-    def _begins_with(self, marker: str) -> Step[bool]:
-        """Takes the marker if it is there."""
-        while len(self._unread) < len(marker) and marker.startswith(self._unread) and not self._ended:
-            yield
-        found = self._unread.startswith(marker)
-        self._unread = self._unread.removeprefix(marker)
-        return found
+    def _parse(self, cursor: Cursor) -> Step[None]: ...
 
     def _say(self, kind: Kind, text: str, trim: bool = False) -> None:
         shown = text.rstrip() if trim else text
         if shown or (self._blank and not trim):
-            self._segments.append(TextSegment(kind, self._blank + shown))
+            self._segments.append(TextSegment(kind, self._blank + self.marks.spell(shown)))
             self._blank = ""
         self._blank += text[len(shown) :]
 
-    def _call(self, call: WrittenCall) -> None:
-        self._blank = ""
-        self._segments.append(TextSegment("call", call.arguments, call.name))
+    def _calls(
+        self, cursor: Cursor, start: int, read: Callable[[CallBuilder], Step[None]], hold: bool = False
+    ) -> Step[str]:
+        """Returns what was read from the place `start` on, and turned out to be text.
 
-    def _take(self, markers: Sequence[str]) -> tuple[str, str | None]:
-        text = self._unread
-        start, marker = find_first(text, markers)
-        if marker is None and self._ended:
-            start = len(text)
-        self._unread = text[start + len(marker or "") :]
-        return text[:start], marker
+        With `hold`, nothing goes out until `read` has succeeded.
+        """
+        held: list[TextSegment] = []
+
+        def emit(segment: TextSegment) -> None:
+            nonlocal start
+            (held if hold else self._segments).append(segment)
+            if segment.kind == "call_end" and not hold:
+                start, self._blank, self._has_called = cursor.place, "", True
+
+        call, place = CallBuilder(self._chat, emit), cursor.place
+        try:
+            yield from read(call)
+        except (ValueError, RecursionError):
+            if not call.has_begun:
+                cursor.rewind(place)
+            elif not hold:
+                self._has_failed = True
+            if hold or not call.is_open:
+                return cursor.since(start)
+            emit(TextSegment("broken", self._blank + self.marks.spell(cursor.since(start))))
+        self._segments += held
+        self._blank, self._has_called = "", self._has_called or bool(held)
+        return ""
 
 
 class TagParser(Parser):
-    """Reasoning between think tags at the start, then content with calls among it.
+    """Reasoning between think tags at the start, then content with calls among it."""
 
-    A call that is malformed or cut off comes as content, so nothing is lost.
-    """
-
-    def __init__(self, start: Start, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
-        super().__init__()
-        self._start = start
+    def __init__(self, chat: Chat, marks: Marks, syntax: Syntax, start: Start, is_bound: bool) -> None:
+        """`is_bound`: a grammar applies from the end of reasoning."""
+        super().__init__(chat, marks)
         self._syntax = syntax
-        self._tools = tools
-        self._openers = syntax.openers if tools else ()
+        self._start = start
+        self._is_bound = is_bound
+        self._openers = tuple(map(marks.mark, syntax.openers)) if chat.callable_tools else ()
 
-    def _parse(self) -> Step[None]:
-        if self._start == "undecided":
-            blank = yield from self._skip(" \n")
-            if (yield from self._begins_with(THINK)):
-                yield from self._reasoning()
-            else:
-                self._unread = blank + self._unread
-        elif self._start == "reasoning":
-            yield from self._reasoning()
-        called = False
-        while opener := (yield from self._pass("content", self._openers, trim=bool(self._openers))):
-            called |= yield from self._calls(opener)
-        if not called:
+    def _parse(self, cursor: Cursor) -> Step[None]:
+        mark, quoting = self.marks.mark, Quoting()
+        if self._start == "reasoning" or (
+            self._start == "undecided" and (yield from cursor.take(mark(THINK)))
+        ):
+            # Only its closer ends reasoning, as for the grammar. What the closer cuts off is no call.
+            self.is_reasoning = True
+            yield from cursor.run(_LINE_ENDS)
+            reasoning = Cursor(functools.partial(self._text, "reasoning", Quoting()))
+            closer = yield from cursor.until((mark(END_THINK),), reasoning.add)
+            reasoning.add("", "length" if closer else cursor.ending)
+            self.is_reasoning, self._blank = False, ""
+            yield from cursor.take(closer)
+            yield from cursor.run(_LINE_ENDS)
+        elif self._chat.ending == "continue":
+            quoting.add(self._chat.turns[-1].text)
+        yield from self._text("content", quoting, cursor)
+        if not self._has_called:
             self._say("content", "")
 
-    def _reasoning(self) -> Step[None]:
-        self.is_reasoning = True
-        yield from self._skip("\n")
-        marker = yield from self._pass("reasoning", (END_THINK, *self._openers), trim=True)
-        if marker not in (None, END_THINK):
-            # Only the rest tells whether the model muses about a call, or makes one and forgot to close.
-            rest, closed = yield from self._read([END_THINK])
-            if closed:
-                self._say("reasoning", f"{marker}{rest}", trim=True)
-            else:
-                self._unread = f"{marker}{rest}"
-        self.is_reasoning, self._blank = False, ""
-        yield from self._skip("\n")
+    def _text(self, kind: Kind, quoting: Quoting, cursor: Cursor) -> Step[None]:
+        openers = () if kind == "reasoning" and self._is_bound else self._openers
 
-    def _calls(self, opener: str) -> Step[bool]:
-        closers = [self._syntax.closer] if self._syntax.closer else []
-        body, closer = yield from self._read(closers)
-        while closer and self._syntax.ends_in_a_value(body):
-            body += closer
-            more, closer = yield from self._read(closers)
-            body += more
-        try:
-            calls, rest = self._syntax.read(body, self._tools)
-        except (ValueError, RecursionError):
-            self._say("content", opener + body + (closer or ""), trim=True)
-            return False
-        for call in calls:
-            self._call(call)
-        self._unread = rest + self._unread
-        return True
+        def say(text: str) -> None:
+            if openers:
+                quoting.add(self.marks.spell(text))
+            self._say(kind, text, trim=bool(openers) or kind == "reasoning")
+
+        # A model may forget the opener, so a call is looked for at the start of each line too.
+        tags = (*openers, "\n") if openers and self._syntax.closer and not self._chat.form else openers
+        tag = "\n" if "\n" in tags else (yield from cursor.until(tags, say))
+        while tag:
+            if unopened := tag == "\n":
+                say((yield from cursor.take(tag, blanks=False)))
+            start = cursor.place
+            if not unopened:
+                yield from cursor.take(tag)
+            standing = self._standing(kind, quoting, unopened)
+            if standing == "quoted":
+                say(cursor.since(start))
+            else:
+                read = functools.partial(self._read_calls, cursor, unopened, standing)
+                say((yield from self._calls(cursor, start, read, hold=standing == "doubtful")))
+            tag = yield from cursor.until(tags, say)
+
+    def _standing(self, kind: Kind, quoting: Quoting, unopened: bool) -> Standing:
+        standing = quoting.standing()
+        if self._chat.form is not None and kind == "content":  # the reply is calls, or else all answer
+            return "quoted" if quoting.last else "meant"
+        if standing == "quoted" or (unopened and quoting.last.endswith(self._syntax.openers)):
+            return "quoted"
+        # What follows a failed call may be the rest of one of its values.
+        if kind == "reasoning" or self._has_failed or (unopened and isinstance(self._syntax, JsonSyntax)):
+            return "doubtful"
+        return standing
+
+    def _read_calls(
+        self, cursor: Cursor, unopened: bool, standing: Standing, call: CallBuilder
+    ) -> Step[None]:
+        reader = (
+            JsonCallReader(self._syntax, self.marks, cursor, call)
+            if isinstance(self._syntax, JsonSyntax)
+            else TaggedCallReader(self._syntax, self.marks, cursor, call, self._is_bound)
+        )
+        yield from reader.read(unopened)
+        if standing == "doubtful":
+            while (yield from cursor.next_visible()):
+                yield from cursor.run(_LINE_ENDS)
+                yield from reader.read(unopened=not (yield from cursor.take(*self._openers)))
+            require(cursor.ending == "stop")

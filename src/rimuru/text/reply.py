@@ -1,13 +1,14 @@
 """One request's reply: the engine's tokens as the text that a user sees."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rimuru.records import FinishReason, Logprobs, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.detokenizer import Detokenizer
-from rimuru.text.parsing import Parser, TextSegment
+from rimuru.text.parsing import Parser
 from rimuru.text.prompts import Prompt
+from rimuru.text.segments import TextSegment, text_of
 from rimuru.text.stops import StopScanner
 from rimuru.text.vocabulary import Vocabulary
 
@@ -45,35 +46,46 @@ class Reply:
         self._reading = reading or Reading()
         self._detokenizer = Detokenizer(vocabulary, () if prompt.is_chat else prompt.tokens)
         self._parser = self._reading.new_parser() if self._reading.new_parser else None
+        self._marks = self._parser.marks.of_token if self._parser else {}
         self._stops = StopScanner(params.stop_strings)
-        self._min_tokens = params.min_tokens
+        self._params = params
         self._length = 0
         self.tokens = 0
         self.reasoning_tokens = 0
-        self.calls = 0
+        self.calls = 0  # that are complete
+        self.fills_context = False
+        self._has_broken_call = False
 
     @property
     def stop_string(self) -> str | None:
         return self._stops.found
 
+    def streamed_reason(self, reason: FinishReason | None) -> FinishReason | None:
+        """A stream cannot take back a call that it has begun. Clients know not to run one that is cut off."""
+        return "length" if reason and self._has_broken_call else reason
+
     def add(self, event: TokenEvent) -> Piece:
         """If the piece has a finish reason and the event has none, the caller aborts the request."""
         reason = event.finish_reason
         self.tokens += 1
+        self.fills_context = reason == "length" and self.tokens != self._params.max_tokens
         decoded = self._decode(event)
-        offset, self._length = self._length, self._length + len(decoded)
+        offset = self._length
         if self._parser is None:
             parsed = [TextSegment("content", decoded)]
         else:
-            parsed = self._parser.add(decoded, is_last=reason is not None)
+            parsed = self._parser.add(decoded, reason)
             self.reasoning_tokens += self._parser.is_reasoning
+            decoded = self._parser.marks.spell(decoded)
+        self._length += len(decoded)
         segments = []
         for segment in parsed:
             if segment.kind == "content":
                 segments.append(TextSegment("content", self._scan(segment.text)))
             else:
                 segments += [TextSegment("content", self._stops.flush()), segment]
-                self.calls += segment.kind == "call"
+                self.calls += segment.kind == "call_end"
+                self._has_broken_call |= segment.kind == "broken"
             if self._stops.found is not None or (self.calls and self._reading.single_call):
                 reason = "stop"
                 break
@@ -84,19 +96,15 @@ class Reply:
     def _decode(self, event: TokenEvent) -> str:
         if event.finish_reason == "stop" and not self._reading.include_stop:
             return self._detokenizer.flush()
-        if event.token in self._reading.shown_tokens:
-            text = self._detokenizer.flush() + self._vocabulary.label(event.token)
-            self._detokenizer = Detokenizer(self._vocabulary)
+        if event.token in self._marks or event.token in self._reading.shown_tokens:
+            text = self._detokenizer.flush() + (
+                self._marks.get(event.token) or self._vocabulary.label(event.token)
+            )
+            self._detokenizer = Detokenizer(self._vocabulary, [event.token])
             return text
         text = self._detokenizer.add(event.token)
         return text if event.finish_reason is None else text + self._detokenizer.flush()
 
     def _scan(self, text: str) -> str:
-        if self.tokens <= self._min_tokens:
-            return text
-        text = self._stops.add(text)
+        text = self._stops.add(text, may_stop=self.tokens > self._params.min_tokens)
         return text + (self._stops.found or "") if self._reading.include_stop else text
-
-
-def text_of(segments: Iterable[TextSegment], kind: str) -> str:
-    return "".join([segment.text for segment in segments if segment.kind == kind])

@@ -12,7 +12,8 @@ from rimuru.server.protocols.writer import Writer, event, new_id, to_json
 from rimuru.text.detokenizer import Detokenizer
 from rimuru.text.fields import Json
 from rimuru.text.prompts import Prompt
-from rimuru.text.reply import Piece, text_of
+from rimuru.text.reply import Piece
+from rimuru.text.segments import settled, text_of
 from rimuru.text.vocabulary import Vocabulary
 
 UsageReport = Literal["never", "last", "always"]  # which of a stream's chunks count tokens
@@ -167,6 +168,7 @@ class ChatWriter(ChoicesWriter):
 
     def _choice(self, index: int, pieces: list[Piece], is_first: bool, is_chunk: bool) -> Json:
         segments = [segment for piece in pieces for segment in piece.segments]
+        segments = segments if is_chunk else list(settled(segments))
         message: Json = {"role": "assistant"} if is_first else {}
         if reasoning := text_of(segments, "reasoning"):
             message["reasoning"] = message["reasoning_content"] = reasoning
@@ -178,6 +180,9 @@ class ChatWriter(ChoicesWriter):
                     call["index"] = self._calls[index]
                 message.setdefault("tool_calls", []).append(call)
                 self._calls[index] += 1
+            elif segment.kind in ("arguments", "call_end"):
+                more = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
+                message.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += segment.text
         content = (self._echoed if is_first else "") + text_of(segments, "content")
         if not is_chunk:
             message |= {"content": None if self._calls[index] and not content else content, "refusal": None}
@@ -188,6 +193,8 @@ class ChatWriter(ChoicesWriter):
             scored = [Scored(piece.token, piece.offset, piece.logprobs) for piece in pieces]
             logprobs = chat_logprobs(self._vocabulary, scored)
         reason = pieces[-1].finish_reason
+        if is_chunk:
+            reason = self.generation.replies[index].streamed_reason(reason)
         return {
             "index": index,
             "delta" if is_chunk else "message": message,

@@ -9,8 +9,8 @@ from rimuru.server.errors import anthropic_error
 from rimuru.server.generation import Generation
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
 from rimuru.text.fields import Json
-from rimuru.text.parsing import Kind, TextSegment
-from rimuru.text.reply import Piece, text_of
+from rimuru.text.reply import Piece
+from rimuru.text.segments import Kind, TextSegment, settled, text_of
 
 # Clients drop a thinking block that has no signature. Nothing checks it when it comes back.
 _SIGNATURE = "dW5zaWduZWQ="
@@ -32,7 +32,7 @@ class MessagesWriter(Writer):
     def whole(self, replies: list[list[Piece]]) -> bytes:
         (pieces,) = replies
         self._reason = pieces[-1].finish_reason
-        segments = (segment for piece in pieces for segment in piece.segments)
+        segments = settled(segment for piece in pieces for segment in piece.segments)
         blocks: list[Json] = []
         for kind, group in itertools.groupby(segments, lambda segment: segment.kind):
             run = list(group)
@@ -51,17 +51,18 @@ class MessagesWriter(Writer):
         return named_event({"type": "message_start", "message": message})
 
     def chunk(self, index: int, piece: Piece) -> bytes:
-        self._reason = piece.finish_reason
+        self._reason = self.generation.replies[0].streamed_reason(piece.finish_reason)
         events = b""
         for segment in piece.segments:
-            if segment.kind != self._open:
+            if segment.kind in _DELTAS and segment.kind != self._open:
                 events += self._close()
                 self._index, self._open = self._index + 1, segment.kind
                 empty = _block(segment._replace(text=""))
                 events += self._event("content_block_start", content_block=empty)
-            kind, field = _DELTAS[segment.kind]
-            events += self._event("content_block_delta", delta={"type": kind, field: segment.text})
-            if segment.kind == "call":
+            if self._open and segment.kind != "broken":
+                kind, field = _DELTAS[self._open]
+                events += self._event("content_block_delta", delta={"type": kind, field: segment.text})
+            if segment.kind in ("call_end", "broken"):
                 events += self._close()
         return events
 
@@ -90,8 +91,7 @@ class MessagesWriter(Writer):
     def _stop(self) -> Json:
         (reply,) = self.generation.replies
         if self._reason == "length":
-            by_request = reply.tokens == self.generation.params.max_tokens
-            reason = "max_tokens" if by_request else "model_context_window_exceeded"
+            reason = "model_context_window_exceeded" if reply.fills_context else "max_tokens"
         else:
             reason = "tool_use" if reply.calls else "stop_sequence" if reply.stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": reply.stop_string}

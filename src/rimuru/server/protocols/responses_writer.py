@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +14,14 @@ from rimuru.server.generation import Generation
 from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, Origin
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
 from rimuru.text.fields import Json
-from rimuru.text.parsing import Kind, TextSegment
 from rimuru.text.reply import Piece
+from rimuru.text.segments import Kind, TextSegment, settled
+
+_CUSTOM_START = re.compile(rf'\{{\s*"{CUSTOM_INPUT}"\s*:\s*"')
+# Of a JSON string: no part of an escape, and no half of a pair of surrogates.
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\[^u]|(?i:\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|\\u(?!d[89a-f])[\da-f]{4}))*+'
+)
 
 
 class ResponseEvents:
@@ -69,14 +76,18 @@ class ResponsesWriter(Writer):
         self._encode_reasoning = encode_reasoning
         self._output: list[Json] = events.response["output"]  # the items that are done
         self._status = "completed"
-        # The item of text that is being written.
+        # The item that is being written.
         self._open: Kind | None = None
         self._id = ""
         self._texts: list[str] = []
+        self._call: _CallItem
 
     def whole(self, replies: list[list[Piece]]) -> bytes:
-        for piece in replies[0]:
-            self.chunk(0, piece)
+        for segment in settled(segment for piece in replies[0] for segment in piece.segments):
+            self._write(segment)
+            if segment.kind == "call":
+                self._write(TextSegment("call_end", ""))
+        self._status = "incomplete" if replies[0][-1].finish_reason == "length" else "completed"
         self.ending()
         return to_json(self._events.response)
 
@@ -84,17 +95,9 @@ class ResponsesWriter(Writer):
         return self._events.beginning()
 
     def chunk(self, index: int, piece: Piece) -> bytes:
-        events = b""
-        for segment in piece.segments:
-            if segment.kind != self._open:
-                events += self._close("completed")
-                events += self._call(segment) if segment.kind == "call" else self._begin(segment.kind)
-            if segment.kind != "call":
-                self._texts.append(segment.text)
-                events += self._text_event("delta", delta=segment.text)
-        if piece.finish_reason == "length":
+        if self.generation.replies[0].streamed_reason(piece.finish_reason) == "length":
             self._status = "incomplete"
-        return events
+        return b"".join(map(self._write, piece.segments))
 
     def keep_alive(self) -> bytes:
         return self._events.state("in_progress")
@@ -118,6 +121,13 @@ class ResponsesWriter(Writer):
     def failure(self, error: RimuruError) -> bytes:
         return self._events.failure(error)
 
+    def _write(self, segment: TextSegment) -> bytes:
+        if segment.kind not in ("reasoning", "content"):
+            return self._write_call(segment)
+        events = b"" if segment.kind == self._open else self._close("completed") + self._begin(segment.kind)
+        self._texts.append(segment.text)
+        return events + self._text_event("delta", delta=segment.text)
+
     def _begin(self, kind: Kind) -> bytes:
         self._open, self._id, self._texts = kind, new_id("rs_" if kind == "reasoning" else "msg_"), []
         return self._event("output_item.added", item=self._item([], "in_progress")) + self._event(
@@ -137,21 +147,29 @@ class ResponsesWriter(Writer):
         self._open = None
         return events + self._done(item)
 
-    def _call(self, segment: TextSegment) -> bytes:
-        origin = self._origins.get(segment.name, Origin(segment.name))
-        if origin.is_custom:
-            kind, field, prefix, text = "custom_tool_call", "input", "ctc_", _custom_input(segment.text)
-        else:
-            kind, field, prefix, text = "function_call", "arguments", "fc_", segment.text
-        item = {"type": kind, "id": new_id(prefix), "call_id": new_id("call_"), "name": origin.name}
-        if origin.namespace is not None:
-            item["namespace"] = origin.namespace
-        return (
-            self._event("output_item.added", item=item | {field: "", "status": "in_progress"})
-            + self._event(f"{kind}_{field}.delta", item_id=item["id"], delta=text)
-            + self._event(f"{kind}_{field}.done", item_id=item["id"], **{field: text})
-            + self._done(item | {field: text, "status": "completed"})
-        )
+    def _write_call(self, segment: TextSegment) -> bytes:
+        events = b""
+        if segment.kind == "call":
+            self._call = _CallItem(self._origins.get(segment.name, Origin(segment.name)))
+            events = self._close("completed") + self._event(
+                "output_item.added", item=self._call.item("in_progress")
+            )
+        call = self._call
+        if segment.kind == "broken":
+            # Clients run any call that is done. Half of a JSON object stops them, but half of a text cannot.
+            if call.field == "arguments":
+                return self._done(call.item("incomplete"))
+            self._output.append(call.item("incomplete"))
+            return b""
+        if delta := call.add(segment.text, is_last=segment.kind == "call_end"):
+            events += self._event(f"{call.kind}_{call.field}.delta", item_id=call.id, delta=delta)
+        if segment.kind == "call_end":
+            item = call.item("completed")
+            fields = {call.field: item[call.field], "name": item["name"]}
+            events += self._event(f"{call.kind}_{call.field}.done", item_id=call.id, **fields) + self._done(
+                item
+            )
+        return events
 
     def _item(self, content: list[Json], status: str) -> Json:
         own: Json = {"type": "reasoning", "summary": []}
@@ -174,8 +192,47 @@ class ResponsesWriter(Writer):
         self._output.append(item)
         return event
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         return self._events.event(f"response.{name}", output_index=len(self._output), **fields)
+
+
+class _CallItem:
+    """A call as it is written. The input of a custom tool is the text of its one argument."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self.kind, self.field = (
+            ("custom_tool_call", "input") if origin.is_custom else ("function_call", "arguments")
+        )
+        self.id, self._call_id = new_id("ctc_" if origin.is_custom else "fc_"), new_id("call_")
+        self._arguments: list[str] = []
+        self._undecoded, self._in_input = "", False
+        self._sent = 0  # characters of the input
+
+    def add(self, text: str, is_last: bool) -> str:
+        """Returns what the client has not seen yet."""
+        self._arguments.append(text)
+        if not self._origin.is_custom:
+            return text
+        if is_last:
+            return _custom_input("".join(self._arguments))[self._sent :]
+        self._undecoded += text
+        if not self._in_input and (start := _CUSTOM_START.match(self._undecoded)):
+            self._undecoded, self._in_input = self._undecoded[start.end() :], True
+        if not (self._in_input and (whole := _WHOLE_CHARACTERS.match(self._undecoded))):
+            return ""
+        self._undecoded, decoded = self._undecoded[whole.end() :], json.loads(f'"{whole[0]}"')
+        self._sent += len(decoded)
+        return decoded
+
+    def item(self, status: str) -> Json:
+        text = "".join(self._arguments)
+        if self._origin.is_custom:  # half an input would look like a whole one
+            text = _custom_input(text) if status == "completed" else ""
+        item = {"type": self.kind, "id": self.id, "call_id": self._call_id, "name": self._origin.name}
+        if self._origin.namespace is not None:
+            item["namespace"] = self._origin.namespace
+        return item | {self.field: text, "status": status}
 
 
 def _custom_input(arguments: str) -> str:

@@ -1,0 +1,106 @@
+"""What a tool's schema says of one parameter, for syntaxes in which a string is written as bare text."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic_core import from_json
+
+from rimuru.text.fields import Json
+
+Types = frozenset[str]
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_ALL = frozenset({*_JSON_TYPES.values(), "null"})
+
+
+class Parameter:
+    def __init__(self, schema: Json, key: str, given: Mapping[str, str]) -> None:
+        """`given` has the text of the call's earlier values, which may rule out branches of a union."""
+        self._root, self._key = schema, key
+        self._words: set[str] = set()  # the strings that it lists
+        self.is_declared = False
+        self.types = self._in_object(given) or self._in_object({}) or _ALL
+
+    def value_of(self, text: str) -> Any:
+        """Text that may be a string stays one, unless it spells another of the types."""
+        try:
+            value = from_json(_PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
+        except ValueError:
+            return text
+        if isinstance(value, str) or text in self._words:
+            return text
+        if _type_of(value) in self.types:
+            return value
+        if "string" in self.types:
+            return text
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+    def _in_object(self, given: Mapping[str, str]) -> Types:
+        def own(schema: Json) -> Types:
+            properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+            self.is_declared |= self._key in properties
+            for key, text in given.items():
+                listed = [
+                    each if isinstance(each, str) else json.dumps(each)
+                    for each in _constants(self._target(properties.get(key)) or properties.get(key))
+                ]
+                if listed and text not in listed and _PYTHON_WORDS.get(text) not in listed:
+                    return frozenset()
+            declared = properties.get(self._key, schema.get("additionalProperties"))
+            return self._combined(declared, self._own_types, {})
+
+        return self._combined(self._root, own, {})
+
+    def _own_types(self, schema: Json) -> Types:
+        self._words.update(each for each in _constants(schema) if isinstance(each, str))
+        types = {_type_of(each) for each in _constants(schema)}
+        types = types or {name for name in _listed(schema, "type") if isinstance(name, str)}
+        return frozenset(types | {"integer"} if "number" in types else types)
+
+    def _combined(self, schema: Any, own: Callable[[Json], Types], seen: dict[int, Types]) -> Types:
+        """Through references and combinations. Empty where the schema does not say."""
+        if not isinstance(schema, dict):
+            return frozenset()
+        if id(schema) not in seen:
+            seen[id(schema)] = frozenset()  # references may form a cycle
+            demands = [
+                self._combined(each, own, seen) for each in (self._target(schema), *_listed(schema, "allOf"))
+            ]
+            for union in ("anyOf", "oneOf"):
+                demands.append(
+                    frozenset().union(*(self._combined(each, own, seen) for each in _listed(schema, union)))
+                )
+            if stated := [each for each in (own(schema), *demands) if each]:
+                seen[id(schema)] = frozenset.intersection(*stated)
+        return seen[id(schema)]
+
+    def _target(self, schema: Any) -> Any:
+        """Of a reference within the tool's own schema."""
+        if not (isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str)):
+            return None
+        target: Any = self._root
+        for step in unquote(path).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): each for index, each in enumerate(target)}
+            target = (
+                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            )
+        return target
+
+
+def _type_of(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "null")
+
+
+def _listed(schema: Json, keyword: str) -> list[Any]:
+    value = schema.get(keyword, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _constants(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    return [schema["const"]] if "const" in schema else _listed(schema, "enum")

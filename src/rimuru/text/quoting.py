@@ -1,0 +1,51 @@
+"""Follows a reply's Markdown far enough to tell a call that is quoted from one that is meant."""
+
+import re
+from typing import Literal
+
+# A doubtful call is meant only if the model stops after it, or after more calls.
+Standing = Literal["meant", "doubtful", "quoted"]
+
+_FENCE = re.compile(r"([ \t]*+(?:(?:[-*+]|\d+[.)])[ \t]++)?)(`{3,}+(?!.*`)|~{3,}+)(.*)")
+_BACKTICKS = re.compile("`+")
+
+
+class Quoting:
+    """Text is only gathered until a question comes, and is then read once."""
+
+    def __init__(self) -> None:
+        self._unread: list[str] = []
+        self._fence, self._fence_indent = "", 0  # of the open block of code
+        self._span = ""  # the backticks that opened inline code, which ends with its paragraph at the latest
+        self._line = ""  # the first part of the current line
+        self.last = ""  # the last part that was not blank, stripped at its end
+
+    def add(self, text: str) -> None:
+        self._unread.append(text)
+
+    def standing(self) -> Standing:
+        """Of a call that would begin here."""
+        *lines, rest = "".join(self._unread).split("\n")
+        self._unread = []
+        for line in lines:
+            self._read(line, ends_line=True)
+        self._read(rest, ends_line=False)
+        after_quote = rest.endswith(("`", '"', "'"))
+        if self._fence or self._line.lstrip().startswith(">") or (self._span and rest.endswith(self._span)):
+            return "quoted"
+        return "doubtful" if self._span or after_quote or self._line.startswith(("    ", "\t")) else "meant"
+
+    def _read(self, part: str, ends_line: bool) -> None:
+        fence = None if self._line else _FENCE.match(part)
+        if self._fence:
+            if fence and fence[2].startswith(self._fence) and not (fence[1] + fence[3]).strip():
+                self._fence = "" if len(fence[1]) < self._fence_indent + 4 else self._fence
+        elif fence and ends_line and fence[2] != self._span:
+            self._fence, self._fence_indent, self._span = fence[2], len(fence[1]), ""
+        elif ends_line and not (self._line or part.strip()):
+            self._span = ""
+        else:
+            for run in _BACKTICKS.findall(part):
+                self._span = "" if run == self._span else self._span or run
+        self._line = "" if ends_line else self._line or part[:80]
+        self.last = part.rstrip() or self.last
