@@ -2,8 +2,11 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
+import torch
 
 from rimuru import LLM, SamplingParams
 from rimuru.errors import EngineError, RequestError, StartupError
@@ -164,3 +167,44 @@ def test_threads_take_turns(llm):
         assert (
             list(threads.map(lambda word: texts(llm.generate(say(word), use_tqdm=False))[0], words)) == words
         )
+
+
+def test_the_prompt_that_is_refused_is_named(llm):
+    with pytest.raises(RequestError, match=r"^Prompt at index 2: .*tokens"):
+        llm.generate([[1], [2], [3] * 1_000_000, [4]])
+    with pytest.raises(RequestError, match=r"^Conversation at index 1: "):
+        llm.chat([user("a"), [{"content": "no role"}]])
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.inference_mode,
+        partial(torch.autocast, "cpu"),
+        partial(torch.device, "meta"),
+        partial(default_dtype, torch.bfloat16),
+    ],
+    ids=["inference", "autocast", "device", "dtype"],
+)
+def test_the_callers_torch_modes_change_nothing(tiny, mode):
+    def scores(llm):
+        params = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
+        return llm.generate([1, 2, 3], params, use_tqdm=False)[0].outputs[0].cumulative_logprob
+
+    with LLM(tiny()[0], pool_memory="4MiB") as plain:
+        expected = scores(plain)
+    with mode():
+        llm = LLM(tiny()[0], pool_memory="4MiB")
+    with llm:
+        assert scores(llm) == pytest.approx(expected, rel=1e-5)
+        with mode():
+            assert scores(llm) == pytest.approx(expected, rel=1e-5)

@@ -7,10 +7,11 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+import torch
 from tqdm import tqdm
 
 from rimuru.checkpoint.checkpoint import Checkpoint
@@ -61,7 +62,8 @@ class LLM:
         config = _config(settings)
         source = Checkpoint(os.fspath(model), revision, hf_overrides)
         self._tokenizer = Tokenizer(source.tokenizer_folder())
-        engine = open_engine(source, config)
+        with _own_torch_state():
+            engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
         if config.tensor_parallel_size > 1:
             weakref.finalize(self, engine.close)  # the other ranks must not outlive an LLM that is dropped
@@ -77,7 +79,9 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any is run."""
-        checked = [self._prompter.completion(_unwrap(prompt)) for prompt in split_batch(prompts)]
+        checked = _check_each(
+            "Prompt", lambda each: self._prompter.completion(_unwrap(each)), split_batch(prompts)
+        )
         return self._run(checked, sampling_params, use_tqdm)
 
     def chat(
@@ -91,7 +95,9 @@ class LLM:
         """One result for each conversation, in order."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        checked = [self._prompter.chat(each, chat_template_kwargs or {}) for each in conversations]
+        checked = _check_each(
+            "Conversation", lambda each: self._prompter.chat(each, chat_template_kwargs or {}), conversations
+        )
         return self._run(checked, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -112,7 +118,7 @@ class LLM:
         self.close()
 
     def _run(self, prompts: list[Prompt], given: ParamsInput, use_tqdm: bool) -> list[RequestOutput]:
-        with self._turn:
+        with self._turn, _own_torch_state():
             if self._engine is None:
                 raise EngineError("This LLM is closed, or its engine has failed: make a new one")
             choices: dict[str, list[_Request]] = {}
@@ -216,6 +222,18 @@ def _config(settings: dict[str, Any]) -> EngineConfig:
     return EngineConfig(**settings)
 
 
+def _check_each(noun: str, check: Callable[[Any], Prompt], inputs: Sequence[object]) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    try:
+        for each in inputs:
+            prompts.append(check(each))
+    except RequestError as error:
+        if len(inputs) > 1:
+            error.args = (f"{noun} at index {len(prompts)}: {error}",)
+        raise
+    return prompts
+
+
 def _unwrap(prompt: object) -> object:
     if not isinstance(prompt, Mapping):
         return prompt
@@ -234,6 +252,21 @@ def _params_for_each(given: ParamsInput, count: int) -> list[SamplingParams]:
             "sampling_params", given, f"one SamplingParams, or a list of {count}, one for each prompt"
         )
     return [dataclasses.replace(params) for params in each]
+
+
+@contextmanager
+def _own_torch_state() -> Iterator[None]:
+    """The engine's tensors outlive a call, so none may depend on the modes that the caller has set."""
+    with ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.no_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":  # entering a device slows every torch call
+            modes.enter_context(torch.device("cpu"))
+        modes.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
 
 
 @contextmanager
