@@ -62,8 +62,8 @@ class RecitingEngine(ScriptedEngine):
 async def read_stream(url, path, body):
     """An HTTP library would cost as much as the server, on the same cores."""
     reader, writer = await asyncio.open_connection(url.host, url.port)
-    head = f"POST {path} HTTP/1.1\r\nHost: bench\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
-    writer.write(head.encode() + body)
+    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + body)
     received = await reader.read()
     writer.close()
     return received

@@ -73,6 +73,8 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         shutdown_timeout=0,
         health_timeout=1.5,
         enable_log_requests=False,
+        root_path="/llm",
+        allowed_hosts=("a.example", "b", "c"),
         allowed_origins=("*",),
         allowed_methods=("GET",),
         allowed_headers=(),
@@ -83,7 +85,7 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         --default-chat-template-kwargs '{"enable_thinking": false}' --generation-config vllm
         --override-generation-config '{"top_k": 5}' --max-queued-requests 7 --shutdown-timeout 0
         --health-timeout 1.5 --disable-log-requests --allowed-origins '["*"]' --allowed-methods '["GET"]'
-        --allowed-headers [] --allow-credentials"""
+        --allowed-headers [] --allow-credentials --root-path llm/ --allowed-hosts '["A.example"]' b,c"""
     )
     defaults = dataclasses.asdict(launch("m")[1])
     assert settings == expected

@@ -101,7 +101,7 @@ def held(server, key="none"):
 def open_request(server, path, body, key="none", missing_bytes=0):
     """A connection that has sent a request, and reads nothing."""
     url, data = httpx.URL(server.url), json.dumps(body).encode()
-    headers = f"Host: test\r\nX-Api-Key: {key}\r\nContent-Length: {len(data) + missing_bytes}"
+    headers = f"Host: localhost\r\nX-Api-Key: {key}\r\nContent-Length: {len(data) + missing_bytes}"
     connection = socket.create_connection((url.host, url.port))
     connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
     return connection

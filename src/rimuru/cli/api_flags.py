@@ -44,11 +44,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-queued-requests", int, "N", "the most replies that run or wait; more get status 429"),
         ("--shutdown-timeout", float, "SECONDS", "how long open requests may go on after SIGTERM"),
         ("--health-timeout", float, "SECONDS", "the longest step before /health gives 503"),
+        ("--root-path", _root_path, "PATH", "the prefix under which a proxy serves the routes"),
         ("--allowed-origins", _json_strings, "JSON", "the pages that may call the API (default: none)"),
         ("--allowed-methods", _json_strings, "JSON", "the methods that those may use (default: all)"),
         ("--allowed-headers", _json_strings, "JSON", "the headers that those may send (default: all)"),
     ):
         api.add_argument(name, type=parse, metavar=metavar, help=text)
+    api.add_argument(
+        "--allowed-hosts",
+        nargs="+",
+        action="extend",
+        type=_host_names,
+        default=[],
+        dest="host_lists",
+        metavar="NAME",
+        help="the host names that a proxy may forward to a server on loopback without a key",
+    )
     api.add_argument(
         "--allow-credentials", action=argparse.BooleanOptionalAction, help="let those pages send cookies"
     )
@@ -78,8 +89,19 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     return ServerSettings(
         model_names=tuple(args.served_model_name or [args.model]),
         api_keys=tuple(args.api_key or filter(None, [os.environ.get(KEY_VARIABLE)])),
+        allowed_hosts=tuple(name for names in args.host_lists for name in names),
         **{name: getattr(args, name) for name in fields if name in args},
     )
+
+
+def _root_path(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _host_names(text: str) -> list[str]:
+    """One name, several with commas between, or a JSON list as for `--allowed-origins`."""
+    names = _json_strings(text) if text.startswith("[") else text.split(",")
+    return [name.strip().lower().removesuffix(".") for name in names]
 
 
 def _json_strings(text: str) -> tuple[str, ...]:

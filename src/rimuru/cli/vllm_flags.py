@@ -79,7 +79,7 @@ REFUSED = (
     Foreign("--chat-template-content-format=", "templates get content as a string", ("auto", "string")),
     Foreign("--response-role=", "replies are the assistant's", ("assistant",)),
     Foreign(
-        "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --middleware= --root-path= --uds=",
+        "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --middleware= --uds=",
         "the server speaks plain HTTP on a port, and leaves the rest to a reverse proxy",
     ),
     Foreign("--enable-sleep-mode", "there are no routes for sleeping"),

@@ -156,7 +156,7 @@ class Scheduler:
             tokens=array("i", prompt),
             prompt_length=len(prompt),
             num_tokens=len(prompt),
-            root=self._prefixes.root(),
+            root=self._prefixes.root(params.cache_salt),
         )
         if params.prompt_logprobs is not None:
             request.skippable = 0
@@ -209,7 +209,7 @@ class Scheduler:
         """Raises `AssertionError` unless the requests, the cache, the slots and the allocators agree."""
         self._allocator.check()
         self._slots.check()
-        roots = {self._prefixes.root(), *(request.root for request in self._requests.values())}
+        roots = {*self._prefixes.roots.values(), *(request.root for request in self._requests.values())}
         entries = self._store.check(roots, Counter(e for request in self._running for e in request.path))
         pages = [page for entry in entries for page in entry.pool]
         for request in self._running:

@@ -9,13 +9,14 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rimuru.server.auth import KeyGuard
 from rimuru.server.body import read_json
 from rimuru.server.dashboard.page import page
 from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable, add_error_handlers
+from rimuru.server.guards import KeyGuard, SiteGuard, private_salt
 from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
 from rimuru.server.protocols.chat_request import ChatRequest
@@ -77,7 +78,9 @@ class Service:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Rimuru", version=own_version(), openapi_url=None)
+    app = FastAPI(
+        title="Rimuru", version=own_version(), openapi_url=None, root_path=service.settings.root_path
+    )
     add_error_handlers(app)
     _add_middleware(app, service)
     for path, generating in _GENERATING.items():
@@ -97,6 +100,7 @@ def create_app(service: Service) -> FastAPI:
         return JSONResponse(_card(loaded, name))
 
     @app.get("/health")
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
         service.ready().dispatcher.check_progress()
         return Response()
@@ -135,8 +139,8 @@ def create_app(service: Service) -> FastAPI:
 def _add_middleware(app: FastAPI, service: Service) -> None:
     """Each wraps those before it: a refused key is logged, and a browser's preflight needs no key."""
     settings = service.settings
-    if settings.api_keys:
-        app.add_middleware(KeyGuard, keys=settings.api_keys)
+    app.add_middleware(KeyGuard, keys=settings.api_keys)
+    app.add_middleware(SiteGuard, hosts=settings.allowed_hosts, origins=settings.allowed_origins)
     paths = {*_GENERATING, *_QUERIES}
     app.add_middleware(TrafficMeter, traffic=service.traffic, paths=paths, logs=settings.enable_log_requests)
     if settings.allowed_origins:
@@ -147,6 +151,16 @@ def _add_middleware(app: FastAPI, service: Service) -> None:
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
         )
+    app.add_middleware(_head_as_get)
+
+
+def _head_as_get(app: ASGIApp) -> ASGIApp:
+    """The scope is copied: uvicorn leaves out the body if its own still says HEAD."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send)
+
+    return call
 
 
 def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[GenerationRequest]) -> None:
@@ -167,6 +181,8 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
                     return Response(events, headers=STREAM_HEADERS)
                 raise
             visit.generation = writer.generation
+            params = writer.generation.params
+            params.cache_salt = private_salt(request.state.owner, params.cache_salt)
             return Delivery(loaded.dispatcher.run_for(writer.generation, visit.arrived), writer, body.stream)
 
         return await asyncio.to_thread(prepare)

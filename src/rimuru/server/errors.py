@@ -6,6 +6,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import get_route_path
+from starlette.types import Scope
 
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.text.fields import Json
@@ -13,6 +15,10 @@ from rimuru.text.prompts import PromptTooLong
 
 
 class Unauthorized(RequestError):
+    pass
+
+
+class Forbidden(RequestError):
     pass
 
 
@@ -38,6 +44,7 @@ class Unavailable(RimuruError):
 
 _STATUSES = {
     Unauthorized: 401,
+    Forbidden: 403,
     UnknownModel: 404,
     BodyTooSlow: 408,
     BodyTooLarge: 413,
@@ -49,6 +56,7 @@ _STATUSES = {
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -82,8 +90,8 @@ def anthropic_error(error: Exception) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def error_response(path: str, error: Exception) -> JSONResponse:
-    status = _describe(error).status
+def error_response(scope: Scope, error: Exception) -> JSONResponse:
+    path, status = get_route_path(scope), _describe(error).status
     body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
     return JSONResponse(
         body, status, error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
@@ -95,13 +103,12 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)  # while sending its body: nobody reads the answer
     @app.exception_handler(Exception)  # unlike the others, this kind is still logged
     async def failed(request: Request, error: Exception) -> JSONResponse:
-        return error_response(request.scope["path"], error)
+        return error_response(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
-        path = request.scope["path"]
-        message = f"{error.detail}: {request.method} {path[:200]}"
-        return error_response(path, HTTPException(error.status_code, message, error.headers))
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        return error_response(request.scope, HTTPException(error.status_code, message, error.headers))
 
 
 def _describe(error: Exception) -> _Failure:

@@ -18,7 +18,8 @@ class _Schemas(GenerateJsonSchema):
 
 def describe(app: FastAPI, bodies: Mapping[str, type[Fields]]) -> Json:
     """The routes read their bodies themselves, so FastAPI knows nothing of those."""
-    description = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    servers = [{"url": app.root_path}] if app.root_path else None
+    description = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=servers)
     references, schemas = models_json_schema(
         [(kind, "validation") for kind in bodies.values()],
         ref_template="#/components/schemas/{model}",

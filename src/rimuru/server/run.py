@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import signal
 import socket
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -18,7 +20,7 @@ from rimuru.errors import RequestError, RimuruError, StartupError
 from rimuru.server.app import LoadedModel, Service, create_app
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
-from rimuru.server.listener import listen, url_of
+from rimuru.server.listener import IDLE_SECONDS, HttpConnection, listen, url_of
 from rimuru.server.metrics import Metrics
 from rimuru.server.protocols.request import ServedModel
 from rimuru.server.sampling_defaults import read_sampling_defaults
@@ -67,6 +69,11 @@ class _Signals:
 def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, dies or hangs."""
     with listen(host, port) as listener:
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not settings.allowed_hosts and (settings.api_keys or not is_loopback):
+            settings = replace(settings, allowed_hosts=("*",))
+        elif ":" not in host:  # the operator has given this name too
+            settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, host.lower()))
         asyncio.run(_serve(launch, Service(settings), listener))
 
 
@@ -74,10 +81,11 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
     config = uvicorn.Config(
         create_app(service),
         lifespan="off",
+        http=HttpConnection,
         ws="none",
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_LAST_WORDS_SECONDS + 5,
     )
     http, signals, url = _HttpServer(config), _Signals(), url_of(listener)

@@ -26,6 +26,8 @@ class ServerSettings:
     shutdown_timeout: float = 30  # seconds that open requests get after SIGTERM
     health_timeout: float = 60  # seconds without a finished step, after which /health gives 503
     enable_log_requests: bool = True
+    root_path: str = ""  # under which a proxy serves the routes
+    allowed_hosts: tuple[str, ...] = ()  # besides addresses and localhost
     allowed_origins: tuple[str, ...] = ()  # with none, there are no CORS headers
     allowed_methods: tuple[str, ...] = ("*",)
     allowed_headers: tuple[str, ...] = ("*",)
@@ -52,6 +54,14 @@ class ServerSettings:
         ):
             if not least <= seconds <= MAX_SECONDS:
                 raise StartupError(f"{flag} is {seconds:g}: give {least} to {MAX_SECONDS} seconds")
+        if not re.fullmatch(r"(/[\w.~%@:+-]+)*", self.root_path, re.ASCII):
+            raise StartupError(f"--root-path is {self.root_path[:100]!r}: give a path such as /llm")
+        for host in self.allowed_hosts:
+            if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_.-]+", host):
+                raise StartupError(
+                    f"{host[:100]!r} is no host's name: give --allowed-hosts entries such as "
+                    "llm.example.com, *.example.com or *, with no scheme, port or path"
+                )
         self._check_cors()
 
     def _check_cors(self) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rimuru.server.generation import Generation
@@ -53,10 +54,10 @@ class TrafficMeter:
         self._app, self._traffic, self._paths, self._logs = app, traffic, paths, logs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or scope["path"] not in self._paths:
+        if scope.get("method") != "POST" or (path := get_route_path(scope)) not in self._paths:
             await self._app(scope, receive, send)
             return
-        visit = scope.setdefault("state", {})["visit"] = Visit(scope["path"])
+        visit = scope.setdefault("state", {})["visit"] = Visit(path)
         has_left = False
 
         async def noting_receive() -> Message:

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from rimuru.memory.allocator import Allocator
 from rimuru.scheduler.cache_manager import CacheManager
@@ -22,7 +23,10 @@ class Hit(NamedTuple):
 
 
 class PrefixCache:
-    """Unless `enabled`, each request has a tree of its own, which holds its pages while it is preempted."""
+    """Each salt has a tree of prefixes, and a request neither finds nor waits for anything outside its own.
+
+    Unless `enabled`, each request has a tree to itself, which holds its pages while it is preempted.
+    """
 
     def __init__(
         self, allocator: Allocator, store: EntryStore, manager: CacheManager, hybrid: bool, enabled: bool
@@ -33,15 +37,16 @@ class PrefixCache:
         self._hybrid = hybrid
         self._enabled = enabled
         self._page_tokens = allocator.geometry.kv_tokens
-        self._root = Entry()
+        # By salt. A root lasts for as long as a request or a cached entry refers to it.
+        self.roots: WeakValueDictionary[str | None, Entry] = WeakValueDictionary()
         # What the step being planned uses, and so must stay where it is until the plan is whole:
         self._read: list[Entry] = []  # snapshots
         self._written: list[Entry] = []  # snapshots
         self._duplicates: list[int] = []  # KV pages whose tokens the cache already has
 
-    def root(self) -> Entry:
+    def root(self, salt: str | None = None) -> Entry:
         """For a new request."""
-        return self._root if self._enabled else Entry()
+        return self.roots.setdefault(salt, Entry()) if self._enabled else Entry()
 
     def match(self, request: Request) -> Hit:
         """The most that a waiting request can skip. Goes on from the last match, and pins nothing."""
@@ -73,6 +78,8 @@ class PrefixCache:
         if not self._enabled or request.num_tokens - hit.tokens <= MIN_AWAITED_TOKENS:
             return False
         for leader in leaders:
+            if leader.root is not request.root:
+                continue
             least = max(hit.tokens + MIN_AWAITED_TOKENS, leader.num_computed_tokens + 1)
             stops = range(
                 least + -least % size,

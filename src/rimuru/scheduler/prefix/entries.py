@@ -13,7 +13,7 @@ from rimuru.scheduler.prefix.bundles import Bundle
 from rimuru.scheduler.prefix.host_tier import HostTier
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Entry:
     """A full KV page; or a snapshot, which is a leaf: a state, and the partial KV page before it, if any."""
 
