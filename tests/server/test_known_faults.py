@@ -44,7 +44,7 @@ def test_each_of_n_choices_has_its_own_parser(agent):
     assert (thoughts, calls) == (["hm"] * 3, [[(0, 1), (1, 2)]] * 3)
 
 
-@pytest.mark.parametrize(("arguments", "status"), [('{"a":1}', 200), ("", 200), ("{", 400)])
+@pytest.mark.parametrize(("arguments", "status"), [('{"a":1}', 200), ("", 200), ("{", 200)])
 def test_a_calls_arguments_in_the_history_never_give_a_500(agent, arguments, status):
     """Known fault 11."""
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": arguments}}

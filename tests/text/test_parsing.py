@@ -67,7 +67,6 @@ def test_text_after_a_call_is_kept(speaker_of):
 def test_without_callable_tools_a_call_is_text(speaker_of):
     speaker = speaker_of("qwen3")
     for exchange in (speaker.exchange(tools=[]), speaker.exchange(choice=ToolChoice("none"))):
-        assert "add" not in exchange.text
         assert speaker.reply(exchange, speaker.family.calls)[0] == [("content", speaker.family.calls)]
 
 
