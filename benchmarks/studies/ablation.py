@@ -23,18 +23,21 @@ def study(lab):
 
 def _ablate(lab):
     profile = lab.folder / "ablation-profile.json"
-    threshold = "--memory-policy", "threshold", "--expert-profile", profile
-    stages = {  # last first, since it records the profile
-        "+ auto": ("auto", "--save-expert-profile", profile),
-        "+ CPU lane": ("cpu", *threshold, "--expert-cache", "adaptive"),
-        "+ adaptive cache": ("cache", *threshold, "--expert-cache", "adaptive", "--cpu-threads", 0),
-        "+ demand fetch": ("demand", *threshold, "--cpu-threads", 0),
-        "Published design": ("published", *PUBLISHED, "--expert-profile", profile, "--decode-steps", 32),
-    }
     server = *QUARTERS["qwen3-30b-a3b"], "--cases", ",".join(_CASES)
+    # Counting uses costs time, so a run of its own records the profile that every stage starts from.
+    lab.measure("ablation-recording", *server, "--save-expert-profile", profile, "--decode-steps", 64)
+    threshold = "--memory-policy", "threshold"
+    stages = {
+        "Published design": ("published", *PUBLISHED, "--decode-steps", 32),
+        "+ demand fetch": ("demand", *threshold, "--cpu-threads", 0),
+        "+ adaptive cache": ("cache", *threshold, "--expert-cache", "adaptive", "--cpu-threads", 0),
+        "+ CPU lane": ("cpu", *threshold, "--expert-cache", "adaptive"),
+        "+ auto": ("auto",),
+    }
     measured = [
-        (label, lab.measure(f"ablation-{name}", *server, *flags)) for label, (name, *flags) in stages.items()
-    ][::-1]
+        (label, lab.measure(f"ablation-{name}", *server, "--expert-profile", profile, *flags))
+        for label, (name, *flags) in stages.items()
+    ]
     shown = sorted(_CASES)
     print_table(
         ("", *shown), [(label, *(cases[case]["figure"] for case in shown)) for label, cases in measured]
