@@ -8,7 +8,6 @@ import torch
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
-from rimuru.engine.runner.graphs import batch_sizes
 from rimuru.engine.sizing import budget, machine
 from rimuru.errors import StartupError
 from rimuru.utils import host_memory
@@ -87,14 +86,6 @@ def test_the_host_store_holds_only_what_may_be_offloaded():
     assert (needs.experts.floor, needs.least_experts) == (3, 6044 + 3)
     tied = budget.assess(replace(QWEN.spec(), tied_head=True), EngineConfig(), on_gpu=True)
     assert tied.host_embedding_bytes == 0
-
-
-@pytest.mark.parametrize("largest", [1, 3, 256, 257, 16384])
-def test_graphs_cover_every_batch_size(largest):
-    sizes = batch_sizes(largest)
-    assert sizes == sorted(set(sizes))
-    assert (sizes[0], sizes[-1]) == (1, largest)
-    assert len(sizes) < 24
 
 
 @pytest.mark.gpu

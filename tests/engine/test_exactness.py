@@ -9,7 +9,7 @@ from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
 from rimuru.engine import builder
 from rimuru.engine.engine import Engine
-from rimuru.engine.runner import rounds
+from rimuru.engine.runner import recurrent_metadata
 from rimuru.engine.runner.inputs import Shape
 from rimuru.errors import StartupError
 from rimuru.experts import runtime
@@ -92,7 +92,7 @@ def test_hybrids_in_chunks_of_any_size(tiny, family, tokens):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
 def test_prompts_taken_in_rounds(tiny, monkeypatch, family):
-    monkeypatch.setattr(rounds, "ROUND_TOKENS", 11)
+    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", 11)
     check(tiny, family, 400, max_num_batched_tokens=100)
 
 

@@ -80,13 +80,13 @@ def test_a_page_that_held_an_expert_and_then_a_state_serves_as_kv(tiny):
 
 
 class EagerGraphs:
-    """Pads every decode step to four rows as CUDA graphs do, on any device."""
+    """Pads every decode step to a multiple of four rows, as CUDA graphs do, on any device."""
 
     def __init__(self, forward):
         self._forward = forward
 
     def padded(self, size):
-        return 4
+        return size + -size % 4
 
     def replay(self, size):
         self._forward(Shape.decode(size))

@@ -11,7 +11,7 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import CHOICES, with_quantization
-from rimuru.engine.runner import rounds
+from rimuru.engine.runner import recurrent_metadata
 from rimuru.kernels import native
 from rimuru.kernels.streams import SideStream
 from tests.support.checkpoints import save_tiny
@@ -152,7 +152,7 @@ def test_bfloat16(model, case):
 
 @pytest.mark.parametrize(("step", "round_"), [(5, 100), (100, 11), (100, 70)])
 def test_gpt_oss_takes_long_prompts_in_pieces_below_and_above_its_window(model, monkeypatch, step, round_):
-    monkeypatch.setattr(rounds, "ROUND_TOKENS", round_)
+    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", round_)
     (folder, oracle, _), prompts = model("gpt-oss-mxfp4"), random_prompts([11, 150, 12])
     with harsh_engine(folder, pool_memory=8 << 20, max_num_batched_tokens=step, max_num_seqs=4) as engine:
         assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(3))).max() < TOLERANCE

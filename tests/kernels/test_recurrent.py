@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton.language as tl
 
-from rimuru.engine.runner import rounds
+from rimuru.engine.runner import recurrent_metadata
 from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.kernels.gpu import chunked, recurrent
 from rimuru.kernels.operands import Norm
@@ -128,7 +128,8 @@ def test_new_and_resumed_states_short_chunks_and_padding(shape, dtype):
     steps = [
         (22, [(0, 0, 1), (1, 0, 2), (2, 0, 19, {1: 4, 18: 5})]),
         (4, [(1, 2, 1), (0, 1, 1), (5, 18, 1)]),
-        (6, [(2, 19, 1), (0, 2, 2), (4, 1, 3)]),
+        (14, [(2, 19, 1), (0, 2, 2), (4, 1, 8)]),
+        (14, [(2, 20, 9), (0, 4, 2), (4, 9, 3)]),
     ]
     check(shape, dtype, 7, steps, written=[0, 1, 2, 4, 5])
 
@@ -136,7 +137,7 @@ def test_new_and_resumed_states_short_chunks_and_padding(shape, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("shape", ALIGNED)
 def test_chunked_form(shape, dtype, chunked_rounds):
-    steps = [(134, [(0, 0, 2), (1, 0, 132, {131: 3})]), (81, [(3, 131, 17), (0, 2, 64)])]
+    steps = [(134, [(1, 0, 132, {131: 3}), (0, 0, 2)]), (81, [(3, 131, 17), (0, 2, 64)])]
     check(shape, dtype, 4, steps, written=[0, 1, 3])
     assert len(chunked_rounds) == 3
 
@@ -150,8 +151,8 @@ def test_a_snapshot_is_the_state_at_its_position_however_rounds_are_cut(shape, m
         one_by_one.append(layer.step(REFERENCE, [layer.span(0, position, 1)], projected[position, None]))
         states[position + 1] = [pages[0] for pages in layer.contents()]
 
-    monkeypatch.setattr(rounds, "ROUND_TOKENS", 100)
-    monkeypatch.setattr(rounds, "ROUND_SEGMENTS", 2)
+    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", 100)
+    monkeypatch.setattr(recurrent_metadata, "ROUND_SEGMENTS", 2)
     spans = [
         layer.span(1, 0, 150, {2: 2, 3: 3, 149: 4, 150: 5}),
         layer.span(6, 0, 70),
@@ -165,11 +166,15 @@ def test_a_snapshot_is_the_state_at_its_position_however_rounds_are_cut(shape, m
 
 
 def test_rounds_stay_within_what_the_warm_up_runs():
-    spans = [span for rows in (9000, 40, 3000) for span in rounds.fullest_prompts(rows, 2)]
-    cut = rounds.prompt_rounds(spans, 0, DEVICE)
-    fullest = rounds.prompt_rounds(rounds.fullest_prompts(12040, 2), 0, DEVICE)[0]
-    assert max(round_.tokens for round_ in cut) == fullest.tokens == rounds.ROUND_TOKENS
-    assert max(len(round_.segments) for round_ in cut) == len(fullest.segments) == rounds.ROUND_SEGMENTS
+    spans = [span for rows in (9000, 40, 3000) for span in recurrent_metadata.fullest_prompts(rows, 2)]
+    cut = recurrent_metadata.prompt_rounds(spans, 0, DEVICE)
+    fullest = recurrent_metadata.prompt_rounds(recurrent_metadata.fullest_prompts(12040, 2), 0, DEVICE)[0]
+    assert max(round_.tokens for round_ in cut) == fullest.tokens == recurrent_metadata.ROUND_TOKENS
+    assert (
+        max(len(round_.segments) for round_ in cut)
+        == len(fullest.segments)
+        == recurrent_metadata.ROUND_SEGMENTS
+    )
     assert sorted(torch.cat([round_.packing.rows for round_ in cut]).tolist()) == list(range(12040))
 
 

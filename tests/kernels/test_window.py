@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rimuru.engine.runner.rounds import prompt_rounds, segment_table
+from rimuru.engine.runner.recurrent_metadata import prompt_rounds, segment_table
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.memory.geometry import PAGE_UNIT
@@ -24,7 +24,7 @@ from tests.support.kernels import (
     random,
 )
 
-STEPS = [(5, 150), (1, 1), (70, 2), (1, 1)]  # each request's tokens
+STEPS = [(5, 150), (1, 1), (8, 3), (70, 2), (2, 7), (1, 1)]  # each request's tokens
 
 
 def dense(qkv, heads, window):
@@ -38,16 +38,16 @@ def dense(qkv, heads, window):
 
 
 def rounds_of(spans):
-    if len(spans[0].tokens) > 1:
+    if not all(span.decodes for span in spans):
         return prompt_rounds(spans, 0, DEVICE)
-    starts = np.array([span.start for span in spans])
-    table = segment_table(spans, np.arange(2), np.ones(2, int), starts)
-    return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), 3)]  # with a padding row
+    starts, counts = np.array([(span.start, len(span.tokens)) for span in spans]).T
+    table = segment_table(spans, counts.cumsum() - counts, counts, starts)
+    return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), counts.sum() + 1)]  # with a padding row
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "tokens"), [(6, 2, 20, 12), (8, 1, 64, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "tokens"), [(6, 2, 20, 5), (8, 1, 64, 128)])
 def test_attention_in_a_window(heads, kv_heads, size, tokens, kernels, dtype):
     units = -(-kv_heads * tokens * size * dtype.itemsize // PAGE_UNIT)
     state = StateLayer(far_pool(4 * units * PAGE_UNIT), 0, 1, 0, 0)

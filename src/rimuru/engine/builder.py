@@ -115,7 +115,7 @@ class _Parts:
         )
 
     def decode_sizes(self, max_running: int) -> list[int]:
-        return batch_sizes(min(max_running, self.max_rows, self.config.max_num_seqs or self.max_rows))
+        return batch_sizes(min(max_running, self.config.max_num_seqs or max_running), self.max_rows)
 
 
 def assemble(

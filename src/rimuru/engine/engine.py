@@ -74,7 +74,7 @@ class Engine:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
             return active or runner.rest() or requests.num_compiling > 0
-        if not runner.is_one_launch(plan.spans):
+        if not runner.is_one_launch(plan):
             self._finish(emit)  # queueing a long pass can take as long as running it
         requests.begin(plan.spans)
         launch = runner.launch(plan, partial(self._extras, plan.spans, emit))

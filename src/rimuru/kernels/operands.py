@@ -66,7 +66,10 @@ class Tokens(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """The first `decoding` sequences have one row each. A padding sequence has length 0."""
+    """The first `decoding` sequences have one row each. A padding sequence has length 0.
+
+    A request that decodes several tokens has a sequence for each: they share its pages, and differ in length.
+    """
 
     row_starts: Tensor  # [S + 1]
     lengths: Tensor  # [S], this step's tokens included

@@ -36,9 +36,14 @@ class Packing(NamedTuple):
 
 
 class Round(NamedTuple):
+    """A decode round has no packing. Its tokens are the batch's first rows, and its segments are short.
+
+    Its kernels learn the counts from `segments` alone, and write a state once, after a segment's last token.
+    """
+
     segments: Tensor  # [S, Segment.PAGES + 2 * L]
     tokens: int
-    packing: Packing | None = None  # without one, segment `i` is the batch's row `i`
+    packing: Packing | None = None
     snapshots: Tensor | None = None  # [2 * L, copy list]: pages to copy once the round is done
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from rimuru.records import FinishReason
 from rimuru.sampling import SamplingParams
 
+MAX_DECODE_TOKENS = 8  # of one request, in a step that replays a graph
+
 
 @dataclass(slots=True)
 class Span:
@@ -31,6 +33,11 @@ class Span:
     @property
     def samples(self) -> bool:
         return self.unread == 0
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the decode kernels can take it. They leave a state only after a span's last token."""
+        return len(self.tokens) <= MAX_DECODE_TOKENS and not self.snapshots
 
 
 # (from, to) pairs by kind of page: "kv", "ssm" or "conv". No page is both read and written, or written twice.

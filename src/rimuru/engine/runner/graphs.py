@@ -1,4 +1,4 @@
-"""CUDA graphs of decode steps, one for each padded batch size."""
+"""CUDA graphs of decode steps, one for each padded number of rows."""
 
 import gc
 from bisect import bisect_left
@@ -7,15 +7,21 @@ from collections.abc import Callable
 import torch
 
 from rimuru.engine.runner.inputs import Shape
+from rimuru.scheduler.plan import MAX_DECODE_TOKENS
 
 
-def batch_sizes(largest: int) -> list[int]:
-    """Padding rows use no experts, and cost next to nothing until the dense layers become compute-bound."""
-    sizes, size = [], 1
+def batch_sizes(requests: int, max_rows: int) -> list[int]:
+    """For up to so many `requests`. Only steps of several tokens a request need more rows, so those double.
+
+    Padding rows use no experts, and cost next to nothing until the dense layers become compute-bound.
+    """
+    sizes, size, largest = [], 1, min(requests, max_rows)
     while size < largest:
         sizes.append(size)
         size = size * 2 if size < 256 else -(-size * 3 // 256) * 128
-    return [*sizes, largest]
+    return sizes + sorted(
+        {min(largest << shift, max_rows) for shift in range(MAX_DECODE_TOKENS.bit_length())}
+    )
 
 
 class DecodeGraphs:

@@ -1,12 +1,13 @@
 """A step's spans as tensors. One device buffer holds them, so they take one copy and graphs can read them."""
 
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from rimuru.engine.runner.rounds import fullest_prompts, prompt_rounds, segment_table
+from rimuru.engine.runner.recurrent_metadata import fullest_prompts, prompt_rounds, segment_table
 from rimuru.kernels.operands import Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, Segment
 from rimuru.kernels.streams import staged
@@ -17,24 +18,35 @@ _NEGLIGIBLE_AGE = 256  # tokens from a prompt's end, beyond which routing says n
 
 
 class Shape(NamedTuple):
-    """Rows and sequences beyond the spans' own are padding."""
+    """Rows and sequences beyond the spans' own are padding.
+
+    To attention, each decoding row is a sequence that ends at that row's token. So a decode step's shape,
+    and with it its graph, depends only on its number of rows, however they are shared among requests.
+    """
 
     rows: int
-    sequences: int
-    decoding: int
+    sequences: int  # one for each decoding row, then one for each prompt
+    decoding: int  # rows, which come first
 
     @classmethod
     def of(cls, spans: list[Span]) -> "Shape":
+        """A short span behind a prompt runs as a prompt too: that step has no graph in any case."""
         sizes = [len(span.tokens) for span in spans]
-        return cls(sum(sizes), len(sizes), sizes.count(1))
+        short = len(list(takewhile(attrgetter("decodes"), spans)))
+        decoding = sum(sizes[:short])
+        return cls(sum(sizes), decoding + len(spans) - short, decoding)
 
     @classmethod
     def decode(cls, size: int) -> "Shape":
         return cls(size, size, size)
 
+    @property
+    def is_decode(self) -> bool:
+        return self.rows == self.decoding
+
     def sections(self, segment_width: int) -> tuple[list[slice], int]:
-        """The fields of `Tokens`, the first three of `Sequences`, and the decoding rows' segments; then where
-        the page lists begin.
+        """The fields of `Tokens`, the first three of `Sequences`, and the decoding spans' segments; then
+        where the page lists begin.
         """
         sizes = [self.rows] * 4 + [self.sequences + 1, self.sequences, self.sequences]
         sizes.append(self.decoding * segment_width)
@@ -77,7 +89,7 @@ class StepInputs:
     def write_dummy_run(self, shape: Shape) -> None:
         """Padding rows. Unless all of them decode, they overwrite the state in the pool's first page."""
         self.write([], shape)
-        if self._state_pages and shape.rows > shape.decoding:
+        if self._state_pages and not shape.is_decode:
             spans = fullest_prompts(shape.rows, self._state_pages)
             self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device)
 
@@ -101,21 +113,24 @@ class StepInputs:
             ages[:] = 0
         weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
 
+        short = int(np.searchsorted(first_rows, shape.decoding))  # the spans that decode
+        row_starts = np.append(np.arange(min(shape.decoding, rows)), first_rows[short:])
+        last_rows = np.append(row_starts, rows)[1:] - 1
+
         segments = np.empty(0, np.int32)
         if self._state_pages:
-            streams = slice(shape.decoding)
-            if spans[streams]:
-                segments = segment_table(spans[streams], first_rows[streams], sizes[streams], starts[streams])
-            self._prompt_rounds = prompt_rounds(spans[shape.decoding :], shape.decoding, self._buffer.device)
+            if short:
+                segments = segment_table(spans[:short], first_rows[:short], sizes[:short], starts[:short])
+            self._prompt_rounds = prompt_rounds(spans[short:], shape.decoding, self._buffer.device)
 
         fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
             (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),
             (positions, 0),
             (pages[first_pages[owner] + positions // self._page_tokens], -1),
             (weights.astype(np.float32).view(np.int32), int(np.float32(-1).view(np.int32))),
-            (first_rows, rows),
-            (starts + sizes, 0),
-            (first_pages, 0),
+            (row_starts, rows),
+            (positions[last_rows] + 1, 0),
+            (first_pages[owner[row_starts]], 0),
             (segments.ravel(), 0),
         )
         sections, header = shape.sections(self._segment_width)

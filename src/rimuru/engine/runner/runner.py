@@ -112,10 +112,9 @@ class Runner:
         if plan.granted:
             self.cache.grant(plan.granted)
 
-    def is_one_launch(self, spans: list[Span]) -> bool:
+    def is_one_launch(self, plan: StepPlan) -> bool:
         """Whether `launch` will replay a graph, and so return at once."""
-        shape = Shape.of(spans)
-        return shape.rows == shape.decoding and self._preferred_lanes(streams=False) in self._graphs
+        return self._preferred_lanes(plan.streams) in self._graphs and Shape.of(plan.spans).is_decode
 
     def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> QueuedStep:
         """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
@@ -125,7 +124,7 @@ class Runner:
             lanes = self._demand
         if lanes is self._demand and self._cpu_lane is not None:
             self._cpu_lane.workers.wake()
-        graphs = self._graphs.get(lanes) if shape.rows == shape.decoding else None
+        graphs = self._graphs.get(lanes) if shape.is_decode else None
         if graphs is not None:
             shape = Shape.decode(graphs.padded(shape.rows))
         self._inputs.write(plan.spans, shape)

@@ -68,41 +68,45 @@ def _convolve(
     new = projected + row * STRIDE + channel
     old = page_pointer(pool, page) + (TAPS - 1) * CHANNELS + channel
 
-    token = first + tl.arange(0, BLOCK_T)[:, None]
-    live = inside & (token < count)
-    total = tl.zeros((BLOCK_T, BLOCK_SIZE), tl.float32)
+    # Only a segment's first block reads the page, so that one may overwrite it.
+    back = tl.arange(0, BLOCK_KEPT)[:, None] + (1 - TAPS)
+    kept = inside & (back < 0) & (first == 0)
+    latest = _inputs(new, old, count + back, kept, resumed, STRIDE, CHANNELS)
     # Weights are loaded for every token, since spreading one row over the warps would stall each tap.
     each = tl.broadcast_to(channel, (BLOCK_T, BLOCK_SIZE))
-    if bias is not None:
-        total += tl.load(bias + each, mask=live, other=0.0).to(tl.float32)
-    for tap in tl.static_range(TAPS):
-        inputs = _inputs(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
-        weight = tl.load(weights + tap * CHANNELS + each, mask=live, other=0.0)
-        total += inputs.to(tl.float32) * weight.to(tl.float32)
 
-    if first == 0:  # no other block reads the page, so this one may overwrite it
-        back = tl.arange(0, BLOCK_KEPT)[:, None] + (1 - TAPS)
-        latest = _inputs(new, old, count + back, inside & (back < 0), resumed, STRIDE, CHANNELS)
-        tl.debug_barrier()
-        tl.store(old + back * CHANNELS, latest, mask=inside & (back < 0))
+    # In a decode round, one program takes all of a segment's tokens in turn.
+    for turn in range(count if chunks is None else 1):
+        token = first + turn + tl.arange(0, BLOCK_T)[:, None]
+        live = inside & (token < count)
+        total = tl.zeros((BLOCK_T, BLOCK_SIZE), tl.float32)
+        if bias is not None:
+            total += tl.load(bias + each, mask=live, other=0.0).to(tl.float32)
+        for tap in tl.static_range(TAPS):
+            inputs = _inputs(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
+            weight = tl.load(weights + tap * CHANNELS + each, mask=live, other=0.0)
+            total += inputs.to(tl.float32) * weight.to(tl.float32)
 
-    total = silu(total)
-    if part < 2 * KEY_HEADS:
-        if UNIT_LENGTH:
-            total *= tl.rsqrt(tl.sum(total * total, 1)[:, None] + _L2_EPS)
-        entry = (start + token) * KEY_WIDTH + channel
-        tl.store(queries + entry, total, mask=live & (part < KEY_HEADS))
-        tl.store(keys + entry - KEY_WIDTH, total, mask=live & (part >= KEY_HEADS))
-    else:
-        entry = (start + token) * (CHANNELS - 2 * KEY_WIDTH) + channel
-        tl.store(values + entry - 2 * KEY_WIDTH, total, mask=live)
+        total = silu(total)
+        if part < 2 * KEY_HEADS:
+            if UNIT_LENGTH:
+                total *= tl.rsqrt(tl.sum(total * total, 1)[:, None] + _L2_EPS)
+            entry = (start + token) * KEY_WIDTH + channel
+            tl.store(queries + entry, total, mask=live & (part < KEY_HEADS))
+            tl.store(keys + entry - KEY_WIDTH, total, mask=live & (part >= KEY_HEADS))
+        else:
+            entry = (start + token) * (CHANNELS - 2 * KEY_WIDTH) + channel
+            tl.store(values + entry - 2 * KEY_WIDTH, total, mask=live)
+
+    tl.debug_barrier()
+    tl.store(old + back * CHANNELS, latest, mask=kept)
 
 
 def convolve(projected: Tensor, round_: Round, layer: Recurrence, state: StateLayer, out: Heads) -> None:
     (taps, channels), size = layer.conv.shape, layer.key_size
     parts, kept = blocks(channels, size), block_size(taps - 1)
     if round_.packing is None:
-        chunks, tokens, warps, grid = None, 1, 1, (round_.tokens * parts, 1)
+        chunks, tokens, warps, grid = None, 1, 1, (len(round_.segments) * parts, 1)
     else:
         chunks, tokens, warps = round_.packing.chunks, max(_PROMPT_TOKENS, kept), _PROMPT_WARPS
         grid = (len(chunks) * parts, CHUNK_TOKENS // tokens)

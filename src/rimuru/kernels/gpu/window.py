@@ -12,6 +12,7 @@ from rimuru.kernels.gpu.segments import read_position, read_segment
 from rimuru.kernels.gpu.tiles import decode_tile, prefill_tile
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Round, StateLayer
+from rimuru.scheduler.plan import MAX_DECODE_TOKENS
 
 _CHUNK = tl.constexpr(CHUNK_TOKENS)
 _REMEMBERED_AT_ONCE = 16
@@ -39,39 +40,42 @@ def _attend_in_window(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Tokens are numbered from the segment's start, so those in the rings have negative numbers."""
-    segment, kv_head, offset = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_M
+    segment, kv_head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_M
     if chunks is not None:
-        offset += tl.load(chunks + 2 * segment + 1) * (_CHUNK * GROUP)
+        first += tl.load(chunks + 2 * segment + 1) * (_CHUNK * GROUP)
         segment = tl.load(chunks + 2 * segment)
     segments += segment * ENTRY
     row, _, count, _, key_page = read_segment(segments, key_index)
     _, _, _, _, value_page = read_segment(segments, value_index)
     position = read_position(segments)
-    if offset >= count * GROUP:
+    if first >= count * GROUP:
         return
 
-    entry = offset + tl.arange(0, BLOCK_M)
-    token, head = tl.minimum(entry // GROUP, count - 1), kv_head * GROUP + entry % GROUP
     column = tl.arange(0, BLOCK_SIZE)[None, :]
     qkv += row * STRIDE
-    query = tl.load(qkv + (token * STRIDE + head * SIZE)[:, None] + column, mask=column < SIZE, other=0.0)
     keys, values = page_pointer(pool, key_page), page_pointer(pool, value_page)
-    state = start_softmax(sinks, head, True, BLOCK_SIZE)
-    end = tl.minimum((offset + BLOCK_M - 1) // GROUP + 1, count)
-    for start in range(tl.maximum(offset // GROUP + 1 - SLOTS, -position), end, BLOCK_N):
-        seen = start + tl.arange(0, BLOCK_N)
-        in_ring = (kv_head * SLOTS + (position + seen) % SLOTS) * SIZE
-        fresh = qkv + seen * STRIDE + (KV_HEADS * GROUP + kv_head) * SIZE
-        inside = (seen < end)[:, None] & (column < SIZE)
-        key = tl.load(tl.where(seen < 0, keys + in_ring, fresh)[:, None] + column, mask=inside, other=0.0)
-        fresh += KV_HEADS * SIZE
-        value = tl.load(tl.where(seen < 0, values + in_ring, fresh)[:, None] + column, mask=inside, other=0.0)
-        age = token[:, None] - seen[None, :]
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        state = absorb(state, tl.where((age >= 0) & (age < SLOTS), scores, -float("inf")), value, scale)
-    weighted, _, total = state
-    target = out + (((row + token) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
-    tl.store(target, weighted / total[:, None], mask=(entry < count * GROUP)[:, None] & (column < SIZE))
+    # In a decode round, one program takes all of a segment's tiles in turn.
+    for turn in range(tl.cdiv(count * GROUP, BLOCK_M) if chunks is None else 1):
+        offset = first + turn * BLOCK_M
+        entry = offset + tl.arange(0, BLOCK_M)
+        token, head = tl.minimum(entry // GROUP, count - 1), kv_head * GROUP + entry % GROUP
+        query = tl.load(qkv + (token * STRIDE + head * SIZE)[:, None] + column, mask=column < SIZE, other=0.0)
+        state = start_softmax(sinks, head, True, BLOCK_SIZE)
+        end = tl.minimum((offset + BLOCK_M - 1) // GROUP + 1, count)
+        for start in range(tl.maximum(offset // GROUP + 1 - SLOTS, -position), end, BLOCK_N):
+            seen = start + tl.arange(0, BLOCK_N)
+            in_ring = (kv_head * SLOTS + (position + seen) % SLOTS) * SIZE
+            fresh = qkv + seen * STRIDE + (KV_HEADS * GROUP + kv_head) * SIZE
+            inside = (seen < end)[:, None] & (column < SIZE)
+            key = tl.load(tl.where(seen < 0, keys + in_ring, fresh)[:, None] + column, inside, other=0.0)
+            fresh += KV_HEADS * SIZE
+            value = tl.load(tl.where(seen < 0, values + in_ring, fresh)[:, None] + column, inside, other=0.0)
+            age = token[:, None] - seen[None, :]
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            state = absorb(state, tl.where((age >= 0) & (age < SLOTS), scores, -float("inf")), value, scale)
+        weighted, _top, total = state
+        target = out + (((row + token) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
+        tl.store(target, weighted / total[:, None], mask=(entry < count * GROUP)[:, None] & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["key_index", "value_index"])
@@ -110,7 +114,8 @@ def attend_in_window(qkv: Tensor, round_: Round, window: Window, state: StateLay
         segments.stride(0), group, kv_heads, size, window.tokens, padded_size,
     )  # fmt: skip
     if round_.packing is None:
-        chunks, tile, newest, at_once = None, decode_tile(group, padded_size, qkv.dtype), 1, 1
+        chunks, tile = None, decode_tile(group, padded_size, qkv.dtype)
+        newest = at_once = MAX_DECODE_TOKENS
         grid = (len(segments), kv_heads, 1)
     else:
         chunks, tile = round_.packing.chunks, prefill_tile(padded_size, qkv.dtype)

@@ -1,4 +1,4 @@
-"""Cuts a step's prompts into the rounds that recurrent layers take one after another.
+"""The tables that layers with a state read: a step's spans as segments, and its prompts cut into rounds.
 
 A segment ends wherever a snapshot is wanted, and where a round is full, which bounds a layer's memory.
 """
