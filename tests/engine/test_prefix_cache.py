@@ -69,7 +69,7 @@ def shared_engine(request, tiny):
 def served(shared_engine, monkeypatch):
     """Snapshots are kept however little they save, and the cache leaves the pool only if it must."""
     monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
-    monkeypatch.setattr(shared_engine.engine._scheduler._supply, "_quota", 1 << 40)
+    monkeypatch.setattr(shared_engine.engine._scheduler._manager, "_quota", 1 << 40)
     shared_engine.empty_cache()
     return shared_engine
 
@@ -131,7 +131,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once(served, monkeypa
 def test_conversations_that_overflow_the_pool(served, monkeypatch):
     """Prefixes and preempted requests go to the host tier and back, while experts take their pages."""
     engine = served.engine
-    monkeypatch.setattr(engine._scheduler._supply, "_quota", 0)
+    monkeypatch.setattr(engine._scheduler._manager, "_quota", 0)
     monkeypatch.setattr(engine._scheduler, "max_step_pages", 12)  # a roomy pool is slow to fill
     prompts, preemptions = random_prompts([served.page_tokens + 4] * 4), engine.stats().preemptions
     for turn in range(2):
