@@ -82,6 +82,7 @@ class Rig:
         )
         self.longest = min(max_model_len, self.scheduler.pool_tokens)
         self.plans = []
+        self.paused = set()
         self._device = FakeDevice(self.allocator, host, self.scheduler, layers)
         self._uncommitted = deque()
         self._replies = {}
@@ -126,6 +127,13 @@ class Rig:
     def abort(self, request_id):
         self.scheduler.abort(request_id)
         self._replies.pop(request_id, None)
+        self.paused.discard(request_id)
+
+    def pause(self, request_id, paused):
+        self.scheduler.pause(request_id, paused)
+        self.paused.discard(request_id)
+        if paused and self.is_unfinished(request_id):
+            self.paused.add(request_id)
 
     def step(self):
         """Plans and runs a step, then commits the one before."""
@@ -151,7 +159,7 @@ class Rig:
         assert all(span.start + len(span.tokens) + span.unread < self._ends[span.seed] for span in plan.spans)
         assert not (plan.revoked and plan.granted)
         assert len(self._device.slots) == scheduler.slot_count
-        assert scheduler.busy == bool(self._replies)
+        assert scheduler.busy == bool(self._replies.keys() - self.paused)
         pool_bytes = scheduler.pool_bytes()
         assert tuple(pool_bytes) == HOLDERS and min(pool_bytes.values()) >= 0
         assert sum(pool_bytes.values()) == self.allocator.total_bytes
@@ -171,6 +179,7 @@ class Rig:
                 reply.first_step = reply.first_step or len(self.plans)
                 if reason:
                     del self._replies[request_id]
+                    self.paused.discard(request_id)
 
     def drain(self, max_steps=2000):
         """Steps until every request has ended and a plan is empty."""

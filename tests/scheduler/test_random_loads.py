@@ -84,8 +84,13 @@ def run_random_load(rig, random):
             rig.abort(request_id)
         elif action < 0.5:
             rig.commit(leave=random.randint(0, 1))
+        elif action < 0.56:
+            for each in random.sample(range(16), 4):
+                rig.pause(str(each), random.random() < 0.3)
         else:
             rig.plan()
+    for request_id in sorted(rig.paused):
+        rig.pause(request_id, False)
     rig.drain()
     return replies
 

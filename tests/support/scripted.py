@@ -157,6 +157,7 @@ class ScriptedEngine:
         self.previous = [] if (folder / "remember").exists() else None
         self.running = {}
         self.waiting = set()
+        self.paused = {}
         self.steps = 0
         self.closed = False
 
@@ -179,7 +180,13 @@ class ScriptedEngine:
 
     def abort(self, request_id):
         self.running.pop(request_id, None)
+        self.paused.pop(request_id, None)
         self.waiting.discard(request_id)
+
+    def pause(self, request_id, paused):
+        source, target = (self.running, self.paused) if paused else (self.paused, self.running)
+        if request_id in source:
+            target[request_id] = source.pop(request_id)
 
     def step(self, emit):
         if not self.running:

@@ -20,6 +20,9 @@ class SteppingEngine(Protocol):
     def abort(self, request_id: str) -> None:
         """The request may have finished already."""
 
+    def pause(self, request_id: str, paused: bool) -> None:
+        """While paused, a request gives up its pages and counts as neither running nor waiting."""
+
     def step(self, emit: Emit) -> bool:
         """False once nothing is left to do. `emit` must not call the engine. Any exception is fatal."""
 

@@ -41,6 +41,11 @@ class Request:
     sample_index: int = 0  # among the sampling spans of the last step that sampled for it
     overtaken: int = 0  # tokens of younger requests that were admitted while it led the queue
 
+    @property
+    def is_waiting(self) -> bool:
+        """It has tokens to run, and no pages."""
+        return not self.pages and self.num_tokens < self.limit
+
     def advance(self, count: int, sample_index: int) -> Span:
         """Plans the next `count` tokens. If the span samples, it is the step's `sample_index`th to do so."""
         start = self.num_computed_tokens

@@ -54,7 +54,7 @@ class _Batch:
 class Scheduler:
     """Every running request advances in every step, and holds the pages for all its known tokens.
 
-    The oldest request is never preempted and fits the pool alone, so every request ends.
+    Unless it is paused, the oldest request is never preempted. It fits the pool alone, so every request ends.
     """
 
     def __init__(
@@ -83,6 +83,7 @@ class Scheduler:
         self._running: list[Request] = []  # oldest first
         self._listed_pages = 0  # the total length of their `pages`
         self._waiting = WaitingQueue()
+        self._paused: set[Request] = set()  # these leave the device at the next step, and the queue at once
         self._uncommitted: deque[tuple[StepPlan, list[Request]]] = deque()  # with those they sample for
         self._arrivals = count()
         self.permanent_pages = list(self._slots.permanent)
@@ -100,7 +101,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return len(self._requests) > len(self._paused) or bool(self._running)
 
     @property
     def num_running(self) -> int:
@@ -167,6 +168,17 @@ class Scheduler:
         if request := self._requests.get(request_id):
             self._finish(request)
 
+    def pause(self, request_id: str, paused: bool) -> None:
+        """A paused request is preempted, and waits outside the queue until it is resumed."""
+        request = self._requests.get(request_id)
+        if request is None or paused == (request in self._paused):
+            return
+        self._paused ^= {request}
+        if request.is_waiting and paused:
+            self._waiting.remove(request)
+        elif request.is_waiting:
+            self._enqueue(request)
+
     def schedule(self) -> StepPlan:
         """The next step. At most one earlier plan with spans may be uncommitted."""
         if len(self._uncommitted) > 1:
@@ -174,6 +186,8 @@ class Scheduler:
         for request in [request for request in self._running if request.num_tokens == request.limit]:
             self._release(request)  # its last token is on the way, and needs no KV
         plan, preemptions = StepPlan(), self.preemptions
+        for request in [each for each in self._running if each in self._paused] if self._paused else ():
+            self._preempt(request)
         self._heed_governor()
         self._grow_running(plan)
         batch = self._choose_tokens(plan, admit=self.preemptions == preemptions and not plan.moves)
@@ -223,9 +237,7 @@ class Scheduler:
         require(listed == self._listed_pages <= self.max_step_pages, "page lists stay within their bound")
         unfinished = sorted(self._requests.values(), key=by_age)
         running = [request for request in unfinished if request.pages]
-        waiting = [
-            request for request in unfinished if not request.pages and request.num_tokens < request.limit
-        ]
+        waiting = [request for request in unfinished if request.is_waiting and request not in self._paused]
         require(running == self._running, "a request is running if it holds pages")
         require(waiting == list(self._waiting), "any other that has tokens to run is waiting")
         for request in unfinished:
@@ -246,7 +258,7 @@ class Scheduler:
             return
         self._manager.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
         if len(self._running) > 1 and not governor.keeps(self._batch_stats(self._running[-1])):
-            self._preempt_youngest()
+            self._preempt(self._running[-1])
 
     def _batch_stats(self, request: Request) -> BatchStats:
         """The running requests, with this one whether it runs or not."""
@@ -264,10 +276,10 @@ class Scheduler:
             displaces=slots < self._slots.most,
         )
 
-    def _preempt_youngest(self) -> None:
-        youngest = self._running[-1]
-        self._release(youngest, preempted=True)
-        self._enqueue(youngest)
+    def _preempt(self, request: Request) -> None:
+        self._release(request, preempted=True)
+        if request not in self._paused:
+            self._enqueue(request)
         self.preemptions += 1
 
     def _grow_running(self, plan: StepPlan) -> None:
@@ -280,7 +292,7 @@ class Scheduler:
         while growing and not (self._manager.fits(len(growing)) and self._may_list(len(growing))):
             if growing[-1] is self._running[-1]:
                 growing.pop()
-            self._preempt_youngest()
+            self._preempt(self._running[-1])
         if not growing:
             return
         if (fresh := self._manager.take(len(growing), 0, plan)) is None:
@@ -376,6 +388,7 @@ class Scheduler:
         del self._requests[request.request_id]
         if request.pages:
             self._release(request)
-        elif request.num_tokens < request.limit:
+        elif request.is_waiting and request not in self._paused:
             self._waiting.remove(request)
+        self._paused.discard(request)
         self._prefixes.forget(request)

@@ -40,6 +40,11 @@ class Abort(NamedTuple):
     request_id: str
 
 
+class Pause(NamedTuple):
+    request_id: str
+    paused: bool
+
+
 class Peek:
     """Asks which experts are resident."""
 
@@ -49,7 +54,7 @@ class Ready(NamedTuple):
     stats: EngineStats
 
 
-Command = Add | Abort | Peek
+Command = Add | Abort | Pause | Peek
 # The engine sends the tokenizer's folder, then `Ready`, then updates. An error is its last message.
 Update = list[TokenEvent] | EngineStats | Refused
 Report = Path | Ready | Update | RimuruError

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from rimuru.engine.interface import SteppingEngine
-from rimuru.engine.ipc.wire import Abort, Channel, Command, Launch, Peek, Ready, Refused, ServerGone
+from rimuru.engine.ipc.wire import Abort, Channel, Command, Launch, Pause, Peek, Ready, Refused, ServerGone
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.utils.children import depend_on_parent, responses_to_failure
 from rimuru.utils.gc import calm_collector
@@ -67,6 +67,9 @@ def _serve(engine: SteppingEngine, channel: Channel) -> None:
 def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
     if isinstance(command, Abort):
         engine.abort(command.request_id)
+        return
+    if isinstance(command, Pause):
+        engine.pause(*command)
         return
     if isinstance(command, Peek):
         engine.peek()
