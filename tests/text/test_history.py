@@ -104,8 +104,8 @@ def test_harmony_names_each_result_after_its_own_call(speaker_of):
     text = (
         speaker_of("published gpt-oss").exchange([*user("a"), message, result(1, "B"), result(0, "A")]).text
     )
-    assert 'functions.add to=assistant<|channel|>commentary<|message|>"A"' in text
-    assert 'functions.other to=assistant<|channel|>commentary<|message|>"B"' in text
+    assert "functions.add to=assistant<|channel|>commentary<|message|>A<" in text
+    assert "functions.other to=assistant<|channel|>commentary<|message|>B<" in text
 
 
 @pytest.mark.parametrize(("effort", "level"), [("minimal", "low"), ("medium", "medium"), ("max", "high")])

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 from rimuru.errors import RequestError
 from rimuru.sampling import StructuredOutputsParams
 from rimuru.text.call_grammars import calls_rule
-from rimuru.text.chat import Call, Chat, Tool, Turn, joined
+from rimuru.text.chat import Call, Chat, Turn, joined
 from rimuru.text.cursor import Marks
-from rimuru.text.escaping import Verbatim
+from rimuru.text.escaping import Escaper, Verbatim, split_thought
 from rimuru.text.fields import Json
 from rimuru.text.grammar import ANY_TEXT, Grammar
 from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
+from rimuru.text.probing import Habits
 from rimuru.text.syntax import GRANITE, HERMES, MISTRAL, JsonSyntax, Syntax
 from rimuru.text.tokenizer import Tokenizer
-
-_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
 
 
 class Exchange(NamedTuple):
@@ -37,6 +36,7 @@ class Dialect(ABC):
 
     def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
         self._tokenizer = tokenizer
+        self.habits = Habits(tokenizer)
         added = tokenizer.vocabulary.added_ids
         self._marker_tokens = {marker: added[marker] for marker in markers if marker in added}
 
@@ -48,7 +48,7 @@ class Dialect(ABC):
         variables = dict(defaults)
         if chat.effort is not None:
             variables["enable_thinking"] = chat.effort != "none"
-            variables["reasoning_effort"] = _LEVELS.get(chat.effort, chat.effort)
+            variables["reasoning_effort"] = self.habits.nearest_effort(chat.effort)
         return variables | dict(chat.variables)
 
     def _marks(self, markers: Sequence[str]) -> Marks:
@@ -71,7 +71,7 @@ class TagDialect(Dialect):
 
     def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
         variables = self._variables(chat, defaults)
-        text = self._render(chat, variables)
+        text = self._prefilled(chat, variables) or self._render(chat, variables)
         form = self._form(chat)
         start = self._start(text, chat)
         if start == "reasoning" and chat.ending == "ask" and variables.get("enable_thinking") is False:
@@ -88,8 +88,23 @@ class TagDialect(Dialect):
         new_parser = functools.partial(TagParser, chat, marks, self._syntax, start, form is not None)
         return Exchange(text, form, new_parser)
 
+    def _prefilled(self, chat: Chat, variables: Json) -> str | None:
+        """Where the reply goes on from a think block, which the template would rewrite as history."""
+        if chat.ending != "continue" or not self._may_think:
+            return None
+        last, escape = chat.turns[-1], self._tokenizer.escaper.escape
+        opener, reasoning, closer, answer = split_thought(last.text)
+        if not (chat.continues_reasoning or (opener and not last.reasoning)):
+            return None
+        asked = self._render(before_prefill(chat), variables | {"enable_thinking": True})
+        is_open = asked.rstrip().endswith(THINK)
+        if last.reasoning:
+            return asked + ("" if is_open else self._opening) + escape(last.reasoning)
+        before = asked.rpartition(THINK)[0] if is_open else asked
+        return before + opener + escape(reasoning) + closer + escape(answer)
+
     def _render(self, chat: Chat, variables: Json) -> str:
-        tools = [tool.declaration() for tool in chat.shown_tools]
+        tools = [tool.declaration() for tool in chat.tools]
         return self._tokenizer.render(self._messages(chat), tools, variables, chat.ending)
 
     def _messages(self, chat: Chat) -> list[Json]:
@@ -100,8 +115,7 @@ class TagDialect(Dialect):
         if not self._may_think:
             return "answer"
         if chat.ending == "continue":
-            written = chat.turns[-1].text
-            return "reasoning" if written.rfind(THINK) > written.rfind(END_THINK) else "answer"
+            return "reasoning" if chat.continues_reasoning else "answer"
         tail = prompt[-100:].rstrip()
         return "reasoning" if tail.endswith(THINK) else "answer" if tail.endswith(END_THINK) else "undecided"
 
@@ -130,13 +144,13 @@ class GraniteDialect(TagDialect):
         super().__init__(tokenizer, GRANITE)
 
     def _messages(self, chat: Chat) -> list[Json]:
-        messages = []
-        for turn in chat.turns:
-            role = "tool_response" if turn.role == "tool" else turn.role
-            text, calls = self._tokenizer.escaper.escape([turn.text, turn.calls])
-            escaped = replace(turn, parts=[text], calls=[Call(*call) for call in calls])
-            messages.append({"role": role, "content": Verbatim(_with_calls(escaped, GRANITE))})
-        return messages
+        return [
+            {
+                "role": "tool_response" if turn.role == "tool" else turn.role,
+                "content": Verbatim(_with_calls(turn, GRANITE, self._tokenizer.escaper)),
+            }
+            for turn in chat.turns
+        ]
 
 
 class MistralDialect(TagDialect):
@@ -176,11 +190,9 @@ class PlainDialect(TagDialect):
         return self._tokenizer.render(self._messages(chat), [], variables, chat.ending)
 
     def _messages(self, chat: Chat) -> list[Json]:
-        turns = chat.turns
-        if chat.shown_tools:
-            own = turns[:1] if turns[0].role == "system" else []
-            text = joined(*(turn.text for turn in own), _instructions(chat.shown_tools))
-            turns = [Turn("system", [text]), *turns[len(own) :]]
+        turns, escaper = chat.turns, self._tokenizer.escaper
+        if chat.tools and turns[0].role != "system":
+            turns = [Turn("system", []), *turns]
         groups: list[list[Turn]] = []  # each becomes one message, since such templates want roles in turn
         recast = ("tool",) if self._shows_system else ("tool", "system")
         for turn in turns:
@@ -189,12 +201,20 @@ class PlainDialect(TagDialect):
                 groups[-1].append(turn)
             else:
                 groups.append([turn])
-        messages = []
+        messages: list[Json] = []
         for group in groups:
             role = "user" if group[0].role in recast else group[0].role
-            text = joined(*map(_as_plain_text, group))
-            messages.append(message_of(replace(group[0], role=role, parts=[text], calls=[])))
+            texts = [_as_plain_text(turn, escaper) for turn in group]
+            if chat.tools and not messages:
+                texts.insert(1, _instructions(escaper.escape([tool.declaration() for tool in chat.tools])))
+            message = message_of(replace(group[0], role=role, calls=[]))
+            messages.append(message | {"content": Verbatim(joined(*texts))})
         return messages
+
+
+def before_prefill(chat: Chat) -> Chat:
+    """The conversation to which the last message is the reply."""
+    return replace(chat, turns=chat.turns[:-1] or [Turn("user", [])], ending="ask")
 
 
 def message_of(turn: Turn) -> Json:
@@ -214,18 +234,20 @@ def message_of(turn: Turn) -> Json:
     return message
 
 
-def _with_calls(turn: Turn, syntax: JsonSyntax) -> str:
-    return "\n".join(filter(None, [turn.text, syntax.write(turn.calls) if turn.calls else ""]))
+def _with_calls(turn: Turn, syntax: JsonSyntax, escaper: Escaper) -> str:
+    """Escaped, but for the markup that is written here."""
+    text = escaper.answer(turn.text) if turn.role == "assistant" else escaper.escape(turn.text)
+    calls = [Call(*call) for call in escaper.escape(turn.calls)]
+    return "\n".join(filter(None, [text, syntax.write(calls) if calls else ""]))
 
 
-def _as_plain_text(turn: Turn) -> str:
-    if turn.role == "tool":
-        return f"<tool_response>\n{turn.text}\n</tool_response>"
-    return _with_calls(turn, HERMES)
+def _as_plain_text(turn: Turn, escaper: Escaper) -> str:
+    text = _with_calls(turn, HERMES, escaper)
+    return f"<tool_response>\n{text}\n</tool_response>" if turn.role == "tool" else text
 
 
-def _instructions(tools: Sequence[Tool]) -> str:
-    listed = "\n".join(json.dumps(tool.declaration()["function"], ensure_ascii=False) for tool in tools)
+def _instructions(declarations: Sequence[Json]) -> str:
+    listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in declarations)
     return (
         f"You have these tools, one on each line:\n{listed}\n\n"
         "To use one, write the following and stop. Its result will come back in <tool_response> tags.\n"

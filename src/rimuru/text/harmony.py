@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import UserString, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,14 @@ from rimuru.sampling import StructuredOutputsParams
 from rimuru.text.calls import CallBuilder, JsonReader, require
 from rimuru.text.chat import Chat, Tool, Turn, joined
 from rimuru.text.cursor import BLANK, Cursor, Marks, Step
-from rimuru.text.dialects import Dialect, Exchange, message_of
+from rimuru.text.dialects import Dialect, Exchange, before_prefill, message_of
+from rimuru.text.escaping import split_thought
 from rimuru.text.fields import Json
 from rimuru.text.grammar import ANY_TEXT, Grammar, arguments_schema
 from rimuru.text.parsing import Parser
 from rimuru.text.segments import Kind
 from rimuru.text.tokenizer import Tokenizer
+from rimuru.text.typescript import printable_parameters
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -70,13 +73,15 @@ class HarmonyDialect(Dialect):
 
     def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
         variables = self._variables(chat, defaults)
-        declarations = [_printable(tool).declaration() for tool in chat.shown_tools]
-        text = self._tokenizer.render(_messages(chat.turns), declarations, variables, chat.ending)
+        text = self._render(chat, variables)
         tools, form = chat.callable_tools, chat.form
         thinks = variables.get("enable_thinking") is not False
         bound = form is not None or chat.choice.mode == "required" or any(tool.strict for tool in tools)
         header = ""
-        if chat.ending == "continue":
+        if chat.continues_reasoning:
+            header = _ANALYSIS
+            form = self._after(ENDS[0], self._form(chat, f"{START}assistant")) if bound else None
+        elif chat.ending == "continue":
             header = _FINAL
         elif chat.ending == "none":
             form = self._form(chat, "") if bound else None
@@ -89,6 +94,18 @@ class HarmonyDialect(Dialect):
         elif not thinks:
             text, header = text + _FINAL, _FINAL
         return Exchange(text, form, functools.partial(HarmonyParser, chat, self._marks(MARKERS), header))
+
+    def _render(self, chat: Chat, variables: Json) -> str:
+        if chat.ending != "continue":
+            declarations = [_printable(tool).declaration() for tool in chat.tools]
+            return self._tokenizer.render(_messages(chat.turns), declarations, variables, chat.ending)
+        text, last = self._render(before_prefill(chat), variables), chat.turns[-1]
+        parts = (last.reasoning, last.text) if last.reasoning else split_thought(last.text)[1::2]
+        reasoning, answer = self._tokenizer.escaper.escape(parts)
+        if chat.continues_reasoning:
+            return text + _ANALYSIS + reasoning
+        thought = f"{_ANALYSIS}{reasoning}{ENDS[0]}{START}assistant" if reasoning else ""
+        return text + thought + _FINAL + answer
 
     def _form(self, chat: Chat, opening: str) -> StructuredOutputsParams:
         """One message: a call, or the final answer."""
@@ -108,35 +125,23 @@ class HarmonyDialect(Dialect):
 def _messages(turns: list[Turn]) -> list[Json]:
     """The template shows one call of a message, and names each result after the call just before it."""
     messages = []
-    placed: set[int] = set()
-    for index, turn in enumerate(turns):
-        if not turn.calls:
-            if index not in placed:
-                messages.append(message_of(turn))
-            continue
-        results: dict[str, int] = {}
-        for later in range(index + 1, len(turns)):
-            if turns[later].role != "tool":
-                break
-            results.setdefault(turns[later].call_id, later)
-        thinking = joined(turn.reasoning, turn.text)  # it raises if given both
-        for call in turn.calls:
-            messages.append(message_of(Turn("assistant", [], calls=[call])) | {"thinking": thinking})
-            thinking = ""
-            if (result := results.pop(call.id, None)) is not None:
-                messages.append(message_of(turns[result]))
-                placed.add(result)
-    return messages
+    unanswered: deque[Json] = deque()
+    for turn in turns:
+        if turn.calls:
+            thinking = joined(turn.reasoning, turn.text)  # it raises if given both
+            for call in turn.calls:
+                unanswered.append(message_of(Turn("assistant", [], calls=[call])) | {"thinking": thinking})
+                thinking = ""
+        elif turn.role == "tool":  # it would write a string as JSON
+            messages += [unanswered.popleft()] if unanswered else []
+            messages.append(message_of(turn) | {"content": UserString(turn.text)})
+        else:
+            messages += [*unanswered, message_of(turn)]
+            unanswered.clear()
+    return [*messages, *unanswered]
 
 
 def _printable(tool: Tool) -> Tool:
-    """The template adds a description, and the default of a choice, to a string without converting them."""
-    parameters = tool.parameters
-    if parameters and isinstance(properties := parameters.get("properties"), dict):
-        converted = {
-            key: each | {"default": str(each["default"])}
-            for key, each in properties.items()
-            if isinstance(each, dict) and "default" in each and ("enum" in each or "oneOf" in each)
-        }
-        parameters = parameters | {"properties": properties | converted}
+    """The template fails on a tool without a description."""
+    parameters = tool.parameters and printable_parameters(tool.parameters)
     return tool._replace(description=tool.description or "", parameters=parameters)

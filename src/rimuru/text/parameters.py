@@ -45,7 +45,7 @@ class Parameter:
             for key, text in given.items():
                 listed = [
                     each if isinstance(each, str) else json.dumps(each)
-                    for each in _constants(self._target(properties.get(key)) or properties.get(key))
+                    for each in _constants(referred(self._root, properties.get(key)) or properties.get(key))
                 ]
                 if listed and text not in listed and _PYTHON_WORDS.get(text) not in listed:
                     return frozenset()
@@ -67,7 +67,8 @@ class Parameter:
         if id(schema) not in seen:
             seen[id(schema)] = frozenset()  # references may form a cycle
             demands = [
-                self._combined(each, own, seen) for each in (self._target(schema), *_listed(schema, "allOf"))
+                self._combined(each, own, seen)
+                for each in (referred(self._root, schema), *_listed(schema, "allOf"))
             ]
             for union in ("anyOf", "oneOf"):
                 demands.append(
@@ -77,18 +78,17 @@ class Parameter:
                 seen[id(schema)] = frozenset.intersection(*stated)
         return seen[id(schema)]
 
-    def _target(self, schema: Any) -> Any:
-        """Of a reference within the tool's own schema."""
-        if not (isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str)):
-            return None
-        target: Any = self._root
-        for step in unquote(path).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            target = (
-                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            )
-        return target
+
+def referred(root: Json, schema: Any) -> Any:
+    """The target of `schema`'s reference within the tool's own schema, if it has one."""
+    if not (isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str)):
+        return None
+    target: Any = root
+    for step in unquote(path).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def _type_of(value: Any) -> str:

@@ -7,9 +7,9 @@ is a list of one text, so each parameter's type is written here.
 import json
 from collections import Counter, defaultdict
 from typing import Any
-from urllib.parse import unquote
 
 from rimuru.text.fields import Json
+from rimuru.text.parameters import referred
 
 _MAX_DEPTH = 48
 _MAX_COPIES = 8  # of a definition. Then it goes by its name, since references can multiply without end
@@ -57,7 +57,7 @@ class _TypeWriter:
         own, bases = dict(schema), _part(schema, "allOf", list)
         own.pop("allOf", None)
         if (reference := _part(schema, "$ref", str)) and reference not in trail:
-            target = self._target(reference)
+            target = referred(self._root, schema)
             self._copies[id(target)] += 1
             if self._copies[id(target)] <= _MAX_COPIES:
                 del own["$ref"]
@@ -105,17 +105,6 @@ class _TypeWriter:
 
     def _inner(self, schema: Any, trail: _Trail) -> str:
         return self.type(*self.resolved(schema, (*trail, "")))
-
-    def _target(self, reference: str) -> Any:
-        target: Any = self._root
-        try:
-            for step in unquote(reference).removeprefix("#/").split("/"):
-                target = target[
-                    int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target
 
 
 def _part(schema: Json, key: str, kind: type) -> Any:
