@@ -3,6 +3,7 @@
 It is as harsh as `harsh_engine`, and after each engine it tells rank 0 what it did.
 """
 
+import pickle
 import sys
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -99,7 +100,7 @@ def _follow_each(ranks, *invited, follow=follower.follow):
         ranks.links.send(Account.of(runner)._asdict())
 
     while job := ranks.links.receive():
-        source, configs, conditions = job
+        source, configs, conditions = pickle.loads(bytes.fromhex(job))
         with (
             under(conditions, ranks.shard.rank),
             mock.patch.object(builder, "Pool", PoisonedPool),

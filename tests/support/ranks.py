@@ -1,5 +1,6 @@
 """One group of ranks for many engines, with this process as rank 0."""
 
+import pickle
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -26,7 +27,7 @@ class Group:
             harsh_config(**settings | (last_rank or {}))
         ]
         links = self.ranks.links
-        links.send((Checkpoint(str(folder)), configs, conditions))
+        links.send(pickle.dumps((Checkpoint(str(folder)), configs, conditions)).hex())
         runner = None
         try:
             with (

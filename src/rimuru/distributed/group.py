@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,7 +13,7 @@ from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.config import EngineConfig
 from rimuru.distributed import places, probe
 from rimuru.distributed.collectives import Collectives, join_group
-from rimuru.distributed.links import Links
+from rimuru.distributed.links import Links, restore
 from rimuru.distributed.meeting import Meeting
 from rimuru.errors import StartupError
 from rimuru.kernels.device import CardMemory
@@ -66,10 +66,10 @@ class Ranks:
                 self.links.gather(None)
             yield weights
 
-    def first(self, value: Value) -> Value:
-        """Rank 0's."""
+    def first(self, value: Value, kind: Any = None) -> Value:
+        """Rank 0's. `kind` is its type, if that may differ from the type of this rank's."""
         if not self.leads:
-            return self.links.receive()
+            return restore(kind or type(value), self.links.receive())
         self.links.send(value)
         return value
 
@@ -86,7 +86,7 @@ def form_ranks(links: Links, meeting: Meeting, config: EngineConfig, resources: 
     shard, machines = Shard(links.rank, config.tensor_parallel_size), links.gather(places.machine_name())
     neighbours = [rank for rank, name in enumerate(machines) if name == machines[shard.rank]]
     device = places.own_device(config.device, neighbours, shard.rank)
-    everyone = links.gather(own := places.find_place(device))
+    everyone = restore(list[places.Place], links.gather(own := places.find_place(device)))
     backend = _backend(everyone, config, shard)
     cores = places.share_of_cores(own, [everyone[rank] for rank in neighbours])
     resources.enter_context(places.settled(own, cores))
@@ -94,7 +94,7 @@ def form_ranks(links: Links, meeting: Meeting, config: EngineConfig, resources: 
         probe.choose_transport(links, partial(probe.all_reduce_works, meeting, shard, backend, device))
     card = CardMemory(device) if device.type == "cuda" else None
     # On a CPU, a product's rounding depends on the threads too.
-    alike = len(set(links.gather((own.kind, None if card else torch.get_num_threads())))) == 1
+    alike = len(set(links.gather(own.kind if card else f"{own.kind} {torch.get_num_threads()}"))) == 1
     join_group(meeting.store("group"), meeting, shard, backend, device)
     peers = resources.enter_context(closing(Collectives(links, alike)))
     # The warm-up shares no tokens, and NCCL takes memory for a kind of call when it first meets it.

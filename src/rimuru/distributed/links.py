@@ -1,20 +1,27 @@
-"""Pickled messages between rank 0 and each other rank, on the CPU. Importing this does not import torch.
+"""Messages between rank 0 and each other rank, on the CPU. Importing this does not import torch.
+
+They may cross a network, so they are JSON, which can name no code. A record arrives as a list or a dict,
+which `restore` turns back into the type that the receiver expects.
 
 A thread reads each link, so that a rank's end is noticed even while the main thread waits for the device.
 """
 
-import pickle
+import json
 import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
 from queue import SimpleQueue
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from rimuru.errors import EngineError, RimuruError
-from rimuru.utils.frames import HEADER, frame
+import numpy as np
+from pydantic import ConfigDict, TypeAdapter
 
-Value = TypeVar("Value")
+from rimuru.errors import EngineError, RimuruError, StartupError
+from rimuru.utils.frames import HEADER
+
 OnFailure = Callable[[RimuruError], None]
 
 _REPORT_SECONDS = 2  # for the report that explains a broken link or collective
@@ -22,6 +29,49 @@ _REPORT_SECONDS = 2  # for the report that explains a broken link or collective
 
 class _Farewell:
     """The last message of a rank that ends as it should. A rank that fails sends its error instead."""
+
+
+def restore(kind: Any, message: object) -> Any:
+    return _adapter(kind).validate_python([message])[0]
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """Of a list, since a bare dataclass takes no settings."""
+    return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _to_json(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return {"$array": value.tolist()}
+    return sorted(value) if isinstance(value, frozenset) else asdict(value)
+
+
+def _from_json(fields: dict[str, Any]) -> object:
+    return np.array(fields["$array"]) if "$array" in fields else fields
+
+
+def _frame(kind: str, body: object = None) -> bytes:
+    data = json.dumps([kind, body], default=_to_json, separators=(",", ":")).encode()
+    return HEADER.pack(len(data)) + data
+
+
+def _last_frame(error: RimuruError | None) -> bytes:
+    if error is None:
+        return _frame("farewell")
+    return _frame("startup error" if isinstance(error, StartupError) else "error", str(error))
+
+
+def _read_frame(stream: BinaryIO) -> Any:
+    (size,) = HEADER.unpack(stream.read(HEADER.size))
+    kind, body = json.loads(stream.read(size), object_hook=_from_json)
+    if kind == "message":
+        return body
+    return (
+        _Farewell()
+        if kind == "farewell"
+        else {"startup error": StartupError, "error": EngineError}[kind](body)
+    )
 
 
 class Links:
@@ -44,7 +94,7 @@ class Links:
     def send(self, message: object) -> None:
         """From rank 0 to all others, or from another to rank 0."""
         self.check()
-        data = frame(message) if self._connections else b""
+        data = _frame("message", message) if self._connections else b""
         for other, connection in self._connections.items():
             try:
                 connection.sendall(data)
@@ -59,7 +109,7 @@ class Links:
             raise _gone(other)
         return message
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather(self, value: object) -> list[Any]:
         """Every rank gives a value, and gets all of them in the ranks' order."""
         if self.rank:
             self.send(value)
@@ -85,7 +135,7 @@ class Links:
             self._closed, self.failure = True, error
         for other, connection in self._connections.items():
             with suppress(OSError):
-                connection.send(frame(error or _Farewell()), socket.MSG_DONTWAIT)
+                connection.send(_last_frame(error), socket.MSG_DONTWAIT)
                 connection.shutdown(socket.SHUT_WR)
             connection.close()  # in effect, once its thread has stopped reading
             self._inboxes[other].put(_Farewell())
@@ -102,9 +152,10 @@ class Links:
         with stream:
             while True:
                 try:
-                    (size,) = HEADER.unpack(stream.read(HEADER.size))
-                    message = pickle.loads(stream.read(size))
-                except Exception:  # a message that is cut short fails in any of several ways
+                    message = _read_frame(stream)
+                except (
+                    Exception
+                ):  # a message that is cut short, or is no rank's, fails in any of several ways
                     message = _gone(other)
                 if isinstance(message, RimuruError):
                     self.fail(message)

@@ -143,7 +143,7 @@ def _assemble(
     ):  # only rank 0 samples; the others keep the embedding on the device in the head's place
         spec = replace(spec, tied_head=True)
     profiles = Profiles(source, config, recording)
-    profile = ranks.first(profiles.loaded)
+    profile = ranks.first(profiles.loaded, Profile | None)
     card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
     host = reserve(spec, config, card, ranks, partial(_make_store, spec, profile), resources)
     config, needs, pool_bytes = host.plan.config, host.plan.needs, host.plan.pool_bytes

@@ -21,8 +21,8 @@ _SLOW_BUS = 0.6  # of the fastest
 
 def require_same_settings(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
     """Under `torchrun`, each machine has its own command line and its own files."""
-    own = {flag(name): value for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
-    own |= {f"the model's {name}": value for name, value in asdict(source.spec()).items()}
+    own = {flag(name): str(value) for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
+    own |= {f"the model's {name}": str(value) for name, value in asdict(source.spec()).items()}
     first = ranks.first(own)
     if differences := [name for name in own if own[name] != first.get(name)]:
         name = differences[0]

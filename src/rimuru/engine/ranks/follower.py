@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,12 +28,12 @@ logger = logging.getLogger(__name__)
 
 
 def run_as_child(rank: int, descriptor: int) -> None:
-    """Rank 0 has started this process, and shows the user any error."""
+    """Rank 0 has started this process, alone holds the socket's other end, and shows the user any error."""
     ignore_signals()
     log_to_stderr(rank)
     links = Links(rank, {0: socket.socket(fileno=descriptor)}, [lambda error: os._exit(1)])
     with _reporting(links):
-        meeting, source, config, log_level = links.receive()
+        meeting, source, config, log_level = pickle.loads(bytes.fromhex(links.receive()))
         logging.getLogger("rimuru").setLevel(log_level)
         _join(links, meeting, source, config)
 

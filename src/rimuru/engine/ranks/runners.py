@@ -3,21 +3,42 @@
 So every rank has the same slots and the same bound on the empty ones, and a choice of lanes suits them all.
 """
 
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 import torch
 
-from rimuru.distributed.links import Links
-from rimuru.engine.ranks.orders import Pass, Rest, Stop
+from rimuru.distributed.links import Links, restore
 from rimuru.engine.runner.runner import QueuedStep, Runner
 from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.errors import EngineError, RimuruError
 from rimuru.experts.runtime import Lanes
 from rimuru.kernels.operands import Counters
+from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
+
+_UNUSED = SamplingParams()  # only rank 0 samples
+# The types of a plan's fields that rearrange the pool.
+_CHANGES = {field.name: field.type for field in fields(StepPlan) if field.name not in ("spans", "streams")}
+
+
+def _pack(span: Span) -> list[Any]:
+    """All that a forward pass needs. Pages go as hex, which is far quicker than a list of numbers."""
+    snapshots = [(position, pages.tobytes().hex()) for position, pages in span.snapshots]
+    pages, state = (bytes(each or b"").hex() for each in (span.pages, span.state))
+    return [span.start, span.tokens, span.unread, pages, state, snapshots]
+
+
+def _unpack(start: int, tokens: list[int], unread: int, pages: str, state: str, snapshots: list[Any]) -> Span:
+    kept = tuple((position, _pages(each)) for position, each in snapshots)
+    return Span("", start, tokens, unread, _pages(pages), _UNUSED, 0, _pages(state) or None, kept)
+
+
+def _pages(text: str) -> "array[int]":
+    return array("i", bytes.fromhex(text))
 
 
 class _RankRunner(Runner):
@@ -50,12 +71,12 @@ class LeadingRunner(_RankRunner):
     _in_pass = False  # the followers have been sent a pass whose collectives are not all queued here
 
     def rearrange(self, plan: StepPlan) -> None:
-        if (changes := replace(plan, spans=[], streams=False)) != StepPlan():
-            self._links.send(changes)
+        if changes := {name: change for name in _CHANGES if (change := getattr(plan, name))}:
+            self._links.send(["rearrange", changes])
         super().rearrange(plan)
 
     def rest(self) -> bool:
-        self._links.send(Rest())
+        self._links.send(["rest"])
         return super().rest()
 
     def dismiss(self) -> None:
@@ -63,12 +84,12 @@ class LeadingRunner(_RankRunner):
         if self._in_pass:
             self._links.fail(EngineError("Rank 0 broke off a step"))
         with suppress(RimuruError):
-            self._links.send(Stop())
+            self._links.send(["stop"])
 
     def _choose_lanes(self, plan: StepPlan) -> Lanes:
         lanes = super()._choose_lanes(plan)
         self._in_pass = True
-        self._links.send(Pass.of(plan.spans, self.lanes.index(lanes)))
+        self._links.send(["launch", self.lanes.index(lanes), [_pack(span) for span in plan.spans]])
         return lanes
 
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
@@ -82,17 +103,22 @@ class FollowingRunner(_RankRunner):
     def follow(self) -> None:
         """Until rank 0 closes. Like it, this waits for a step only once the next is queued."""
         in_flight = None
-        while not isinstance(order := self._links.receive(), Stop):
-            if isinstance(order, StepPlan):
-                self.rearrange(order)
-            elif isinstance(order, Pass):
-                self._ordered = self.lanes[order.lanes]
-                earlier, in_flight = in_flight, self.launch(StepPlan(spans=order.spans()))
-                self._await(earlier)
-            else:
-                self._await(in_flight)
-                in_flight = None
-                self.rest()
+        while (call := self._links.receive()) != ["stop"]:
+            match call:
+                case ["rearrange", changes]:
+                    self.rearrange(
+                        StepPlan(**{name: restore(_CHANGES[name], changes[name]) for name in changes})
+                    )
+                case ["launch", lanes, spans]:
+                    self._leaders_lanes = self.lanes[lanes]
+                    earlier, in_flight = in_flight, self.launch(StepPlan(spans=[_unpack(*s) for s in spans]))
+                    self._await(earlier)
+                case ["rest"]:
+                    self._await(in_flight)
+                    in_flight = None
+                    self.rest()
+                case _:
+                    raise EngineError("Rank 0 sent an unknown call: give every machine the same version")
         self._await(in_flight)
 
     def _await(self, launch: QueuedStep | None) -> None:
@@ -100,7 +126,7 @@ class FollowingRunner(_RankRunner):
             self.finish(launch)
 
     def _choose_lanes(self, plan: StepPlan) -> Lanes:
-        return self._ordered
+        return self._leaders_lanes
 
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
         self._share(self._sampler.sampled[: sum(span.samples for span in spans)].zero_())

@@ -1,6 +1,7 @@
 """Rank 0's side of the start: it starts the other ranks itself, or is joined by those of `torchrun`."""
 
 import logging
+import pickle
 import socket
 import subprocess
 import time
@@ -16,7 +17,6 @@ from rimuru.distributed.group import Ranks, form_ranks
 from rimuru.distributed.links import Links
 from rimuru.distributed.meeting import Meeting, host_meeting
 from rimuru.distributed.places import own_device
-from rimuru.engine.ranks.orders import Invitation
 from rimuru.errors import EngineError, RimuruError
 from rimuru.utils.children import responses_to_failure
 from rimuru.utils.programs import start_program
@@ -48,8 +48,9 @@ def own_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
             connections[rank], theirs = socket.socketpair()
             with theirs:
                 children.append(start_program(FOLLOWER, rank, theirs.fileno(), pass_fds=[theirs.fileno()]))
-        invitation = Invitation(meeting, source, config, logging.getLogger("rimuru").getEffectiveLevel())
-        yield resources.enter_context(_leading(connections, meeting, config, invitation))
+        # A source is any object, so it is pickled. Only our own children, over their socket pairs, read that.
+        start = pickle.dumps((meeting, source, config, logging.getLogger("rimuru").getEffectiveLevel()))
+        yield resources.enter_context(_leading(connections, meeting, config, start.hex()))
 
 
 @contextmanager
@@ -66,14 +67,14 @@ def _leading(
     connections: dict[int, socket.socket],
     meeting: Meeting,
     config: EngineConfig,
-    invitation: Invitation | None = None,
+    first_message: str | None = None,
 ) -> Iterator[Ranks]:
     with ExitStack() as resources:
         links = Links(0, connections, responses_to_failure)
         resources.callback(links.close)
         try:
-            if invitation is not None:
-                links.send(invitation)
+            if first_message is not None:
+                links.send(first_message)
             yield form_ranks(links, meeting, config, resources)
         except BaseException as error:  # the others must hear of it before the group is closed
             links.close(

@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -24,16 +25,22 @@ def batch_sizes(requests: int, max_rows: int) -> list[int]:
     )
 
 
+@cache
+def _capture_stream(card: int) -> torch.cuda.Stream:
+    """Torch's default is one for the process, which stays on whichever card captured first."""
+    return torch.cuda.Stream(card)
+
+
 class DecodeGraphs:
     def __init__(self, forward: Callable[[Shape], None], sizes: list[int]) -> None:
         """`forward` queues a step of the given shape, and must have run before at each of `sizes`."""
         self._sizes = sizes
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         gc.collect()  # an old graph that is collected during a capture would spoil it
-        memory = torch.cuda.graph_pool_handle()
+        memory, stream = torch.cuda.graph_pool_handle(), _capture_stream(torch.cuda.current_device())
         for size in reversed(sizes):
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
                 forward(Shape.decode(size))
             self._graphs[size] = graph
 
