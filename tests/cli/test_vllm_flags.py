@@ -1,6 +1,10 @@
+import argparse
+import ast
 import dataclasses
 import os
+import re
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -123,9 +127,82 @@ def test_the_bench_takes_no_key(capsys):
     assert "drop --api-key" in capsys.readouterr().err
 
 
-def test_the_manual_lists_each_flag_under_its_fate():
-    manual = (ROOT / "docs/flags.md").read_text().partition("| Ignored |")[2].partition("\n## ")[0]
-    tables = manual.split("| Refused |")
-    for entries, table in zip((vllm_flags.IGNORED, vllm_flags.REFUSED), tables, strict=True):
-        flags = " ".join(entry.flags for entry in entries).replace("/", " ").replace("=", "").split()
-        assert [flag for flag in flags if f"`{flag}`" not in table] == []
+@pytest.mark.parametrize(
+    ("flag", "ours"),
+    [
+        ("-t 2", "--cpu-threads"),
+        ("-c 512", "--max-model-len"),
+        ("-np 4", "--max-num-seqs"),
+        ("-n 9", "max_new"),
+    ],
+)
+def test_a_flag_of_llama_cpp_names_ours(launch, capsys, flag, ours):
+    assert launch(f"m {flag}") is None
+    assert ours in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["serve m -d 2", "serve m -hf a/b", "serve m -ts 1", "plan m -t 2", "bench m -e"]
+)
+def test_no_flag_is_read_as_another(launch, capsys, line):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert f"unrecognized arguments: {line.partition(' m ')[2]}" in capsys.readouterr().err
+
+
+def test_a_pasted_line_s_harmless_flags_stop_nothing(launch, caplog):
+    config, settings = launch(
+        """m -q awq --moe-backend triton --safetensors-load-strategy lazy --speculative-config.method ngram
+        --speculative_config.num_speculative_tokens=3 -cc.cudagraph_mode=PIECEWISE -O3 -ngl 99 --nnodes 1
+        --cudagraph-capture-sizes 1 2 4 --structured-outputs-config.backend xgrammar --max-num-queued-reqs 9
+        --hf-token"""
+    )
+    assert (config, settings.max_queued_requests) == (EngineConfig(quantization="awq"), 9)
+    assert len(caplog.messages) == 9 and "HF_TOKEN" not in os.environ
+
+
+def test_dotted_forms_build_one_object(launch):
+    flag = "--default-chat-template-kwargs"
+    _, settings = launch(
+        f"""m {flag} '{{"a": {{"b": 1}}}}' {flag}.a.c_d=1.5 {flag}.enable_thinking false {flag}.e+ x,y
+        {flag}.f text --api-key=-a.b"""
+    )
+    expected = {"a": {"b": 1, "c_d": 1.5}, "enable_thinking": False, "e": ["x", "y"], "f": "text"}
+    assert (settings.default_chat_template_kwargs, settings.api_keys) == (expected, ("-a.b",))
+
+
+@pytest.mark.parametrize("flag", ["--structured-outputs-config.enable_in_reasoning true", "--nnodes 2"])
+def test_only_the_harmless_values_of_a_refused_flag_pass(launch, capsys, flag):
+    assert launch(f"m {flag}") is None
+    assert "is refused, since" in capsys.readouterr().err
+
+
+def vllm_s_flags(package):
+    """Each spelling, and whether it is a switch, where its source makes that plain."""
+    for name in ("engine/arg_utils.py", "entrypoints/common/cli_args.py"):
+        for node in ast.walk(ast.parse((package / name).read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "add_argument":
+                yield from ((each.value, None) for each in node.args if isinstance(each, ast.Constant))
+            elif isinstance(node, ast.ClassDef) and node.name.endswith("FrontendArgs"):
+                for field in (each for each in node.body if isinstance(each, ast.AnnAssign)):
+                    yield f"--{field.target.id.replace('_', '-')}", ast.unparse(field.annotation) == "bool"
+
+
+@pytest.mark.skipif("VLLM_SOURCE" not in os.environ, reason="set VLLM_SOURCE to vLLM's unpacked package")
+def test_every_flag_of_vllm_is_known():
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    ours, theirs = parser._option_string_actions, dict(vllm_s_flags(Path(os.environ["VLLM_SOURCE"])))
+    assert len(theirs) > 300 and theirs.keys() - ours.keys() == {"model_tag"}
+    assert [
+        flag
+        for flag, is_switch in theirs.items()
+        if is_switch not in (None, flag in ours and ours[flag].nargs == 0)
+    ] == []
+
+
+def test_the_manual_has_each_kind_of_flag_under_its_fate():
+    ignored, refused = (ROOT / "docs/vllm.md").read_text().split("| Ignored |")[1].split("| Refused |")
+    for entries, table in ((vllm_flags.IGNORED, ignored), (vllm_flags.REFUSED, refused)):
+        listed = set(re.findall(r"`(-[\w-]+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))))
+        kinds = [set(re.findall(r"-[\w-]+", entry.flags)) for entry in entries]
+        assert all(listed & kind for kind in kinds) and listed <= set().union(*kinds)

@@ -6,7 +6,7 @@ import json
 import os
 from contextlib import suppress
 
-from rimuru.cli.values import json_object
+from rimuru.cli.values import MergeObjects, json_object
 from rimuru.server.settings import ServerSettings
 
 # A launch script that sets this counts on a guarded server.
@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--allowed-methods", _json_strings, "JSON", "the methods that those may use (default: all)"),
         ("--allowed-headers", _json_strings, "JSON", "the headers that those may send (default: all)"),
     ):
-        api.add_argument(name, type=parse, metavar=metavar, help=text)
+        action = MergeObjects if parse is json_object else "store"
+        api.add_argument(name, type=parse, action=action, metavar=metavar, help=text)
+    api.add_argument("--max-num-queued-reqs", type=int, dest="max_queued_requests", help=argparse.SUPPRESS)
     api.add_argument(
         "--allowed-hosts",
         nargs="+",

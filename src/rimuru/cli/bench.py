@@ -11,6 +11,7 @@ from pathlib import Path
 from rimuru.bench.errors import BenchError
 from rimuru.cli import engine_flags, serve
 from rimuru.cli.api_flags import KEY_VARIABLE
+from rimuru.cli.values import ExactParser
 from rimuru.config import EngineConfig
 
 _DEFAULT_CASES = "decode-1,decode-4,decode-16,decode-64,decode-256,prefill-8192"
@@ -73,7 +74,7 @@ def _name(text: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     # Everything after the model arrives in `flags`, our own options among the server's.
-    options = argparse.ArgumentParser(prog="rimuru bench MODEL", allow_abbrev=False)
+    options = ExactParser(prog="rimuru bench MODEL")
     _add_options(options)
     args, serve_flags = options.parse_known_args(args.flags, args)
     server, config = _check_serve_flags(args, serve_flags)
@@ -119,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_serve_flags(args: argparse.Namespace, flags: list[str]) -> tuple[argparse.Namespace, EngineConfig]:
-    parser = argparse.ArgumentParser(prog="rimuru serve", allow_abbrev=False)
+    parser = ExactParser(prog="rimuru serve")
     serve.add_arguments(parser)
     parser.set_defaults(host=None, port=None)
     server = parser.parse_args([args.model, *flags])

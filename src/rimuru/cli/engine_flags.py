@@ -7,7 +7,7 @@ from typing import Any
 
 from rimuru.checkpoint.source import ModelSource
 from rimuru.cli import vllm_flags
-from rimuru.cli.values import byte_size, json_object, token_count
+from rimuru.cli.values import MergeObjects, byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
 from rimuru.errors import StartupError
 
@@ -16,7 +16,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
-        "--hf-overrides", type=json_object, metavar="JSON", help="changes to the model's config.json"
+        "--hf-overrides",
+        type=json_object,
+        action=MergeObjects,
+        metavar="JSON",
+        help="changes to the model's config.json",
     )
 
 
@@ -45,7 +49,8 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("seed", int, "N", "seeds the requests that bring no seed of their own"),
     ):
         if only is None or field in only:
-            engine.add_argument(flag(field), type=parse, metavar=metavar, help=text)
+            spellings = [flag(field), "-q"] if field == "quantization" else [flag(field)]
+            engine.add_argument(*spellings, type=parse, metavar=metavar, help=text)
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:

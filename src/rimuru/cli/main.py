@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from rimuru.cli import bench, chat, doctor, plan, profile, serve, vllm_flags
+from rimuru.cli.values import ExactParser
 from rimuru.errors import RimuruError
 
 _COMMANDS = {
@@ -25,13 +26,12 @@ _WRITE_REMEDIES = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = ExactParser(
         prog="rimuru", description="Serves Mixture-of-Experts models on GPUs that are too small for them."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (command, summary) in _COMMANDS.items():
-        # An abbreviation that works today would break when a later flag shares it.
-        command.add_arguments(commands.add_parser(name, help=summary, allow_abbrev=False))
+        command.add_arguments(commands.add_parser(name, help=summary))
     return parser
 
 

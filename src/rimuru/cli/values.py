@@ -1,4 +1,4 @@
-"""Reads the values of flags."""
+"""Reads flags and their values."""
 
 import argparse
 import json
@@ -11,6 +11,12 @@ from rimuru.utils.units import parse_size
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 
 
+class ExactParser(argparse.ArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """No abbreviations. `allow_abbrev=False` would still read llama.cpp's `-t 2` as `-tp 2`."""
+        return []
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -19,6 +25,19 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError('give a JSON object, such as {"name": 1}')
     return value
+
+
+class MergeObjects(argparse.Action):
+    """Dotted forms give a JSON object key by key."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, spelling: Any = None) -> None:
+        setattr(args, self.dest, _merged(getattr(args, self.dest, None), value))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return new
 
 
 def byte_size(text: str) -> int:
