@@ -5,7 +5,7 @@ FLAGS ?=
 BIN := .venv/bin
 NATIVE := $(wildcard src/rimuru/kernels/native/csrc/*)
 
-.PHONY: run test wheels gpu-check
+.PHONY: run test test-newest wheels gpu-check
 
 run: .venv/installed
 	$(BIN)/rimuru serve $(MODEL) $(FLAGS)
@@ -17,6 +17,10 @@ test: .venv/installed
 	@# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -rfEs -n auto --maxprocesses 2 --dist loadfile
+	scripts/test_newest.sh
+
+test-newest: .venv/installed
+	scripts/test_newest.sh
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

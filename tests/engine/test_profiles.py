@@ -77,7 +77,7 @@ def test_a_recording_counts_every_token_as_transformers_routes_it(tiny, recorded
 
 def test_a_recording_keeps_to_its_limits_and_says_what_it_left_out(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(recording, "CONVERSATION_TOKENS", 10)
-    dataset = write_dataset(tmp_path / "chats.json", [], [{"from": "narrator", "value": "once"}])
+    dataset = write_dataset(tmp_path / "chats.json", [], [{"from": "narrator", "value": " "}])
     assert record(tiny()[0], dataset, tmp_path / "out", "--tokens=29") == 0
     assert read_profile(tmp_path / "out").tokens == 29
     assert record(tiny()[0], dataset, tmp_path / "out") == 0
