@@ -5,7 +5,7 @@ import statistics
 import torch
 
 from rimuru.kernels.gpu.routing import route_softmax
-from rimuru.kernels.operands import Counters, Routing, Usage
+from rimuru.kernels.operands import Counters, ExpertUses, Routing
 
 DEVICE = torch.device("cuda")
 
@@ -17,7 +17,7 @@ def random_routing(tokens, experts, top_k):
     routing = Routing(ints(tokens, top_k), ints(tokens, top_k).float(), ints(experts), ints(experts, 8192))
     logits, use_weights = torch.randn(tokens, experts, device=DEVICE), torch.ones(tokens, device=DEVICE)
     route_softmax(
-        logits, True, routing, Usage(use_weights, ints(experts).float(), ints(Counters.SIZE).long())
+        logits, True, routing, ExpertUses(use_weights, ints(experts).float(), ints(Counters.SIZE).long())
     )
     return routing
 

@@ -31,6 +31,7 @@ ORDER = [
     "pool",
     "kernels",
     "scheduler",
+    "blocks",
     "quant",
     "memory",
     "utils",
@@ -110,7 +111,7 @@ def test_the_architecture_page_lists_the_same_order():
 
 
 def test_what_holds_no_tensors_imports_no_torch():
-    packages = "cli", "plan", "server", "text", "scheduler", "quant", "memory"
+    packages = "cli", "plan", "server", "text", "scheduler", "blocks", "quant", "memory"
     paths = sources("*.py", *(f"{name}/**/[a-z]*.py" for name in packages))
     modules = [".".join(("rimuru", *path.with_suffix("").parts)) for path in paths]
     program = f"import sys; sys.modules['torch'] = None; import {', '.join(modules)}"

@@ -5,6 +5,7 @@ import pytest
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.errors import StartupError
+from tests.support.specs import first
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 ROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]}
@@ -34,16 +35,23 @@ def overridden(tmp_path):
 )
 def test_yarn_is_added_under_any_spelling_and_keeps_the_base(overridden, config, overrides):
     spec = overridden(config, overrides).spec()
-    assert (spec.max_positions, spec.rope_theta) == (8192, 1e7)
-    assert spec.yarn.attention_factor > 1
+    assert (spec.max_positions, first(spec).rope.theta) == (8192, 1e7)
+    assert first(spec).rope.scaling.attention_factor > 1
 
 
 def test_a_recipe_may_restate_what_the_config_says(overridden):
-    assert overridden(NESTED, {"text_config": {"rope_parameters": ROPE | YARN}}).spec().yarn.factor == 4
+    assert (
+        first(
+            overridden(NESTED, {"text_config": {"rope_parameters": ROPE | YARN}}).spec()
+        ).rope.scaling.factor
+        == 4
+    )
 
 
 def test_null_takes_scaling_away(overridden):
-    assert overridden(FLAT | {"rope_scaling": YARN}, {"rope_scaling": None}).spec().yarn is None
+    assert (
+        first(overridden(FLAT | {"rope_scaling": YARN}, {"rope_scaling": None}).spec()).rope.scaling is None
+    )
 
 
 def test_keys_reach_the_level_at_which_the_config_has_them(overridden):

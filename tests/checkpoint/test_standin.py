@@ -10,12 +10,14 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from rimuru.blocks.recurrent import RecurrentBlock
 from rimuru.checkpoint.json_files import read_object
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.checkpoint.standin.weights import StandInWeights
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert
-from rimuru.models.families import read_spec
+from rimuru.models.registry import read_spec
+from tests.support.specs import layers_with
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models"
 TINY = StandIn("standin:tiny")
@@ -51,7 +53,7 @@ def test_a_suffix_sets_the_layers_and_survives_pickling():
 
 def test_a_shortened_hybrid_keeps_its_pattern_and_an_attention_layer():
     spec = StandIn("standin:qwen3.5-35b-a3b:10").spec()
-    assert (spec.recurrent.layers, spec.attention_layers) == ((0, 1, 2, 4, 5, 6, 8, 9), (3, 7))
+    assert (layers_with(spec, RecurrentBlock), spec.attention_layers) == ((0, 1, 2, 4, 5, 6, 8, 9), (3, 7))
     with pytest.raises(StartupError, match="from 4 to 40"):
         StandIn("standin:qwen3.5-35b-a3b:3")
 
@@ -146,16 +148,18 @@ def test_all_layers_together_change_the_residual_by_under_five_percent(name):
         return (torch.nn.functional.silu(gate) * up) @ down.T
 
     def attention(layer):
-        first = (spec.num_heads + spec.num_kv_heads) * spec.head_size
-        values = state @ read(f"layers.{layer}.qkv")[first:][: spec.num_kv_heads * spec.head_size].T
-        heads = values.view(8, spec.num_kv_heads, -1).repeat_interleave(
-            spec.num_heads // spec.num_kv_heads, 1
-        )
+        block = spec.layers[layer][0]
+        first = (block.heads + block.kv_heads) * block.head_size
+        values = state @ read(f"layers.{layer}.qkv")[first:][: block.kv_heads * block.head_size].T
+        heads = values.view(8, block.kv_heads, -1).repeat_interleave(block.heads // block.kv_heads, 1)
         return heads.flatten(1) @ read(f"layers.{layer}.attention_out").T
 
     def recurrent(layer):
         """Whatever the state holds, the norm leaves values of size one to the gate."""
-        first, width = spec.recurrent.conv_channels, spec.recurrent.value_width
+        first, width = (
+            spec.weights[f"layers.{layer}.conv"].shape[0],
+            spec.weights[f"layers.{layer}.recurrent_out"].shape[1],
+        )
         values, gate = (state @ read(f"layers.{layer}.recurrent_in")[first - width : first + width].T).chunk(
             2, 1
         )
@@ -165,7 +169,7 @@ def test_all_layers_together_change_the_residual_by_under_five_percent(name):
     for layer in range(spec.num_layers):
         state = state + (attention if layer in spec.attention_layers else recurrent)(layer)
         state = state + mlp(*expert(weights, spec, layer, 0, torch.float32))
-        if spec.shared_width:
+        if spec.moe_blocks[layer].shared:
             state = state + mlp(read(f"layers.{layer}.mlp_gate_up"), read(f"layers.{layer}.mlp_down"))
     change = (state - start).norm(dim=1) / start.norm(dim=1)
     assert 0.001 < change.min() <= change.max() < 0.05

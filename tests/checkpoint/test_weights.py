@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from rimuru.blocks.recurrent import GatedDeltaBlock, RecurrentBlock
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.safetensors import reader
 from rimuru.checkpoint.source import Shard
@@ -16,7 +17,8 @@ from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert
 from rimuru.utils.units import MIB
 from tests.support.checkpoints import FAMILIES, HYBRIDS
-from tests.support.weights import oracle, read_all
+from tests.support.specs import first
+from tests.support.weights import oracle, read_all, stored_values
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -43,7 +45,7 @@ def test_every_parameter_is_delivered_once(saved, family, fused):
         fused or family == "gpt_oss"
     )
     found = assert_reads_as_saved(checkpoint)
-    assert sum(weight.numel() for weight in found.values()) == checkpoint.model.num_parameters()
+    assert sum(weight.numel() for weight in found.values()) == stored_values(checkpoint.model)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,9 @@ def test_every_parameter_is_delivered_once(saved, family, fused):
     [
         ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True, "decoder_sparse_step": 2}),
         ("qwen2_moe", {"qkv_bias": False}),
+        ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "first_k_dense_replace": 0}),
+        ("llama", {"attention_bias": True}),
+        ("qwen3", {}),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
         ("qwen3_5_moe", {"attention_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"}),
         ("qwen3_next", {"decoder_sparse_step": 2, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 3}),
@@ -133,6 +138,16 @@ def test_qwen3_5_loads_as_a_text_model_too(saved):
     assert_reads_as_saved(checkpoint)
 
 
+def test_glms_draft_layer_is_passed_over_and_a_further_layer_is_not(saved):
+    checkpoint = saved("glm4_moe")
+    drafts = ("eh_proj.weight", "embed_tokens.weight", "mlp.experts.0.up_proj.weight")
+    checkpoint.store(checkpoint.tensors() | {f"model.layers.3.{name}": torch.ones(2) for name in drafts})
+    assert_reads_as_saved(checkpoint)
+    checkpoint.store(checkpoint.tensors() | {"model.layers.4.eh_proj.weight": torch.ones(2)})
+    with pytest.raises(StartupError, match=r"1 unexpected: 'model\.layers\.4\."):
+        Checkpoint(checkpoint.path).open()
+
+
 def test_stored_rope_tables_are_skipped(saved):
     checkpoint = saved("mixtral")
     tables = ("model.rotary_emb.inv_freq", "model.layers.0.self_attn.rotary_emb.inv_freq")
@@ -213,10 +228,10 @@ def reassemble(key, slices, spec):
     if name in ("mlp_gate_up", "gate_up", "gate_up_bias"):
         return torch.cat([piece.chunk(2)[half] for half in (0, 1) for piece in slices])
     if name in ("qkv", "qkv_bias"):
-        query_rows = spec.num_heads * spec.head_size // len(slices)
+        query_rows = first(spec).heads * first(spec).head_size // len(slices)
         queries = [piece[:query_rows] for piece in slices]
         keys, values = zip(*(piece[query_rows:].chunk(2) for piece in slices), strict=True)
-        repeats = max(1, len(slices) // spec.num_kv_heads)
+        repeats = max(1, len(slices) // first(spec).kv_heads)
         for rank in range(len(slices)):
             assert torch.equal(slices[rank][query_rows:], slices[rank - rank % repeats][query_rows:])
         return torch.cat([*queries, *keys[::repeats], *values[::repeats]])
@@ -233,6 +248,8 @@ def reassemble(key, slices, spec):
         ("mixtral", False, 6),
         ("granitemoe", False, 4),
         ("gpt_oss", False, 2),
+        ("glm4_moe", False, 2),
+        ("llama", False, 2),
     ],
 )
 def test_the_ranks_slices_make_up_the_whole(saved, small_pieces, family, fused, size):
@@ -250,8 +267,9 @@ def test_a_rank_gets_its_own_heads_of_a_hybrid(saved, family, key_heads):
     checkpoint = saved(family, **{"mamba_n_groups": key_heads} if family == "granitemoehybrid" else heads)
     spec, whole = Checkpoint(checkpoint.path).spec(), oracle(checkpoint.model)
     found = read_all(checkpoint.path, Shard(1, 2))
-    delta, keys = spec.recurrent.kind == "gated_delta", key_heads * spec.recurrent.key_size
-    values, queries, kv = spec.recurrent.value_width, 4 * spec.head_size, 2 * spec.head_size
+    block, size = first(spec, RecurrentBlock), first(spec).head_size
+    delta, keys = isinstance(block, GatedDeltaBlock), key_heads * block.key_size
+    values, queries, kv = block.value_heads * block.value_size, 4 * size, 2 * size
     for name, parts in {
         "layers.0.recurrent_in": [keys, keys, values, values, 8] + [8] * delta,
         "layers.0.conv": [keys, keys, values],

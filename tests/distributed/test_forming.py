@@ -66,7 +66,7 @@ def at_once(function, *arguments):
 @pytest.mark.parametrize("format", [Format(), Format("fp8", 128), Format("int4", 128)])
 @pytest.mark.parametrize(("name", "size"), [("qwen3.5-122b-a10b", 8), ("qwen3.5-35b-a3b", 2)])
 def test_the_typical_deployments_split_without_repeating_an_expert(name, size, format):
-    spec = replace(StandIn(f"standin:{name}").spec(), expert_format=format, dense_format=format)
+    spec = replace(StandIn(f"standin:{name}").spec().with_expert_format(format), dense_format=format)
     assert size in valid_sizes(spec)
     assert size * slice_spec(spec, size).page_layout("bfloat16").nbytes == spec.page_layout("bfloat16").nbytes
 

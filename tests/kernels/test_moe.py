@@ -5,6 +5,7 @@ from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import (
     Counters,
     ExpertPages,
+    ExpertUses,
     Lane,
     Mixture,
     Norm,
@@ -12,7 +13,6 @@ from rimuru.kernels.operands import (
     Residual,
     Routing,
     SigmoidRule,
-    Usage,
 )
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
@@ -48,7 +48,7 @@ def routed(kernels, logits, top_k, use_weights=None, rule=True):
     scores = torch.zeros(experts, device=DEVICE)
     use_weights = torch.ones(tokens, device=DEVICE) if use_weights is None else use_weights
     route = kernels.route_sigmoid if isinstance(rule, SigmoidRule) else kernels.route_softmax
-    route(logits, rule, routing, Usage(use_weights, scores, new_counters()))
+    route(logits, rule, routing, ExpertUses(use_weights, scores, new_counters()))
     return routing, scores
 
 

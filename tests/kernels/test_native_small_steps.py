@@ -8,6 +8,7 @@ from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.native import small_steps
 from rimuru.kernels.operands import (
     Counters,
+    ExpertUses,
     KVLayer,
     Mixture,
     Norm,
@@ -17,7 +18,6 @@ from rimuru.kernels.operands import (
     Routing,
     Sequences,
     Tokens,
-    Usage,
 )
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.models.rotary import rotary_table
@@ -46,7 +46,7 @@ def routed(kernels, logits, use_weights, renormalise=True):
     members = ints(torch.full((experts, tokens + 2), -7))
     routing = Routing(ints(torch.zeros(tokens, 3)), torch.zeros(tokens, 3), ints([0] * experts), members)
     kernels.route_softmax(
-        logits, renormalise, routing, Usage(use_weights, scores, torch.zeros(Counters.SIZE).long())
+        logits, renormalise, routing, ExpertUses(use_weights, scores, torch.zeros(Counters.SIZE).long())
     )
     return routing, scores
 

@@ -10,10 +10,14 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from rimuru.blocks.attention import Yarn
+from rimuru.blocks.moe import MoEBlock
 from rimuru.errors import StartupError
-from rimuru.models.families import FAMILIES, read_spec
-from rimuru.models.spec import WindowSpec, Yarn
+from rimuru.models.registry import FAMILIES, read_spec
+from rimuru.models.rotary import rotary_table
 from rimuru.quant.formats import Format
+from tests.support.specs import first
+from tests.support.weights import stored_values
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
@@ -31,7 +35,9 @@ def published(name):
 
 def parameters(spec):
     dense = sum(math.prod(shape) for shape in spec.dense_shapes().values())
-    biases = spec.expert_bias * (2 * spec.expert_width + spec.hidden_size)
+    biases = any(block.biased for block in spec.moe_blocks.values()) * (
+        2 * spec.expert_width + spec.hidden_size
+    )
     return dense + spec.total_experts * (3 * spec.expert_width * spec.hidden_size + biases)
 
 
@@ -41,14 +47,19 @@ def parameters(spec):
         ("Qwen1.5-MoE-A2.7B", 14_315_784_192, 4, False, 32_768),
         ("Qwen3-30B-A3B", 30_532_122_624, 8, True, 40_960),
         ("Qwen3-235B-A22B", 235_093_634_560, 8, True, 40_960),
+        ("GLM-4.5-Air", 106_852_251_264, 8, True, 131_072),
         ("Mixtral-8x7B-v0.1", 46_702_792_704, 2, True, 32_768),
     ],
 )
 def test_published_models_have_their_published_sizes(name, count, top_k, renormalise, positions):
     spec = read_spec(published(name))
     assert parameters(spec) == count
-    assert (spec.top_k, spec.renormalise, spec.max_positions) == (top_k, renormalise, positions)
-    assert (spec.dtype, spec.head_size, spec.rope_theta) == ("bfloat16", 128, 1e6)
+    assert (spec.top_k, first(spec, MoEBlock).routing.renormalise, spec.max_positions) == (
+        top_k,
+        renormalise,
+        positions,
+    )
+    assert (spec.dtype, first(spec).head_size, first(spec).rope.theta) == ("bfloat16", 128, 1e6)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +74,13 @@ def test_published_models_have_their_published_sizes(name, count, top_k, renorma
 def test_published_hybrids_have_their_published_sizes(name, count, attention_layers, rotated, state_mib):
     spec = read_spec(published(name))
     assert (parameters(spec), spec.attention_layers) == (count, tuple(attention_layers))
-    assert (spec.dtype, spec.renormalise, spec.head_size - spec.unrotated) == ("bfloat16", True, rotated)
-    state = len(spec.recurrent.layers) * (spec.recurrent.ssm_bytes + 2 * spec.recurrent.conv_values)
+    assert (spec.dtype, first(spec, MoEBlock).routing.renormalise, first(spec).rope.rotated) == (
+        "bfloat16",
+        True,
+        rotated,
+    )
+    caches = spec.caches("bfloat16")
+    state = caches.state_layers * (caches.ssm_bytes + caches.conv_bytes)
     assert round(state / 2**20, 1) == state_mib
 
 
@@ -102,21 +118,23 @@ def test_published_quantised_models_have_their_formats(name, experts, dense):
 def test_a_config_means_what_it_means_to_transformers(family, config):
     if family == "granitemoehybrid":  # its default has no attention layer
         config = config | {"layer_types": ["mamba", "attention"] * (config.get("num_hidden_layers", 32) // 2)}
+    if family == "glm4_moe":  # its default would rotate 21 values
+        config = {"head_dim": 128} | config
     theirs = AutoConfig.for_model(family.replace("qwen3_5_moe", "qwen3_5_moe_text"), **config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     spec = spec_of(family, **config)
     assert spec == read_spec(theirs.to_dict())
-    assert parameters(spec) == model.num_parameters()
+    assert parameters(spec) == stored_values(model)
     layers = model.model.layers
     assert spec.expert_layers == tuple(i for i, layer in enumerate(layers) if "Experts" in repr(layer))
     attending = {i: layer.self_attn for i, layer in enumerate(layers) if "q_proj" in repr(layer)}
     sliding = tuple(i for i in attending if family == "gpt_oss" and attending[i].sliding_window)
     assert spec.attention_layers == tuple(i for i in attending if i not in sliding)
-    assert spec.window == (WindowSpec(layers=sliding, tokens=theirs.sliding_window) if sliding else None)
-    assert spec.attention_scale == layers[spec.attention_layers[0]].self_attn.scaling
+    assert [spec.layers[i][0].window for i in sliding] == [theirs.sliding_window for _ in sliding]
+    assert first(spec).scale == layers[spec.attention_layers[0]].self_attn.scaling
     rotary = model.model.rotary_emb
-    assert spec.head_size - spec.unrotated == (2 * len(rotary.inv_freq) if rotary else 0)
+    assert first(spec).rope.rotated == (2 * len(rotary.inv_freq) if rotary else 0)
 
 
 QWEN_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
@@ -140,23 +158,39 @@ def test_yarn_lengthens_the_context_and_scales_attention_as_transformers_does(ke
     theirs = AutoConfig.for_model("qwen3_moe", **copy.deepcopy(config))
     spec = spec_of(**config)
     assert spec.max_positions == positions
-    assert spec.yarn.attention_factor == pytest.approx(ROPE_INIT_FUNCTIONS["yarn"](theirs)[1])
-    assert spec.yarn.original_positions == theirs.rope_parameters["original_max_position_embeddings"]
+    assert first(spec).rope.scaling.attention_factor == pytest.approx(ROPE_INIT_FUNCTIONS["yarn"](theirs)[1])
+    assert (
+        first(spec).rope.scaling.original_positions
+        == theirs.rope_parameters["original_max_position_embeddings"]
+    )
 
 
 def test_yarns_ramp_is_read():
     settings = QWEN_YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "attention_factor": 1}
-    assert spec_of(rope_scaling=settings).yarn == Yarn(
+    assert first(spec_of(rope_scaling=settings)).rope.scaling == Yarn(
         factor=4, original_positions=32_768, beta_fast=16, beta_slow=2, truncate=False, attention_factor=1
     )
 
 
+def test_llama_3s_scaling_turns_each_pair_as_transformers_does():
+    scaling = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = {"max_position_embeddings": 131_072, "rope_theta": 5e5, "rope_scaling": scaling}
+    frequencies, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.for_model("llama", **copy.deepcopy(config)))
+    spec = spec_of("llama", **config)
+    assert spec.max_positions == 131_072
+    torch.testing.assert_close(
+        rotary_table(2, *first(spec).rope)[1, 64:], frequencies.sin(), rtol=1e-6, atol=0
+    )
+
+
+GLM = {"model_type": "glm4_moe", "head_dim": 128}
 GRANITE_4 = {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
 
 
 def test_granite_4_has_rope_only_if_it_says_so():
-    assert spec_of(**GRANITE_4).unrotated == 128
-    assert spec_of(**GRANITE_4, position_embedding_type="rope").unrotated == 0
+    assert first(spec_of(**GRANITE_4)).rope.rotated == 0
+    assert first(spec_of(**GRANITE_4, position_embedding_type="rope")).rope.rotated == 128
 
 
 def test_granites_multipliers():
@@ -167,7 +201,7 @@ def test_granites_multipliers():
         attention_multiplier=0.5,
         logits_scaling=8,
     )
-    scales = (spec.embedding_scale, spec.residual_scale, spec.attention_scale, spec.logit_scale)
+    scales = (spec.embedding_scale, spec.residual_scale, first(spec).scale, spec.logit_scale)
     assert scales == (12.0, 0.22, 0.5, 0.125)
 
 
@@ -177,17 +211,21 @@ def test_granites_multipliers():
         ({"torch_dtype": "float16"}, "dtype", "float16"),
         ({"torch_dtype": "float16", "dtype": "float32"}, "dtype", "float32"),
         ({"dtype": None}, "dtype", "bfloat16"),
-        ({"rope_theta": 5, "rope_scaling": None}, "rope_theta", 5.0),
-        ({"rope_theta": 5, "rope_scaling": {"type": "default"}}, "rope_theta", 5.0),
-        ({"rope_theta": 5, "rope_parameters": {"rope_theta": 7}}, "rope_theta", 7.0),
+        ({"rope_theta": 5, "rope_scaling": None}, "theta", 5.0),
+        ({"rope_theta": 5, "rope_scaling": {"type": "default"}}, "theta", 5.0),
+        ({"rope_theta": 5, "rope_parameters": {"rope_theta": 7}}, "theta", 7.0),
         ({"num_experts": 16}, "num_experts", 16),
         ({"num_local_experts": 16}, "num_experts", 16),
-        ({"num_key_value_heads": None}, "num_kv_heads", 32),
+        ({"num_key_value_heads": None}, "kv_heads", 32),
         ({"head_dim": None, "quantization_config": None}, "head_size", 64),
     ],
 )
 def test_every_spelling_is_understood(config, field, value):
-    assert getattr(spec_of(**config), field) == value
+    spec = spec_of(**config)
+    assert (
+        next(getattr(part, field) for part in (first(spec).rope, first(spec), spec) if hasattr(part, field))
+        == value
+    )
 
 
 @pytest.mark.parametrize(
@@ -202,6 +240,8 @@ def test_every_spelling_is_understood(config, field, value):
         ("qwen2_moe", {"use_sliding_window": True}, True),
         ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 0}, False),
         ("qwen2_moe", {"use_sliding_window": True, "layer_types": ["full_attention"] * 24}, False),
+        ("qwen3", {"use_sliding_window": True}, True),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 32}, False),
         ("granitemoe", {}, False),
     ],
 )
@@ -214,9 +254,14 @@ def test_only_a_window_that_is_in_use_limits_the_context(family, config, capped,
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama"}, "'llama' .* qwen3_moe, qwen2_moe, mixtral, granitemoe"),
+        ({"model_type": "bert"}, "'bert' .* qwen3_moe, qwen2_moe, mixtral, granitemoe"),
         ({"model_type": None}, "has no model_type: .* qwen3_moe"),
-        ({"rope_scaling": {"type": "llama3", "factor": 4.0}}, r"type 'llama3' \(rope_scaling"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, r"type 'longrope' \(rope_scaling"),
+        ({"rope_scaling": {"type": "llama3", "factor": 4.0}}, "low_freq_factor .* is missing"),
+        ({"model_type": "llama", "mlp_bias": True}, "mlp_bias .* not supported"),
+        (GLM | {"n_group": 3}, "n_group .* a divisor of the experts"),
+        (GLM | {"n_group": 32}, "n_group .* num_experts_per_tok in topk_group"),
+        (GLM | {"topk_group": 2}, "topk_group .* from 1 to 1"),
         ({"rope_scaling": {"type": "yarn"}}, "factor .* is missing"),
         ({"rope_scaling": QWEN_YARN | {"factor": 0.5}}, "factor .* is 0.5, but must be from 1 to"),
         ({"rope_scaling": QWEN_YARN | {"factor": 1e9}}, "factor .* must be from 1 to 65535"),
@@ -226,7 +271,7 @@ def test_only_a_window_that_is_in_use_limits_the_context(family, config, capped,
         ({"model_type": "qwen3_5_moe", "text_config": {"attn_output_gate": False}}, "attn_output_gate"),
         ({"model_type": "qwen3_5_moe", "text_config": 3}, "text_config .* an object"),
         (GRANITE_4 | {"layer_types": ["mamba", "sliding_attention"]}, "layer_types .* a list of 2"),
-        (GRANITE_4 | {"layer_types": ["mamba", "mamba"]}, "no attention layer"),
+        (GRANITE_4 | {"layer_types": ["mamba", "mamba"]}, "at least one full_attention layer"),
         (GRANITE_4 | {"mamba_proj_bias": True}, "mamba_proj_bias .* not supported"),
         (GRANITE_4 | {"time_step_limit": [0.0, 100.0]}, "time_step_limit .* not supported"),
         (GRANITE_4 | {"mamba_d_head": 32}, r"mamba_d_head .* \(64\)"),
@@ -249,7 +294,6 @@ def test_only_a_window_that_is_in_use_limits_the_context(family, config, capped,
         ({"rms_norm_eps": math.nan}, "rms_norm_eps .* is nan"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob .* true or false"),
         ({"mlp_only_layers": [-1]}, "a list of layer numbers"),
-        ({"decoder_sparse_step": 25}, "no layer with experts"),
         ({"model_type": "granitemoe", "logits_scaling": 0}, "logits_scaling .* is 0"),
     ],
 )
@@ -259,7 +303,7 @@ def test_what_cannot_be_served_exactly_is_refused_by_name(config, message):
 
 
 KEYS = sorted(
-    {key for family in FAMILIES.values() for key in family.defaults}
+    {key for family in FAMILIES.values() for key in family.DEFAULTS}
     | {
         "model_type",
         "dtype",
@@ -279,9 +323,9 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_fr
 @given(st.sampled_from(list(FAMILIES)), st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
 def test_any_config_gives_a_usable_spec_or_a_message(family, config):
     try:
-        spec = spec_of(family, **(GRANITE_4 if family == GRANITE_4["model_type"] else {}) | config)
+        spec = spec_of(family, **{"granitemoehybrid": GRANITE_4, "glm4_moe": GLM}.get(family, {}) | config)
     except StartupError as error:
         assert "config.json" in str(error)
     else:
         assert all(size > 0 for shape in spec.dense_shapes().values() for size in shape)
-        assert spec.expert_layers and 0 < spec.top_k <= spec.num_experts
+        assert all(0 < block.top_k <= block.experts for block in spec.moe_blocks.values())

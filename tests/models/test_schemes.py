@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rimuru.errors import StartupError
-from rimuru.models.families import read_spec
+from rimuru.models.registry import read_spec
 from rimuru.quant.formats import Format
 from tests.support.quantised import Awq, Fp8, Gptq, PackQuantized, compressed_config
 

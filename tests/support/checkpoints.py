@@ -54,6 +54,7 @@ _GATED_DELTA = {
     "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 112,
 }
+_DENSE = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 80}
 _CONFIGS = {
     "qwen3_moe": {
         "num_attention_heads": 4,
@@ -111,8 +112,37 @@ _CONFIGS = {
             "truncate": False,
         },
     },
+    "glm4_moe": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "intermediate_size": 80,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+    },
+    "qwen3": _DENSE | {"head_dim": 32},
+    "llama": {
+        **_DENSE,
+        "tie_word_embeddings": True,
+        "rope_parameters": {  # a head's eight pairs fall in all three bands
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "original_max_position_embeddings": 64,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        },
+    },
 }
-FAMILIES = tuple(_CONFIGS)
+DENSE = ("qwen3", "llama")
+FAMILIES = tuple(family for family in _CONFIGS if family not in DENSE)  # those with experts
 HYBRIDS = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid")
 
 _LOGIT_SPREAD = 2.0  # standard deviation of the router's logits and of the model's
@@ -173,7 +203,8 @@ def _randomise(model, seed):
     seeds = torch.Generator().manual_seed(seed)
     draws = [
         (piece, *_distribution(name, weight, model.config), int(torch.randint(1 << 31, (), generator=seeds)))
-        for name, weight in model.named_parameters()
+        for name, weight in (*model.named_parameters(), *model.named_buffers())
+        if not name.endswith("inv_freq")
         for piece in weight.view(-1).split(_VALUES_PER_DRAW)
     ]
 

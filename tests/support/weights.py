@@ -77,6 +77,11 @@ def expert_weights(experts, index):
     }
 
 
+def stored_values(model):
+    biases = (values for name, values in model.named_buffers() if name.endswith("e_score_correction_bias"))
+    return model.num_parameters() + sum(values.numel() for values in biases)
+
+
 def oracle(model):
     """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
     text = getattr(model.model, "language_model", model.model)
@@ -99,6 +104,8 @@ def oracle(model):
                 weights |= {(index, expert, k): v for k, v in expert_weights(block.experts, expert).items()}
             if model.config.model_type == "gpt_oss":
                 own |= {"router_bias": block.router.bias, "sinks": layer.self_attn.sinks}
+        if hasattr(block, "shared_experts"):
+            own["router_bias"], block = block.gate.e_score_correction_bias, block.shared_experts
         if hasattr(block, "shared_expert"):
             own["shared_gate"] = block.shared_expert_gate.weight
         if hasattr(mlp := getattr(block, "shared_expert", block), "up_proj"):
@@ -112,7 +119,7 @@ def read_all(source, shard=WHOLE, dtype=torch.float32, device="cpu"):
     """What a source, or the checkpoint at a path, delivers: dequantised, and named as by `oracle`."""
     source = Checkpoint(source) if isinstance(source, str) else source
     spec, type_name = slice_spec(source.spec(), shard.size), str(dtype).removeprefix("torch.")
-    page = spec.page_layout(type_name)
+    pages = dict(zip(spec.expert_layers, spec.page_layouts(type_name), strict=True))
 
     def dirty(size):
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
@@ -130,7 +137,7 @@ def read_all(source, shard=WHOLE, dtype=torch.float32, device="cpu"):
                     threads.submit(weights.read_parts if parts else weights.read_dense, name, out[name])
                 )
             for key in product(spec.expert_layers, range(spec.num_experts)):
-                expert = Expert.at(dirty(page.nbytes), page)
+                expert = Expert.at(dirty(pages[key[0]].nbytes), pages[key[0]])
                 out |= {(*key, name): part for name, part in expert._asdict().items() if part is not None}
                 reads.append(threads.submit(weights.read_expert, *key, expert))
         for read in reads:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from rimuru.bench.counters import Activity
 from rimuru.bench.rates import ProbedRates
+from rimuru.blocks.caches import CacheLayout
+from rimuru.blocks.recurrent import RecurrentBlock
 from rimuru.models.spec import ModelSpec
 
 
@@ -21,7 +23,9 @@ class WeightSizes:
         dense, expert = spec.dense_bytes(dtype), spec.page_layout(dtype).nbytes
         if not spec.tied_head:
             del dense["embedding"]  # a step reads only its own tokens' rows
-        state = len(spec.recurrent.layers) * sum(spec.state_bytes(dtype)) if spec.recurrent else 0
+        recurrent = (block.caches() for _, block in spec.blocks() if isinstance(block, RecurrentBlock))
+        caches = CacheLayout.of(recurrent, dtype, "auto")
+        state = caches.state_layers * (caches.ssm_bytes + caches.conv_bytes)
         return cls(expert, expert * spec.total_experts, sum(dense.values()), state)
 
 

@@ -29,8 +29,8 @@ from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.models.config_values import ConfigValues
-from rimuru.models.families import read_spec
 from rimuru.models.overrides import apply_overrides
+from rimuru.models.registry import read_spec
 from rimuru.models.schemes import read_scheme, scheme_title, unsupported
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN
@@ -102,10 +102,10 @@ class Checkpoint:
             names = list(_weight_map(self._folder / INDEX))
         else:
             return
-        names = [name for name in names if not is_unused(name)]
+        names = [name for name in names if not is_unused(name, self._spec)]
         quantised = quantised_names(self._scheme, names)
         if not any(map(is_expert, quantised)):
-            self._spec = replace(self._spec, expert_format=PLAIN)
+            self._spec = self._spec.with_expert_format(PLAIN)
         elif any(is_expert(name) and name.endswith(".weight") and name not in quantised for name in names):
             self._spec = replace(self._spec, some_experts_plain=True)
         if not any(".layers." in name and not is_expert(name) for name in quantised):
@@ -114,7 +114,7 @@ class Checkpoint:
     def _weight_files(self) -> list[Path]:
         # Where both are at hand, transformers too takes the single file.
         indexed = not os.path.isfile(self._folder / SINGLE_FILE) and not self._obtain([INDEX])
-        names = _indexed_files(self._folder / INDEX) if indexed else [SINGLE_FILE]
+        names = _indexed_files(self._folder / INDEX, self._spec) if indexed else [SINGLE_FILE]
         absent = self._obtain(names)
         if absent and indexed:
             raise StartupError(
@@ -156,7 +156,7 @@ def _weight_map(index: Path) -> dict[str, Any]:
     return files
 
 
-def _indexed_files(index: Path) -> list[str]:
+def _indexed_files(index: Path, spec: ModelSpec) -> list[str]:
     """The files that hold a tensor which the model uses."""
     files = _weight_map(index)
     for name in files.values():
@@ -165,4 +165,4 @@ def _indexed_files(index: Path) -> list[str]:
     for name in set(files.values()):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise damaged(index, f"names {name!r}, which is outside the checkpoint")
-    return sorted({name for tensor, name in files.items() if not is_unused(tensor)})
+    return sorted({name for tensor, name in files.items() if not is_unused(tensor, spec)})

@@ -1,7 +1,7 @@
 """`--quantization`: a source whose routed experts are quantised as they load. Only `open` imports torch."""
 
 import reprlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rimuru.checkpoint.shards import check_shard
@@ -61,7 +61,7 @@ class _QuantisingSource:
         return self.source.name
 
     def spec(self) -> ModelSpec:
-        return replace(self.source.spec(), expert_format=self.format)
+        return self.source.spec().with_expert_format(self.format)
 
     def end_tokens(self) -> frozenset[int]:
         return self.source.end_tokens()

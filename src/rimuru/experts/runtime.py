@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rimuru.experts.cache import ExpertCache
 from rimuru.kernels.backend import Kernels
-from rimuru.kernels.operands import Lane, Mixture, Placement, Routing, Usage
+from rimuru.kernels.operands import ExpertUses, Lane, Mixture, Placement, Routing
 from rimuru.kernels.scratch import Scratch
 from rimuru.scheduler.policy.costs import SLICE_TOKENS
 
@@ -47,7 +47,7 @@ class Lanes:
         """A layer's rows are routed and served in these, to bound the memory that their outputs take."""
         return [slice(start, start + SLICE_TOKENS) for start in range(0, tokens, SLICE_TOKENS)]
 
-    def prepare_routing(self, layer: int, use_weights: Tensor) -> tuple[Routing, Usage]:
+    def prepare_routing(self, layer: int, use_weights: Tensor) -> tuple[Routing, ExpertUses]:
         """What a router fills, for one slice."""
         scratch, shape = self._scratch, (len(use_weights), self._layout.top_k)
         routing = Routing(
@@ -57,7 +57,7 @@ class Lanes:
             scratch.take(torch.int32, len(self._counts), SLICE_TOKENS),
         )
         scores = self._cache.of_layer(self._cache.tables.scores, layer)
-        return routing, Usage(use_weights, scores, self._counters)
+        return routing, ExpertUses(use_weights, scores, self._counters)
 
     def serve(self, layer: int, x: Tensor, routing: Routing) -> tuple[Mixture, Placement]:
         """Each assignment's output, and where its expert was. `combine` must follow."""

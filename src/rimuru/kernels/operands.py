@@ -114,7 +114,7 @@ class SigmoidRule(NamedTuple):
     scale: float  # of the weights
 
 
-class Usage(NamedTuple):
+class ExpertUses(NamedTuple):
     """Where a router's kernel notes its choices for the expert cache, which saves a launch a layer."""
 
     weights: Tensor  # see `Tokens.use_weights`

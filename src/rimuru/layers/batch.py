@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rimuru.experts.runtime import Lanes
 from rimuru.kernels.backend import Kernels
-from rimuru.kernels.operands import KVLayer, Norm, Residual, Sequences, Tokens
+from rimuru.kernels.operands import KVLayer, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
@@ -26,12 +26,6 @@ class Batch:
     scratch: Scratch
     linear: Linear
     peers: Peers | None = None  # the other ranks, if each holds a slice of the model
-
-    def add_norm(self, output: Tensor, residual: Residual, norm: Norm) -> None:
-        """`output` is this rank's part of a block's, and may be overwritten."""
-        if self.peers is not None:
-            self.peers.all_reduce_sum(output)
-        self.kernels.add_norm(output, residual, norm)
 
     def take_snapshots(self, round_: Round, state: StateLayer) -> None:
         """Once the layer has run the round."""

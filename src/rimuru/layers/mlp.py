@@ -1,13 +1,17 @@
 """The SwiGLU MLP: a block of its own, or the shared expert beside routed ones."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
+from rimuru.blocks.mlp import MlpBlock
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Norm, Residual
+from rimuru.kernels.operands import Norm
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import shape_of
+from rimuru.layers.residual import PreNorm
+from rimuru.layers.site import Site
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,10 @@ class SwiGLU:
     gate_up: Dense
     down: Dense
     scale_row: Tensor | None = None  # a shared expert's gate
+
+    @classmethod
+    def build(cls, site: Site) -> Self:
+        return cls(site.weights["mlp_gate_up"], site.weights["mlp_down"], site.weights.get("shared_gate"))
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         out = batch.scratch.take(x.dtype, *x.shape)
@@ -29,5 +37,9 @@ class PlainMLP:
     norm: Norm
     mlp: SwiGLU
 
-    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
-        batch.add_norm(self.mlp(batch, residual.normed), residual, next_norm)
+    @classmethod
+    def build(cls, block: MlpBlock, site: Site) -> Self:
+        return cls(norm=site.norm("mlp_norm"), mlp=SwiGLU.build(site))
+
+    def __call__(self, batch: Batch, residual: PreNorm) -> None:
+        residual.add(self.mlp(batch, residual.normed))

@@ -1,30 +1,57 @@
 """Gated DeltaNet and Mamba2, which differ only inside their kernels."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from rimuru.blocks.recurrent import RecurrentBlock
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Norm, Residual
+from rimuru.kernels.operands import Norm
 from rimuru.kernels.recurrent_operands import Heads, Recurrence, Round
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import shape_of
+from rimuru.layers.residual import PreNorm
+from rimuru.layers.site import Site
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent:
     norm: Norm
-    layer: int  # counting only the recurrent layers
+    layer: int  # in `Batch.states`
     recurrence: Recurrence
     project: Dense
     out: Dense
 
-    def __call__(self, batch: Batch, residual: Residual, next_norm: Norm) -> None:
+    @classmethod
+    def build(cls, block: RecurrentBlock, site: Site) -> Self:
+        own = site.weights
+        recurrence = Recurrence(
+            key_heads=block.key_heads,
+            value_heads=block.value_heads,
+            key_size=block.key_size,
+            value_size=block.value_size,
+            conv=own["conv"].T.contiguous(),
+            conv_bias=own.get("conv_bias"),
+            decay_log=own["decay_log"],
+            step_bias=own["step_bias"],
+            skip=own.get("skip"),
+            norm=site.norm("recurrent_norm"),
+        )
+        return cls(
+            norm=site.norm("attention_norm"),
+            layer=site.state_index,
+            recurrence=recurrence,
+            project=own["recurrent_in"],
+            out=own["recurrent_out"],
+        )
+
+    def __call__(self, batch: Batch, residual: PreNorm) -> None:
         gated = batch.scratch.take(residual.normed.dtype, len(residual.normed), shape_of(self.out)[1])
         with batch.scratch.scope():
             self.mix(batch, batch.linear(residual.normed, self.project), gated)
-        batch.add_norm(batch.linear(gated, self.out), residual, next_norm)
+        residual.add(batch.linear(gated, self.out))
 
     def mix(self, batch: Batch, projected: Tensor, gated: Tensor) -> None:
         """All that lies between the two projections."""

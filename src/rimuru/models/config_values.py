@@ -10,6 +10,7 @@ MAX_LAYERS = 512
 MAX_HEADS = 1024
 MAX_HEAD_SIZE = 256
 MAX_WIDTH = 1 << 20
+MAX_CONV_TAPS = 8
 
 _SMALLEST, _LARGEST = 1e-30, 1e30  # a scale outside these would not survive float32
 

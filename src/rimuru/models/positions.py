@@ -3,123 +3,101 @@
 import logging
 import math
 import reprlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
+from rimuru.blocks.attention import Llama3Scaling, Rope, Yarn
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_LAYERS, ConfigValues
-from rimuru.models.spec import WindowSpec, Yarn
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_THETA = 10_000.0
+Extent = Literal["whole", "part", "none"]  # of a head, that a family's RoPE turns
+# Scaling added under the older name keeps the base that the checkpoint gives under the newer.
+SPELLINGS = ("rope_scaling", "rope_parameters")
 _MAX_POSITIONS = (1 << 31) - 1
-_ATTENTION_KINDS = ("sliding_attention", "full_attention")
-_GPT_OSS_YARN = {
-    "rope_type": "yarn",
-    "factor": 32.0,
-    "original_max_position_embeddings": 4096,
-    "truncate": False,
-}
 
 
-def no_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
-    return {"rope_theta": DEFAULT_THETA, "unrotated": head_size, "max_positions": _stated_positions(config)}
-
-
-def whole_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
-    fields = partial_rope(config, head_size)
-    if fields["unrotated"]:
-        raise _settings(config).invalid("partial_rotary_factor", "1, since this family rotates whole heads")
-    return fields
-
-
-def partial_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
+def read_rope(config: ConfigValues, head_size: int, extent: Extent) -> Rope:
     rope = _settings(config)
-    yarn = _yarn(rope) if _is_scaled(config) else None
+    scaling = _SCALINGS[_scaling_type(config)](rope)
     part = rope.scale("partial_rotary_factor") if rope.is_set("partial_rotary_factor") else 1
     rotated = int(head_size * part)
     if rotated % 2 or not 2 <= rotated <= head_size:
         raise rope.invalid("partial_rotary_factor", f"an even number's share of the head size, {head_size}")
-    # Recipes for YaRN leave max_position_embeddings as it was.
-    stretched = 0 if yarn is None else round(yarn.factor * yarn.original_positions)
-    return {
-        "rope_theta": rope.scale("rope_theta"),
-        "unrotated": head_size - rotated,
-        "yarn": yarn,
-        "max_positions": max(_stated_positions(config), stretched),
-    }
+    if extent == "whole" and rotated < head_size:
+        raise rope.invalid("partial_rotary_factor", "1, since this family rotates whole heads")
+    return Rope(rotated, rope.scale("rope_theta"), scaling)
 
 
-def gpt_oss_rope(config: ConfigValues, head_size: int) -> dict[str, Any]:
-    if not any(map(config.is_set, _SPELLINGS)):
-        config = config.under({"rope_parameters": _GPT_OSS_YARN})
-    return whole_rope(config, head_size)
+def context_length(config: ConfigValues, rope: Rope) -> int:
+    """Recipes for YaRN leave max_position_embeddings as it was."""
+    yarn = rope.scaling
+    stretched = round(yarn.factor * yarn.original_positions) if isinstance(yarn, Yarn) else 0
+    return max(_stated_positions(config), stretched)
 
 
-def sliding_layers(config: ConfigValues) -> WindowSpec | None:
-    """Without `layer_types`, the even layers slide."""
-    count = config.count("num_hidden_layers", MAX_LAYERS)
-    kinds = config.get("layer_types")
-    if kinds is None:
-        kinds = [_ATTENTION_KINDS[index % 2] for index in range(count)]
-    if not isinstance(kinds, list) or len(kinds) != count or any(k not in _ATTENTION_KINDS for k in kinds):
-        raise config.invalid("layer_types", f"a list of {count} of {' or '.join(_ATTENTION_KINDS)}")
-    layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
-    if len(layers) == count:
-        raise config.invalid("layer_types", "a list with at least one full_attention layer")
-    if not layers:
-        return None
-    return WindowSpec(layers=layers, tokens=config.count("sliding_window", _MAX_POSITIONS, least=2))
+def window(config: ConfigValues) -> int:
+    return config.count("sliding_window", _MAX_POSITIONS, least=2)
+
+
+def slides(config: ConfigValues, any_layer: Callable[[int], bool]) -> bool:
+    """By Qwen's keys. Without `layer_types`, `any_layer` tells from `max_window_layers`."""
+    if not config.switch("use_sliding_window"):
+        return False
+    if isinstance(kinds := config.get("layer_types"), list):
+        return "sliding_attention" in kinds
+    return any_layer(config.count("max_window_layers", MAX_LAYERS, least=0))
 
 
 def within_window(config: ConfigValues, positions: int) -> int:
     if not config.is_set("sliding_window"):
         return positions
-    window = config.count("sliding_window", _MAX_POSITIONS, least=2)
-    if window < positions:
+    if (tokens := window(config)) < positions:
         logger.warning(
             "The model attends to a sliding window, so its context is limited to that window: "
             "%d tokens instead of %d",
-            window,
+            tokens,
             positions,
         )
-    return min(window, positions)
+    return min(tokens, positions)
 
 
 def _stated_positions(config: ConfigValues, key: str = "max_position_embeddings") -> int:
     return config.count(key, _MAX_POSITIONS, least=2)
 
 
-# Scaling added under the older name keeps the base that the checkpoint gives under the newer.
-_SPELLINGS = ("rope_scaling", "rope_parameters")
+def _original_positions(rope: ConfigValues) -> int:
+    key = "original_max_position_embeddings"
+    return _stated_positions(rope, key) if rope.is_set(key) else _stated_positions(rope)
 
 
 def _settings(config: ConfigValues) -> ConfigValues:
     """mRoPE's keys are not read: a text token has the same position on all three of its axes."""
-    for key in _SPELLINGS:
+    for key in SPELLINGS:
         if any(isinstance(value, dict) for value in config.mapping(key).values()):
             raise config.invalid(key, "the same for every layer")
-    return config.under(*map(config.mapping, _SPELLINGS))
+    return config.under(*map(config.mapping, SPELLINGS))
 
 
-def _is_scaled(config: ConfigValues) -> bool:
-    for key in _SPELLINGS:
+def _scaling_type(config: ConfigValues) -> str:
+    for key in SPELLINGS:
         settings = config.mapping(key)
         for name in ("rope_type", "type"):
             if name not in settings:
                 continue
-            if settings[name] not in ("default", "yarn"):
+            if settings[name] not in tuple(_SCALINGS):
                 raise StartupError(
                     f"RoPE scaling of type {reprlib.repr(settings[name])} ({key} in config.json) is not "
-                    "supported: use 'yarn', or remove the scaling if it was added to lengthen the context"
+                    "supported: use 'yarn' or 'llama3', or remove the scaling if it was added to lengthen "
+                    "the context"
                 )
-            return settings[name] == "yarn"
-    return False
+            return settings[name]
+    return "default"
 
 
 def _yarn(rope: ConfigValues) -> Yarn:
-    key = "original_max_position_embeddings"
-    original = _stated_positions(rope, key) if rope.is_set(key) else _stated_positions(rope)
+    original = _original_positions(rope)
     factor = rope.scale("factor") if rope.is_set("factor") else _stated_positions(rope) / original
     if not 1 <= factor <= _MAX_POSITIONS // original or not (rope.is_set("factor") or factor > 1):
         raise rope.invalid("factor", f"from 1 to {_MAX_POSITIONS // original} for YaRN")
@@ -139,3 +117,17 @@ def _yarn(rope: ConfigValues) -> Yarn:
     if rope.is_set("truncate"):
         given["truncate"] = rope.switch("truncate")
     return Yarn(factor=factor, original_positions=original, attention_factor=attention_factor, **given)
+
+
+def _llama3(rope: ConfigValues) -> Llama3Scaling:
+    low, high = rope.scale("low_freq_factor"), rope.scale("high_freq_factor")
+    if high <= low:
+        raise rope.invalid("high_freq_factor", f"above low_freq_factor ({low:g})")
+    return Llama3Scaling(rope.scale("factor"), _original_positions(rope), low, high)
+
+
+_SCALINGS: dict[str, Callable[[ConfigValues], Yarn | Llama3Scaling | None]] = {
+    "default": lambda rope: None,
+    "yarn": _yarn,
+    "llama3": _llama3,
+}

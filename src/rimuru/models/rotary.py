@@ -1,24 +1,30 @@
-"""The table of RoPE's angles, with YaRN's stretch where a model has one."""
+"""The table of RoPE's angles, with any scaling for a longer context."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from rimuru.models.spec import Yarn
+from rimuru.blocks.attention import Llama3Scaling, Yarn
 
 
-def rotary_table(positions: int, size: int, theta: float, yarn: Yarn | None = None) -> Tensor:
+def rotary_table(
+    positions: int, size: int, theta: float, scaling: Yarn | Llama3Scaling | None = None
+) -> Tensor:
     """See `Rotary.table`. Angles are formed in float32, as they were when the models were trained."""
     periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)  # in positions a radian
     frequencies = 1.0 / periods
-    if yarn is not None:
-        kept = 1 - _stretched_share(size, theta, yarn)
-        frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
+    if scaling is not None:
+        if isinstance(scaling, Yarn):
+            kept = 1 - _stretched_share(size, theta, scaling)
+        else:
+            turns = scaling.original_positions / (math.tau / frequencies)
+            kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
+        frequencies = 1.0 / (scaling.factor * periods) * (1 - kept) + frequencies * kept
     table = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.repeat(2))
     table[:, : size // 2].cos_()
     table[:, size // 2 :].sin_()
-    return table if yarn is None else table.mul_(yarn.attention_factor)
+    return table.mul_(scaling.attention_factor) if isinstance(scaling, Yarn) else table
 
 
 def _stretched_share(size: int, theta: float, yarn: Yarn) -> Tensor:

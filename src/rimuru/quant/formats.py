@@ -7,7 +7,8 @@ Every published scheme is converted to one of a few formats while it loads. A qu
 where `order` is the identity unless the format is `ordered`.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -45,11 +46,31 @@ class Format:
     def quantised(self) -> bool:
         return self.code != "plain"
 
+    def sliced(self, columns: int) -> "Format":
+        """For slices of `columns` each. Smaller groups that repeat a scale hold exactly the same values."""
+        return replace(self, group=math.gcd(self.group, columns)) if self.group else self
+
+    def cut_obstacle(self, columns: int, ranks: int) -> str | None:
+        """Why a matrix cannot be cut between its columns, along which the scales are grouped."""
+        if self.ordered:
+            return "activation order (desc_act) spreads each group of scales over every rank's columns"
+        if self.group and columns // ranks % GROUP_MULTIPLE:
+            return (
+                f"{columns} columns of {self} would leave each rank {columns // ranks}, "
+                f"which is no multiple of {GROUP_MULTIPLE}"
+            )
+        return None
+
     def __str__(self) -> str:
         return self.code + (f" in groups of {self.group}" if self.group else "")
 
 
 PLAIN = Format()
+
+
+class ExpertFormats(NamedTuple):
+    gate_up: Format = PLAIN
+    down: Format = PLAIN
 
 
 @dataclass(frozen=True)

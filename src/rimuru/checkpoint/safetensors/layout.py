@@ -2,23 +2,23 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+from rimuru.blocks.moe import ExpertNames, MoEBlock
+from rimuru.blocks.weights import Piece, WeightSpec
 from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.matching import require_match
 from rimuru.checkpoint.safetensors.packing import Packed, Wanted, is_spare, packed_matrix, quantised_names
 from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.models.families import FAMILIES
 from rimuru.models.schemes import Scheme
-from rimuru.models.spec import ModelSpec, RecurrentSpec
-from rimuru.models.tensor_names import PLAIN_MLP, ExpertNames
+from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
 from rimuru.quant.formats import GROUP_MULTIPLE
 
-_HEAD = "lm_head.weight"
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
 _PREFIX = re.compile(r"model\.(?:language_model\.)*")
 # Vision towers, multi-token prediction and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
@@ -26,16 +26,18 @@ _UNUSED = re.compile(
     rf"({_PREFIX.pattern})?(visual|mtp)\..+"
     rf"|{_PREFIX.pattern}(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
-
-_Part = tuple[int, int]  # (heads, rows in each): ranks share out whole heads
-
-
-def is_unused(name: str) -> bool:
-    return _UNUSED.fullmatch(name) is not None
+_LAYER = re.compile(rf"{_PREFIX.pattern}layers\.([0-9]{{1,9}})\.")
 
 
-class Block(NamedTuple):
-    """A rectangle of a stored tensor, whose leading dimensions count as rows. A vector is one column."""
+def is_unused(name: str, spec: ModelSpec) -> bool:
+    layer = _LAYER.match(name)
+    return bool(
+        _UNUSED.fullmatch(name) or (layer and 0 <= int(layer[1]) - spec.num_layers < spec.draft_layers)
+    )
+
+
+class Rectangle(NamedTuple):
+    """Part of a stored tensor, whose leading dimensions count as rows. A vector is one column."""
 
     tensor: str
     rows: range
@@ -51,11 +53,12 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """Blocks that are stacked row-wise."""
+    """Rectangles that are stacked row-wise."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[Rectangle, ...]
     shape: tuple[int, ...]
     add_one: bool = False
+    stays_quantised: bool = True  # if it is stored so. Otherwise a kernel needs its plain values
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def plan_layout(
     quantised = quantised_names(scheme, tensors)
     planner = _Planner(spec, shard, quantised | tensors.keys(), quantised)
     layout, expected = planner.plan(), planner.expected
-    never = ("embed_tokens.weight", "conv1d.weight", *[_HEAD] * spec.tied_head)
+    never = (EMBEDDING_TENSOR, "conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
     wanted = []
     for name, shape in expected.items():
         if scheme is not None and name in quantised and len(shape) > 1 and not name.endswith(never):
@@ -82,7 +85,9 @@ def plan_layout(
             wanted += layout.packed[name].tensors
         else:
             wanted.append(Wanted(name, shape))
-    used = {name: t for name, t in tensors.items() if not (is_unused(name) or (scheme and is_spare(name)))}
+    used = {
+        name: t for name, t in tensors.items() if not (is_unused(name, spec) or (scheme and is_spare(name)))
+    }
     require_match(wanted, used, spec.family)
     if scheme is not None:
         _check_expert_format(layout, spec)
@@ -125,7 +130,7 @@ def shifted(indices: range, by: int) -> range:
 
 
 class _Planner:
-    """Walks the model, and notes in `expected` the shape of every tensor that it draws on.
+    """Finds a rank's part of each weight, and notes in `expected` the shape of every tensor that it uses.
 
     A quantised matrix goes by the name and the shape that it would have if it were plain.
     """
@@ -134,177 +139,84 @@ class _Planner:
         self, spec: ModelSpec, shard: Shard, stored: Collection[str], quantised: Collection[str]
     ) -> None:
         self.expected: dict[str, tuple[int, ...]] = {}
-        self._spec = spec
-        self._family = FAMILIES[spec.family]
-        self._shard = shard
+        self._spec, self._shard = spec, shard
         self._stored, self._quantised = stored, quantised
-        self._shapes = spec.dense_shapes()
-        prefixes = (_PREFIX.match(name) for name in stored if not is_unused(name))
+        prefixes = (_PREFIX.match(name) for name in stored if not is_unused(name, spec))
         self._prefix = max((found[0] for found in prefixes if found), key=len, default="model.")
 
     def plan(self) -> Layout:
-        spec = self._spec
-        embedding = self._prefix + "embed_tokens.weight"
-        if spec.tied_head and embedding not in self._stored and _HEAD in self._stored:
-            embedding = _HEAD  # a tied pair may be saved under either name
-        dense = {
-            "embedding": self._take(embedding, self._shapes["embedding"]),
-            "final_norm": self._take(self._prefix + "norm.weight", self._shapes["final_norm"]),
-        }
-        spare_head = None
-        if not spec.tied_head:
-            dense["head"] = self._take(_HEAD, self._shapes["head"])
-        elif _HEAD in self._stored and embedding != _HEAD:
-            spare_head = self._take(_HEAD, self._shapes["embedding"])
-
-        names = max(self._family.layouts, key=self._tensors_present)
+        spec, dense = self._spec, {}
+        with_head = spec.tied_head and HEAD_TENSOR in self._stored
+        as_head = with_head and self._prefix + EMBEDDING_TENSOR not in self._stored  # either name will do
+        for name, weight in spec.weights.items():
+            base = "" if name == "head" else self._prefix + name[: name.rfind(".") + 1]
+            if name == "embedding" and as_head:
+                dense[name] = self._take(HEAD_TENSOR, weight.shape)
+            else:
+                dense[name] = self._weight(base, weight)
+        spare_head = self._take(HEAD_TENSOR, dense["embedding"].shape) if with_head and not as_head else None
         experts: dict[tuple[int, int], tuple[Weight, ...]] = {}
-        for layer in range(spec.num_layers):
-            dense |= {f"layers.{layer}.{name}": weight for name, weight in self._layer(layer, names).items()}
-        for layer in spec.expert_layers:
+        for layer, block in spec.moe_blocks.items():
+            base = f"{self._prefix}layers.{layer}."
+            way = max(block.stored_as, key=partial(self._tensors_present, base))
             experts |= {
-                (layer, index): self._expert(layer, index, names) for index in range(spec.num_experts)
+                (layer, index): self._expert(base, block, way, index) for index in range(block.experts)
             }
-        if self._family.norms_add_one:
-            norms = [name for name in dense if name.endswith("_norm") and not name.endswith("recurrent_norm")]
-            dense |= {name: replace(dense[name], add_one=True) for name in norms}
         return Layout(dense, experts, spare_head, packed={})
 
-    def _base(self, layer: int) -> str:
-        return f"{self._prefix}layers.{layer}."
+    def _tensors_present(self, base: str, way: ExpertNames) -> int:
+        return sum(base + name.format(0) in self._stored for name in (*way.names.gate_up, way.names.down))
 
-    def _tensors_present(self, names: ExpertNames) -> int:
-        return sum(
-            self._base(layer) + name.format(0) in self._stored
-            for layer in self._spec.expert_layers
-            for name in (names.router, *names.gate_up, names.down)
-        )
+    def _weight(self, base: str, weight: WeightSpec) -> Weight:
+        whole = _stack(*(part for piece in weight.pieces for part in self._parts(base, piece)))
+        add_one = weight.role == "gain" and self._spec.norms_add_one
+        return Weight(whole.blocks, whole.shape, add_one, weight.role in ("projection", "matrix"))
 
-    def _layer(self, layer: int, names: ExpertNames) -> dict[str, Weight]:
-        spec, base = self._spec, self._base(layer)
-        unsplit = {
-            "attention_norm": "input_layernorm.weight",
-            "mlp_norm": "post_attention_layernorm.weight",
-            "q_norm": "self_attn.q_norm.weight",
-            "k_norm": "self_attn.k_norm.weight",
-            "attention_out_bias": "self_attn.o_proj.bias",
-            "router": names.router,
-            "router_bias": names.router.removesuffix("weight") + "bias",
-            "shared_gate": "mlp.shared_expert_gate.weight",
-        }
-        weights = {
-            name: self._take(base + stored, shape)
-            for name, stored in unsplit.items()
-            if (shape := self._shapes.get(f"layers.{layer}.{name}"))
-        }
-        if spec.recurrent is not None and layer in spec.recurrent.layers:
-            weights |= self._recurrent(base, spec.recurrent)
-        else:
-            weights |= self._attention(base + "self_attn.")
-        if down_shape := self._shapes.get(f"layers.{layer}.mlp_down"):
-            mlp = self._family.shared if layer in spec.expert_layers else PLAIN_MLP
-            weights["mlp_gate_up"], weights["mlp_down"] = self._mlp(
-                [base + name for name in mlp.gate_up], base + mlp.down, width=down_shape[1]
-            )
-        return weights
+    def _parts(self, base: str, piece: Piece) -> Iterator[Weight]:
+        """The rank's rows, from each group that holds any."""
+        names = [base + name for name in (piece.name, *piece.other_names)]
+        name, shape = next((name for name in names if name in self._stored), names[0]), piece.stored_shape
+        columns = share(self._shard, piece.columns[-1]) if piece.columns else None
+        mine, height = share(self._shard, piece.rows), piece.rows.length // piece.groups
+        above = sum(run.length for run in piece.runs[: piece.run])
+        for group in range(mine.start // height, -(-mine.stop // height)):
+            first, top = group * height, (group * shape[0] + above) // piece.groups
+            rows = range(top, top + height)[max(0, mine.start - first) : mine.stop - first]
+            yield self._take(name, shape, rows, columns)
 
-    def _attention(self, base: str) -> dict[str, Weight]:
-        spec = self._spec
-        heads, kv_heads = (spec.num_heads, spec.head_size), (spec.num_kv_heads, spec.head_size)
-
-        def qkv(kind: str, *columns: int) -> Weight:
-            parts, groups = ([heads, heads], spec.num_heads) if spec.attention_gate else ([heads], 1)
-            query, *gate = self._split(f"{base}q_proj.{kind}", parts, columns, groups)
-            key, value = (self._heads(f"{base}{letter}_proj.{kind}", kv_heads, *columns) for letter in "kv")
-            return _stack(query, key, value, *gate)
-
-        weights = {
-            "qkv": qkv("weight", spec.hidden_size),
-            "attention_out": self._output(base + "o_proj.weight", heads),
-        }
-        if spec.sinks:
-            weights["sinks"] = self._heads(base + "sinks", (spec.num_heads, 1))
-        return weights | ({"qkv_bias": qkv("bias")} if spec.qkv_bias else {})
-
-    def _recurrent(self, base: str, recurrent: RecurrentSpec) -> dict[str, Weight]:
-        hidden, delta = (self._spec.hidden_size,), recurrent.kind == "gated_delta"
-        base += "linear_attn." if delta else "mamba."
-        keys = (recurrent.key_heads, recurrent.key_size)
-        values, scalars = (recurrent.value_heads, recurrent.value_size), (recurrent.value_heads, 1)
-
-        def channels(name: str, *columns: int) -> Weight:
-            if delta:
-                return _stack(*self._split(base + name, [keys, keys, values], columns))
-            return _stack(*reversed(self._split(base + name, [values, keys, keys], columns)))  # x, B, C
-
-        if not delta:
-            z, x, b, c, dt = self._split(
-                base + "in_proj.weight", [values, values, keys, keys, scalars], hidden
-            )
-            rows = [c, b, x, z, dt]
-        elif self._family.grouped_by_key_head:
-            groups = recurrent.key_heads
-            b, a = self._split(base + "in_proj_ba.weight", [scalars, scalars], hidden, groups)
-            qkvz = self._split(base + "in_proj_qkvz.weight", [keys, keys, values, values], hidden, groups)
-            rows = [*qkvz, a, b]
-        else:
-            rows = [channels("in_proj_qkv.weight", *hidden)] + [
-                self._heads(f"{base}in_proj_{letter}.weight", part, *hidden)
-                for letter, part in (("z", values), ("a", scalars), ("b", scalars))
-            ]
-        weights = {
-            "recurrent_in": _stack(*rows),
-            "conv": channels("conv1d.weight", 1, recurrent.conv_taps),
-            "decay_log": self._heads(base + "A_log", scalars),
-            "step_bias": self._heads(base + "dt_bias", scalars),
-            "recurrent_norm": self._heads(
-                base + "norm.weight", (1, recurrent.value_size) if delta else values
-            ),
-            "recurrent_out": self._output(base + "out_proj.weight", values),
-        }
-        if recurrent.conv_bias:
-            weights["conv_bias"] = channels("conv1d.bias")
-        if not delta:
-            weights["skip"] = self._heads(base + "D", scalars)
-        return weights
-
-    def _mlp(self, gate_up: list[str], down: str, width: int) -> tuple[Weight, Weight]:
-        parts = [(width, 1)] * (2 // len(gate_up))
-        halves = (half for name in gate_up for half in self._split(name, parts, (self._spec.hidden_size,)))
-        return _stack(*halves), self._output(down, (width, 1))
-
-    def _expert(self, layer: int, expert: int, names: ExpertNames) -> tuple[Weight, ...]:
-        experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
-        *gate_up, down = (self._base(layer) + name.format(expert) for name in (*names.gate_up, names.down))
-        if len(gate_up) == 2:
-            return self._mlp(gate_up, down, width)
-        if names.interleaved:
-            return self._interleaved_expert(gate_up[0], down, expert)
-        mine = share(self._shard, width)
+    def _expert(self, base: str, block: MoEBlock, way: ExpertNames, expert: int) -> tuple[Weight, ...]:
+        experts, hidden, width = block.experts, self._spec.hidden_size, block.width
+        *gate_up, down = (base + name.format(expert) for name in (*way.names.gate_up, way.names.down))
+        if way.form == "interleaved":
+            return self._interleaved_expert(block, gate_up[0], down, expert)
+        mine, _ = expert_share(block, self._shard)
+        if way.form == "separate":
+            halves = (self._take(name, (width, hidden), mine) for name in gate_up)
+            return _stack(*halves), self._take(down, (hidden, width), columns=mine)
         halves = (
-            self._take(
-                gate_up[0], (experts, 2 * width, hidden), rows=range(top + mine.start, top + mine.stop)
-            )
-            for top in (2 * expert * width, (2 * expert + 1) * width)
+            self._take(gate_up[0], (experts, 2 * width, hidden), shifted(mine, (2 * expert + half) * width))
+            for half in (0, 1)
         )
         rows = range(expert * hidden, (expert + 1) * hidden)
-        return _stack(*halves), self._take(down, (experts, hidden, width), rows=rows, columns=mine)
+        return _stack(*halves), self._take(down, (experts, hidden, width), rows, mine)
 
-    def _interleaved_expert(self, gate_up: str, down: str, expert: int) -> tuple[Weight, ...]:
-        experts, hidden, width = self._spec.num_experts, self._spec.hidden_size, self._spec.expert_width
-        mine, repeated = expert_share(self._spec, self._shard)
+    def _interleaved_expert(
+        self, block: MoEBlock, gate_up: str, down: str, expert: int
+    ) -> tuple[Weight, ...]:
+        experts, hidden, width = block.experts, self._spec.hidden_size, block.width
+        mine, repeated = expert_share(block, self._shard)
         halves = [range(2 * mine.start + half, 2 * mine.stop, 2) for half in (0, 1)]
 
         def matrix(name: str, outputs: int, inputs: int, rows: range, columns: range) -> Weight:
             if name in self._quantised:
                 return self._take(name, (experts, outputs, inputs), shifted(rows, expert * outputs), columns)
             stored_rows = shifted(columns, expert * inputs)
-            (block,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).blocks
-            return Weight((block._replace(transposed=True),), (len(rows), len(columns)))
+            (part,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).blocks
+            return Weight((part._replace(transposed=True),), (len(rows), len(columns)))
 
         def bias(name: str, outputs: int, rows: range) -> Weight:
-            (block,) = self._take(name + "_bias", (experts, outputs), range(expert, expert + 1), rows).blocks
-            return Weight((block._replace(transposed=True),), (len(rows),))
+            (part,) = self._take(name + "_bias", (experts, outputs), range(expert, expert + 1), rows).blocks
+            return Weight((part._replace(transposed=True),), (len(rows),))
 
         output = matrix(down, hidden, width, range(hidden), mine)
         return (
@@ -314,29 +226,6 @@ class _Planner:
             bias(down, hidden, range(hidden)),
         )
 
-    def _output(self, name: str, part: _Part) -> Weight:
-        return self._take(name, (self._spec.hidden_size, math.prod(part)), columns=share(self._shard, *part))
-
-    def _heads(self, name: str, part: _Part, *columns: int) -> Weight:
-        return self._split(name, [part], columns)[0]
-
-    def _split(
-        self, name: str, parts: list[_Part], columns: tuple[int, ...], groups: int = 1
-    ) -> list[Weight]:
-        """The rank's rows of each part, where each of `groups` runs of rows holds its piece of every part."""
-        total = sum(map(math.prod, parts))
-        weights, offset = [], 0
-        for part in parts:
-            mine, piece = share(self._shard, *part), math.prod(part) // groups
-            blocks = []
-            for group in range(mine.start // piece, -(-mine.stop // piece)):
-                first, top = group * piece, group * total // groups + offset
-                rows = range(top, top + piece)[max(0, mine.start - first) : mine.stop - first]
-                blocks.append(self._take(name, (total, *columns), rows=rows))
-            weights.append(_stack(*blocks))
-            offset += piece
-        return weights
-
     def _take(
         self, name: str, shape: tuple[int, ...], rows: range | None = None, columns: range | None = None
     ) -> Weight:
@@ -345,4 +234,4 @@ class _Planner:
         rows = rows or range(math.prod(shape) // row_length)
         columns = columns or range(row_length)
         taken = (len(rows), len(columns)) if len(shape) > 1 else (len(rows),)
-        return Weight((Block(name, rows, columns, row_length),), taken)
+        return Weight((Rectangle(name, rows, columns, row_length),), taken)

@@ -15,9 +15,8 @@ from torch import Tensor
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.rounding import Rounder
 from rimuru.checkpoint.safetensors.headers import READ_TYPES, StoredTensor
-from rimuru.checkpoint.safetensors.layout import Block, Layout, Weight, shifted
+from rimuru.checkpoint.safetensors.layout import Layout, Rectangle, Weight, shifted
 from rimuru.checkpoint.safetensors.unpacking import Unpacker
-from rimuru.checkpoint.shards import regrouped
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.quant.formats import PLAIN, Format, MatrixLayout
@@ -45,10 +44,10 @@ class FileWeights:
             self._open_files = stack.pop_all()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
-        # A shared expert's gate is one row, which a kernel reads as plain values.
-        if name.endswith(".shared_gate") or not self._is_packed(self._layout.dense[name]):
+        weight = self._layout.dense[name]
+        if not (weight.stays_quantised and self._is_packed(weight)):
             return ()
-        return tuple(self._matrix_layout(run, dtype) for run in self._runs(self._layout.dense[name]))
+        return tuple(self._matrix_layout(run, dtype) for run in self._runs(weight))
 
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
         for run, matrix in zip(self._runs(self._layout.dense[name]), out, strict=True):
@@ -90,7 +89,7 @@ class FileWeights:
         if packed := self._layout.packed.get(run.blocks[0].tensor):
             format = packed.scheme.format
             if columns < packed.columns:
-                format = regrouped(format, columns)
+                format = format.sliced(columns)
         return MatrixLayout(format, rows, columns, dtype)
 
     def _unpackers(self) -> Callable[[str, int], Unpacker]:
@@ -100,7 +99,7 @@ class FileWeights:
         """Neighbouring blocks stay together if both are plain, or both quantised with one order."""
         unpacker = self._unpackers()
 
-        def kind(block: Block) -> tuple[bool, bytes]:
+        def kind(block: Rectangle) -> tuple[bool, bytes]:
             order = unpacker(block.tensor, 0).order if block.tensor in self._layout.packed else None
             return block.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
 
@@ -164,7 +163,7 @@ class FileWeights:
         if weight.add_one:
             out.detach().add_(1)
 
-    def _pieces(self, block: Block) -> Iterator[tuple[int, Tensor]]:
+    def _pieces(self, block: Rectangle) -> Iterator[tuple[int, Tensor]]:
         """Yields (first row, values), each valid until the next."""
         rows = len(block.rows)
         step = min(rows, _PIECE_VALUES // block.row_length)
@@ -174,7 +173,7 @@ class FileWeights:
             self._read_rows(block, block.rows.start + first, piece)
             yield first, piece[:, block.columns.start : block.columns.stop : block.columns.step]
 
-    def _read_rows(self, block: Block, first: int, out: Tensor) -> None:
+    def _read_rows(self, block: Rectangle, first: int, out: Tensor) -> None:
         self._fill(block.tensor, first * block.row_length, out)
 
     def _values(self, name: str, first: int, count: int) -> Tensor:

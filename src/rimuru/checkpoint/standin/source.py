@@ -3,11 +3,12 @@
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
-from rimuru.checkpoint.standin.specs import FITTED, SPECS, with_layers
+from rimuru.checkpoint.standin.specs import FITTED, SPECS
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 
@@ -41,7 +42,7 @@ class StandIn:
             )
         self.name = name
         self.routing_is_fitted = match[1].startswith(FITTED)
-        self._spec = with_layers(full, layers)
+        self._spec = replace(full, layers=full.layers[:layers])
 
     def spec(self) -> ModelSpec:
         return self._spec

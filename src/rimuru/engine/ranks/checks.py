@@ -22,7 +22,10 @@ _SLOW_BUS = 0.6  # of the fastest
 def require_same_settings(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
     """Under `torchrun`, each machine has its own command line and its own files."""
     own = {flag(name): str(value) for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
-    own |= {f"the model's {name}": str(value) for name, value in asdict(source.spec()).items()}
+    spec = source.spec()
+    facts = asdict(spec) | {"layers": spec.num_layers}
+    facts |= {f"layer {number}": layer for number, layer in enumerate(spec.layers)}
+    own |= {f"the model's {name}": str(value) for name, value in facts.items()}
     first = ranks.first(own)
     if differences := [name for name in own if own[name] != first.get(name)]:
         name = differences[0]

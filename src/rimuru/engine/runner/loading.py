@@ -13,7 +13,7 @@ from rimuru.checkpoint.source import Weights
 from rimuru.distributed.group import Ranks
 from rimuru.experts.layout import ExpertLayout
 from rimuru.kernels.matrices import Dense, Expert, Matrix
-from rimuru.models.spec import ModelSpec, is_float32
+from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN, MatrixLayout
 
 _ALIGNMENT = 512  # bytes
@@ -56,8 +56,7 @@ def load_dense(
         targets["embedding"] = host_embedding.view(getattr(torch, dtype)).view(shapes.pop("embedding"))
     quantised = {name: weights.dense_parts(name, dtype) for name in shapes}
     layouts = {
-        name: quantised[name]
-        or (MatrixLayout(PLAIN, 1, math.prod(shape), "float32" if is_float32(name) else dtype),)
+        name: quantised[name] or (MatrixLayout(PLAIN, 1, math.prod(shape), spec.weights[name].dtype(dtype)),)
         for name, shape in shapes.items()
     }
     sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for parts in layouts.values() for part in parts]
@@ -69,7 +68,7 @@ def load_dense(
     def read(name: str) -> None:
         if isinstance(target := targets[name], Tensor):
             weights.read_dense(name, target)
-            if name.endswith("attention_out_bias"):
+            if spec.weights[name].summed:
                 _count_once(target, ranks)
         else:
             weights.read_parts(name, target)

@@ -91,17 +91,19 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     )
     max_model_len = config.max_model_len or spec.max_positions
     dense = sum(spec.dense_bytes(dtype).values())
-    kv_token_bytes = spec.kv_values_per_token * (size if config.kv_cache_dtype == "auto" else 1)
-    rotary_table = 4 * max_model_len * (spec.head_size - spec.unrotated)
+    caches = spec.caches(dtype, config.kv_cache_dtype)
+    rotary_table = 4 * max_model_len * spec.rotary_values
     return Needs(
         dtype=dtype,
-        geometry=choose_geometry(spec.page_layout(dtype).nbytes, kv_token_bytes, *spec.state_bytes(dtype)),
+        geometry=choose_geometry(
+            spec.page_layout(dtype).nbytes, caches.token_bytes, caches.ssm_bytes, caches.conv_bytes
+        ),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
         dense_bytes=dense + rotary_table - host_embedding,
         host_embedding_bytes=host_embedding,
         max_model_len=max_model_len,
-        recurrent_layers=spec.num_layers - len(spec.attention_layers),
+        recurrent_layers=caches.state_layers,
     )
 
 

@@ -23,7 +23,7 @@ def make_governor(
 
 def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
     geometry, stored = needs.geometry, spec.dense_bytes(needs.dtype)
-    state = needs.recurrent_layers * sum(spec.state_bytes(needs.dtype))
+    cost = spec.cost(needs.dtype)
     return ModelSizes(
         ranks=ranks,
         layers=spec.num_layers,
@@ -34,11 +34,11 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
         ),
         head_weights=spec.vocab_size * spec.hidden_size,
         kv_token_bytes=geometry.kv_bytes // geometry.kv_tokens,
-        attention_width=len(spec.attention_layers) * spec.num_heads * spec.head_size,
-        state_bytes=2 * state if spec.recurrent else state,  # a window is only read
-        recurrent_bytes=needs.recurrent_layers * spec.recurrent.ssm_bytes if spec.recurrent else 0,
+        attention_width=cost.attention_width,
+        state_bytes=cost.state_traffic,
+        recurrent_bytes=cost.recurrent_bytes,
         expert_layers=len(spec.expert_layers),
-        shared_expert=spec.shared_width > 0,
+        shared_expert=any(block.shared for block in spec.moe_blocks.values()),
         top_k=spec.top_k,
         expert_bytes=spec.page_layout(needs.dtype).nbytes,
         expert_weights=spec.weights_per_expert,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import EXPERT_NS, block_size, clock_ns
-from rimuru.kernels.operands import Routing, SigmoidRule, Usage
+from rimuru.kernels.operands import ExpertUses, Routing, SigmoidRule
 
 
 @triton.jit
@@ -142,11 +142,11 @@ def _shape(routing: Routing) -> tuple[int, ...]:
     return routing.members.stride(0), experts, top_k, block_size(experts), block_size(top_k)
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Usage) -> None:
+def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
     _route_softmax[(len(logits),)](logits, *routing, *usage, renormalise, *_shape(routing), num_warps=1)
 
 
-def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: Usage) -> None:
+def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: ExpertUses) -> None:
     _route_sigmoid[(len(logits),)](
         logits, *routing, *usage, *rule, block_size(rule.groups), *_shape(routing), num_warps=1
     )

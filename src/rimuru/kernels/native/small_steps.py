@@ -17,6 +17,7 @@ from rimuru.kernels.native import library
 from rimuru.kernels.native.page import DTYPES
 from rimuru.kernels.operands import (
     Counters,
+    ExpertUses,
     KVLayer,
     Mixture,
     Norm,
@@ -26,7 +27,6 @@ from rimuru.kernels.operands import (
     Routing,
     Sequences,
     Tokens,
-    Usage,
 )
 from rimuru.kernels.reference import attention, moe, rope
 from rimuru.kernels.reference.residual import add_norm as reference_add_norm
@@ -123,7 +123,7 @@ def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
     _call("add_norm", _rows(delta), _residual(residual, norm))
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Usage) -> None:
+def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
     if (tokens := logits.shape[0]) > _MAX_TOKENS:
         reference_route(logits, renormalise, routing, usage)
         return

@@ -5,10 +5,10 @@ import time
 import torch
 from torch import Tensor
 
-from rimuru.kernels.operands import Counters, Routing, SigmoidRule, Usage
+from rimuru.kernels.operands import Counters, ExpertUses, Routing, SigmoidRule
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Usage) -> None:
+def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
     usage.counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
     logits = logits.float()
     ids = _best(logits, routing.ids.shape[1])
@@ -16,7 +16,7 @@ def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: Us
     _assign(ids, weights, routing, usage)
 
 
-def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: Usage) -> None:
+def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: ExpertUses) -> None:
     usage.counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
     scores = logits.float().sigmoid()
     ranks = (scores + rule.bias).view(len(logits), rule.groups, -1)
@@ -35,7 +35,7 @@ def _best(ranks: Tensor, count: int) -> Tensor:
     return ranks.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
-def _assign(ids: Tensor, weights: Tensor, routing: Routing, usage: Usage) -> None:
+def _assign(ids: Tensor, weights: Tensor, routing: Routing, usage: ExpertUses) -> None:
     routing.ids.copy_(torch.where((usage.weights >= 0)[:, None], ids, -1))
     routing.weights.copy_(weights)
     experts, assignments = routing.ids.flatten().sort(stable=True)

@@ -1,0 +1,92 @@
+"""Grouped-query attention, and the kinds of RoPE."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from rimuru.blocks.block import Block, BlockCost
+from rimuru.blocks.caches import Cache, PagedCache, StateCache
+from rimuru.blocks.weights import Axis, Piece, WeightSpec, gain, pieces, stored, weight
+
+
+class Yarn(NamedTuple):
+    factor: float
+    original_positions: int
+    attention_factor: float  # multiplies the cosines and sines
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+class Llama3Scaling(NamedTuple):
+    """Pairs that turn under `low` times in the original context are slowed by `factor`; over `high`, not."""
+
+    factor: float
+    original_positions: int
+    low: float
+    high: float
+
+
+class Rope(NamedTuple):
+    rotated: int  # values at the start of each head
+    theta: float
+    scaling: Yarn | Llama3Scaling | None = None
+
+
+NO_ROPE = Rope(0, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBlock(Block):
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # of each head
+    gated: bool = False  # the output is multiplied by the sigmoid of further rows of the query's projection
+    sinks: bool = False  # each head has a logit that joins its softmax's denominator
+    window: int | None = None  # the tokens that a token sees, itself included
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        residual = Axis(hidden)
+        heads = Axis(self.heads, self.head_size, "query heads")
+        kv_heads = Axis(self.kv_heads, self.head_size, "KV heads", repeats=True)
+
+        def qkv(kind: str, *columns: Axis) -> list[Piece]:
+            runs, groups = ([heads, heads], self.heads) if self.gated else ([heads], 1)
+            query, *gate = pieces(f"self_attn.q_proj.{kind}", runs, *columns, groups=groups)
+            key, value = (stored(f"self_attn.{letter}_proj.{kind}", kv_heads, *columns) for letter in "kv")
+            return [query, key, value, *gate]
+
+        own = {
+            "attention_norm": gain("input_layernorm.weight", hidden),
+            "qkv": weight("projection", *qkv("weight", residual)),
+            "attention_out": weight("projection", stored("self_attn.o_proj.weight", residual, heads)),
+        }
+        if self.qkv_bias:
+            own["qkv_bias"] = weight("values", *qkv("bias"))
+        if self.out_bias:
+            own["attention_out_bias"] = weight(
+                "values", stored("self_attn.o_proj.bias", residual), summed=True
+            )
+        if self.sinks:
+            own["sinks"] = weight("float32", stored("self_attn.sinks", heads._replace(size=1)))
+        if self.qk_norm:
+            own |= {name: gain(f"self_attn.{name}.weight", self.head_size) for name in ("q_norm", "k_norm")}
+        return own
+
+    def sliced(self, ranks: int) -> Self:
+        return replace(self, heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
+
+    def caches(self) -> tuple[Cache, ...]:
+        if self.window is None:
+            return (PagedCache(2, self.kv_heads, self.head_size),)
+        ring = self.window * self.kv_heads * self.head_size
+        return StateCache("ssm", ring), StateCache("conv", ring)  # keys, values
+
+    def cost(self, value_bytes: int) -> BlockCost:
+        if self.window is None:
+            return BlockCost(attention_width=self.heads * self.head_size)
+        return BlockCost(state_traffic=2 * self.window * self.kv_heads * self.head_size * value_bytes)

@@ -1,0 +1,34 @@
+"""What every block's description tells."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Self
+
+from rimuru.blocks.caches import Cache
+from rimuru.blocks.weights import WeightSpec
+
+
+class BlockCost(NamedTuple):
+    """The work in a step, apart from reading weights and paged caches."""
+
+    attention_width: int = 0  # the values of a query that meet every earlier token
+    state_traffic: int = 0  # the bytes of a request's state that are read or written
+    recurrent_bytes: int = 0  # of the state that every token of a prompt updates
+
+
+class Block(ABC):
+    """Reads the normalised residual, which is `hidden` wide, and adds to it."""
+
+    @abstractmethod
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        """All but routed experts, by names that are unique within a layer."""
+
+    @abstractmethod
+    def sliced(self, ranks: int) -> Self:
+        """What one rank holds, as a block of its own."""
+
+    def caches(self) -> tuple[Cache, ...]:
+        return ()
+
+    def cost(self, value_bytes: int) -> BlockCost:
+        """`value_bytes` is the size of the model's type."""
+        return BlockCost()

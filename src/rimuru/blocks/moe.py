@@ -1,0 +1,100 @@
+"""Routed experts, the router that chooses among them, and any shared expert."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+from rimuru.blocks.block import Block
+from rimuru.blocks.mlp import MlpBlock, MlpNames, mlp_names, mlp_norm
+from rimuru.blocks.weights import Axis, WeightSpec, stored, weight
+from rimuru.quant.formats import SILU, Activation, ExpertFormats, PageLayout
+
+
+class ExpertNames(NamedTuple):
+    """One way in which checkpoints store a layer's experts.
+
+    separate     a tensor for each matrix, with `{}` in its name for the expert's index
+    stacked      two 3-D tensors, of which the first has each expert's gate rows before its up rows
+    interleaved  likewise, but gate and up rows alternate, plain matrices are [in, out], and there are biases
+    """
+
+    form: Literal["separate", "stacked", "interleaved"]
+    names: MlpNames
+
+
+def separate(module: str, *matrices: str) -> ExpertNames:
+    return ExpertNames("separate", mlp_names(module + ".experts.{}", *matrices))
+
+
+def stacked(module: str) -> ExpertNames:
+    return ExpertNames(
+        "stacked", MlpNames((f"{module}.experts.gate_up_proj",), f"{module}.experts.down_proj")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxRouting:
+    renormalise: bool  # whether the chosen experts' weights are scaled to sum to one
+    biased: bool = False
+    modules: tuple[str, ...] = ("mlp.gate",)  # the names that checkpoints give it
+
+    def weights(self, experts: int, hidden: int) -> dict[str, WeightSpec]:
+        name, *others = (f"{module}.weight" for module in self.modules)
+        matrix = stored(name, Axis(experts), Axis(hidden))._replace(other_names=tuple(others))
+        own = {"router": weight("matrix", matrix)}
+        if self.biased:
+            own["router_bias"] = weight("values", stored(f"{self.modules[0]}.bias", Axis(experts)))
+        return own
+
+
+@dataclass(frozen=True, kw_only=True)
+class SigmoidRouting:
+    """DeepSeek-V3's, which works in float32 throughout. `SigmoidRule` says what the fields mean."""
+
+    groups: int
+    kept_groups: int
+    renormalise: bool
+    scale: float
+
+    def weights(self, experts: int, hidden: int) -> dict[str, WeightSpec]:
+        return {
+            "router": weight("float32", stored("mlp.gate.weight", Axis(experts), Axis(hidden))),
+            "router_bias": weight("float32", stored("mlp.gate.e_score_correction_bias", Axis(experts))),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoEBlock(Block):
+    experts: int
+    top_k: int
+    width: int
+    routing: SoftmaxRouting | SigmoidRouting
+    stored_as: tuple[ExpertNames, ...] = (separate("mlp"), stacked("mlp"))
+    formats: ExpertFormats = ExpertFormats()  # noqa: RUF009 (a tuple)
+    activation: Activation = SILU
+    biased: bool = False
+    # Ranks take slices of the width that are rounded up to this many columns, so the last one may overlap the
+    # one before. It lets gpt-oss's 90 groups of scales split 4 or 8 ways, and goes with the published format.
+    overlap_unit: int | None = None
+    shared: MlpBlock | None = None
+    shared_gate: str | None = None  # the stored row whose sigmoid scales the shared expert's output
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        own = mlp_norm(hidden) | self.routing.weights(self.experts, hidden)
+        if self.shared_gate is not None:
+            own["shared_gate"] = weight("values", stored(self.shared_gate, Axis(1), Axis(hidden)))
+        return own | ({} if self.shared is None else self.shared.matrices(hidden))
+
+    def slice_width(self, ranks: int) -> int:
+        unit = self.overlap_unit or 1
+        return -(-self.width // (unit * ranks)) * unit
+
+    def sliced(self, ranks: int) -> Self:
+        width = self.slice_width(ranks)
+        formats = self.formats._replace(down=self.formats.down.sliced(width))
+        return replace(self, width=width, formats=formats, shared=self.shared and self.shared.sliced(ranks))
+
+    def with_formats(self, formats: ExpertFormats) -> Self:
+        return self if formats == self.formats else replace(self, formats=formats, overlap_unit=None)
+
+    def page_layout(self, hidden: int, dtype: str) -> PageLayout:
+        return PageLayout(hidden, self.width, dtype, self.formats.down, self.biased, self.activation)

@@ -1,0 +1,106 @@
+"""Blocks that keep a state in place of keys and values: Gated DeltaNet and Mamba2."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from rimuru.blocks.block import Block, BlockCost
+from rimuru.blocks.caches import Cache, StateCache
+from rimuru.blocks.weights import Axis, Piece, WeightSpec, gain, pieces, stored, weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentBlock(Block):
+    """Value head `h` uses key head `h // (value_heads // key_heads)`.
+
+    The conv's channels are queries, keys and values, and its last tap meets the newest token. `recurrent_in`
+    stacks the rows of those channels, the output gate z, the step and any write strength.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_taps: int
+
+    def sliced(self, ranks: int) -> Self:
+        return replace(self, key_heads=max(self.key_heads // ranks, 1), value_heads=self.value_heads // ranks)
+
+    def caches(self) -> tuple[Cache, ...]:
+        return StateCache("ssm", self._memory_values, "float32"), StateCache("conv", self._conv_values)
+
+    def cost(self, value_bytes: int) -> BlockCost:
+        memory = 4 * self._memory_values
+        return BlockCost(state_traffic=2 * (memory + self._conv_values * value_bytes), recurrent_bytes=memory)
+
+    @property
+    def _memory_values(self) -> int:
+        return self.value_heads * self.value_size * self.key_size
+
+    @property
+    def _conv_values(self) -> int:
+        keys, values, _ = self._axes
+        return (self.conv_taps - 1) * (2 * keys.length + values.length)
+
+    @property
+    def _axes(self) -> tuple[Axis, Axis, Axis]:
+        """Of keys, of values, and of one number for each value head."""
+        values = Axis(self.value_heads, self.value_size, "recurrent value heads")
+        keys = Axis(self.key_heads, self.key_size, "recurrent key heads", repeats=True)
+        return keys, values, values._replace(size=1)
+
+    def _common(self, module: str, hidden: int) -> dict[str, WeightSpec]:
+        _, values, scalars = self._axes
+        return {
+            "attention_norm": gain("input_layernorm.weight", hidden),
+            "decay_log": weight("float32", stored(f"{module}.A_log", scalars)),
+            "step_bias": weight("float32", stored(f"{module}.dt_bias", scalars)),
+            "recurrent_out": weight("projection", stored(f"{module}.out_proj.weight", Axis(hidden), values)),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaBlock(RecurrentBlock):
+    grouped: bool = False  # its projections are stored as two, with their rows grouped by key head
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        keys, values, scalars = self._axes
+
+        def projection(name: str, *runs: Axis) -> list[Piece]:
+            groups = self.key_heads if self.grouped else 1
+            return pieces(f"linear_attn.in_proj_{name}.weight", [*runs], Axis(hidden), groups=groups)
+
+        if self.grouped:
+            b, a = projection("ba", scalars, scalars)
+            rows = [*projection("qkvz", keys, keys, values, values), a, b]
+        else:
+            rows = projection("qkv", keys, keys, values) + projection("z", values)
+            rows += projection("a", scalars) + projection("b", scalars)
+        conv = pieces("linear_attn.conv1d.weight", [keys, keys, values], Axis(1), Axis(self.conv_taps))
+        return self._common("linear_attn", hidden) | {
+            "recurrent_in": weight("projection", *rows),
+            "conv": weight("values", *conv),
+            "recurrent_norm": weight("float32", stored("linear_attn.norm.weight", Axis(self.value_size))),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Block(RecurrentBlock):
+    """C, B and x are the query, key and value, its groups the key heads, and its state size the key size."""
+
+    conv_bias: bool
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        keys, values, scalars = self._axes
+
+        def conv(kind: str, *columns: Axis) -> WeightSpec:
+            x, b, c = pieces(f"mamba.conv1d.{kind}", [values, keys, keys], *columns)
+            return weight("values", c, b, x)
+
+        z, x, b, c, dt = pieces("mamba.in_proj.weight", [values, values, keys, keys, scalars], Axis(hidden))
+        own = self._common("mamba", hidden) | {
+            "recurrent_in": weight("projection", c, b, x, z, dt),
+            "conv": conv("weight", Axis(1), Axis(self.conv_taps)),
+            "recurrent_norm": weight("float32", stored("mamba.norm.weight", values)),
+            "skip": weight("float32", stored("mamba.D", scalars)),
+        }
+        return own | ({"conv_bias": conv("bias")} if self.conv_bias else {})

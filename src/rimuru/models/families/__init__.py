@@ -1,0 +1,1 @@
+"""One file for each family, which wires a config.json into blocks."""

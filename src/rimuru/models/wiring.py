@@ -1,0 +1,127 @@
+"""Reads the keys that transformers' configs share, into blocks and into a spec."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from rimuru.blocks.attention import NO_ROPE, AttentionBlock
+from rimuru.blocks.block import Block
+from rimuru.blocks.mlp import MlpBlock
+from rimuru.blocks.moe import MoEBlock
+from rimuru.config import DTYPE_BYTES
+from rimuru.errors import StartupError
+from rimuru.models import positions
+from rimuru.models.config_values import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
+from rimuru.models.schemes import read_scheme
+from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import PLAIN, ExpertFormats
+
+logger = logging.getLogger(__name__)
+
+_MAX_EXPERTS = 2048
+_MAX_VOCAB = 1 << 24
+
+COMMON_DEFAULTS = {
+    "hidden_act": "silu",
+    "num_attention_heads": 32,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+}
+HYBRID_TYPES = ("full_attention", "attention"), ("linear_attention", "mamba")
+
+
+def layer_numbers(config: ConfigValues) -> range:
+    return range(config.count("num_hidden_layers", MAX_LAYERS))
+
+
+def layer_types(config: ConfigValues, full: tuple[str, ...], other: tuple[str, ...]) -> list[bool]:
+    """Whether each layer has full attention, by the names in `layer_types`."""
+    kinds, count, known = config.get("layer_types"), len(layer_numbers(config)), other + full
+    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in known for kind in kinds):
+        raise config.invalid("layer_types", f"a list of {count} (num_hidden_layers) from {', '.join(known)}")
+    return [kind in full for kind in kinds]
+
+
+def attention(config: ConfigValues, rope: positions.Extent = "whole", **fields: Any) -> AttentionBlock:
+    heads = config.count("num_attention_heads", MAX_HEADS)
+    key = "num_key_value_heads"
+    kv_heads = config.divisor(key, heads, "num_attention_heads") if config.is_set(key) else heads
+    if config.is_set("head_dim"):
+        size, origin = config.count("head_dim", MAX_WIDTH), "head_dim"
+    else:
+        size, origin = config.count("hidden_size", MAX_WIDTH) // heads, "hidden_size / num_attention_heads"
+    if size % 2 or not 2 <= size <= MAX_HEAD_SIZE:
+        raise StartupError(
+            f"a head size of {size} ({origin} in config.json) is not supported: "
+            f"use a checkpoint whose head size is even and at most {MAX_HEAD_SIZE}"
+        )
+    fields = {"scale": size**-0.5} | fields
+    rotation = NO_ROPE if rope == "none" else positions.read_rope(config, size, rope)
+    return AttentionBlock(heads=heads, kv_heads=kv_heads, head_size=size, rope=rotation, **fields)
+
+
+def attention_biases(config: ConfigValues) -> dict[str, Any]:
+    """For families in which `attention_bias` covers all four projections."""
+    return dict.fromkeys(("qkv_bias", "out_bias"), config.switch("attention_bias"))
+
+
+def mlp(config: ConfigValues) -> MlpBlock:
+    return MlpBlock(config.count("intermediate_size", MAX_WIDTH))
+
+
+def moe(config: ConfigValues, count_key: str, width_key: str, **fields: Any) -> MoEBlock:
+    # transformers saves some families' count under this name, whatever their releases call it.
+    experts = config.count(
+        "num_local_experts" if config.is_set("num_local_experts") else count_key, _MAX_EXPERTS
+    )
+    scheme = read_scheme(config)
+    return MoEBlock(
+        experts=experts,
+        top_k=config.count("num_experts_per_tok", experts),
+        width=config.count(width_key, MAX_WIDTH),
+        formats=ExpertFormats(scheme.format, scheme.format) if scheme else ExpertFormats(),
+        **fields,
+    )
+
+
+def decoder(
+    config: ConfigValues, layers: Iterable[tuple[Block, ...]], windowed: bool = False, **fields: Any
+) -> ModelSpec:
+    """A `windowed` model would slide in layers that cannot here, so its context ends at `sliding_window`."""
+    scheme, layers = read_scheme(config), tuple(layers)
+    if config.get("hidden_act") not in ("silu", "swish"):
+        raise config.invalid("hidden_act", "'silu', the only activation supported")
+    ropes = [
+        block.rope
+        for layer in layers
+        for block in layer
+        if isinstance(block, AttentionBlock) and not block.window
+    ]
+    if not ropes:
+        raise config.invalid("layer_types", "a list with at least one full_attention layer")
+    context = positions.context_length(config, ropes[0])
+    fields = {"dense_format": scheme.format if scheme else PLAIN} | fields
+    return ModelSpec(
+        family=config.get("model_type"),
+        dtype=_dtype(config),
+        vocab_size=config.count("vocab_size", _MAX_VOCAB),
+        max_positions=positions.within_window(config, context) if windowed else context,
+        tied_head=config.switch("tie_word_embeddings"),
+        hidden_size=config.count("hidden_size", MAX_WIDTH),
+        norm_eps=config.scale("rms_norm_eps"),
+        layers=layers,
+        quant_method=scheme.method if scheme else None,
+        **fields,
+    )
+
+
+def _dtype(config: ConfigValues) -> str:
+    key = "dtype" if config.is_set("dtype") else "torch_dtype"
+    if not config.is_set(key):
+        logger.info("config.json names no dtype: assuming bfloat16, unless --dtype gives another")
+        return "bfloat16"
+    if config.get(key) not in tuple(DTYPE_BYTES):
+        raise config.invalid(key, f"one of {', '.join(DTYPE_BYTES)}")
+    return config.get(key)
