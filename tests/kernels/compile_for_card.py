@@ -88,7 +88,17 @@ def launch_recurrent(dtype):
         conv = torch.empty(4, 256 * key_heads + heads * size, dtype=dtype)
         bias, norm = (None, size) if skip is None else (conv, heads * size)
         layer = r.Recurrence(
-            key_heads, heads, 128, size, conv, bias, FLOATS, FLOATS, skip, o.Norm(torch.empty(norm), 1e-6)
+            skip is None,
+            key_heads,
+            heads,
+            128,
+            size,
+            conv,
+            bias,
+            FLOATS,
+            FLOATS,
+            skip,
+            o.Norm(torch.empty(norm), 1e-6),
         )
         projected, out = conv.new_empty(2, layer.step_column + 2 * heads), conv.new_empty(512, heads, size)
         mixed = r.Heads(out, out, out)

@@ -42,7 +42,7 @@ class Layer:
         channels = 2 * key_heads * key_size + self.width
         self.columns = channels + self.width + (1 + delta) * heads
         recurrence = Recurrence(
-            *shape[1:5],
+            *shape[:5],
             conv=random(taps, channels, dtype=dtype, scale=0.5),
             conv_bias=None if delta else random(channels, dtype=dtype),
             decay_log=random(heads) - 2,

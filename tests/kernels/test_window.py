@@ -32,9 +32,8 @@ def dense(qkv, heads, window):
     key, value = (part.repeat_interleave(heads // len(part), dim=0) for part in (key, value))
     age = torch.arange(len(qkv), device=DEVICE)[:, None] - torch.arange(len(qkv), device=DEVICE)
     shares = (query @ key.mT * window.scale).exp() * ((age >= 0) & (age < window.tokens))
-    return (shares @ value / (shares.sum(-1, keepdim=True) + window.sinks.exp()[:, None, None])).transpose(
-        0, 1
-    )
+    sunk = 0 if window.sinks is None else window.sinks.exp()[:, None, None]
+    return (shares @ value / (shares.sum(-1, keepdim=True) + sunk)).transpose(0, 1)
 
 
 def rounds_of(spans):
@@ -47,11 +46,14 @@ def rounds_of(spans):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "tokens"), [(6, 2, 20, 5), (8, 1, 64, 128)])
-def test_attention_in_a_window(heads, kv_heads, size, tokens, kernels, dtype):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "tokens", "sinks"),
+    [(6, 2, 20, 5, True), (8, 1, 64, 128, True), (1, 1, 16, 5, False)],
+)
+def test_attention_in_a_window(heads, kv_heads, size, tokens, sinks, kernels, dtype):
     units = -(-kv_heads * tokens * size * dtype.itemsize // PAGE_UNIT)
     state = StateLayer(far_pool(4 * units * PAGE_UNIT), 0, 1, 0, 0)
-    window = Window(tokens, size**-0.5, random(heads, scale=2))
+    window = Window(tokens, size**-0.5, random(heads, scale=2) if sinks else None)
     inputs = [
         random(sum(counts), heads + 2 * kv_heads, size, dtype=dtype) for counts in zip(*STEPS, strict=True)
     ]

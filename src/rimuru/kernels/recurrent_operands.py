@@ -67,6 +67,7 @@ class Recurrence(NamedTuple):
     delta rule, each value head's write strength.
     """
 
+    delta: bool  # Gated DeltaNet, as opposed to Mamba2
     key_heads: int
     value_heads: int
     key_size: int
@@ -77,11 +78,6 @@ class Recurrence(NamedTuple):
     step_bias: Tensor
     skip: Tensor | None  # Mamba2's
     norm: Norm
-
-    @property
-    def delta(self) -> bool:
-        """Gated DeltaNet, as opposed to Mamba2."""
-        return self.skip is None
 
     @property
     def gate_column(self) -> int:

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from rimuru.blocks.recurrent import RecurrentBlock
+from rimuru.blocks.recurrent import GatedDeltaBlock, RecurrentBlock
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Norm
 from rimuru.kernels.recurrent_operands import Heads, Recurrence, Round
@@ -28,6 +28,7 @@ class Recurrent:
     def build(cls, block: RecurrentBlock, site: Site) -> Self:
         own = site.weights
         recurrence = Recurrence(
+            delta=isinstance(block, GatedDeltaBlock),
             key_heads=block.key_heads,
             value_heads=block.value_heads,
             key_size=block.key_size,

@@ -91,14 +91,6 @@ class ModelSpec:
         return tuple(n for n, block in self.blocks() if PagedCache in map(type, block.caches()))
 
     @property
-    def num_kv_heads(self) -> int:
-        return self.caches(self.dtype).paged[0].heads
-
-    @property
-    def head_size(self) -> int:
-        return self.caches(self.dtype).paged[0].size
-
-    @property
     def rotary_values(self) -> int:
         """For each position, in the tables of RoPE's angles."""
         ropes = {block.rope for _, block in self.blocks() if isinstance(block, AttentionBlock)}

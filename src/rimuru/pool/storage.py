@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.blocks.caches import CacheLayout
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer
 from rimuru.kernels.recurrent_operands import StateLayer
@@ -24,11 +25,14 @@ class Pool:
         start = address * PAGE_UNIT
         return self.bytes[start : start + self.geometry.expert_bytes]
 
-    def kv_layers(self, layers: int, num_kv_heads: int, head_size: int, dtype: torch.dtype) -> list[KVLayer]:
-        """A KV page is [layer, key or value, KV head, token, head size]."""
-        tokens, values = self.geometry.kv_tokens, self.bytes.view(dtype)
-        stride = 2 * num_kv_heads * tokens * head_size
-        return [KVLayer(values[layer * stride :], tokens, num_kv_heads, head_size) for layer in range(layers)]
+    def kv_layers(self, caches: CacheLayout, dtype: torch.dtype) -> list[KVLayer]:
+        """One for each paged cache. `dtype` is the model's."""
+        tokens = self.geometry.kv_tokens
+        values = self.bytes if caches.kv_value_bytes == 1 else self.bytes.view(dtype)
+        return [
+            KVLayer(values[offset:], tokens // cache.tokens, cache.heads, cache.size)
+            for cache, offset in zip(caches.paged, caches.offsets(tokens), strict=True)
+        ]
 
     def state_layers(self, layers: int) -> list[StateLayer]:
         sizes = (self.geometry.ssm_bytes, self.geometry.conv_bytes)

@@ -58,10 +58,8 @@ class Runner:
         self._loading = config.expert_loading
         self._adaptive = config.keeps_scores
         spec, pool = model.spec, context.cache.pool
-        attention_layers = len(spec.attention_layers)
-        kv_type = model.dtype if config.kv_cache_dtype == "auto" else torch.uint8
-        self._kv = pool.kv_layers(attention_layers, spec.num_kv_heads, spec.head_size, kv_type)
-        self._states = pool.state_layers(spec.num_layers - attention_layers)
+        caches = spec.caches(str(model.dtype).removeprefix("torch."), config.kv_cache_dtype)
+        self._kv, self._states = pool.kv_layers(caches, model.dtype), pool.state_layers(caches.state_layers)
         self._inputs = StepInputs(
             max_rows, max_pages, pool.geometry.kv_tokens, 2 * len(self._states), self._adaptive, pool.device
         )

@@ -81,6 +81,7 @@ def _gate_and_norm(
     skip: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
+    DELTA: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -100,9 +101,11 @@ def _gate_and_norm(
     weight = tl.load(gain + in_span, mask=in_span < SPAN)
     if skip is not None:
         value = tl.load(values + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-        result = (result + tl.load(skip + column // VALUE_SIZE, mask=inside, other=0.0) * value) * gate
-    else:
+        result += tl.load(skip + column // VALUE_SIZE, mask=inside, other=0.0) * value
+    if DELTA:  # which gates after the norm, and Mamba2 before
         weight *= gate
+    else:
+        result *= gate
     square = tl.sum(result * result, 1)[:, None] / SPAN + eps
     if squares is not None:  # then one span is the whole row
         span = tl.arange(0, BLOCK_SPANS)[:, None]
@@ -147,6 +150,6 @@ def gate_and_norm(
     spans = max(_NORM_VALUES // block, 1)
     _gate_and_norm[(round_.tokens, blocks(width, spans * span))](
         projected[:, layer.gate_column :], recalled, value, round_.packing and round_.packing.rows, out,
-        squares, layer.skip, *layer.norm, projected.stride(0), width, layer.value_size, span, spans, block,
-        num_warps=min(spans * block // 256, 16),
+        squares, layer.skip, *layer.norm, layer.delta, projected.stride(0), width, layer.value_size, span,
+        spans, block, num_warps=min(spans * block // 256, 16),
     )  # fmt: skip

@@ -61,6 +61,8 @@ def _attend_in_window(
         token, head = tl.minimum(entry // GROUP, count - 1), kv_head * GROUP + entry % GROUP
         query = tl.load(qkv + (token * STRIDE + head * SIZE)[:, None] + column, mask=column < SIZE, other=0.0)
         state = start_softmax(sinks, head, True, BLOCK_SIZE)
+        if sinks is None:  # a row may see nothing of its first block, and its top score must stay finite
+            state = state[0], tl.maximum(state[1], -1e30), state[2]
         end = tl.minimum((offset + BLOCK_M - 1) // GROUP + 1, count)
         for start in range(tl.maximum(offset // GROUP + 1 - SLOTS, -position), end, BLOCK_N):
             seen = start + tl.arange(0, BLOCK_N)

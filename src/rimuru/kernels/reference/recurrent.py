@@ -78,10 +78,11 @@ def gate_and_norm(
     """
     rows = slice(round_.tokens) if round_.packing is None else round_.packing.rows
     gate = F.silu(projected[rows, layer.gate_column : layer.step_column].float())
-    if layer.skip is None:
+    if layer.delta:
         result = rms_norm(recalled, layer.norm).flatten(1) * gate
     else:
-        mixed = (recalled + layer.skip[:, None] * value).flatten(1) * gate
+        skipped = 0 if layer.skip is None else layer.skip[:, None] * value
+        mixed = (recalled + skipped).flatten(1) * gate
         result = rms_norm(mixed, layer.norm)
         if squares is not None:
             squares[rows] = mixed.square().mean(1) + layer.norm.eps
