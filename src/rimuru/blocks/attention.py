@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import Cache, PagedCache, StateCache
-from rimuru.blocks.weights import Axis, Piece, WeightSpec, gain, pieces, stored, weight
+from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, gain, pieces, stored, weight
 
 
 class Yarn(NamedTuple):
@@ -54,7 +54,7 @@ class AttentionBlock(Block):
         heads = Axis(self.heads, self.head_size, "query heads")
         kv_heads = Axis(self.kv_heads, self.head_size, "KV heads", repeats=True)
 
-        def qkv(kind: str, *columns: Axis) -> list[Piece]:
+        def qkv(kind: str, *columns: Axis) -> list[StoredRows]:
             runs, groups = ([heads, heads], self.heads) if self.gated else ([heads], 1)
             query, *gate = pieces(f"self_attn.q_proj.{kind}", runs, *columns, groups=groups)
             key, value = (stored(f"self_attn.{letter}_proj.{kind}", kv_heads, *columns) for letter in "kv")

@@ -5,7 +5,7 @@ from typing import Self
 
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import Cache, StateCache
-from rimuru.blocks.weights import Axis, Piece, WeightSpec, gain, pieces, stored, weight
+from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, gain, pieces, stored, weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class GatedDeltaBlock(RecurrentBlock):
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         keys, values, scalars = self._axes
 
-        def projection(name: str, *runs: Axis) -> list[Piece]:
+        def projection(name: str, *runs: Axis) -> list[StoredRows]:
             groups = self.key_heads if self.grouped else 1
             return pieces(f"linear_attn.in_proj_{name}.weight", [*runs], Axis(hidden), groups=groups)
 

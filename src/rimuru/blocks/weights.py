@@ -17,7 +17,7 @@ class Axis(NamedTuple):
         return self.units * self.size
 
 
-class Piece(NamedTuple):
+class StoredRows(NamedTuple):
     """One of the runs of rows in a stored tensor of the shape [sum of `runs`, *`columns`]."""
 
     name: str  # in safetensors files, after the layer's prefix
@@ -36,13 +36,13 @@ class Piece(NamedTuple):
         return sum(run.length for run in self.runs), *(axis.length for axis in self.columns)
 
 
-def pieces(name: str, runs: list[Axis], *columns: Axis, groups: int = 1) -> list[Piece]:
-    return [Piece(name, tuple(runs), run, columns, groups) for run in range(len(runs))]
+def pieces(name: str, runs: list[Axis], *columns: Axis, groups: int = 1) -> list[StoredRows]:
+    return [StoredRows(name, tuple(runs), run, columns, groups) for run in range(len(runs))]
 
 
-def stored(name: str, rows: Axis, *columns: Axis) -> Piece:
+def stored(name: str, rows: Axis, *columns: Axis) -> StoredRows:
     """A tensor that is one piece."""
-    return Piece(name, (rows,), 0, columns)
+    return StoredRows(name, (rows,), 0, columns)
 
 
 # projection  multiplies activations, and a quantised release may store it in its format
@@ -55,7 +55,7 @@ Role = Literal["projection", "matrix", "values", "float32", "gain"]
 
 class WeightSpec(NamedTuple):
     role: Role
-    pieces: tuple[Piece, ...]  # stacked row-wise
+    pieces: tuple[StoredRows, ...]  # stacked row-wise
     summed: bool = False  # a bias on an output that ranks add up, so only one of them may hold it
 
     @property
@@ -71,7 +71,7 @@ class WeightSpec(NamedTuple):
         return "float32" if self.role in ("float32", "gain") else model_dtype
 
 
-def weight(role: Role, *pieces: Piece, summed: bool = False) -> WeightSpec:
+def weight(role: Role, *pieces: StoredRows, summed: bool = False) -> WeightSpec:
     return WeightSpec(role, pieces, summed)
 
 

@@ -91,6 +91,12 @@ class ModelSpec:
         return tuple(n for n, block in self.blocks() if PagedCache in map(type, block.caches()))
 
     @property
+    def window(self) -> int | None:
+        """The tokens that sliding layers see, if there are any."""
+        windows = (block.window for _, block in self.blocks() if isinstance(block, AttentionBlock))
+        return next(filter(None, windows), None)
+
+    @property
     def rotary_values(self) -> int:
         """For each position, in the tables of RoPE's angles."""
         ropes = {block.rope for _, block in self.blocks() if isinstance(block, AttentionBlock)}

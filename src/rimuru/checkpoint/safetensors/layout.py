@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rimuru.blocks.moe import ExpertNames, MoEBlock
-from rimuru.blocks.weights import Piece, WeightSpec
+from rimuru.blocks.weights import StoredRows, WeightSpec
 from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.matching import require_match
 from rimuru.checkpoint.safetensors.packing import Packed, Wanted, is_spare, packed_matrix, quantised_names
@@ -172,7 +172,7 @@ class _Planner:
         add_one = weight.role == "gain" and self._spec.norms_add_one
         return Weight(whole.blocks, whole.shape, add_one, weight.role in ("projection", "matrix"))
 
-    def _parts(self, base: str, piece: Piece) -> Iterator[Weight]:
+    def _parts(self, base: str, piece: StoredRows) -> Iterator[Weight]:
         """The rank's rows, from each group that holds any."""
         names = [base + name for name in (piece.name, *piece.other_names)]
         name, shape = next((name for name in names if name in self._stored), names[0]), piece.stored_shape
