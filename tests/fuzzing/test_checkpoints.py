@@ -12,14 +12,13 @@ from hypothesis import strategies as st
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.file_names import CONFIG, INDEX, SINGLE_FILE
 from rimuru.checkpoint.safetensors.headers import read_headers
+from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.errors import RequestError, StartupError
 from rimuru.models.families import FAMILIES
 from rimuru.records import Limits
 from rimuru.sampling import SamplingParams
-from rimuru.server.sampling_defaults import read_sampling_defaults
-from rimuru.server.settings import ServerSettings
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from rimuru.utils.units import MIB
@@ -81,7 +80,7 @@ def generate(folder):
 
 def converse(folder):
     Checkpoint(str(folder)).end_tokens()
-    read_sampling_defaults(folder, ServerSettings(model_names=("fuzzed",)))
+    read_sampling_defaults(folder)
     prompter = Prompter(Tokenizer(folder), Limits(vocab_size=300, max_model_len=99, pool_tokens=99))
     prompter.decode(prompter.chat(user("the river é"), {}).tokens + prompter.completion("a b").tokens)
 

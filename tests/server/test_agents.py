@@ -141,8 +141,8 @@ def test_a_forced_call_is_bound_by_a_grammar_after_the_reasoning(agent, protocol
 @pytest.mark.parametrize(
     ("protocol", "choice"), [(CHAT, "none"), (MESSAGES, {"type": "none"}), (RESPONSES, "none")]
 )
-def test_with_the_choice_none_the_model_sees_no_tools(agent, protocol, choice):
-    assert "[tools]" not in told(agent, protocol, protocol.body("tell;", tool_choice=choice))["prompt"]
+def test_with_the_choice_none_the_prompt_stays_as_the_cache_has_it(agent, protocol, choice):
+    assert "[tools]" in told(agent, protocol, protocol.body("tell;", tool_choice=choice))["prompt"]
 
 
 @pytest.mark.parametrize(
@@ -267,20 +267,6 @@ def test_reasoning_comes_back_from_its_opaque_form_alone(agent):
     answer["output"].insert(0, {"type": "reasoning", "encrypted_content": base64.b64encode(b"\xff").decode()})
     RESPONSES.add_turn(body, answer, "tell;", "note")
     assert "<think>hm</think>" in told(agent, RESPONSES, body)["prompt"]
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"previous_response_id": "resp_1"},
-        {"background": True},
-        {"input": [{"type": "item_reference", "id": "a"}]},
-    ],
-)
-def test_what_needs_stored_responses_is_refused(agent, fields):
-    response = agent.post(RESPONSES.path, json=RESPONSES.body("a", **fields))
-    assert response.status_code == 400
-    assert response.json()["error"]["param"].startswith(*fields)
 
 
 def test_messages_names_the_stop_sequence_and_continues_a_begun_reply(agent):

@@ -53,4 +53,6 @@ def test_errors_become_the_clients_exceptions(api):
 def test_every_published_field_is_served_or_knowingly_skipped():
     fields = set(anthropic.types.message_create_params.MessageCreateParamsBase.__annotations__)
     skipped = {"container", "diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id"}
-    assert fields - {*MessagesRequest.model_fields, *MessagesRequest.LABELS} == skipped
+    assert (
+        fields - {*MessagesRequest.model_fields, *MessagesRequest.LABELS, *MessagesRequest.NEUTRAL} == skipped
+    )

@@ -26,7 +26,7 @@ def error_of(response, status=400):
         (COMPLETIONS, "n", 129),
         (COMPLETIONS, "echo", 1),
         (COMPLETIONS, "use_beam_search", True),
-        (COMPLETIONS, "cache_salt", "mine"),
+        (COMPLETIONS, "cache_salt", 5),
         (COMPLETIONS, "stop", ["a"] * 33),
         (COMPLETIONS, "structured_outputs", {"regex": "a", "choice": ["a"]}),
         (COMPLETIONS, "structured_outputs", {"json": {"description": "a" * 600_000}}),

@@ -121,6 +121,7 @@ def test_sampling_fields_reach_the_engine(client, route):
 )
 def test_each_way_to_ask_for_a_form_reaches_the_engine(client, route, fields, form):
     given = told(client, route, **fields)["structured_outputs"]
+    assert given.pop("strict") == ("json_schema" not in fields.get("response_format", ()))
     assert {name: value for name, value in given.items() if value is not None} == form
 
 

@@ -2,10 +2,9 @@ import json
 
 import pytest
 
+from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.errors import StartupError
 from rimuru.server.protocols.request import ServedModel
-from rimuru.server.sampling_defaults import read_sampling_defaults
-from rimuru.server.settings import ServerSettings
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from tests.support.scripted import LIMITS, save_tokenizer
@@ -15,10 +14,7 @@ READ = {"temperature": 0.6, "top_k": 20, "max_tokens": 50}
 
 
 def defaults(folder, source="auto", **overrides):
-    settings = ServerSettings(
-        model_names=("m",), generation_config=source, override_generation_config=overrides
-    )
-    return read_sampling_defaults(folder, settings)
+    return read_sampling_defaults(folder, source, overrides).fields
 
 
 @pytest.fixture
@@ -47,7 +43,13 @@ def test_an_unusable_one_stops_the_start(folder, given, cause):
         defaults(folder, **given)
 
 
-def test_max_new_tokens_caps_every_reply(folder):
+def test_max_new_tokens_caps_every_reply_only_if_the_operator_sets_it(folder):
     tokenizer = Tokenizer(save_tokenizer(folder))
-    model = ServedModel(("m",), Prompter(tokenizer, LIMITS), tokenizer.vocabulary, defaults(folder))
-    assert [model.params({"max_tokens": asked}).max_tokens for asked in (None, 7, 99)] == [50, 7, 50]
+
+    def limits(*flags):
+        read = read_sampling_defaults(folder, *flags)
+        model = ServedModel(("m",), Prompter(tokenizer, LIMITS), tokenizer.vocabulary, read)
+        return [model.params(asked).max_tokens for asked in (None, 7, 99)]
+
+    assert limits() == limits("auto", {"top_k": 5}) == [50, 7, 99]
+    assert limits(str(folder)) == limits("auto", {"max_new_tokens": 50}) == [50, 7, 50]

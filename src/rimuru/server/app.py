@@ -21,6 +21,7 @@ from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
+from rimuru.server.protocols.invocation_request import InvocationRequest
 from rimuru.server.protocols.messages_request import MessagesRequest
 from rimuru.server.protocols.request import GenerationRequest, Query, ServedModel
 from rimuru.server.protocols.responses_request import ResponsesRequest
@@ -30,6 +31,7 @@ from rimuru.server.settings import ServerSettings
 from rimuru.server.traffic import Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
+from rimuru.text.tokenizer import Tokenizer
 from rimuru.utils.version import own_version
 
 _GENERATING: dict[str, type[GenerationRequest]] = {
@@ -37,6 +39,7 @@ _GENERATING: dict[str, type[GenerationRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/messages": MessagesRequest,
     "/v1/responses": ResponsesRequest,
+    "/invocations": InvocationRequest,
 }
 _QUERIES: dict[str, type[Query]] = {
     "/v1/messages/count_tokens": CountTokensRequest,
@@ -50,6 +53,7 @@ class LoadedModel:
     model: ServedModel
     dispatcher: Dispatcher
     metrics: Metrics
+    tokenizer: Tokenizer
     since: int = field(default_factory=lambda: int(time.time()))
 
 
@@ -91,13 +95,27 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         loaded = service.ready()
-        return JSONResponse({"object": "list", "data": [_card(loaded, name) for name in loaded.model.names]})
+        return JSONResponse({"object": "list", "data": [_card(service, name) for name in loaded.model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         loaded = service.ready()
         loaded.model.check_name(name)
-        return JSONResponse(_card(loaded, name))
+        return JSONResponse(_card(service, name))
+
+    @app.get("/v1/responses/{name}")
+    async def stored_response(request: Request, name: str) -> Response:
+        body = service.ready().model.store.response(request.state.owner, name)
+        return Response(body, media_type="application/json")
+
+    @app.delete("/v1/responses/{name}")
+    async def delete_response(request: Request, name: str) -> Response:
+        await asyncio.to_thread(service.ready().model.store.delete, request.state.owner, name)
+        return JSONResponse({"id": name, "object": "response", "deleted": True})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return JSONResponse(await asyncio.to_thread(service.ready().tokenizer.describe))
 
     @app.get("/health")
     @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
@@ -175,7 +193,7 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
             body = kind.parse(fields)
             loaded.model.check_name(body.model)
             try:
-                writer = body.prepare(loaded.model)
+                writer = body.prepare(loaded.model, request.state.owner)
             except PromptTooLong as error:
                 if events := body.overflow_events(loaded.model, error):
                     return Response(events, headers=STREAM_HEADERS)
@@ -202,11 +220,14 @@ def _add_query_route(app: FastAPI, service: Service, path: str, kind: type[Query
         return await asyncio.to_thread(answer)
 
 
-def _card(loaded: LoadedModel, name: str) -> Json:
+def _card(service: Service, name: str) -> Json:
+    loaded = service.ready()
     return {
         "id": name,
         "object": "model",
         "created": loaded.since,
         "owned_by": "rimuru",
+        "root": service.settings.model,
+        "parent": None,
         "max_model_len": loaded.model.prompter.token_limit,
     }

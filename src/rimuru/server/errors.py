@@ -26,6 +26,10 @@ class UnknownModel(RequestError):
     pass
 
 
+class NotStored(RequestError):
+    """An id that the Responses store does not hold for this key."""
+
+
 class BodyTooLarge(RequestError):
     pass
 
@@ -46,6 +50,7 @@ _STATUSES = {
     Unauthorized: 401,
     Forbidden: 403,
     UnknownModel: 404,
+    NotStored: 404,
     BodyTooSlow: 408,
     BodyTooLarge: 413,
     QueueFull: 429,

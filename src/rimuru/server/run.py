@@ -14,6 +14,7 @@ from pathlib import Path
 import uvicorn
 
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
+from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.engine.ipc.process import EngineProcess, engine_process
 from rimuru.engine.ipc.wire import Launch
 from rimuru.errors import RequestError, RimuruError, StartupError
@@ -23,7 +24,6 @@ from rimuru.server.errors import Unavailable
 from rimuru.server.listener import IDLE_SECONDS, HttpConnection, listen, url_of
 from rimuru.server.metrics import Metrics
 from rimuru.server.protocols.request import ServedModel
-from rimuru.server.sampling_defaults import read_sampling_defaults
 from rimuru.server.settings import ServerSettings
 from rimuru.server.watchdog import Watchdog
 from rimuru.text.prompts import Prompter
@@ -147,7 +147,7 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) 
     """Raises the error that ends the engine."""
     settings = service.settings
     service.folder = folder = await engine.tokenizer_folder()
-    defaults = read_sampling_defaults(folder, settings)
+    defaults = read_sampling_defaults(folder, settings.generation_config, settings.override_generation_config)
     tokenizer = await asyncio.to_thread(_open_tokenizer, folder, settings)
     limits, stats = await engine.ready()
     metrics = Metrics(settings.model_name, stats)
@@ -155,7 +155,7 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) 
     dispatcher = Dispatcher(engine, metrics, settings.max_queued_requests, watchdog)
     prompter = Prompter(tokenizer, limits, settings.default_chat_template_kwargs)
     model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
-    service.loaded = LoadedModel(model, dispatcher, metrics)
+    service.loaded = LoadedModel(model, dispatcher, metrics, tokenizer)
     gc.freeze()  # or each full collection walks everything that was imported, and every stream waits
     logger.info("Ready: serving %s at %s", settings.model_name, url)
     try:

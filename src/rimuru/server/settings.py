@@ -17,6 +17,7 @@ class ServerSettings:
     """Checked when made: a bad value raises `StartupError`, which names its flag."""
 
     model_names: tuple[str, ...]  # requests may use any; replies and metrics use the first
+    model: str = ""  # its folder or its name on the hub
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # with none, every route is open
     chat_template: str | None = None  # a file's path, or the template itself
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The base of every JSON object that users send."""
 
+import functools
 import json
 import logging
 import threading
@@ -57,10 +58,10 @@ class Fields(BaseModel):
     def _known_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _declared(cls)
         given = {}
         for name, value in fields.items():
-            if value is None or name in cls.LABELS:
+            if value is None or (name in cls.LABELS and name not in known):
                 continue
             if name in known:
                 given[name] = value
@@ -68,7 +69,7 @@ class Fields(BaseModel):
                 notice_skipped("field", name)
             elif value not in (neutral := cls.NEUTRAL[name]):
                 remedy = f"leave it out, or send {json.dumps(neutral[0])}" if neutral else "leave it out"
-                raise RequestError(f"{name} is not supported: {remedy}", param=name)
+                raise RequestError(f"{name} is not supported here: {remedy}", param=name)
         return given
 
 
@@ -98,6 +99,11 @@ class ByType:
         return core_schema.tagged_union_schema(
             choices, choose, custom_error_type="unknown_type", custom_error_message=wanted
         )
+
+
+@functools.cache
+def _declared(kind: type[Fields]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 def _refusal(error: ValidationError, fields: object) -> RequestError:

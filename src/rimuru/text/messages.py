@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from rimuru.errors import RequestError
 from rimuru.text.chat import MAX_MESSAGES, Call, Media, Role, Turn, decode_arguments, joined
 from rimuru.text.fields import ByType, Fields, Items, Json
+from rimuru.text.files import file_part
 
 MAX_PARTS = 30_000
 
@@ -31,7 +32,8 @@ def _limit_parts(messages: Any) -> Any:
     level, count = messages if isinstance(messages, list) else [], 0
     while level:
         objects = (each for each in level if isinstance(each, dict))
-        lists = (each.get(key) for each in objects for key in ("content", "tool_calls", "output", "summary"))
+        sources = [each for one in objects for each in (one, one.get("source")) if isinstance(each, dict)]
+        lists = (each.get(key) for each in sources for key in ("content", "tool_calls", "output", "summary"))
         level = [part for parts in lists if isinstance(parts, list) for part in parts]
         if (count := count + len(level)) > MAX_PARTS:
             raise RequestError(f"the messages have over {MAX_PARTS} parts in all: join some, or send fewer")
@@ -65,6 +67,11 @@ class MediaPart(Fields):
     LABELS: ClassVar = (*_MEDIA, "cache_control", "detail", "uuid")
 
     type: Literal[*_MEDIA]  # type: ignore[valid-type]
+    file: Json = {}
+
+    def part(self) -> str | Media:
+        data, name = (str(self.file.get(key) or "") for key in ("file_data", "filename"))
+        return file_part(data, name) if self.type == "file" else Media(_MEDIA[self.type])
 
 
 def _typed(part: Any) -> Any:
@@ -121,7 +128,7 @@ class Message(Fields):
             if isinstance(part, ThinkingPart) and self.role == "assistant":
                 thoughts.append(part.text)
             else:
-                parts.append(Media(_MEDIA[part.type]) if isinstance(part, MediaPart) else part.text)
+                parts.append(part.part() if isinstance(part, MediaPart) else part.text)
         if self.role not in _ROLES:  # templates raise on a role that they do not know, or drop its message
             parts.insert(0, f"{self.role}:")
         calls = []

@@ -19,11 +19,12 @@ from rimuru.text.surrogates import mended
 from rimuru.text.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 1 << 16
+_CUT_TOKENS = 256  # after a cut in a text, more than differ from those of the whole
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    text: str | None  # None where the user gave token ids
+    text: str | None  # None where the user gave token ids, or had the start cut off
     is_chat: bool  # a chat's reply is a new text; any other continues the prompt
     end_of_turn: int | None = None  # the template's token, where the tokenizer's own end token is another
 
@@ -55,14 +56,14 @@ class Prompter:
         self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
 
-    def completion(self, prompt: Any, add_special_tokens: bool = True) -> Prompt:
-        """Text gets the tokenizer's special tokens. Token ids are left as they are."""
+    def completion(self, prompt: Any, add_special_tokens: bool = True, keep: int | None = None) -> Prompt:
+        """Text gets the tokenizer's special tokens. Token ids get none. `keep` is as in `encode`."""
         if isinstance(prompt, str):
-            return Prompt(
-                self._checked(self.encode(prompt, add_special_tokens)), mended(prompt), is_chat=False
-            )
+            tokens = self._checked(self.encode(prompt, add_special_tokens, keep))
+            return Prompt(tokens, None if len(tokens) == keep else mended(prompt), is_chat=False)
         is_list = isinstance(prompt, list | tuple)
         if is_list:  # before any pass over millions of ids, which would hold the GIL
+            prompt = prompt[-keep:] if keep else prompt
             self._check_length(len(prompt))
         if not is_list or not all(map(_is_integer, set(map(type, prompt)))):
             raise refusal("prompt", prompt, "a string or a list of token ids")
@@ -78,14 +79,14 @@ class Prompter:
                 turn.parts = [f"{THINK}\n{turn.text}"]
         return self.converse(Chat(turns=turns, variables=template_variables))[0]
 
-    def converse(self, chat: Chat) -> tuple[Prompt, Exchange]:
+    def converse(self, chat: Chat, keep: int | None = None) -> tuple[Prompt, Exchange]:
         exchange = self.exchange(chat)
         try:
-            tokens = self._checked(self.encode(exchange.text, add_special_tokens=False))
+            tokens = self._checked(self.encode(exchange.text, add_special_tokens=False, keep=keep))
         except RequestError as error:
             error.param = "messages"
             raise
-        text = mended(self._tokenizer.escaper.unescape(exchange.text))
+        text = None if len(tokens) == keep else mended(self._tokenizer.escaper.unescape(exchange.text))
         end = self._habits.end_of_turn
         if end == self._tokenizer.pretrained.eos_token_id or end in exchange.markers:
             end = None
@@ -98,8 +99,14 @@ class Prompter:
         """The checks that depend on the model."""
         params.check_tokens(self._limits.vocab_size)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The result may be too long for a prompt, but not by far."""
+    def encode(self, text: str, add_special_tokens: bool, keep: int | None = None) -> list[int]:
+        """The result may be too long for a prompt, but not by far. With `keep`, only so many last tokens."""
+        if keep and keep <= self.token_limit:
+            start, count = len(text), 0
+            while start and count <= 2 * keep + _CUT_TOKENS:
+                start, end = max(0, start - _SLICE_CHARACTERS), start
+                count += len(self._tokenizer.encode(text[start:end], False))
+            return self._tokenizer.encode(text[start:], add_special_tokens)[-keep:]
         if len(text) > max(_SLICE_CHARACTERS, 8 * self.token_limit):
             self._refuse_if_far_too_long(text)
         return self._tokenizer.encode(text, add_special_tokens)

@@ -34,6 +34,8 @@ class Reading(NamedTuple):
     shown_tokens: frozenset[int] = frozenset()  # special tokens that count as their text
     include_stop: bool = False
     single_call: bool = False  # the first call ends the reply
+    hides_reasoning: bool = False
+    prompt_only: bool = False  # the engine must make one token, which nobody sees
 
 
 class Reply:
@@ -66,6 +68,8 @@ class Reply:
 
     def add(self, event: TokenEvent) -> Piece:
         """If the piece has a finish reason and the event has none, the caller aborts the request."""
+        if self._reading.prompt_only:
+            return Piece(event.token, [], 0, None, "length")
         reason = event.finish_reason
         self.tokens += 1
         self.fills_context = reason == "length" and self.tokens != self._params.max_tokens
@@ -82,7 +86,7 @@ class Reply:
         for segment in parsed:
             if segment.kind == "content":
                 segments.append(TextSegment("content", self._scan(segment.text)))
-            else:
+            elif not (segment.kind == "reasoning" and self._reading.hides_reasoning):
                 segments += [TextSegment("content", self._stops.flush()), segment]
                 self.calls += segment.kind == "call_end"
                 self._has_broken_call |= segment.kind == "broken"

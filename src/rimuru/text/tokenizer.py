@@ -86,6 +86,16 @@ class Tokenizer:
                 f"The model's chat template refused these messages: {cause}", param="messages"
             ) from error
 
+    def describe(self) -> dict[str, Any]:
+        """Under the keys of tokenizer_config.json, but as it is in use."""
+        added = self.pretrained.added_tokens_decoder
+        return {
+            **self._special_tokens,
+            "tokenizer_class": type(self.pretrained).__name__,
+            "added_tokens_decoder": {str(index): token.__getstate__() for index, token in added.items()},
+            "chat_template": self.pretrained.chat_template,
+        }
+
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         if taken := sorted(self._reserved.intersection(variables)):
             raise RequestError(

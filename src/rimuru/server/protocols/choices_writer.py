@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import ClassVar, NamedTuple
 
 from rimuru.errors import RimuruError
 from rimuru.server.errors import openai_error
@@ -16,9 +16,16 @@ from rimuru.text.reply import Piece
 from rimuru.text.segments import settled, text_of
 from rimuru.text.vocabulary import Vocabulary
 
-UsageReport = Literal["never", "last", "always"]  # which of a stream's chunks count tokens
-
 _DONE = b"data: [DONE]\n\n"
+
+
+class Extras(NamedTuple):
+    """What a request asks for beside the text."""
+
+    last_usage: bool  # a stream's last chunk counts the tokens
+    running_usage: bool  # so does every other
+    prompt_logprobs: bool
+    token_ids: bool
 
 
 class ChoicesWriter(Writer):
@@ -27,11 +34,11 @@ class ChoicesWriter(Writer):
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, generation: Generation, model_name: str, vocabulary: Vocabulary, report: UsageReport
+        self, generation: Generation, model_name: str, vocabulary: Vocabulary, extras: Extras
     ) -> None:
         self.generation = generation
         self._vocabulary = vocabulary
-        self._report = report
+        self._extras = extras
         self._begun: set[int] = set()
         self._written_tokens = 0
         self._head = {
@@ -40,41 +47,40 @@ class ChoicesWriter(Writer):
             "created": int(time.time()),
             "model": model_name,
         }
-        if report != "never":
+        if extras.last_usage:
             self._head["usage"] = None
 
     def whole(self, replies: list[list[Piece]]) -> bytes:
         choices = [self._choice(index, pieces, True, False) for index, pieces in enumerate(replies)]
-        usage = _usage(self._totals())
-        return to_json(
-            {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage, **self._extras()}
-        )
+        usage = _usage(self.generation.usage())
+        body = {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage}
+        return to_json(body | self._about_all())
 
     def beginning(self) -> bytes:
         """Nothing: clients time any chunk as a token."""
         return b""
 
     def chunk(self, index: int, piece: Piece) -> bytes:
-        self._written_tokens += 1
+        self._written_tokens += not self.generation.reading.prompt_only
         is_first = index not in self._begun
         is_held = self.generation.reading.new_parser is not None and not piece.segments
-        if is_held and not (is_first or piece.finish_reason or piece.logprobs):
+        if is_held and not (is_first or piece.finish_reason or piece.logprobs or self._extras.token_ids):
             return b""
         body = {**self._head, "choices": [self._choice(index, [piece], is_first, True)]}
         if not self._begun:
-            body |= self._extras()
+            body |= self._about_all()
         self._begun.add(index)
-        if self._report == "always":
-            body["usage"] = _usage(self._totals()._replace(reply=self._written_tokens, reasoning=0))
+        if self._extras.running_usage:
+            body["usage"] = _usage(self.generation.usage()._replace(reply=self._written_tokens, reasoning=0))
         return event(body)
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
     def ending(self) -> bytes:
-        if self._report == "never":
+        if not self._extras.last_usage:
             return _DONE
-        return event({**self._head, "choices": [], "usage": _usage(self._totals())}) + _DONE
+        return event({**self._head, "choices": [], "usage": _usage(self.generation.usage())}) + _DONE
 
     def failure(self, error: RimuruError) -> bytes:
         return event(openai_error(error)) + _DONE
@@ -82,15 +88,20 @@ class ChoicesWriter(Writer):
     @abstractmethod
     def _choice(self, index: int, pieces: list[Piece], is_first: bool, is_chunk: bool) -> Json: ...
 
-    def _extras(self) -> Json:
+    def _about_all(self) -> Json:
+        """Fields beside `choices`, in a whole reply or its first chunk."""
         return {}
 
-    def _totals(self) -> Usage:
-        return self.generation.usage()
+    def _about_prompt(self, index: int) -> Json:
+        tokens, scores = self.generation.prompts[index].tokens, None
+        if self._extras.prompt_logprobs:
+            scores = prompt_logprobs(self._vocabulary, tokens, self.generation.prompt_logprobs[index])
+        return {"prompt_logprobs": scores, "prompt_token_ids": tokens if self._extras.token_ids else None}
 
-    def _prompt_logprobs(self, prompt: int) -> Json:
-        tokens, scores = self.generation.prompts[prompt].tokens, self.generation.prompt_logprobs[prompt]
-        return {"prompt_logprobs": prompt_logprobs(self._vocabulary, tokens, scores)}
+    def _about_tokens(self, pieces: list[Piece], is_chunk: bool) -> Json:
+        if self._extras.token_ids:
+            return {"token_ids": [piece.token for piece in pieces]}
+        return {} if is_chunk else {"token_ids": None}
 
 
 class CompletionWriter(ChoicesWriter):
@@ -102,22 +113,17 @@ class CompletionWriter(ChoicesWriter):
         generation: Generation,
         model_name: str,
         vocabulary: Vocabulary,
-        report: UsageReport,
-        *,
+        extras: Extras,
         echo: bool,
-        prompt_only: bool,
-        with_prompt_logprobs: bool,
     ) -> None:
-        super().__init__(generation, model_name, vocabulary, report)
+        super().__init__(generation, model_name, vocabulary, extras)
         self._echoes = [self._echo(prompt) if echo else ("", []) for prompt in generation.prompts]
-        self._prompt_only = prompt_only
-        self._with_prompt_logprobs = with_prompt_logprobs
 
     def _choice(self, index: int, pieces: list[Piece], is_first: bool, is_chunk: bool) -> Json:
         prompt = index // self.generation.params.n
         echoed, offsets = self._echoes[prompt]
-        reason = "length" if self._prompt_only else pieces[-1].finish_reason
-        pieces = [] if self._prompt_only else pieces
+        reason = pieces[-1].finish_reason
+        pieces = [] if self.generation.reading.prompt_only else pieces
         text = (echoed if is_first else "") + "".join([piece.text for piece in pieces])
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
         if self.generation.params.logprobs is not None:
@@ -126,13 +132,9 @@ class CompletionWriter(ChoicesWriter):
                 tokens = self.generation.prompts[prompt].tokens
                 scored[:0] = map(Scored, tokens, offsets, self.generation.prompt_logprobs[prompt])
             choice["logprobs"] = completion_logprobs(self._vocabulary, scored)
-        if is_first and self._with_prompt_logprobs:
-            choice |= self._prompt_logprobs(prompt)
-        return choice
-
-    def _totals(self) -> Usage:
-        totals = super()._totals()
-        return totals._replace(reply=0) if self._prompt_only else totals
+        if is_first:
+            choice |= self._about_prompt(prompt)
+        return choice | self._about_tokens(pieces, is_chunk)
 
     def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
         """The prompt's text, and where each token starts in it."""
@@ -159,10 +161,10 @@ class ChatWriter(ChoicesWriter):
         generation: Generation,
         model_name: str,
         vocabulary: Vocabulary,
-        report: UsageReport,
+        extras: Extras,
         echoed: str,
     ) -> None:
-        super().__init__(generation, model_name, vocabulary, report)
+        super().__init__(generation, model_name, vocabulary, extras)
         self._echoed = echoed
         self._calls = [0] * generation.size  # written so far, for each choice
 
@@ -190,8 +192,7 @@ class ChatWriter(ChoicesWriter):
             message["content"] = content
         logprobs = None
         if self.generation.params.logprobs is not None:
-            scored = [Scored(piece.token, piece.offset, piece.logprobs) for piece in pieces]
-            logprobs = chat_logprobs(self._vocabulary, scored)
+            logprobs = {"content": chat_logprobs(self._vocabulary, pieces), "refusal": None}
         reason = pieces[-1].finish_reason
         if is_chunk:
             reason = self.generation.replies[index].streamed_reason(reason)
@@ -200,10 +201,11 @@ class ChatWriter(ChoicesWriter):
             "delta" if is_chunk else "message": message,
             "logprobs": logprobs,
             "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
+            **self._about_tokens(pieces, is_chunk),
         }
 
-    def _extras(self) -> Json:
-        return self._prompt_logprobs(0) if self.generation.prompt_logprobs else {}
+    def _about_all(self) -> Json:
+        return self._about_prompt(0)
 
 
 def _usage(usage: Usage) -> Json:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rimuru.records import Logprobs
 from rimuru.text.fields import Json
+from rimuru.text.reply import Piece
 from rimuru.text.vocabulary import Vocabulary
 
 _LEAST = -9999.0  # JSON has no infinity
@@ -30,17 +31,18 @@ def completion_logprobs(vocabulary: Vocabulary, tokens: Sequence[Scored]) -> Jso
     }
 
 
-def chat_logprobs(vocabulary: Vocabulary, tokens: Sequence[Scored]) -> Json:
+def chat_logprobs(vocabulary: Vocabulary, pieces: Sequence[Piece]) -> list[Json]:
+    """The Responses API has this shape too."""
+
     def entry(token: int, logprob: float) -> Json:
         raw = vocabulary.raw_bytes(token)
         return {"token": vocabulary.label(token), "logprob": max(_LEAST, logprob), "bytes": list(raw)}
 
-    content = [
-        {**entry(token, scores.chosen), "top_logprobs": [entry(*other) for other in scores.top]}
-        for token, _, scores in tokens
-        if scores is not None
+    return [
+        {**entry(piece.token, scores.chosen), "top_logprobs": [entry(*other) for other in scores.top]}
+        for piece in pieces
+        if (scores := piece.logprobs) is not None
     ]
-    return {"content": content, "refusal": None}
 
 
 def prompt_logprobs(

@@ -5,14 +5,13 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from rimuru.errors import RequestError
-from rimuru.sampling import SamplingParams, StructuredOutputsParams
+from rimuru.server.protocols.client_tools import messages_tool
 from rimuru.server.protocols.messages_writer import MessagesWriter
-from rimuru.server.protocols.request import GenerationRequest, ServedModel, Thinking, Whole
+from rimuru.server.protocols.request import ConversationRequest, ServedModel
 from rimuru.text.chat import (
     MAX_MESSAGES,
     Call,
     Chat,
-    Effort,
     Media,
     Tool,
     ToolChoice,
@@ -21,10 +20,12 @@ from rimuru.text.chat import (
     open_turn,
 )
 from rimuru.text.fields import ByType, Fields, Items, Json, Other, notice_skipped
+from rimuru.text.files import file_part
+from rimuru.text.messages import FEW_PARTS
 
 
 class _Block(Fields):
-    LABELS: ClassVar = ("cache_control", "citations", "signature", "caller", "toolset_name")
+    LABELS: ClassVar[tuple[str, ...]] = ("cache_control", "citations", "signature", "caller", "toolset_name")
 
 
 class TextBlock(_Block):
@@ -32,11 +33,36 @@ class TextBlock(_Block):
     text: str
 
 
+class Source(Fields):
+    LABELS: ClassVar = ("url", "file_id")
+
+    type: str
+    media_type: str = ""
+    data: str = ""
+    content: str | Items[Annotated[TextBlock | Other, ByType()]] = ""
+
+
 class DocumentBlock(_Block):
     type: Literal["document"]
-    source: Json
+    source: Source
     title: str = ""
     context: str = ""
+
+
+class SearchResultBlock(_Block):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Items[TextBlock]
+
+
+class CompactionBlock(_Block):
+    """The summary that took the place of earlier turns."""
+
+    LABELS: ClassVar = (*_Block.LABELS, "encrypted_content")
+
+    type: Literal["compaction"]
+    content: str = ""
 
 
 class ThinkingBlock(_Block):
@@ -58,14 +84,17 @@ class ToolReferenceBlock(_Block):
     tool_name: str
 
 
+Readable = TextBlock | DocumentBlock | SearchResultBlock | CompactionBlock | ToolReferenceBlock | Other
+
+
 class ToolResultBlock(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock | Other, ByType()]] = ""
+    content: str | Items[Annotated[Readable, ByType()]] = ""
     is_error: bool = False
 
 
-Block = TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | Other
+Block = Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class InputMessage(Fields):
@@ -83,6 +112,12 @@ class ClientTool(Fields):
     strict: bool = False
 
 
+class TypedTool(Other):
+    """One that Anthropic defines, and that either it or the client runs."""
+
+    name: str = ""
+
+
 class MessagesToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -96,71 +131,36 @@ class MessagesToolChoice(Fields):
         )
 
 
-class OutputFormat(Fields):
-    type: Literal["json_schema"]
-    definition: Json = Field(alias="schema")
+class MessagesRequest(ConversationRequest):
+    # In this protocol a model thinks only when asked, and clients read the first block as the answer.
+    DEFAULT_EFFORT: ClassVar = "none"
 
-
-class OutputConfig(Fields):
-    effort: Effort | None = None
-    format: OutputFormat | None = None
-
-
-class MessagesFields(Fields):
-    """Those that make the prompt."""
-
-    LABELS: ClassVar = ("metadata", "service_tier", "cache_control")
-
-    messages: Items[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | Items[TextBlock] = ""
-    tools: Items[Annotated[ClientTool | Other, ByType()]] = []
+    messages: Annotated[Items[InputMessage], FEW_PARTS] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Annotated[ClientTool | TypedTool, ByType()]] = []
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
-    thinking: Thinking | None = None
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: OutputFormat | None = None  # the earlier name of `output_config.format`
-    chat_template_kwargs: Json = {}
+
+    def prepare(self, model: ServedModel, owner: str) -> MessagesWriter:
+        generation = self._generation(model, self.chat(), self.ceiling(zero_allowed=True))
+        return MessagesWriter(generation, model.name)
 
     def chat(self) -> Chat:
-        turns = [Turn("system", [_part(block) for block in _blocks(self.system)])] if self.system else []
         if sum(len(_blocks(message.content)) for message in self.messages) > MAX_MESSAGES:
             raise RequestError(f"messages has over {MAX_MESSAGES} blocks: send fewer", param="messages")
+        turns: list[Turn] = []
         for message in self.messages:
             _add_message(turns, message)
         tools = []
         for tool in self.tools:
-            if isinstance(tool, Other):
-                notice_skipped("hosted tool", tool.type)
-            else:
+            if isinstance(tool, ClientTool):
                 tools.append(Tool(tool.name, tool.description, tool.input_schema, tool.strict))
-        effort = self.output_config.effort
-        schema = self.output_config.format or self.output_format
-        is_begun = turns and turns[-1].role == "assistant" and not turns[-1].calls
-        if is_begun and not turns[-1].text.strip():
+            elif function := messages_tool(tool.type, tool.name):
+                tools.append(function)
+        last = turns[-1] if turns else None
+        is_begun = last is not None and last.role == "assistant" and not last.calls
+        if last and is_begun and not (last.text.strip() or last.reasoning):
             is_begun = False
             turns.pop()
-        return Chat(
-            turns=turns,
-            tools=tools,
-            choice=self.tool_choice.choice(),
-            # In this protocol a model thinks only when asked, and clients read the first block as the answer.
-            effort=self.thinking.effort(effort) if self.thinking else effort or "none",
-            form=StructuredOutputsParams(json=schema.definition) if schema else None,
-            variables=self.chat_template_kwargs,
-            ending="continue" if is_begun else "ask",
-        )
-
-
-class MessagesRequest(GenerationRequest, MessagesFields):
-    max_tokens: Whole = None
-    stop_sequences: Items[str] = []
-
-    def prepare(self, model: ServedModel) -> MessagesWriter:
-        try:
-            SamplingParams(stop=self.stop_sequences)
-        except RequestError as error:
-            raise RequestError(f"stop_sequences: {error}") from None
-        params = model.params({"max_tokens": self.max_tokens}, stop=self.stop_sequences, **self._sampling())
-        return MessagesWriter(model.chat(self.chat(), params), model.name)
+        return self._chat(turns, tools, self.tool_choice.choice(), is_begun)
 
 
 def _blocks(content: str | list) -> list[Block]:
@@ -170,7 +170,7 @@ def _blocks(content: str | list) -> list[Block]:
 def _add_message(turns: list[Turn], message: InputMessage) -> None:
     for block in _blocks(message.content):
         if isinstance(block, ToolResultBlock):
-            parts = [_part(each) for each in _blocks(block.content)]
+            parts = _parts(block.content)
             turns.append(
                 Turn("tool", ["[error]", *parts] if block.is_error else parts, call_id=block.tool_use_id)
             )
@@ -182,9 +182,9 @@ def _add_message(turns: list[Turn], message: InputMessage) -> None:
         elif isinstance(block, Other) and message.role == "assistant":
             notice_skipped("block", block.type)  # redacted thinking, and the work of hosted tools
         elif message.role == "system" or _is_reminder(turns, message, block):
-            turns.append(Turn("system", [_part(block)]))
+            turns.append(Turn("system", _parts([block])))
         else:
-            open_turn(turns, message.role).parts.append(_part(block))
+            open_turn(turns, message.role).parts += _parts([block])
 
 
 def _is_reminder(turns: list[Turn], message: InputMessage, block: Block) -> bool:
@@ -195,11 +195,28 @@ def _is_reminder(turns: list[Turn], message: InputMessage, block: Block) -> bool
     return last is not None and last.role == "tool" and block.text.lstrip().startswith("<system-reminder>")
 
 
-def _part(block: Block | ToolReferenceBlock) -> str | Media:
-    if isinstance(block, TextBlock):
-        return block.text
-    if isinstance(block, ToolReferenceBlock):
-        return f"The tool {block.tool_name} is ready to be called."
-    if isinstance(block, DocumentBlock) and block.source.get("type") == "text":
-        return joined(block.title, block.context, str(block.source.get("data", "")))
-    return Media(block.type[:60])
+def _parts(content: str | list) -> list[str | Media]:
+    parts: list[str | Media] = []
+    for block in _blocks(content):
+        if isinstance(block, TextBlock):
+            parts.append(block.text)
+        elif isinstance(block, CompactionBlock):
+            parts.append(block.content)
+        elif isinstance(block, ToolReferenceBlock):
+            parts.append(f"The tool {block.tool_name} is ready to be called.")
+        elif isinstance(block, SearchResultBlock):
+            parts += [block.title, block.source, *_parts(block.content)]
+        elif isinstance(block, DocumentBlock):
+            heading = joined(block.title, block.context)
+            parts += ([heading, ""] if heading else []) + _read(block.source)
+        else:
+            parts.append(Media(block.type[:60]))
+    return parts
+
+
+def _read(source: Source) -> list[str | Media]:
+    if source.type == "content":
+        return _parts(source.content)
+    if source.type == "base64":
+        return [file_part(f"data:{source.media_type};base64,{source.data}", kind="document")]
+    return [source.data if source.type == "text" else Media("document")]

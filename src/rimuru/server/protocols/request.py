@@ -1,27 +1,27 @@
-"""What the protocols' requests have in common."""
+"""How any protocol's request becomes a generation."""
 
 import dataclasses
 import reprlib
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from pydantic import SkipValidation
+from pydantic import Field
 
+from rimuru.checkpoint.sampling_defaults import SamplingDefaults
 from rimuru.errors import RequestError
-from rimuru.sampling import SamplingParams, check_max_tokens
+from rimuru.sampling import SamplingParams, whole_number
 from rimuru.server.errors import UnknownModel
 from rimuru.server.generation import Generation
+from rimuru.server.protocols.choices_writer import Extras
+from rimuru.server.protocols.request_fields import ChatFields, ReplyFields, RouteFields, Whole
+from rimuru.server.protocols.responses_store import ResponseStore
 from rimuru.server.protocols.writer import Writer
-from rimuru.text.chat import Chat, Effort
+from rimuru.text.chat import Chat, Effort, Tool, ToolChoice, Turn
 from rimuru.text.fields import Fields, Json
 from rimuru.text.prompts import Prompt, Prompter, PromptTooLong
 from rimuru.text.reply import Reading
 from rimuru.text.vocabulary import Vocabulary
-
-# `SamplingParams` checks these, for the offline API too. Their types here are for the OpenAPI description.
-Number = SkipValidation[float | None]
-Whole = SkipValidation[int | None]
 
 # The engine gets a copy of the prompt and of the grammar for each choice. These bound one request's copies.
 MAX_COPIED_TOKENS = 1 << 22
@@ -33,7 +33,8 @@ class ServedModel:
     names: tuple[str, ...]
     prompter: Prompter
     vocabulary: Vocabulary
-    defaults: Json  # of `SamplingParams`
+    defaults: SamplingDefaults
+    store: ResponseStore = dataclasses.field(default_factory=ResponseStore)
 
     @property
     def name(self) -> str:
@@ -47,18 +48,17 @@ class ServedModel:
                 code="model_not_found",
             )
 
-    def params(self, ceilings: Json, **fields: Any) -> SamplingParams:
-        """`ceilings` are the request's limits on the reply's tokens, by name. `None` means the default."""
-        limits = [
-            check_max_tokens(name, min(value, 1 << 62) if type(value) is int else value)
-            for name, value in (*ceilings.items(), ("max_tokens", self.defaults.get("max_tokens")))
-            if value is not None
-        ]
+    def params(self, max_tokens: int | None, **fields: Any) -> SamplingParams:
+        """`None` means the default."""
         given = {name: value for name, value in fields.items() if value is not None}
         if type(given.get("top_p")) in (int, float) and given["top_p"] == 0:
             given["top_p"] = 1e-9  # OpenAI and Anthropic allow 0, which keeps the likeliest token
-        given["max_tokens"] = min(limits, default=None)
-        params = SamplingParams(**self.defaults | given)
+        defaults, ceiling = self.defaults
+        if max_tokens is None and "max_tokens" in defaults:
+            least = whole_number("min_tokens", given.get("min_tokens", 0), 0, 1 << 62)
+            max_tokens = max(defaults["max_tokens"], least)
+        given["max_tokens"] = min(filter(None, (max_tokens, ceiling)), default=None)
+        params = SamplingParams(**defaults | given)
         self.prompter.check(params)
         return params
 
@@ -77,59 +77,140 @@ class ServedModel:
         params.check_prompt_length(params.n * length)
         return Generation(self.vocabulary, prompts, params, reading)
 
-    def chat(self, chat: Chat, params: SamplingParams, reading: Reading | None = None) -> Generation:
-        prompt, exchange = self.prompter.converse(chat)
-        reading = reading or Reading()
-        reading = reading._replace(
-            new_parser=exchange.new_parser,
-            shown_tokens=reading.shown_tokens | exchange.markers,
-            single_call=not chat.choice.parallel,
-        )
+    def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:
+        prompt, exchange = self.prompter.converse(chat, keep)
+        reading = reading._replace(new_parser=exchange.new_parser, single_call=not chat.choice.parallel)
         return self.generation(
-            [prompt], dataclasses.replace(params, structured_outputs=exchange.form), reading
+            [prompt], dataclasses.replace(prompt.ending(params), structured_outputs=exchange.form), reading
         )
 
 
-class Query(Fields):
+class Query(RouteFields):
     """A request that the engine has no part in."""
-
-    model: str | None = None
 
     @abstractmethod
     def answer(self, model: ServedModel) -> Json:
         """May take long: call it on a thread."""
 
 
-class GenerationRequest(Fields):
-    model: str | None = None
-    stream: bool = False
-    temperature: Number = None
-    top_p: Number = None
-    top_k: Whole = None
-
+class GenerationRequest(RouteFields, ReplyFields):
     @abstractmethod
-    def prepare(self, model: ServedModel) -> Writer:
-        """May take long: call it on a thread."""
+    def prepare(self, model: ServedModel, owner: str) -> Writer:
+        """`owner` stands for the API key. May take long: call it on a thread."""
 
     def overflow_events(self, model: ServedModel, error: PromptTooLong) -> bytes | None:
         """A stream, for a protocol that reports an overlong prompt in one and not by its status."""
         return None
 
-    def _sampling(self) -> Json:
-        return {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
+    def _reading(self, model: ServedModel) -> Reading:
+        shown = frozenset() if self.skip_special_tokens else model.vocabulary.special
+        return Reading(shown_tokens=shown, include_stop=self.include_stop_str_in_output)
+
+    def _keep(self, model: ServedModel, room: int | None = None) -> int | None:
+        """How many tokens of a prompt's end are kept, if not all. `room` is what the reply asks for."""
+        if self.truncate_prompt_tokens == -1:
+            return max(1, model.prompter.token_limit - (room or 1))
+        if self.truncate_prompt_tokens is None:
+            return None
+        return whole_number("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, 1 << 62)
 
 
-class Thinking(Fields):
-    """Anthropic's switch, which some clients send to the chat route too."""
+class StreamOptions(Fields):
+    LABELS: ClassVar = ("include_obfuscation",)
 
-    LABELS: ClassVar = ("display",)
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = None
 
-    def effort(self, stated: Effort | None) -> Effort:
-        if self.type == "disabled":
+class ChoicesRequest(GenerationRequest):
+    """OpenAI's two completion requests, whose replies have room for several choices and for the prompt."""
+
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    n: Whole = None
+    best_of: int | None = None
+    prompt_logprobs: Whole = None
+    echo: bool = False
+    return_token_ids: bool = False
+
+    def sampling(self) -> Json:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is not supported: leave it out, or make it equal n", param="best_of")
+        return super().sampling() | {"n": self.n, "prompt_logprobs": self.prompt_logprobs}
+
+    def _extras(self) -> Extras:
+        has_usage = self.stream_options.include_usage
+        return Extras(
+            last_usage=has_usage,
+            running_usage=has_usage and self.stream_options.continuous_usage_stats,
+            prompt_logprobs=self.prompt_logprobs is not None,
+            token_ids=self.return_token_ids,
+        )
+
+
+class ConversationRequest(GenerationRequest, ChatFields):
+    """The three chat protocols, each of which has its own shapes for turns and tools."""
+
+    DEFAULT_EFFORT: ClassVar[Effort | None] = None
+
+    def sampling(self) -> Json:
+        budgets = {
+            "thinking_token_budget": self.thinking_token_budget,
+            "thinking_budget": self.thinking_budget,
+            "reasoning.max_tokens": self.reasoning.max_tokens,
+            "thinking.budget_tokens": self.thinking and self.thinking.budget_tokens,
+        }
+        limits = [
+            whole_number(name, value, 0, 1 << 62)
+            for name, value in budgets.items()
+            if value not in (None, -1)
+        ]
+        return super().sampling() | {"thinking_token_budget": min(limits, default=None)}
+
+    def _generation(self, model: ServedModel, chat: Chat, ceiling: int | None, **fields: Any) -> Generation:
+        """With a `ceiling` of 0, the prompt is only read into the cache."""
+        params = model.params(1 if ceiling == 0 else ceiling, **self.sampling(), **fields)
+        reading = self._reading(model)._replace(
+            hides_reasoning=self.reasoning.exclude or not self.include_reasoning, prompt_only=ceiling == 0
+        )
+        return model.chat(chat, params, reading, self._keep(model, params.max_tokens))
+
+    def _chat(self, turns: list[Turn], tools: list[Tool], choice: ToolChoice, is_begun: bool = False) -> Chat:
+        """`is_begun`: the protocol continues the last turn unasked."""
+        if self.continue_final_message and (
+            self.add_generation_prompt or not turns or turns[-1].role != "assistant"
+        ):
+            raise RequestError(
+                "continue_final_message needs the assistant's message last, and no add_generation_prompt",
+                param="continue_final_message",
+            )
+        continues = self.continue_final_message or (is_begun and not self.add_generation_prompt)
+        system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
+        leading = [Turn("system", list(parts)) for parts in (system, [self.instructions or ""]) if any(parts)]
+        effort = self._effort()
+        variables: Json = {"documents": self.documents} if self.documents else {}
+        if effort is None and self._asks_to_think():
+            variables["enable_thinking"] = True
+        return Chat(
+            turns=leading + turns,
+            tools=tools,
+            choice=choice._replace(parallel=choice.parallel and self.parallel_tool_calls),
+            effort=effort,
+            form=self.form(),
+            variables=variables | self.chat_template_kwargs,
+            ending="continue" if continues else "none" if self.add_generation_prompt is False else "ask",
+        )
+
+    def _effort(self) -> Effort | None:
+        """Any switch that is off wins."""
+        if False in (self.enable_thinking, self.reasoning.enabled) or (
+            self.thinking and self.thinking.type == "disabled"
+        ):
             return "none"
-        if stated is not None or self.budget_tokens is None:
-            return stated or "medium"
-        return "low" if self.budget_tokens < 4096 else "medium" if self.budget_tokens < 16384 else "high"
+        if stated := self.reasoning_effort or self.reasoning.effort or self.output_config.effort:
+            return stated
+        if self.thinking:
+            return self.thinking.effort()
+        return None if self._asks_to_think() else self.DEFAULT_EFFORT
+
+    def _asks_to_think(self) -> bool:
+        return bool(self.enable_thinking or self.reasoning.enabled or self.reasoning.max_tokens)

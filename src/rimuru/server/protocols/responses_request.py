@@ -1,106 +1,23 @@
-"""`POST /v1/responses`: OpenAI's Responses API, with nothing stored."""
+"""`POST /v1/responses`: OpenAI's Responses API."""
 
-import base64
-import contextlib
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import SkipValidation
 
 from rimuru.errors import RequestError
-from rimuru.sampling import StructuredOutputsParams, refusal
-from rimuru.server.protocols.chat_request import Reasoning
-from rimuru.server.protocols.choices_request import LABELS
-from rimuru.server.protocols.request import GenerationRequest, ServedModel, Whole
-from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, NamedTool, ResponsesTool, flat_name, flatten
+from rimuru.sampling import MAX_LOGPROBS, refusal, whole_number
+from rimuru.server.protocols.client_tools import RESPONSES_TOOLS
+from rimuru.server.protocols.request import ConversationRequest, ServedModel
+from rimuru.server.protocols.request_fields import Whole
+from rimuru.server.protocols.responses_items import Item, ItemList, ToolsItem, add_item
+from rimuru.server.protocols.responses_store import Transcript
+from rimuru.server.protocols.responses_tools import NamedTool, ResponsesTool, flat_name, flatten
 from rimuru.server.protocols.responses_writer import ResponseEvents, ResponsesWriter
-from rimuru.text.chat import (
-    MAX_MESSAGES,
-    Call,
-    Chat,
-    Media,
-    ToolChoice,
-    Turn,
-    decode_arguments,
-    joined,
-    open_turn,
-)
-from rimuru.text.fields import ByType, Fields, Items, Json, Other, notice_skipped
-from rimuru.text.messages import RefusalPart
+from rimuru.text.chat import MAX_MESSAGES, ToolChoice, Turn
+from rimuru.text.fields import ByType, Items, Json, Other
 from rimuru.text.prompts import PromptTooLong
 
-
-class _Item(Fields):
-    LABELS: ClassVar[tuple[str, ...]] = (
-        "id",
-        "status",
-        "phase",
-        "annotations",
-        "logprobs",
-        "parsed",
-        "parsed_arguments",
-    )
-
-
-class ItemText(_Item):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-Content = str | Items[Annotated[ItemText | RefusalPart | Other, ByType()]]
-
-
-class MessageItem(_Item):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class ReasoningItem(_Item):
-    type: Literal["reasoning"]
-    content: Items[ItemText] = []
-    summary: Items[ItemText] = []
-    encrypted_content: str = ""
-
-    def text(self) -> str:
-        own = ""
-        with contextlib.suppress(ValueError):  # another server's is really encrypted
-            own = base64.b64decode(self.encrypted_content, validate=True).decode()
-        content, summary = (joined(*(part.text for part in parts)) for parts in (self.content, self.summary))
-        return content or own or summary
-
-
-class CallItem(_Item):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-
-    def call(self, where: str) -> Call:
-        if self.type == "custom_tool_call":
-            arguments = {CUSTOM_INPUT: self.input}
-        else:
-            arguments = decode_arguments(f"{where}.arguments", self.arguments)
-        return Call(self.call_id, flat_name(self.name, self.namespace), arguments)
-
-
-class OutputItem(_Item):
-    LABELS: ClassVar = (*_Item.LABELS, "name", "namespace")
-
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: Content = ""
-
-
-class ToolsItem(_Item):
-    LABELS: ClassVar = (*_Item.LABELS, "role")
-
-    type: Literal["additional_tools"]
-    tools: Items[Annotated[ResponsesTool, ByType()]]
-
-
-Item = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | Other
+_ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 class ResponsesToolChoice(NamedTool):
@@ -108,134 +25,114 @@ class ResponsesToolChoice(NamedTool):
     tools: Items[NamedTool] = []
 
 
-class TextFormat(Fields):
-    LABELS: ClassVar = ("name", "description", "strict")
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: Json | None = Field(default=None, alias="schema")
-
-    def form(self) -> StructuredOutputsParams | None:
-        if self.type != "json_schema":
-            return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
-        if self.definition is None:
-            raise RequestError("text.format of this type needs a schema", param="text.format.schema")
-        return StructuredOutputsParams(json=self.definition)
-
-
-class TextConfig(Fields):
-    format: TextFormat = Field(default_factory=TextFormat)
-
-
-class ResponsesRequest(GenerationRequest):
-    LABELS: ClassVar = (*LABELS, "stream_options", "max_tool_calls")
-    NEUTRAL: ClassVar = {
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "background": (False,),
-        "truncation": ("disabled", "auto"),  # either way, an overlong prompt is refused
-        "top_logprobs": (0,),
-    }
-
-    input: str | Items[Annotated[Item, ByType()]]
-    instructions: str | None = None
-    max_output_tokens: Whole = None
+class ResponsesRequest(ConversationRequest):
+    input: SkipValidation[str | Items[Annotated[Item, ByType()]]] = []  # read once references are resolved
+    previous_response_id: str | None = None
+    store: bool = True
     tools: Items[Annotated[ResponsesTool, ByType()]] = []
     tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: Reasoning = Field(default_factory=Reasoning)
-    text: TextConfig = Field(default_factory=TextConfig)
     include: Items[str] = []
-    chat_template_kwargs: Json = {}
+    logprobs: bool = False
+    top_logprobs: Whole = 0
+    truncation: Literal["disabled", "auto"] = "disabled"  # either way, an overlong prompt is refused
+    # Labels, which a response repeats.
+    metadata: Json = {}
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
-    def prepare(self, model: ServedModel) -> ResponsesWriter:
-        if "message.output_text.logprobs" in self.include:
-            raise RequestError("include cannot give logprobs here: use /v1/chat/completions", param="include")
-        params = model.params({"max_output_tokens": self.max_output_tokens}, **self._sampling())
-        items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        if len(items) > MAX_MESSAGES:
-            raise RequestError(f"input has over {MAX_MESSAGES} items: send fewer", param="input")
-        added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
-        tools = flatten(self.tools + added)
-        turns = [Turn("system", [self.instructions])] if self.instructions else []
-        for index, item in enumerate(items):
-            _add_item(turns, f"input[{index}]", item)
-        chat = Chat(
-            turns=turns,
-            tools=[tool for tool, _ in tools],
-            choice=self._choice(),
-            effort=self.reasoning.effort,
-            form=self.text.format.form(),
-            variables=self.chat_template_kwargs,
+    def prepare(self, model: ServedModel, owner: str) -> ResponsesWriter:
+        transcript = Transcript(model.store, owner, self.store)
+        earlier, own = self._items(transcript)
+        tools = flatten(self.tools)
+        turns: list[Turn] = []
+        for index, item in enumerate(earlier + own, start=-len(earlier)):
+            add_item(turns, f"input[{index}]" if index >= 0 else "previous_response_id", item)
+            if isinstance(item, ToolsItem):  # a search may find what was declared, or found before
+                known = {tool.name for tool, _ in tools}
+                tools += [(tool, origin) for tool, origin in flatten(item.tools) if tool.name not in known]
+        chat = self._chat(turns, [tool for tool, _ in tools], self._choice())
+        alternatives = whole_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
+        is_scored = alternatives or self.logprobs or "message.output_text.logprobs" in self.include
+        generation = self._generation(
+            model, chat, self.ceiling(), logprobs=alternatives if is_scored else None
         )
         return ResponsesWriter(
-            model.chat(chat, params),
-            self._events(model, temperature=params.temperature, top_p=params.top_p),
+            generation,
+            model.vocabulary,
+            self._events(model),
+            transcript,
             {tool.name: origin for tool, origin in tools},
             encode_reasoning="reasoning.encrypted_content" in self.include,
         )
 
     def overflow_events(self, model: ServedModel, error: PromptTooLong) -> bytes | None:
         """Codex shortens its history on this event, and gives up on a 400."""
+        if not self.stream:
+            return None
         events = self._events(model)
-        return events.beginning() + events.failure(error) if self.stream else None
+        return events.beginning() + events.failure(error)
 
-    def _events(self, model: ServedModel, **sampling: float) -> ResponseEvents:
+    def _items(self, transcript: Transcript) -> tuple[list[Item], list[Item]]:
+        """Those of the previous response's conversation, and the request's own."""
+        given: Any = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        earlier = [] if self.previous_response_id is None else transcript.recall(self.previous_response_id)
+        if not isinstance(given, list) or not (given or earlier or self.instructions):
+            raise refusal("input", given, "a string or a list of items")
+        if len(earlier) + len(given) > MAX_MESSAGES:
+            raise RequestError(f"The conversation has over {MAX_MESSAGES} items: send fewer", param="input")
+        own = [transcript.add_input(f"input[{index}]", item) for index, item in enumerate(given)]
+        return ItemList.parse({"input": earlier}).input, ItemList.parse({"input": own}).input
+
+    def _events(self, model: ServedModel) -> ResponseEvents:
         """A response repeats its request's settings."""
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools if not isinstance(tool, Other)]
-        choice = self.tool_choice
-        settings = {
-            "model": model.name,
-            "instructions": self.instructions,
-            "max_output_tokens": self.max_output_tokens,
-            "tools": tools,
-            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
-            "parallel_tool_calls": self.parallel_tool_calls,
-        }
-        return ResponseEvents(settings | sampling)
+        params, choice = model.params(self.ceiling(), **self.sampling()), self.tool_choice
+        repeated = (
+            "instructions",
+            "max_tool_calls",
+            "metadata",
+            "parallel_tool_calls",
+            "previous_response_id",
+            "prompt_cache_key",
+            "safety_identifier",
+            "store",
+            "top_logprobs",
+            "truncation",
+        )
+        shown = {"type"} if self.text.format.type != "json_schema" else None
+        return ResponseEvents(
+            {name: getattr(self, name) for name in repeated}
+            | {name: getattr(params, name) for name in _ECHOED_SAMPLING}
+            | {
+                "model": model.name,
+                "background": False,
+                "service_tier": "default",
+                "max_output_tokens": self.ceiling(),
+                "reasoning": {"effort": self._effort(), "summary": None},
+                "text": {
+                    "format": self.text.format.model_dump(
+                        include=shown, exclude={"json_schema"}, by_alias=True
+                    )
+                },
+                "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, Other)],
+                "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+            }
+        )
 
     def _choice(self) -> ToolChoice:
         choice = self.tool_choice
         if isinstance(choice, str):
-            return ToolChoice(choice, None, self.parallel_tool_calls)
+            return ToolChoice(choice)
         if choice.type == "allowed_tools":
-            own = [tool for tool in choice.tools if tool.type in ("function", "custom")]
-            names = [flat_name(tool.name, tool.namespace) for tool in own]
-            return ToolChoice(choice.mode, names, self.parallel_tool_calls)
-        if choice.type not in ("function", "custom"):
+            return ToolChoice(choice.mode, list(filter(None, map(_function_name, choice.tools))))
+        if (name := _function_name(choice)) is None:
             raise refusal(
-                "tool_choice", choice.type, "a function or a custom tool, since none is hosted here"
+                "tool_choice", choice.type, "a tool that the client runs, since none is hosted here"
             )
-        return ToolChoice("required", [flat_name(choice.name, choice.namespace)], parallel=False)
+        return ToolChoice("required", [name], parallel=False)
 
 
-def _add_item(turns: list[Turn], where: str, item: Item) -> None:
-    if isinstance(item, MessageItem):
-        if item.role == "system" or item.role == "developer":
-            turns.append(Turn("system", _parts(item.content)))
-        else:
-            open_turn(turns, item.role).parts += _parts(item.content)
-    elif isinstance(item, ReasoningItem):
-        if text := item.text():
-            turn = open_turn(turns, "assistant")
-            turn.reasoning = joined(turn.reasoning, text)
-    elif isinstance(item, CallItem):
-        open_turn(turns, "assistant").calls.append(item.call(where))
-    elif isinstance(item, OutputItem):
-        turns.append(Turn("tool", _parts(item.output), call_id=item.call_id))
-    elif item.type in ("item_reference", "compaction"):
-        raise RequestError(
-            f"{where} stands for items that this server never stored: set store to false, and send them",
-            param=where,
-        )
-    elif isinstance(item, Other):
-        notice_skipped("item", item.type)
-
-
-def _parts(content: str | list) -> list[str | Media]:
-    if isinstance(content, str):
-        return [content]
-    return [
-        Media(part.type[:60].removeprefix("input_")) if isinstance(part, Other) else part.text
-        for part in content
-    ]
+def _function_name(tool: NamedTool) -> str | None:
+    if tool.type in ("function", "custom"):
+        return flat_name(tool.name, tool.namespace)
+    return tool.type if tool.type in RESPONSES_TOOLS else None

@@ -2,8 +2,9 @@
 
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
+from rimuru.server.protocols.client_tools import RESPONSES_TOOLS, pass_over
 from rimuru.text.chat import Tool, joined
-from rimuru.text.fields import ByType, Fields, Items, Json, Other, notice_skipped
+from rimuru.text.fields import ByType, Fields, Items, Json, Other
 
 CUSTOM_INPUT = "input"  # the one parameter of a custom tool, which takes free text
 
@@ -36,6 +37,24 @@ class Namespace(Fields):
     tools: Items[Annotated[ResponsesFunction | CustomTool | Other, ByType()]]
 
 
+class DefinedTool(Fields):
+    """One that the protocol defines. A search brings its own description and parameters."""
+
+    type: Literal["shell", "local_shell", "apply_patch", "tool_search"]
+    environment: Json | None = None
+    execution: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+
+    def function(self) -> Tool | None:
+        """None where the server would run it."""
+        if self.type == "tool_search":
+            return Tool(self.type, self.description, self.parameters) if self.execution == "client" else None
+        return (
+            RESPONSES_TOOLS[self.type] if (self.environment or {}).get("type", "local") == "local" else None
+        )
+
+
 class NamedTool(Fields):
     LABELS: ClassVar = ("server_label",)
 
@@ -44,7 +63,7 @@ class NamedTool(Fields):
     namespace: str | None = None
 
 
-ResponsesTool = ResponsesFunction | CustomTool | Namespace | Other
+ResponsesTool = ResponsesFunction | CustomTool | DefinedTool | Namespace | Other
 
 
 class Origin(NamedTuple):
@@ -53,6 +72,21 @@ class Origin(NamedTuple):
     name: str
     namespace: str | None = None
     is_custom: bool = False
+    is_defined: bool = False  # by the protocol, which has an item of its own for a call
+
+    def defined_call(self, arguments: Json) -> Json:
+        """The fields of that item. A client cannot read one that lacks any, so those come empty."""
+        if self.name == "tool_search":
+            return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+        if self.name == "apply_patch":
+            empty = {"path": ""} if arguments.get("type") == "delete_file" else {"path": "", "diff": ""}
+            return {"type": "apply_patch_call", "operation": {"type": "update_file"} | empty | arguments}
+        if self.name == "shell":
+            return {"type": "shell_call", "action": {"commands": []} | arguments}
+        return {
+            "type": "local_shell_call",
+            "action": {"command": [], "env": {}} | arguments | {"type": "exec"},
+        }
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -63,8 +97,10 @@ def flatten(tools: list, within: Namespace | None = None) -> list[tuple[Tool, Or
     flat = []
     namespace = within.name if within else None
     for tool in tools:
-        if isinstance(tool, Other):
-            notice_skipped("hosted tool", tool.type)
+        if isinstance(tool, DefinedTool) and (function := tool.function()):
+            flat.append((function, Origin(function.name, is_defined=True)))
+        elif isinstance(tool, DefinedTool | Other):
+            pass_over(tool.type)
         elif isinstance(tool, Namespace):
             flat += flatten(tool.tools, tool)
         else:

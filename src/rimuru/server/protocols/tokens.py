@@ -1,29 +1,29 @@
 """The routes that only tokenise."""
 
-from typing import ClassVar
+from typing import Annotated
 
 from pydantic import Field
 
 from rimuru.errors import RequestError
-from rimuru.server.protocols.chat_request import ChatFields
-from rimuru.server.protocols.messages_request import MessagesFields
+from rimuru.server.protocols.chat_request import ChatRequest
+from rimuru.server.protocols.messages_request import MessagesRequest
 from rimuru.server.protocols.request import Query, ServedModel
 from rimuru.text.chat import MAX_MESSAGES
 from rimuru.text.fields import Items, Json
-from rimuru.text.messages import Message
+from rimuru.text.messages import FEW_PARTS, Message
 
 
-class CountTokensRequest(Query, MessagesFields):
+class CountTokensRequest(Query, MessagesRequest):
     def answer(self, model: ServedModel) -> Json:
         text = model.prompter.exchange(self.chat()).text
-        return {"input_tokens": len(model.prompter.encode(text, add_special_tokens=False))}
+        return {
+            "input_tokens": len(model.prompter.encode(text, False, self._keep(model, self.ceiling(True))))
+        }
 
 
-class TokenizeRequest(Query, ChatFields):
-    NEUTRAL: ClassVar = {"chat_template": ()}
-
+class TokenizeRequest(Query, ChatRequest):
     prompt: str | None = None
-    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
+    messages: Annotated[Items[Message], FEW_PARTS] = Field([], max_length=MAX_MESSAGES)
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -32,7 +32,7 @@ class TokenizeRequest(Query, ChatFields):
             raise RequestError("Give either prompt or messages", param="prompt")
         text = model.prompter.exchange(self.chat()).text if self.prompt is None else self.prompt
         special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
-        tokens = model.prompter.encode(text, special)
+        tokens = model.prompter.encode(text, special, self._keep(model, self.ceiling(True)))
         names = list(map(model.vocabulary.backend.id_to_token, tokens)) if self.return_token_strs else None
         limit = model.prompter.token_limit
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}

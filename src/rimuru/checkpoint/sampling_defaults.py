@@ -1,14 +1,14 @@
 """The sampling settings of requests that bring none."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rimuru.checkpoint.file_names import GENERATION_CONFIG
 from rimuru.checkpoint.json_files import read_object
 from rimuru.errors import RequestError, StartupError
 from rimuru.sampling import SamplingParams
-from rimuru.server.settings import ServerSettings
-from rimuru.text.fields import Json
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +24,20 @@ _NAMES = (
 )
 
 
-def read_sampling_defaults(checkpoint: Path, settings: ServerSettings) -> Json:
-    """Fields of `SamplingParams`. Its `max_tokens` is a ceiling over every request's own."""
-    overrides = settings.override_generation_config
+class SamplingDefaults(NamedTuple):
+    fields: dict[str, Any]  # of `SamplingParams`
+    ceiling: int | None = None  # the operator's, over every request's `max_tokens`
+
+
+def read_sampling_defaults(
+    checkpoint: Path, mode: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> SamplingDefaults:
+    """`mode` and `overrides` are the operator's: --generation-config and --override-generation-config."""
+    overrides = overrides or {}
     if unknown := sorted(set(overrides).difference(_NAMES)):
         raise StartupError(
             f"--override-generation-config cannot set {unknown[0][:100]!r}: it takes {', '.join(_NAMES)}"
         )
-    mode = settings.generation_config
     path = (checkpoint if mode in ("auto", "vllm") else Path(mode)) / GENERATION_CONFIG
     if mode not in ("auto", "vllm") and not path.exists():
         raise StartupError(
@@ -52,4 +58,5 @@ def read_sampling_defaults(checkpoint: Path, settings: ServerSettings) -> Json:
             ) from None
     if defaults:
         logger.info("Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in defaults.items()))
-    return defaults
+    is_operators = mode != "auto" or "max_new_tokens" in overrides
+    return SamplingDefaults(defaults, defaults.get("max_tokens") if is_operators else None)
