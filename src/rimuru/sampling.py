@@ -43,6 +43,7 @@ class StructuredOutputsParams:
     grammar: str | None = None  # in GBNF, or in llguidance's Lark form
     strict: bool = True  # if not, a schema's rules that no grammar can hold are passed over, and not refused
     after_tokens: list[int] | None = None  # the reply is free until it has generated this sequence
+    written: str = ""  # the start of the text, where the prompt holds it already
 
     def __post_init__(self) -> None:
         if self.json_object is not None and not isinstance(self.json_object, bool):
@@ -61,16 +62,37 @@ class StructuredOutputsParams:
             if not self.choice or not all(isinstance(each, str) for each in self.choice):
                 raise refusal(name, value, f"a list of 1 to {MAX_GRAMMAR_CHOICES} strings")
             _check_grammar_text(name, "".join(self.choice))
-        elif not self.json_object:
+        elif not self.json_object and not isinstance(self, WrittenGrammar):
             _check_grammar_text(name, value)
+        if not isinstance(self.strict, bool):
+            raise refusal("structured_outputs.strict", self.strict, "true or false")
+        _check_grammar_text("structured_outputs.written", self.written)
         if self.after_tokens is not None:
             name = "structured_outputs.after_tokens"
             self.after_tokens = _token_ids(name, self.after_tokens, MAX_AFTER_TOKENS) or None
 
     @property
+    def strict_schema(self) -> str | None:
+        """Of the reply's text."""
+        return self.json if self.strict and isinstance(self.json, str) else None
+
+    @property
     def characters(self) -> int:
-        texts = (self.json, self.regex, self.grammar, *(self.choice or ()))
+        texts = (self.json, self.regex, self.grammar, self.written, *(self.choice or ()))
         return sum(len(text) for text in texts if text)
+
+
+@dataclass(kw_only=True)
+class WrittenGrammar(StructuredOutputsParams):
+    """One that Rimuru wrote for a conversation, with the strict schemas that the reply is checked against."""
+
+    answer: str | None
+    arguments: dict[str, str]  # by the tool's name
+    needs_call: bool
+
+    @property
+    def strict_schema(self) -> str | None:
+        return self.answer
 
 
 @dataclass(kw_only=True)

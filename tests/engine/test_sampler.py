@@ -1,3 +1,4 @@
+from array import array
 from collections import Counter
 
 import pytest
@@ -6,18 +7,20 @@ import torch
 from rimuru.engine.sample import sampler
 from rimuru.engine.sample.sampler import draw
 from rimuru.sampling import SamplingParams
+from rimuru.scheduler.plan import Span
 from tests.support.engines import harsh_engine, pool_memory, random_prompts, run
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
 
 
-def shares(temperature=1.0, top_k=4, top_p=1.0):
-    uniform = [sampler._uniform(7, position) for position in range(4000)]
-    settings = torch.tensor([(temperature, top_k, top_p, number) for number in uniform])
-    counts = Counter(draw(LOGITS.expand(len(uniform), -1), settings).tolist())
-    return [counts[token] / len(uniform) for token in range(4)]
+def drawn(logits, count, **settings):
+    """At `count` positions of one request."""
+    spans = [Span("", at, [0], 0, array("i"), SamplingParams(**settings), 7) for at in range(count)]
+    return draw(logits.to(DEVICE).expand(count, -1), spans, torch.Generator(DEVICE)).cpu()
 
 
+@pytest.mark.parametrize("seed", [None, 7])
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [
@@ -30,10 +33,29 @@ def shares(temperature=1.0, top_k=4, top_p=1.0):
         ({"temperature": 1e-4}, [0, 1, 0, 0]),
     ],
 )
-def test_draws_follow_the_distribution(settings, weights):
-    found = shares(**settings)
+def test_draws_follow_the_distribution(settings, weights, seed):
+    counts = Counter(drawn(LOGITS, 4000, seed=seed, **settings).tolist())
+    found = [counts[token] / 4000 for token in range(4)]
     assert found == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
     assert [share == 0 for share in found] == [weight == 0 for weight in weights]
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.95}, {"top_k": 200}])
+def test_rounding_in_the_logits_seldom_changes_a_seeded_draw(settings):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(1000, generator=generator) * 1.5
+    rounded = logits + (torch.rand(1000, generator=generator) - 0.5) * 0.04
+    changed = drawn(logits, 300, seed=7, **settings) != drawn(rounded, 300, seed=7, **settings)
+    assert changed.sum() < 12
+
+
+def test_a_seeded_draw_is_the_same_beside_rows_that_are_cut():
+    logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0)).bfloat16().to(DEVICE)
+    spans = [Span("", at, [0], 0, array("i"), SamplingParams(seed=7), 7) for at in range(64)]
+    alone = draw(logits, spans, torch.Generator(DEVICE))
+    spans[0].params.top_k = 1
+    beside = draw(logits, spans, torch.Generator(DEVICE))
+    assert beside.tolist() == [logits[0].argmax().item(), *alone[1:].tolist()]
 
 
 def test_a_seed_gives_the_same_tokens_alone_among_others_and_after_preemption(tiny, monkeypatch):

@@ -75,14 +75,6 @@ def test_a_strict_tool_binds_calls_and_leaves_text_free(speaker_of, name):
     assert not allows(speaker, exchange, calls.replace("1", '"x"'))
 
 
-def test_a_keyword_that_llguidance_lacks_is_an_error_only_for_a_strict_tool(speaker_of):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    for strict in (False, True):
-        tool = ADD | {"parameters": parameters, "strict": strict}
-        form = speaker_of("qwen3").exchange(tools=[tool], choice=ToolChoice("required")).form
-        assert bool(LLMatcher.validate_grammar(form.grammar)) == strict
-
-
 def test_a_model_that_reasons_is_bound_once_it_has_and_surely_begins_to(speaker):
     form = StructuredOutputsParams(json_object=True)
     exchange = speaker.exchange(tools=[], form=form)

@@ -50,7 +50,7 @@ class Engine:
         self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
         self._peeked: tuple[torch.Tensor, Marker] | None = None  # the expert table, on its way to the host
         self._in_flight: QueuedStep | None = None
-        self._steps, self._step_seconds, self._stream_seconds = 0, 0.0, 0.0
+        self._steps, self._step_seconds, self._last_seconds, self._stream_seconds = 0, 0.0, 0.0, 0.0
         self._counters = self._counters_at_start = parts.counters.tolist()
         self._cpu_seconds_at_start = self._cpu_seconds()
         assert parts.scheduler.governor is not None
@@ -68,7 +68,8 @@ class Engine:
         self.profiles.save_if_due()
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
-        plan, runner = self._scheduler.schedule(), self._runner
+        lagging = requests.lagging(self._last_seconds, emit, may_pause=self._in_flight is None)
+        plan, runner = self._scheduler.schedule(lagging), self._runner
         runner.rearrange(plan)
         if not plan.spans:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
@@ -140,7 +141,8 @@ class Engine:
         self._in_flight = None
         self._counters = self._runner.finish(launch)
         self._steps += 1
-        self._step_seconds += (seconds := launch.ended.seconds_since(launch.started))
+        self._last_seconds = seconds = launch.ended.seconds_since(launch.started)
+        self._step_seconds += seconds
         self._feedback.step_ended(launch, seconds, self._counters)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
         self._requests.commit(launch.plan, launch.samples, emit)

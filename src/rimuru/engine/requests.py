@@ -1,5 +1,6 @@
 """What the engine keeps about requests besides the scheduler's token counts and pages."""
 
+import copy
 import random
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,7 +11,9 @@ from rimuru.engine.interface import Emit
 from rimuru.engine.sample.grammars import Compiler, GrammarState
 from rimuru.engine.sample.logits_processors import Steering
 from rimuru.engine.sample.logprobs import PromptScores
+from rimuru.engine.sample.pacing import Pacer
 from rimuru.engine.sample.sampler import Extras, Samples
+from rimuru.engine.sample.thinking import ThinkingBudget
 from rimuru.errors import RequestError
 from rimuru.records import MODEL_FAULT, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
@@ -52,10 +55,12 @@ class Requests:
     ) -> None:
         self._scheduler, self._compiler, self._limits = scheduler, compiler, limits
         self._end_tokens, self._seeds = end_tokens, random.Random(seed)
+        self._is_seeded = seed is not None
         self._live: set[str] = set()
         self._compiling: dict[str, tuple[_Arrival, Future[GrammarState]]] = {}
         self._openings: dict[str, _Opening] = {}
-        self._steering: dict[str, Steering] = {}
+        self._pacer = Pacer()
+        self._steering = self._pacer.steerings
 
     @property
     def num_compiling(self) -> int:
@@ -72,6 +77,9 @@ class Requests:
         arrival = _Arrival(
             prompt, params, self._seeds.getrandbits(64) if params.seed is None else params.seed
         )
+        if self._is_seeded and params.seed is None:  # its draws are to be repeatable too
+            arrival = arrival._replace(params=copy.copy(params))
+            arrival.params.seed = arrival.seed
         if params.structured_outputs is None:
             self._schedule(request_id, arrival, None)
         else:
@@ -94,6 +102,17 @@ class Requests:
             except RequestError as error:
                 self._fail(request_id, error, emit)
 
+    def lagging(self, step_seconds: float, emit: Emit, may_pause: bool) -> set[str]:
+        """Those that must sit out the next step, because their grammars are slow. Ask before every step."""
+        running = self._scheduler.num_running
+        if may_pause:
+            self._pacer.wait(_PAUSE_SECONDS, running)
+        for request_id, error in self._pacer.failures():
+            if not isinstance(error, RequestError):
+                raise error
+            self._fail(request_id, error, emit)
+        return self._pacer.lagging(step_seconds, running)
+
     def begin(self, spans: list[Span]) -> None:
         """Notes the requests that run for the first time."""
         for span in spans if self._openings else ():
@@ -107,8 +126,8 @@ class Requests:
     def extras(self, spans: list[Span]) -> Extras:
         steers, prompts = {}, {}
         for span in spans if self._steering or self._openings else ():
-            if span.samples and (steering := self._steering.get(span.request_id)):
-                steers[span.request_id] = steering.steer()
+            if span.samples and (steer := self._pacer.steer(span.request_id)):
+                steers[span.request_id] = steer
             if (opening := self._openings.get(span.request_id)) and opening.scores:
                 prompts[span.request_id] = opening.scores
         return Extras(steers, prompts)
@@ -132,8 +151,8 @@ class Requests:
             self._fail(request_id, RequestError(_NON_FINITE, code=MODEL_FAULT), emit)
         for event in events if self._steering else ():
             try:
-                if steering := self._steering.get(event.request_id):
-                    steering.accept(event.token)
+                if event.request_id in self._steering:
+                    self._pacer.accept(event.request_id, event.token)
             except RequestError as error:
                 self._fail(event.request_id, error, emit)
 
@@ -141,12 +160,18 @@ class Requests:
         prompt, params, seed = arrival
         # A grammar that is complete allows nothing else, so its end token must end the reply.
         ends = self._end_tokens if grammar or not params.ignore_eos else frozenset()
+        budget = steering = None
+        if params.thinking_token_budget is not None:
+            tokenizer = self._compiler.tokenizer("thinking_token_budget")
+            budget = ThinkingBudget(tokenizer, prompt, params.thinking_token_budget)
+        if Steering.is_needed(params):
+            steering = Steering(prompt, params, ends, self._limits.vocab_size, grammar, budget)
         self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()))
         alternatives = params.prompt_logprobs
         scores = None if alternatives is None else PromptScores(prompt, alternatives)
         self._openings[request_id] = _Opening(scores)
-        if Steering.is_needed(params):
-            self._steering[request_id] = Steering(prompt, params, ends, self._limits.vocab_size, grammar)
+        if steering:
+            self._steering[request_id] = steering
 
     def _first(self, event: TokenEvent) -> TokenEvent | None:
         """Adds what only a first event has. None if the prompt's logits were not finite."""
@@ -165,4 +190,4 @@ class Requests:
     def _forget(self, request_id: str) -> None:
         self._live.discard(request_id)
         self._openings.pop(request_id, None)
-        self._steering.pop(request_id, None)
+        self._pacer.forget(request_id)

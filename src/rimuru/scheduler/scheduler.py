@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left, insort
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import chain, count, repeat
 
@@ -52,7 +53,7 @@ class _Batch:
 
 
 class Scheduler:
-    """Every running request advances in every step, and holds the pages for all its known tokens.
+    """A running request advances in every step unless it lags, and holds the pages for all its known tokens.
 
     Unless it is paused, the oldest request is never preempted. It fits the pool alone, so every request ends.
     """
@@ -179,8 +180,11 @@ class Scheduler:
         elif request.is_waiting:
             self._enqueue(request)
 
-    def schedule(self) -> StepPlan:
-        """The next step. At most one earlier plan with spans may be uncommitted."""
+    def schedule(self, lagging: Container[str] = ()) -> StepPlan:
+        """The next step. At most one earlier plan with spans may be uncommitted.
+
+        The `lagging` requests keep their pages, but decode no token in it.
+        """
         if len(self._uncommitted) > 1:
             raise RuntimeError("Two steps are uncommitted: commit the older before planning a third")
         for request in [request for request in self._running if request.num_tokens == request.limit]:
@@ -190,7 +194,7 @@ class Scheduler:
             self._preempt(request)
         self._heed_governor()
         self._grow_running(plan)
-        batch = self._choose_tokens(plan, admit=self.preemptions == preemptions and not plan.moves)
+        batch = self._choose_tokens(plan, lagging, admit=self.preemptions == preemptions and not plan.moves)
         self._manager.trim()
         slots = self._manager.wanted_slots(plan, busy=bool(self._running))
         self._manager.tidy(slots, self._running, plan)
@@ -306,7 +310,7 @@ class Scheduler:
     def _may_list(self, pages: int) -> bool:
         return self._listed_pages + pages <= self.max_step_pages
 
-    def _choose_tokens(self, plan: StepPlan, admit: bool) -> _Batch:
+    def _choose_tokens(self, plan: StepPlan, lagging: Container[str], admit: bool) -> _Batch:
         """Streams first, then short prompts within their share, then prompts by age.
 
         A request is admitted only into a step with a token to spare, and only the step's last prompt is cut.
@@ -319,6 +323,8 @@ class Scheduler:
             else:
                 prefilling.append(request)
         batch.tokens_left -= len(batch.singles)
+        if lagging:
+            batch.singles = [request for request in batch.singles if request.request_id not in lagging]
         reserved = batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE
         while admit and (short := self._waiting.overtaker(batch.tokens_left - reserved)):
             if not self._admit(short, batch, plan, batch.tokens_left - reserved):

@@ -9,15 +9,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rimuru.errors import RequestError
-from rimuru.sampling import StructuredOutputsParams
-from rimuru.text.call_grammars import calls_rule
+from rimuru.sampling import SamplingParams, StructuredOutputsParams
 from rimuru.text.chat import Call, Chat, Turn, joined
 from rimuru.text.cursor import Marks
 from rimuru.text.escaping import Escaper, Verbatim, split_thought
 from rimuru.text.fields import Json
-from rimuru.text.grammar import ANY_TEXT, Grammar
 from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
 from rimuru.text.probing import Habits
+from rimuru.text.structured.binding import Binding, needs_grammar
 from rimuru.text.syntax import GRANITE, HERMES, MISTRAL, JsonSyntax, Syntax
 from rimuru.text.tokenizer import Tokenizer
 
@@ -29,6 +28,13 @@ class Exchange(NamedTuple):
     form: StructuredOutputsParams | None
     new_parser: Callable[[], Parser] | None
     markers: frozenset[int] = frozenset()
+    barred: tuple[int, ...] = ()  # the tokens that begin a call, where none may be made
+
+    def bind(self, params: SamplingParams) -> SamplingParams:
+        bound = replace(params, structured_outputs=self.form)
+        if self.barred:
+            bound.logit_bias = (params.logit_bias or {}) | dict.fromkeys(self.barred, -100.0)
+        return bound
 
 
 class Dialect(ABC):
@@ -54,9 +60,6 @@ class Dialect(ABC):
     def _marks(self, markers: Sequence[str]) -> Marks:
         return Marks({marker: token for marker, token in self._marker_tokens.items() if marker in markers})
 
-    def _after(self, marker: str, form: StructuredOutputsParams) -> StructuredOutputsParams:
-        return replace(form, after_tokens=self._tokenizer.encode(marker, add_special_tokens=False))
-
 
 class TagDialect(Dialect):
     """For templates that show tools, earlier calls and their results themselves."""
@@ -72,21 +75,23 @@ class TagDialect(Dialect):
     def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
         variables = self._variables(chat, defaults)
         text = self._prefilled(chat, variables) or self._render(chat, variables)
-        form = self._form(chat)
+        is_bound = needs_grammar(chat)
         start = self._start(text, chat)
         if start == "reasoning" and chat.ending == "ask" and variables.get("enable_thinking") is False:
             text, start = f"{text}\n{END_THINK}\n\n", "answer"  # this template has no switch
-        if start == "undecided" and form is not None:
+        if start == "undecided" and is_bound:
             # A grammar that waits for the end of reasoning would never bind a model that began none.
             thinks = self._has_switch and chat.ending == "ask" and variables.get("enable_thinking", True)
             text, start = (text + self._opening, "reasoning") if thinks else (text, "answer")
-        if start == "reasoning" and form is not None:
-            form = self._after(END_THINK, form)
+        binding = Binding(chat, self._marker_tokens, text)
+        form = binding.in_tags(self._syntax, start == "reasoning") if is_bound else None
+        openers = self._syntax.openers if chat.tools and not chat.callable_tools else ()
+        barred = tuple(self._marks(openers).of_token)
         if start == "answer" and not chat.callable_tools:
-            return Exchange(text, form, None)
+            return Exchange(text, form, None, barred=barred)
         marks = self._marks([THINK, END_THINK, *(self._syntax.markers if chat.tools else ())])
-        new_parser = functools.partial(TagParser, chat, marks, self._syntax, start, form is not None)
-        return Exchange(text, form, new_parser)
+        new_parser = functools.partial(TagParser, chat, marks, self._syntax, start, is_bound)
+        return Exchange(text, form, new_parser, barred=barred)
 
     def _prefilled(self, chat: Chat, variables: Json) -> str | None:
         """Where the reply goes on from a think block, which the template would rewrite as history."""
@@ -118,23 +123,6 @@ class TagDialect(Dialect):
             return "reasoning" if chat.continues_reasoning else "answer"
         tail = prompt[-100:].rstrip()
         return "reasoning" if tail.endswith(THINK) else "answer" if tail.endswith(END_THINK) else "undecided"
-
-    def _form(self, chat: Chat) -> StructuredOutputsParams | None:
-        """What may follow the reasoning."""
-        tools = chat.callable_tools
-        # Free text cannot hold a marker that is a token, so a grammar can tell where a call begins.
-        strict = any(tool.strict for tool in tools) and self._syntax.openers[0] in self._marker_tokens
-        if not (tools and (chat.choice.mode == "required" or chat.form or strict)):
-            return chat.form
-        grammar = Grammar(self._marker_tokens)
-        calls = calls_rule(self._syntax, grammar, tools, chat.choice.parallel)
-        if chat.choice.mode == "required":
-            starts = [rf"/\n{{1,2}}/? {calls}"]
-        elif chat.form is not None:
-            starts = [rf"/\n{{1,2}}/? {calls}", grammar.answer(chat.form)]
-        else:
-            starts = [f"{ANY_TEXT}? ({calls})?"]
-        return StructuredOutputsParams(grammar=grammar.text(*starts))
 
 
 class GraniteDialect(TagDialect):

@@ -6,16 +6,15 @@ from collections import UserString, deque
 from collections.abc import Mapping
 from typing import Any
 
-from rimuru.sampling import StructuredOutputsParams
 from rimuru.text.calls import CallBuilder, JsonReader, require
 from rimuru.text.chat import Chat, Tool, Turn, joined
 from rimuru.text.cursor import BLANK, Cursor, Marks, Step
 from rimuru.text.dialects import Dialect, Exchange, before_prefill, message_of
 from rimuru.text.escaping import split_thought
 from rimuru.text.fields import Json
-from rimuru.text.grammar import ANY_TEXT, Grammar, arguments_schema
 from rimuru.text.parsing import Parser
 from rimuru.text.segments import Kind
+from rimuru.text.structured.binding import Binding, Stage, needs_grammar
 from rimuru.text.tokenizer import Tokenizer
 from rimuru.text.typescript import printable_parameters
 
@@ -74,25 +73,21 @@ class HarmonyDialect(Dialect):
     def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
         variables = self._variables(chat, defaults)
         text = self._render(chat, variables)
-        tools, form = chat.callable_tools, chat.form
-        thinks = variables.get("enable_thinking") is not False
-        bound = form is not None or chat.choice.mode == "required" or any(tool.strict for tool in tools)
-        header = ""
-        if chat.continues_reasoning:
-            header = _ANALYSIS
-            form = self._after(ENDS[0], self._form(chat, f"{START}assistant")) if bound else None
-        elif chat.ending == "continue":
-            header = _FINAL
+        thinks, is_bound = variables.get("enable_thinking") is not False, needs_grammar(chat)
+        stage: Stage = "undecided"
+        if chat.ending == "continue":
+            stage = "reasoning" if chat.continues_reasoning else "answer"
         elif chat.ending == "none":
-            form = self._form(chat, "") if bound else None
-        elif thinks and bound:  # the grammar waits for the end of a message, which must be the reasoning
-            text, header = text + _ANALYSIS, _ANALYSIS
-            form = self._after(ENDS[0], self._form(chat, f"{START}assistant"))
-        elif not thinks and tools:
-            text += f"{_ANALYSIS}{ENDS[0]}{START}assistant"
-            form = self._form(chat, "") if bound else None
+            stage = "header"
+        elif thinks and is_bound:  # the grammar waits for the end of a message, which must be the reasoning
+            text, stage = text + _ANALYSIS, "reasoning"
+        elif not thinks and chat.callable_tools:
+            text, stage = f"{text}{_ANALYSIS}{ENDS[0]}{START}assistant", "header"
         elif not thinks:
-            text, header = text + _FINAL, _FINAL
+            text, stage = text + _FINAL, "answer"
+        bars_calls = chat.tools and not chat.callable_tools
+        form = Binding(chat, self._marker_tokens, text).in_harmony(stage) if is_bound or bars_calls else None
+        header = {"reasoning": _ANALYSIS, "answer": _FINAL}.get(stage, "")
         return Exchange(text, form, functools.partial(HarmonyParser, chat, self._marks(MARKERS), header))
 
     def _render(self, chat: Chat, variables: Json) -> str:
@@ -106,20 +101,6 @@ class HarmonyDialect(Dialect):
             return text + _ANALYSIS + reasoning
         thought = f"{_ANALYSIS}{reasoning}{ENDS[0]}{START}assistant" if reasoning else ""
         return text + thought + _FINAL + answer
-
-    def _form(self, chat: Chat, opening: str) -> StructuredOutputsParams:
-        """One message: a call, or the final answer."""
-        grammar = Grammar(self._marker_tokens)
-        messages = [
-            grammar.literal(f"commentary to=functions.{tool.name} {CONSTRAIN}json{MESSAGE}")
-            + f" {grammar.json(arguments_schema(tool), strict=tool.strict)}"
-            for tool in chat.callable_tools
-        ]
-        if chat.choice.mode != "required":
-            answer = grammar.answer(chat.form) if chat.form else ANY_TEXT
-            messages.append(f"{grammar.literal(f'final{MESSAGE}')} {answer}")
-        start = f"{grammar.literal(opening + CHANNEL)} {grammar.rule(*messages)}"
-        return StructuredOutputsParams(grammar=grammar.text(start))
 
 
 def _messages(turns: list[Turn]) -> list[Json]:

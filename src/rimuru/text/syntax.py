@@ -9,6 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rimuru.text.chat import Call
+from rimuru.text.escaping import END_THINK, THINK
+
+# What opens reasoning and what closes it. Nothing else does, and a marker that is a token only as that token.
+THINK_MARKERS = THINK, END_THINK
+ANALYSIS_MARKERS = "<|channel|>analysis<|message|>", "<|end|>"  # Harmony's
 
 
 class Around(NamedTuple):

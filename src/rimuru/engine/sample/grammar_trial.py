@@ -6,6 +6,7 @@ Run by its path, so that it imports nothing of Rimuru's and starts in millisecon
 
 import contextlib
 import resource
+import signal
 import sys
 import threading
 
@@ -23,7 +24,8 @@ def main() -> None:
         (resource.RLIMIT_CORE, 0),
     ):
         with contextlib.suppress(ValueError):  # the limit is lower already
-            resource.setrlimit(kind, (most, most))
+            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=LLMatcher.validate_grammar, args=(sys.stdin.buffer.read().decode(),)).start()
 

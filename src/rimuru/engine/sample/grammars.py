@@ -1,6 +1,8 @@
 """Structured outputs: llguidance's grammars, compiled beside the step loop, and followed token by token."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,18 +17,24 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from rimuru.checkpoint.file_names import TOKENIZER
 from rimuru.checkpoint.source import ModelSource
 from rimuru.engine.sample import grammar_trial
-from rimuru.errors import RequestError
+from rimuru.errors import EngineError, RequestError
 from rimuru.records import FAILED_GRAMMAR, INVALID_GRAMMAR
-from rimuru.sampling import StructuredOutputsParams
-from rimuru.text.grammar import quoted
+from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
+from rimuru.text.structured.lark import lark_of
 from rimuru.text.tokenizer import Tokenizer
 
 _THREADS = 4
 _CACHED = 32
-# Every request waits for a mask, so a reply's masks may take this much CPU time: at first, and per token.
+# A reply's masks may take this much CPU time: at first, and per token.
 _GRACE_SECONDS, _TOKEN_SECONDS = 1.0, 0.02
-# Left unbounded, a small model may pad its JSON until `max_tokens`.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+_TRIAL_SECONDS = 60  # by the clock, for a trial that has been stopped or starved
+# How a grammar itself ends its trial: by the stack, by memory and by time. Any other signal is an accident.
+_VERDICTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGXCPU)
+_LIMITS = LLParserLimits(verbose_errors=False)
+# For schemas and tools, whose sizes have stated limits. An optional property takes four items.
+_WIDE_LIMITS = LLParserLimits(
+    max_items_in_row=10_000, step_max_items=500_000, initial_lexer_fuel=10_000_000, verbose_errors=False
+)
 # llguidance would otherwise spell out whatever the grammar forces, and `(a{9999}){9999}` forces a lot.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
@@ -36,26 +44,24 @@ class GrammarState:
 
     def __init__(self, matcher: LLMatcher, after_tokens: list[int]) -> None:
         self._matcher = matcher
-        self._awaited = deque(after_tokens)  # empty once the grammar applies
+        self.awaited = deque(after_tokens)  # empty once the grammar applies
         self._recent: deque[int] = deque(maxlen=len(after_tokens))
         self._seconds_left = _GRACE_SECONDS
-        self._mask = matcher.compute_bitmask()
-
-    @property
-    def mask(self) -> bytes | None:
-        """A bit for each token that may come next, lowest first. None while the reply is still free."""
-        return None if self._awaited else self._mask
+        self.mask = matcher.compute_bitmask()  # a bit for each token that it takes next, lowest first
+        self.seconds = 0.0  # that a mask has lately taken
 
     def accept(self, token: int) -> None:
-        if self._awaited:
+        if self.awaited:
             self._recent.append(token)
-            if self._recent == self._awaited:
-                self._awaited.clear()
+            if self._recent == self.awaited:
+                self.awaited.clear()
             return
         started = time.thread_time()
         self._matcher.consume_token(token)
-        self._mask = self._matcher.compute_bitmask()
-        self._seconds_left += _TOKEN_SECONDS - (time.thread_time() - started)
+        self.mask = self._matcher.compute_bitmask()
+        seconds = time.thread_time() - started
+        self.seconds += (seconds - self.seconds) / 4 if self.seconds else seconds
+        self._seconds_left += _TOKEN_SECONDS - seconds
         if self._matcher.is_error() or self._seconds_left < 0:
             cause = self._matcher.get_error() or "it takes too long for each token"
             raise _error("could not be followed to the reply's end", cause, FAILED_GRAMMAR)
@@ -93,16 +99,26 @@ class Compiler:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="grammar")  # never waits for a compilation
         self._compilations: dict[str, _Compilation] = {}  # the least recently used first
+        self._owner: int | None = None  # the process in which the threads began
+
+    def tokenizer(self, param: str) -> LLTokenizer:
+        """For the request's field of that name."""
+        if isinstance(self._tokenizer, str):
+            cause = self._tokenizer[:200]
+            raise RequestError(
+                f"{param} does not work with this model's tokenizer ({cause}): leave it out", param
+            )
+        return self._tokenizer
 
     def submit(self, form: StructuredOutputsParams) -> Future[GrammarState]:
         """The future raises `RequestError` if the grammar does not compile."""
-        if isinstance(self._tokenizer, str):
-            raise RequestError(
-                f"Structured outputs do not work with this model's tokenizer ({self._tokenizer[:200]}): "
-                "leave them out",
-                param="structured_outputs",
+        self._owner = self._owner or os.getpid()
+        if self._owner != os.getpid():
+            raise EngineError(
+                "This process was forked after its LLM had compiled a grammar, and lacks the threads for "
+                "another: make the LLM after the fork, or start processes with the method 'spawn'"
             )
-        compilation = self._compilation(self._tokenizer, form)
+        compilation = self._compilation(self.tokenizer("structured_outputs"), form)
         compilation.requests += 1
         grammar: Future[GrammarState] = Future()
         grammar.add_done_callback(compilation.leave)
@@ -120,7 +136,7 @@ class Compiler:
         self._compilations.clear()
 
     def _compilation(self, tokenizer: LLTokenizer, form: StructuredOutputsParams) -> _Compilation:
-        key = repr((form.json, form.regex, form.choice, form.grammar))
+        key = repr((form.json, form.regex, form.choice, form.grammar, form.strict, form.written))
         compilation = self._compilations.pop(key, None)
         if compilation is None or compilation.is_lost():
             compilation = _Compilation(self._threads.submit(_compile, tokenizer, form))
@@ -143,32 +159,42 @@ def _start(grammar: Future[GrammarState], compiled: Future[LLMatcher | str], aft
 
 
 def _lark(form: StructuredOutputsParams) -> str:
-    if form.grammar is not None:
-        return form.grammar.removeprefix("\N{BYTE ORDER MARK}")
-    if form.choice is not None:
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, form.choice))}"
-    if form.regex is not None:
-        return json.loads(LLMatcher.grammar_from_regex(form.regex))["grammars"][0]["lark_grammar"]
-    wrapped = LLMatcher.grammar_from_json_schema(form.json or {"type": "object"}, _JSON_OPTIONS)  # type: ignore[arg-type]
-    return f"start: %json {json.dumps(json.loads(wrapped)['grammars'][0]['json_schema'])}"
+    try:
+        return lark_of(form) + _NO_FORCING
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
 
 
 def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher | str:
-    """A matcher at its start, or why there is none."""
-    lark = _lark(form) + _NO_FORCING
-    trial = subprocess.run(
-        [sys.executable, "-P", grammar_trial.__file__],
-        input=lark.encode(),
-        capture_output=True,
-        start_new_session=True,  # out of Ctrl-C's reach
-    )
-    if trial.returncode > 0:
-        raise OSError(f"the compiler did not start: {trial.stderr.decode(errors='replace')[-200:]}")
-    if trial.returncode < 0:
-        return f"it nests too deeply, or takes over {grammar_trial.CPU_SECONDS} seconds"
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    """A matcher at its start, or why there is none. What it raises is not remembered."""
+    lark = _lark(form)
+    status = _trial(lark)
+    if status and status not in _VERDICTS:
+        status = _trial(lark)
+    if status in _VERDICTS:
+        raise ValueError(f"it nests too deeply, or takes over {grammar_trial.CPU_SECONDS} seconds")
+    if status:
+        raise OSError(f"the compiler's process ended with status {status}, so try again before you change it")
+    limits = _WIDE_LIMITS if form.json or isinstance(form, WrittenGrammar) else _LIMITS
+    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
+    written = tokenizer.greedy_tokenize(form.written)
+    if not matcher.is_error() and matcher.try_consume_tokens(written) < len(written):
+        return "the message to be continued does not begin in that form"
     matcher.compute_bitmask()
     return matcher.get_error() or matcher
+
+
+def _trial(lark: str) -> int:
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    # A session of its own is out of Ctrl-C's reach.
+    return subprocess.run(
+        command,
+        input=lark.encode(),
+        timeout=_TRIAL_SECONDS,
+        start_new_session=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ).returncode
 
 
 def _tokenizer_json(folder: Path) -> str:

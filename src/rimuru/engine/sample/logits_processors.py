@@ -1,4 +1,4 @@
-"""What changes a request's logits before its token is drawn: bias, penalties, bans, a grammar and min-p."""
+"""What changes a request's logits before its token is drawn: bias, penalties, masks, a grammar and min-p."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from rimuru.engine.sample.grammars import GrammarState
+from rimuru.engine.sample.thinking import ThinkingBudget
+from rimuru.errors import RequestError
 from rimuru.kernels.streams import upload
+from rimuru.records import FAILED_GRAMMAR
 from rimuru.sampling import SamplingParams
 
 EDITS_AT_ONCE = 1 << 15
@@ -22,10 +25,11 @@ class Steer(NamedTuple):
     edits: np.ndarray  # float32 [edits, 3]: the bias, the repetition penalty, and the other penalties' sum
     mask: np.ndarray | None  # uint8: a bit for each token that may be drawn, lowest first
     margin: float  # tokens that lie further below the best are dropped
+    stand_ins: np.ndarray  # int64 [pairs, 2]: a barred token, and one that is made at least as likely
 
 
 class Steering:
-    """One request's. It must have accepted every token before the one that `steer` is for."""
+    """One request's. `steer` is for the next token, or None where nothing is to be changed."""
 
     def __init__(
         self,
@@ -34,18 +38,27 @@ class Steering:
         end_tokens: frozenset[int],
         vocab_size: int,
         grammar: GrammarState | None,
+        budget: ThinkingBudget | None,
     ) -> None:
         """`end_tokens` are the model's own, if they would end this reply."""
-        self._params, self._grammar, self._generated = params, grammar, 0
-        self._mask_bytes = mask_bytes(vocab_size)
+        self._params, self._grammar, self._budget, self._generated = params, grammar, budget, 0
+        self._vocab_size = vocab_size
+        ends = end_tokens.union(params.stop_token_ids or ())
+        self._ends, self._model_end = self._only(ends), min(end_tokens, default=0)
         self._margin = -params.temperature * math.log(params.min_p) if params.min_p else math.inf
+        self._allowed = self._only(params.allowed_token_ids) if params.allowed_token_ids else None
         self._bans: list[tuple[float, np.ndarray]] = []  # a mask, until the reply has that many tokens
         if params.min_tokens:
-            self._bans.append(
-                (params.min_tokens, _without([*end_tokens, *(params.stop_token_ids or ())], vocab_size))
-            )
+            self._bans.append((params.min_tokens, self._without(ends)))
         if params.ignore_eos and end_tokens:
-            self._bans.append((math.inf, _without(end_tokens, vocab_size)))
+            self._bans.append((math.inf, self._without(end_tokens)))
+        # A reply cannot end before its grammar has begun. Where it would, it comes to that beginning.
+        awaited = grammar.awaited if grammar else ()
+        ends = ends.difference(awaited)
+        self._unended = self._without(ends)
+        self._stand_ins = np.array([(end, *awaited) for end in ends if len(awaited) == 1], np.int64).reshape(
+            -1, 2
+        )
 
         biases = params.logit_bias or {}
         repeated = np.unique(np.array(prompt if params.repetition_penalty != 1 else (), np.int64))
@@ -55,28 +68,68 @@ class Steering:
         self._edits[np.searchsorted(self._tokens, biased), 0] = list(biases.values())
         self._edits[np.searchsorted(self._tokens, repeated), 1] = params.repetition_penalty
         self._rows: dict[int, int] = {}  # of the reply's tokens, in those two arrays
+        self.steer = self._next_steer()
 
     @staticmethod
     def is_needed(params: SamplingParams) -> bool:
-        others = params.min_p or params.min_tokens or params.logit_bias or params.structured_outputs
+        masks = params.min_tokens or params.structured_outputs or params.allowed_token_ids
+        others = masks or params.min_p or params.logit_bias or params.thinking_token_budget is not None
         return bool(others) or _is_penalised(params)
+
+    @property
+    def seconds(self) -> float:
+        """What `accept` is likely to take."""
+        return self._grammar.seconds if self._grammar else 0.0
 
     def accept(self, token: int) -> None:
         """Raises `RequestError` if the grammar can go no further."""
         self._generated += 1
         if _is_penalised(self._params):
             self._penalise(token)
-        if self._grammar is not None:
+        if self._grammar:
             self._grammar.accept(token)
+        if self._budget:
+            self._budget.accept(token)
+        self.steer = self._next_steer()
 
-    def steer(self) -> Steer:
-        allowed = None if self._grammar is None else self._grammar.mask
-        mask = None if allowed is None else np.frombuffer(allowed, np.uint8)[: self._mask_bytes]
-        for until, ban in self._bans:
-            # A grammar that is complete ends the reply, whatever else was asked.
-            if self._generated < until and (narrower := ban if mask is None else mask & ban).any():
+    def _next_steer(self) -> Steer | None:
+        mask, stand_ins = self._allowed, self._stand_ins[:0]
+        # Each of these yields where it would leave no token: a grammar that is complete ends the reply.
+        wishes = [ban for until, ban in self._bans if self._generated < until]
+        if self._grammar and self._grammar.awaited:
+            wishes, stand_ins = [self._unended, *wishes], self._stand_ins
+        elif self._grammar:
+            mask = self._within(self._grammar)
+        if self._budget and (forced := self._budget.forced) is not None:
+            wishes.insert(0, self._only([forced]))
+        elif self._budget and (barred := self._budget.barred) is not None:
+            wishes.insert(0, self._without([barred]))
+        for wish in wishes:
+            if (narrower := wish if mask is None else mask & wish).any():
                 mask = narrower
-        return Steer(self._tokens, self._edits, mask, self._margin)
+        if mask is None and not len(self._tokens) and self._margin == math.inf:
+            return None
+        return Steer(self._tokens, self._edits, mask, self._margin, stand_ins)
+
+    def _within(self, grammar: GrammarState) -> np.ndarray:
+        """Where it may end, a stop token may end it. It does end there if no allowed token continues it."""
+        mask = np.frombuffer(grammar.mask, np.uint8)[: len(self._ends)]
+        if may_end := mask[self._model_end // 8] >> self._model_end % 8 & 1:
+            mask = mask | self._ends
+        if self._allowed is None or (mask := mask & self._allowed).any():
+            return mask
+        if may_end:
+            return self._ends
+        message = "The structured output needs a token that allowed_token_ids lacks: allow more tokens"
+        raise RequestError(message, "allowed_token_ids", FAILED_GRAMMAR)
+
+    def _only(self, tokens: Iterable[int]) -> np.ndarray:
+        allowed = np.zeros(self._vocab_size, bool)
+        allowed[list(tokens)] = True
+        return np.packbits(allowed, bitorder="little")
+
+    def _without(self, tokens: Iterable[int]) -> np.ndarray:
+        return self._only(tokens) ^ np.packbits(np.ones(self._vocab_size, bool), bitorder="little")
 
     def _penalise(self, token: int) -> None:
         params = self._params
@@ -106,6 +159,10 @@ def apply(logits: Tensor, steers: list[Steer]) -> None:
         values = logits.view(-1)[where].add_(bias)
         values = torch.where(values > 0, values / repetition, values * repetition).sub_(penalty)
         logits.view(-1).index_copy_(0, where, values)
+    if any(len(steer.stand_ins) for steer in steers):
+        pairs = np.concatenate([steer.stand_ins + row * vocab for row, steer in enumerate(steers)])
+        barred, heirs = upload(pairs, device).unbind(1)
+        logits.view(-1).scatter_reduce_(0, heirs, logits.view(-1)[barred], "amax")
     if any(steer.mask is not None for steer in steers):
         everything = np.full(mask_bytes(vocab), 0xFF, np.uint8)
         masks = upload(np.stack([everything if s.mask is None else s.mask for s in steers]), device)
@@ -118,9 +175,3 @@ def apply(logits: Tensor, steers: list[Steer]) -> None:
 
 def _is_penalised(params: SamplingParams) -> bool:
     return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-
-
-def _without(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
-    allowed = np.arange(mask_bytes(vocab_size) * 8) < vocab_size
-    allowed[list(tokens)] = False
-    return np.packbits(allowed, bitorder="little")

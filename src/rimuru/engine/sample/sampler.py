@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,21 +26,50 @@ LOGIT_ROWS = 128  # rows of logits that exist at once
 _SORTED_ROWS = 16  # rows that are sorted at once, which takes ten times their size
 
 
-def _uniform(seed: int, position: int) -> float:
-    """In [0, 1), and exact in float32."""
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=3).digest()
-    return int.from_bytes(digest) / (1 << 24)
+def _key(span: Span) -> int:
+    """64 bits for the draw that follows the span."""
+    text = f"{span.seed} {span.start + len(span.tokens)}"
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def draw(logits: Tensor, settings: Tensor) -> Tensor:
-    """`settings` is float32 [rows, 4]: temperature, top-k, top-p and a uniform number. Top-k cuts first."""
-    temperature, top_k, top_p, uniform = settings.split(1, dim=1)
-    ordered, tokens = logits.sort(dim=-1, descending=True, stable=True)
+def draw(logits: Tensor, spans: list[Span], generator: torch.Generator) -> Tensor:
+    """A token for each row of `logits`. The spans all have a seed of their request's own, or none has.
+
+    With a seed, each token gets its own Gumbel noise and the highest sum wins, so that rounding changes the
+    draw only where two sums all but tie. Without one, a single number is looked up in the running sum of the
+    probabilities, which is cheaper. Top-k cuts before top-p.
+    """
+    vocab, all_params = logits.shape[1], [span.params for span in spans]
+    counts = [min(params.top_k or vocab, vocab) for params in all_params]
+    settings = [
+        (params.temperature, count, params.top_p, (_key(span) >> 40) / (1 << 24))  # exact in float32
+        for span, params, count in zip(spans, all_params, counts, strict=True)
+    ]
+    temperature, top_k, top_p, uniform = upload(np.array(settings, np.float32), logits.device).split(1, dim=1)
+    sums = None if all_params[0].seed is None else _with_noise(logits / temperature, spans, generator)
+    if sums is not None and min(counts) == vocab and all(params.top_p == 1 for params in all_params):
+        return sums.argmax(dim=-1)
+    ordered, tokens = (each[:, : max(counts)] for each in logits.sort(dim=-1, descending=True, stable=True))
     mass = (ordered.float() - ordered[:, :1]).div_(temperature).exp_().cumsum_(dim=-1)
     last = top_k.long() - 1
     last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))
-    chosen = torch.minimum(last, torch.searchsorted(mass, uniform * mass.gather(1, last), right=True))
+    if sums is None:
+        chosen = torch.minimum(last, torch.searchsorted(mass, uniform * mass.gather(1, last), right=True))
+        if logits.dtype == torch.float32:  # a parallel running sum may round upwards over a masked token
+            chosen = chosen.where(ordered.gather(1, chosen) > -math.inf, 0)
+    else:
+        is_cut = torch.arange(max(counts), device=logits.device) > last
+        chosen = (
+            torch.gather(sums, 1, tokens, out=mass).masked_fill_(is_cut, -math.inf).argmax(1, keepdim=True)
+        )
     return tokens.gather(1, chosen)[:, 0]
+
+
+def _with_noise(scores: Tensor, spans: list[Span], generator: torch.Generator) -> Tensor:
+    noise = torch.empty_like(scores)
+    for row, span in zip(noise, spans, strict=True):
+        row.exponential_(generator=generator.manual_seed(_key(span)))
+    return scores.sub_(noise.log_())
 
 
 class Extras(NamedTuple):
@@ -76,6 +106,7 @@ class Sampler:
         self._model, self._scratch, self._device = model, scratch, model.device
         self.sampled = torch.zeros(max_rows, dtype=torch.int64, device=self._device)  # read by the next step
         self._peaks = torch.zeros(max_rows, dtype=model.dtype, device=self._device)
+        self._generator = torch.Generator(self._device)
 
     def sample(self, hidden: Tensor, spans: list[Span], extras: Extras) -> Samples:
         """`hidden` has the rows of all `spans`, in order."""
@@ -105,10 +136,12 @@ class Sampler:
         vocab = self._model.spec.vocab_size
         edits = min(vocab, logits_processors.EDITS_AT_ONCE)
         mask = np.ones(logits_processors.mask_bytes(vocab), np.uint8)
-        steer = Steer(np.arange(edits), np.ones((edits, 3), np.float32), mask, margin=1.0)
-        greedy = replace(spans[0], params=replace(spans[0].params, temperature=0))
-        for span in (spans[0], greedy):
-            self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras({span.request_id: steer}))
+        steer = Steer(np.arange(edits), np.ones((edits, 3), np.float32), mask, 1.0, np.array([[0, 1]]))
+        params = spans[0].params
+        for each in (params, replace(params, seed=0), replace(params, temperature=0)):
+            span = replace(spans[0], params=each)
+            for steers in ({}, {span.request_id: steer}):
+                self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras(steers))
         prompt = replace(spans[0], tokens=[0] * min(len(hidden), LOGIT_ROWS))
         self._score_prompt(hidden, prompt, PromptScores([0, *prompt.tokens], MAX_LOGPROBS))
 
@@ -124,39 +157,20 @@ class Sampler:
 
     def _draw(self, logits: Tensor, spans: list[Span], steers: Mapping[str, Steer], tokens: Tensor) -> None:
         """`tokens` holds each row's likeliest."""
-        drawn = [row for row, span in enumerate(spans) if span.params.temperature >= GREEDY_BELOW]
-        if steers:
-            steered = {row for row, span in enumerate(spans) if span.request_id in steers}
-            for chosen in (steered.intersection(drawn), steered.difference(drawn)):
-                for group, rows in self._groups(sorted(chosen)):
-                    members = [spans[row] for row in group]
-                    tokens.index_copy_(0, rows, self._draw_steered(logits[rows].float(), members, steers))
-            drawn = [row for row in drawn if row not in steered]
-        for group, rows in self._groups(drawn):
-            tokens.index_copy_(0, rows, draw(logits[rows], self._settings([spans[row] for row in group])))
-
-    def _draw_steered(self, logits: Tensor, spans: list[Span], steers: Mapping[str, Steer]) -> Tensor:
-        """The spans are all greedy, or none is."""
-        logits_processors.apply(logits, [steers[span.request_id] for span in spans])
-        if spans[0].params.temperature < GREEDY_BELOW:
-            return logits.argmax(dim=-1)
-        # A parallel running sum may round upwards over a token of no weight, so those are cut by count.
-        settings, allowed = self._settings(spans), (logits > -math.inf).sum(dim=-1).clamp_(min=1)
-        settings[:, 1] = torch.minimum(settings[:, 1], allowed)
-        return draw(logits, settings)
-
-    def _settings(self, spans: list[Span]) -> Tensor:
-        vocab = self._model.spec.vocab_size
-        settings = [
-            (
-                span.params.temperature,
-                span.params.top_k if 0 < span.params.top_k < vocab else vocab,
-                span.params.top_p,
-                _uniform(span.seed, span.start + len(span.tokens)),
-            )
-            for span in spans
-        ]
-        return upload(np.array(settings, np.float32), self._device)
+        alike: defaultdict[tuple[bool, bool, bool], list[int]] = defaultdict(list)
+        for row, span in enumerate(spans):
+            is_steered, is_drawn = span.request_id in steers, span.params.temperature >= GREEDY_BELOW
+            if is_steered or is_drawn:
+                alike[is_steered, is_drawn, is_drawn and span.params.seed is None].append(row)
+        for (is_steered, is_drawn, _), chosen in alike.items():
+            for group, rows in self._groups(chosen):
+                members, theirs = [spans[row] for row in group], logits[rows]
+                if is_steered:
+                    theirs = theirs.float()
+                    logits_processors.apply(theirs, [steers[span.request_id] for span in members])
+                tokens.index_copy_(
+                    0, rows, draw(theirs, members, self._generator) if is_drawn else theirs.argmax(-1)
+                )
 
     def _score(
         self, logits: Tensor, spans: list[Span], tokens: Tensor, first: int

@@ -1,0 +1,65 @@
+"""Keeps slow grammars off the step loop: their requests sit out steps while a thread makes their masks."""
+
+import itertools
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from rimuru.engine.sample.logits_processors import Steer, Steering
+
+# What the masks of all requests together may add to a step.
+_STEP_SHARE, _LEAST_SECONDS = 1 / 3, 0.0005
+
+
+class Pacer:
+    """Holds the `Steering` of each request that has one. Use it from one thread."""
+
+    def __init__(self) -> None:
+        self.steerings: dict[str, Steering] = {}
+        self._sampling: set[str] = set()  # their next tokens are on the way
+        self._lagging: set[str] = set()
+        self._accepting: dict[str, Future[None]] = {}
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+
+    def failures(self) -> list[tuple[str, BaseException]]:
+        """Of the masks that the thread has finished since the last call."""
+        done = [key for key, future in self._accepting.items() if future.done()]
+        return [(key, error) for key in done if (error := self._accepting.pop(key).exception())]
+
+    def lagging(self, step_seconds: float, running: int) -> set[str]:
+        """The requests to leave out of the step that is about to be planned."""
+        self._lagging = set(self._accepting)
+        if running > 1:
+            costs = sorted((steering.seconds, key) for key, steering in self.steerings.items())
+            totals = itertools.accumulate(seconds for seconds, _ in costs)
+            allowance = max(_STEP_SHARE * step_seconds, _LEAST_SECONDS)
+            slow = (key for (_, key), total in zip(costs, totals, strict=True) if total > allowance)
+            self._lagging |= self._sampling.intersection(slow)
+        return self._lagging
+
+    def wait(self, seconds: float, running: int) -> None:
+        """Returns at once if some request could run."""
+        if len(self._accepting) >= running > 0:
+            wait(self._accepting.values(), seconds, FIRST_COMPLETED)
+
+    def steer(self, request_id: str) -> Steer | None:
+        if request_id not in self.steerings:
+            return None
+        if request_id in self._accepting:  # it was preempted, and has come back as a prompt
+            wait([self._accepting[request_id]])
+        self._sampling.add(request_id)
+        return self.steerings[request_id].steer
+
+    def accept(self, request_id: str, token: int) -> None:
+        """Raises `RequestError` if the reply can go no further."""
+        self._sampling.discard(request_id)
+        if earlier := self._accepting.pop(request_id, None):
+            earlier.result()
+        if request_id in self._lagging:
+            self._accepting[request_id] = self._thread.submit(self.steerings[request_id].accept, token)
+        else:
+            self.steerings[request_id].accept(token)
+
+    def forget(self, request_id: str) -> None:
+        self.steerings.pop(request_id, None)
+        self._sampling.discard(request_id)
+        if accepting := self._accepting.pop(request_id, None):
+            accepting.cancel()

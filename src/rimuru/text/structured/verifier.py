@@ -1,0 +1,59 @@
+"""Checks a finished strict reply against its schemas, so that no flaw in a grammar passes unnoticed."""
+
+import pickle
+from collections import deque
+
+from rimuru.errors import RequestError
+from rimuru.records import FAILED_GRAMMAR
+from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
+from rimuru.text.segments import TextSegment, settled, text_of
+from rimuru.text.structured import verifier_worker
+from rimuru.text.workers import OutOfTime, Workers
+
+_workers = Workers(verifier_worker.__file__)
+
+
+class Verifier:
+    """One reply's."""
+
+    def __init__(self, form: StructuredOutputsParams) -> None:
+        self._form = form
+        self._segments: list[TextSegment] = []
+        self._awaited = deque(form.after_tokens or ())
+        self._recent: deque[int] = deque(maxlen=len(self._awaited))
+
+    @staticmethod
+    def is_needed(form: StructuredOutputsParams) -> bool:
+        return form.strict_schema is not None or (isinstance(form, WrittenGrammar) and bool(form.arguments))
+
+    def add(self, token: int, segments: list[TextSegment]) -> None:
+        if not self._awaited:
+            self._segments += segments
+            return
+        self._recent.append(token)
+        if self._recent == self._awaited:
+            self._awaited.clear()
+
+    def verify(self) -> None:
+        """Raises `RequestError`. It waits for another process, so keep it off the event loop."""
+        if fault := self._fault():
+            raise RequestError(
+                f"The reply is not what its strict schema asks for ({fault}): send the request again, "
+                "without any stop that may cut it short, or simplify the schema",
+                "structured_outputs",
+                FAILED_GRAMMAR,
+            )
+
+    def _fault(self) -> str:
+        form, segments = self._form, list(settled(self._segments))
+        calls, pairs = [each for each in segments if each.kind == "call"], []
+        if isinstance(form, WrittenGrammar):
+            if form.needs_call and not calls:
+                return "it makes no call"
+            pairs = [(form.arguments[call.name], call.text) for call in calls if call.name in form.arguments]
+        if form.strict_schema is not None and not calls:
+            pairs = [(form.strict_schema, form.written + text_of(segments, "content"))]
+        try:
+            return _workers.ask(pickle.dumps(pairs)).decode() if pairs else ""
+        except OutOfTime:
+            return f"it takes over {verifier_worker.CPU_SECONDS} seconds to check"

@@ -1,0 +1,50 @@
+"""Validates JSON in a process of its own: a schema can make that endless, and the validator holds the GIL."""
+
+import contextlib
+import functools
+import json
+import math
+import signal
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+import jsonschema_rs
+
+from rimuru.text.structured.schema import Schema
+
+CPU_SECONDS = 5
+
+
+@functools.lru_cache(maxsize=32)
+def _validator(text: str) -> Any:
+    compiled = functools.partial(jsonschema_rs.validator_for, validate_formats=False, offline=True)
+    try:
+        return compiled(json.loads(text))
+    except ValueError:  # it mixes drafts, or has a slip where it does no harm, such as a title of null
+        schema = Schema(json.loads(text), strict=False, param="", deadline=math.inf)
+        return compiled(schema.standalone(schema.root))
+
+
+def _fault(schema: str, text: str) -> str:
+    try:
+        # The end token's name may follow the value.
+        _validator(schema).validate(json.JSONDecoder().raw_decode(text.lstrip())[0])
+    except (ValueError, RecursionError) as error:
+        return str(error).partition("\n")[0][-300:]
+    return ""
+
+
+def main(connection: Connection) -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
+    with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
+        while True:
+            pairs = connection.recv()
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            fault = next(filter(None, (_fault(*pair) for pair in pairs)), "")
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            connection.send_bytes(fault.encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))
