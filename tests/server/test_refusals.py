@@ -93,8 +93,6 @@ def test_an_unusable_field_is_refused_by_name(client, path, name, value):
         b"[]",
         b"null",
         b'{"prompt": "\xff"}',
-        rb'{"prompt": "\ud800"}',
-        rb'{"prompt": "a", "\udc00": 1}',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "top_p": -Infinity}',
         b'{"prompt": "a", "temperature": 1e999}',

@@ -98,6 +98,11 @@ def test_only_a_leading_think_block_is_the_templates_to_drop(model_of):
     assert shown("hm\n</think>\n\nYes.") == "\n\nYes."
 
 
+def test_a_setting_that_is_a_tags_name_reaches_the_template_unchanged(tmp_path):
+    tokenizer = Tokenizer(save_tokenizer(tmp_path, "{{ mode == 'think' }}", plain=PLAIN))
+    assert tokenizer.render(user("a"), [], {"mode": "think"}, "ask") == "True"
+
+
 def test_added_tokens_that_are_ordinary_text_stay_tokens(model_of):
     prompter, _ = model_of("own")
     (indent,) = prompter.encode("    ", False)

@@ -104,7 +104,14 @@ def test_a_template_that_is_given_as_json_is_unwrapped(tmp_path, content):
         assert tokenizer.render(user("hi"), [], {}, "ask") == PROMPT
 
 
-@pytest.mark.parametrize("text", ['{"template": "{{ messages }}"}', '{"chat_template": "{{ messages }}",}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"template": "{{ messages }}"}',
+        '{"chat_template": "{{ messages }}",}',
+        '// ours\n{"chat_template": "{{ messages }}"}',
+    ],
+)
 def test_json_that_holds_no_template_never_becomes_the_prompt(tmp_path, text):
     (path := tmp_path / "given.json").write_text(text)
     with pytest.raises(StartupError, match="a JSON file with a chat_template"):

@@ -5,11 +5,11 @@ import codecs
 from typing import Any
 
 from fastapi import Request
-from pydantic_core import from_json
 
 from rimuru.errors import RequestError
 from rimuru.server import listener
 from rimuru.server.errors import BodyTooLarge, BodyTooSlow
+from rimuru.text.surrogates import parse_json
 from rimuru.utils.units import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
@@ -26,8 +26,7 @@ async def read_json(request: Request) -> dict[str, Any]:
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise BodyTooLarge(f"The request's body has over {MAX_BRACKETS} opening brackets: send less")
     try:
-        # Unlike the standard library's, this parser refuses lone surrogates and runaway nesting.
-        fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        fields = parse_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):

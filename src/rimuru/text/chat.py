@@ -126,11 +126,6 @@ class Chat:
             return []
         return [tool for tool in self.tools if self.choice.names is None or tool.name in self.choice.names]
 
-    @property
-    def shown_tools(self) -> list[Tool]:
-        """All of them, so that the prompt stays as the cache has it."""
-        return self.tools
-
 
 def decode_arguments(where: str, text: str) -> Json:
     """The APIs carry a call's arguments as text, and templates want a mapping.

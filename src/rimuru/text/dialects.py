@@ -46,6 +46,14 @@ class Dialect(ABC):
         added = tokenizer.vocabulary.added_ids
         self._marker_tokens = {marker: added[marker] for marker in markers if marker in added}
 
+    @property
+    def end_of_turn(self) -> int | None:
+        """Unless it ends every reply already, or also stands inside one."""
+        end = self.habits.end_of_turn
+        return (
+            None if end in (self._tokenizer.pretrained.eos_token_id, *self._marker_tokens.values()) else end
+        )
+
     @abstractmethod
     def exchange(self, chat: Chat, defaults: Mapping[str, Any]) -> Exchange:
         """`defaults` are template variables, which the chat's own settings override."""

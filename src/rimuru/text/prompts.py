@@ -14,7 +14,6 @@ from rimuru.text.detection import detect_dialect
 from rimuru.text.dialects import Exchange
 from rimuru.text.escaping import END_THINK, THINK
 from rimuru.text.messages import read_turns
-from rimuru.text.probing import Habits
 from rimuru.text.surrogates import mended
 from rimuru.text.tokenizer import Tokenizer
 
@@ -52,7 +51,6 @@ class Prompter:
         self._tokenizer = tokenizer
         self._limits = limits
         self._dialect = detect_dialect(tokenizer)
-        self._habits = Habits(tokenizer)
         self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
 
@@ -75,7 +73,7 @@ class Prompter:
         for turn in turns:
             reasoning, closer, _ = turn.text.partition(f"\n{END_THINK}\n\n")
             is_own = turn.role == "assistant" and closer and not (turn.reasoning or "think>" in reasoning)
-            if is_own and self._habits.opens_reasoning:
+            if is_own and self._dialect.habits.opens_reasoning:
                 turn.parts = [f"{THINK}\n{turn.text}"]
         return self.converse(Chat(turns=turns, variables=template_variables))[0]
 
@@ -87,10 +85,7 @@ class Prompter:
             error.param = "messages"
             raise
         text = None if len(tokens) == keep else mended(self._tokenizer.escaper.unescape(exchange.text))
-        end = self._habits.end_of_turn
-        if end == self._tokenizer.pretrained.eos_token_id or end in exchange.markers:
-            end = None
-        return Prompt(tokens, text, chat.ending != "continue", end), exchange
+        return Prompt(tokens, text, chat.ending != "continue", self._dialect.end_of_turn), exchange
 
     def exchange(self, chat: Chat) -> Exchange:
         return self._dialect.exchange(chat, self._template_defaults)

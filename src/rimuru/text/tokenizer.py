@@ -72,7 +72,7 @@ class Tokenizer:
         given = {
             **self._special_tokens,
             "documents": None,
-            **{name: escape(value) for name, value in variables.items()},
+            **{name: each if _is_word(each) else escape(each) for name, each in variables.items()},
             "messages": list(map(self.escaper.message, messages)),
             "tools": escape(tools) or None,
             "add_generation_prompt": ending == "ask",
@@ -103,6 +103,11 @@ class Tokenizer:
                 "give only the template's own variables, such as enable_thinking",
                 param="chat_template_kwargs",
             )
+
+
+def _is_word(value: Any) -> bool:
+    """A setting such as "think", which a template compares and must find unchanged."""
+    return isinstance(value, str) and value.isidentifier()
 
 
 def read_template(given: str) -> dict[str, str]:

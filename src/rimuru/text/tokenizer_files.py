@@ -112,7 +112,7 @@ def given_templates(given: str) -> dict[str, str]:
     """`given` is the value of --chat-template: a file's path, or the template itself."""
     try:
         found: Any = given if "{{" in given or "{%" in given else _read_text(Path(given).expanduser())
-        if re.match(r'\s*(\{\s*)?"', found):  # a JSON file, or the string from one
+        if re.search(r'\A\s*(\{\s*)?"|"chat_template"\s*:', found):  # a JSON file, or the string from one
             found = json.loads(found)
             found = found.get("chat_template") if isinstance(found, dict) else found
         return _by_name(found)

@@ -142,9 +142,9 @@ class CompletionWriter(ChoicesWriter):
         texts, offsets, length = [], [], 0
         for token in prompt.tokens:
             text = detokenizer.add(token)
-            if token in self._vocabulary.special and prompt.text is not None:
+            if token in self._vocabulary.special:
                 label = self._vocabulary.label(token)  # the user wrote it, or else the tokenizer added it
-                text = label if prompt.text.startswith(label, length) else ""
+                text = label if prompt.text is None or prompt.text.startswith(label, length) else ""
             texts.append(text)
             offsets.append(length)
             length += len(text)
