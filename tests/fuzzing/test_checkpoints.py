@@ -16,7 +16,7 @@ from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.errors import RequestError, StartupError
-from rimuru.models.families import FAMILIES
+from rimuru.models.registry import FAMILIES
 from rimuru.records import Limits
 from rimuru.sampling import SamplingParams
 from rimuru.text.prompts import Prompter
@@ -52,7 +52,7 @@ MODELS = {
     },
 }
 CONFIG_KEYS = sorted(
-    {key for family in FAMILIES.values() for key in family.defaults}
+    {key for family in FAMILIES.values() for key in family.DEFAULTS}
     | {"rope_scaling", "text_config", "quantization_config", "compression_config", "torch_dtype", "dynamic"}
 )
 TOKENIZER_KEYS = ["chat_template", "added_tokens_decoder", "bos_token", "extra_special_tokens", "top_k"]

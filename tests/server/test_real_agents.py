@@ -1,11 +1,13 @@
-"""Coding agents, as their makers publish them, run a tool for a scripted model.
+"""Coding agents and agent libraries, as their makers publish them, run a tool for a scripted model.
 
-Skipped unless `AGENTS_BIN` names the folder that holds them. Their settings are those of docs/clients.md.
+Skipped unless `AGENTS_BIN` names the folder that holds npm's programs, and for pydantic-ai `AGENTS_PYTHON` an
+interpreter that has it. Their settings are those of docs/clients.md.
 Each gets an empty home, no variable of ours but `PATH`, and its telemetry and update checks switched off.
 """
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -18,6 +20,7 @@ pytestmark = pytest.mark.skipif("AGENTS_BIN" not in os.environ, reason="needs AG
 
 CONTEXT = 1 << 19  # a token is a byte
 ANSWER = "The tool has run."
+LOOPS = Path(__file__).parents[1] / "support" / "agents"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +39,9 @@ def home(tmp_path):
 
 
 def calling(name, **arguments):
-    return say(f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>")
+    """After reasoning and a text, which the second step must carry too."""
+    call = json.dumps({"name": name, "arguments": arguments})
+    return say(f"{AGENT.thought}Looking.\n<tool_call>{call}</tool_call>")
 
 
 def run(home, program, *arguments, **variables):
@@ -101,4 +106,45 @@ def test_opencode(url, home):
     switches = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
     order = calling("read", filePath=str(home / "note.txt"))
     off = {f"OPENCODE_DISABLE_{name}": "1" for name in switches}
-    assert run(home, "opencode", "run", order, npm_config_offline="true", **off) == ANSWER
+    assert run(home, "opencode", "run", order, npm_config_offline="true", **off).endswith(ANSWER)
+
+
+@pytest.mark.parametrize("mode", ["whole", "stream"])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("read", {"path": "note.txt"}),
+        ("shell", {"commands": ["cat note.txt"]}),
+        ("apply_patch", {"type": "update_file", "path": "note.txt", "diff": "@@\n+a\n"}),
+    ],
+    ids=["function", "shell", "apply_patch"],
+)
+def test_vercel_ai_sdk(url, home, mode, name, arguments):
+    steps = run(
+        home,
+        shutil.which("node"),
+        LOOPS / "vercel_loop.cjs",
+        mode,
+        calling(name, **arguments),
+        NODE_PATH=str(Path(os.environ["AGENTS_BIN"]).parent),
+        OPENAI_BASE_URL=f"{url}/v1",
+        OPENAI_API_KEY=KEYS[0],
+    )
+    assert json.loads(steps) == [["Looking.", [name]], [ANSWER, []]]
+
+
+@pytest.mark.skipif("AGENTS_PYTHON" not in os.environ, reason="needs AGENTS_PYTHON")
+def test_pydantic_ai(url, home):
+    answers = run(
+        home,
+        os.path.abspath(os.environ["AGENTS_PYTHON"]),
+        LOOPS / "pydantic_loop.py",
+        calling("read", path="note.txt"),
+        OPENAI_BASE_URL=f"{url}/v1",
+        OPENAI_API_KEY=KEYS[0],
+        ANTHROPIC_BASE_URL=url,
+        ANTHROPIC_API_KEY=KEYS[0],
+        PYDANTIC_AI_NO_VERSION_CHECK="1",
+        PYDANTIC_AI_NO_BANNER="1",
+    )
+    assert answers.splitlines() == [ANSWER] * 8
