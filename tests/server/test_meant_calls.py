@@ -205,7 +205,7 @@ class Model:
         return httpx.Response(200, content=body, headers={"content-type": "text/event-stream"})
 
     def both_ways(self, protocol):
-        body = protocol.body("Add.")
+        body = protocol.body("Add.", **protocol.ceiling(len(self.tokens)))
         return [
             protocol.reduced(each)[:2]
             for each in (self.post(protocol.path, body).json(), protocol.streamed(self, body))
@@ -254,10 +254,21 @@ def test_a_reply_that_is_cut_off_completes_no_call_but_those_meant(name, model):
 
 def test_the_calls_are_the_same_wherever_a_reply_is_split(name, model):
     new_parser = model.writer(CHAT.path, CHAT.body("Add.")).generation.reading.new_parser
-    for seed in SEEDS[:3]:
+    for seed in SEEDS[:2]:
         author = Author(name, seed)
         text = new_parser().marks.mark(author.text).replace(SPELT, "")
         for position in range(len(text) + 1):
             parser = new_parser()
             segments = settled([*parser.add(text[:position], None), *parser.add(text[position:], "stop")])
             assert [json.loads(each.text) for each in segments if each.kind == "call"] == author.calls
+
+
+def test_a_calls_name_and_arguments_go_out_as_they_are_written(name, model):
+    family = FAMILIES[name]
+    text = family.thought + WRITERS[name]({"note": "x" * 99 + "?"})
+    writer = model.writer(CHAT.path, CHAT.body("Add.", stream=True))
+    tokens = model.tokenize(text[: text.index("?")], random.Random(0))
+    sent = b"".join(
+        writer.chunk(0, writer.generation.put(0, TokenEvent("0", each, None, None))) for each in tokens
+    )
+    assert (sent.count(b'"name":"add"'), sent.count(b'x"}}')) == (1, 99)

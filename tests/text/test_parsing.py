@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rimuru.text.chat import ToolChoice
-from tests.support.families import ARGUMENTS, FAMILIES, GLM_TAGS, HARMONY
+from tests.support.families import ADD, ARGUMENTS, FAMILIES, GLM_TAGS, HARMONY
 
 CALLS = [("add", json.dumps(arguments, ensure_ascii=False)) for arguments in ARGUMENTS]
 FRAGMENTS = [
@@ -56,6 +56,68 @@ def test_a_call_that_is_cut_off_comes_as_content(speaker):
 def test_a_malformed_call_comes_as_content(speaker_of, body):
     speaker, text = speaker_of("qwen3"), f"So:\n<tool_call>{body}</tool_call> then\n"
     assert speaker.parsed(speaker.exchange(), text) == [("content", text)]
+
+
+ONE = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+QUOTED = ONE.replace("1", "0")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```md\n```py\nx\n```\n{QUOTED}\n```\n",
+        f"So: ```xml\n\n{QUOTED}\n```\n",
+        f"Use ``` for code.\n```\n{QUOTED}\n```\n",
+        "```\nx = 1```\n",
+        "```\nx = 1\n```",
+        f"A ` and `{QUOTED}` too.\n\n",
+        "Press the ` key.",
+        f'Not "{QUOTED}" but ',
+        f"As code:\n\n    {QUOTED}\n\nNow.\n",
+    ],
+)
+def test_loose_markdown_neither_makes_a_quoted_call_nor_costs_the_last(speaker_of, text):
+    speaker = speaker_of("qwen3")
+    assert speaker.parsed(speaker.exchange(), text + ONE) == [("content", text.rstrip()), CALLS[0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", ONE.removeprefix("<tool_call>")),
+        ("qwen3", ONE.removesuffix("</tool_call>")),
+        ("qwen3", ONE.replace("}}", "}")),
+        ("qwen3", ONE.replace("}}", "}}}")),
+        ("qwen3", '<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>'),
+        ("qwen3", r'<tool_call>{"name": "add", "parameters": "{\"a\": 1}"}</tool_call>'),
+        ("granite 3", '<|tool_call|>{"name": "add", "arguments": {"a": 1}}'),
+        ("glm-4.5", "</think>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"),
+        ("glm-4.7", "</think><tool_call>add<arg_key>a</arg_key><arg_value>1</tool_call>"),
+    ],
+)
+def test_a_slip_with_one_reading_still_makes_the_call(speaker_of, name, text):
+    speaker = speaker_of(name)
+    assert speaker.parsed(speaker.exchange(), f"<think>{text}" if name == "glm-4.5" else text) == CALLS[:1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "add", "arguments": {"a": 1}}',
+        '<tool_call>{"name": "add", "a": 1}</tool_call>',
+        '<tool_call>{"name": "add", "arguments": {"a": 1}}, "note": "x"}</tool_call>',
+        f'<tool_call>{{"name": "add", "arguments": {{"note": "a"{QUOTED}"}}}}</tool_call>',
+    ],
+)
+def test_what_has_no_sure_reading_makes_no_call(speaker_of, text):
+    speaker = speaker_of("qwen3")
+    assert speaker.parsed(speaker.exchange(), text) == [("content", text)]
+
+
+def test_a_tool_that_the_choice_leaves_out_is_not_called(speaker):
+    exchange = speaker.exchange(tools=[ADD, ADD | {"name": "other"}], choice=ToolChoice("auto", ["other"]))
+    kinds = {kind for kind, _ in speaker.reply(exchange, speaker.family.reply())[0]}
+    assert kinds <= {"reasoning", "content"}
 
 
 def test_text_after_a_call_is_kept(speaker_of):

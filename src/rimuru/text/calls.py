@@ -188,6 +188,7 @@ class TaggedCallReader:
         self._call = call
         self._exact = exact
         self._given: dict[str, str] = {}
+        self._goes_on = False  # the value was seen to have its closer further on
 
     def read(self, unopened: bool) -> Step[None]:
         self._exact &= not unopened
@@ -195,7 +196,7 @@ class TaggedCallReader:
         self._call.begin(name, unopened)
         self._given = {}
         key = yield from self._key()
-        require(key or (yield from self._ending(value_is_closed=True)))
+        require(key or any((yield from self._last_tags())))
         while key:
             key = yield from self._argument(key)
         self._call.finish()
@@ -261,6 +262,7 @@ class TaggedCallReader:
         inner_end = self._tag(syntax.end.strip() or syntax.closer)
         tags = closers[:1] if self._exact else (*closers, next_key, end, inner_start)
         depth = 0  # of the calls that the value quotes
+        self._goes_on = False
         while tag := (yield from cursor.until((inner_start, inner_end) if depth else tags, sink)):
             place = cursor.place
             if tag == inner_start:
@@ -282,12 +284,15 @@ class TaggedCallReader:
             sink((yield from cursor.take(tag, blanks=False)))
         raise MalformedCall
 
+    def _last_tags(self) -> Step[tuple[str, str]]:
+        end = yield from self._cursor.take(self._tag(self._syntax.end))
+        return end, (yield from self._cursor.take(self._tag(self._syntax.closer)))
+
     def _ending(self, value_is_closed: bool) -> Step[bool]:
         """Takes the call's last tags, of which the model may forget one, if they are not part of a value."""
-        cursor, end = self._cursor, self._tag(self._syntax.end)
-        has_end = yield from cursor.take(end)
-        has_closer = yield from cursor.take(self._tag(self._syntax.closer))
-        is_regular = bool(has_closer) and has_end == end
+        cursor = self._cursor
+        has_end, has_closer = yield from self._last_tags()
+        is_regular = bool(has_closer) and has_end == self._tag(self._syntax.end)
         if self._exact or not (has_end or has_closer):
             return is_regular
         if not (yield from cursor.next_visible()):
@@ -296,9 +301,12 @@ class TaggedCallReader:
         yield from cursor.take(*map(self._tag, self._syntax.openers))
         is_over = bool((yield from self._name()))
         cursor.rewind(place)
-        is_over = is_over or (is_regular and not (yield from self._value_goes_on()))
-        cursor.rewind(place)
-        return is_over
+        if is_over or not is_regular:
+            return is_over
+        if value_is_closed or not self._goes_on:
+            self._goes_on = yield from self._value_goes_on()
+            cursor.rewind(place)
+        return not self._goes_on
 
     def _value_goes_on(self) -> Step[bool]:
         """Whether a value's end comes before any other call's start."""

@@ -42,7 +42,7 @@ class Parameter:
         def own(schema: Json) -> Types:
             properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
             self.is_declared |= self._key in properties
-            for key, text in given.items():
+            for key, text in () if schema is self._root else given.items():
                 listed = [
                     each if isinstance(each, str) else json.dumps(each)
                     for each in _constants(referred(self._root, properties.get(key)) or properties.get(key))

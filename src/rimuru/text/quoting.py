@@ -16,7 +16,9 @@ class Quoting:
     def __init__(self) -> None:
         self._unread: list[str] = []
         self._fence, self._fence_indent = "", 0  # of the open block of code
-        self._span = ""  # the backticks that opened inline code, which ends with its paragraph at the latest
+        self._span = ""  # the backticks that opened inline code
+        # Models nest blocks, and put fences within lines. A bare fence may then open a block or end one.
+        self._is_unsure = False
         self._line = ""  # the first part of the current line
         self.last = ""  # the last part that was not blank, stripped at its end
 
@@ -30,19 +32,26 @@ class Quoting:
         for line in lines:
             self._read(line, ends_line=True)
         self._read(rest, ends_line=False)
-        after_quote = rest.endswith(("`", '"', "'"))
         if self._fence or self._line.lstrip().startswith(">") or (self._span and rest.endswith(self._span)):
             return "quoted"
-        return "doubtful" if self._span or after_quote or self._line.startswith(("    ", "\t")) else "meant"
+        is_set_off = rest.endswith(("`", '"', "'")) or self._line.startswith(("    ", "\t"))
+        return "doubtful" if self._span or self._is_unsure or is_set_off else "meant"
 
     def _read(self, part: str, ends_line: bool) -> None:
         fence = None if self._line else _FENCE.match(part)
         if self._fence:
-            if fence and fence[2].startswith(self._fence) and not (fence[1] + fence[3]).strip():
-                self._fence = "" if len(fence[1]) < self._fence_indent + 4 else self._fence
-        elif fence and ends_line and fence[2] != self._span:
-            self._fence, self._fence_indent, self._span = fence[2], len(fence[1]), ""
-        elif ends_line and not (self._line or part.strip()):
+            if fence and fence[2].startswith(self._fence):
+                self._is_unsure |= bool(fence[3].strip())
+                if not (fence[1] + fence[3]).strip() and len(fence[1]) < self._fence_indent + 4:
+                    self._fence = ""
+            elif not fence and part.rstrip().endswith(self._fence):
+                self._fence, self._is_unsure = "", True
+        elif fence and ends_line:
+            self._is_unsure |= fence[2] == self._span
+            if fence[3].strip() or not self._is_unsure:
+                self._fence, self._fence_indent = fence[2], len(fence[1])
+            self._span = ""
+        elif ends_line and not (self._line or part.strip()) and len(self._span) < 3:
             self._span = ""
         else:
             for run in _BACKTICKS.findall(part):
