@@ -36,6 +36,13 @@ def launch(monkeypatch):
     return launch
 
 
+@pytest.mark.parametrize("name", ["glm45", "glm47"])
+def test_a_launch_line_may_name_glms_parsers(launch, name):
+    assert launch(
+        f"m --enable-auto-tool-choice --tool-call-parser {name} --reasoning-parser glm45"
+    ) == launch("m")
+
+
 def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
     config, settings = launch(
         """--model Qwen/Qwen3-30B-A3B --max_model_len=32K --dtype half --gpu-memory-utilization 0.9 -tp 2

@@ -46,12 +46,12 @@ def test_split_at_every_position_the_stream_equals_the_whole_reply(agent, protoc
 def test_a_reply_that_is_cut_off_says_so_and_is_valid_as_history(agent, protocol, end):
     body = protocol.body(say(SCRIPT), **protocol.ceiling(tokens_until(end)))
     streamed = protocol.streamed(agent, body)
-    parts, ending, _ = protocol.reduced(answer := whole(agent, protocol, body))
+    parts, ending, _ = protocol.reduced(whole(agent, protocol, body))
     assert ending == protocol.cut_off
     assert any(text.endswith(end) for kind, text in parts if kind != "add")
     unfinished = [*PARTS[:-1], ("add", None)] if end == '"a": 2' else parts
     assert protocol.reduced(streamed)[:2] == (unfinished, ending)
-    protocol.add_turn(body, streamed if unfinished == parts else answer, "1", "Go on.")
+    protocol.add_turn(body, streamed, "1", "Go on.")
     whole(agent, protocol, body)
 
 

@@ -11,6 +11,7 @@ import re
 import httpx
 import pytest
 
+from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.records import TokenEvent
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.messages_request import MessagesRequest
@@ -179,7 +180,9 @@ class Model:
 
     def __init__(self, family, folder):
         tokenizer = Tokenizer(family.save(folder, WORDS))
-        self.served = ServedModel(("model",), Prompter(tokenizer, LIMITS), tokenizer.vocabulary, {})
+        self.served = ServedModel(
+            ("model",), Prompter(tokenizer, LIMITS), tokenizer.vocabulary, read_sampling_defaults(folder)
+        )
         self.tags = {tag: tokenizer.vocabulary.added_ids[tag] for tag in (*family.special, *family.plain)}
         self.tokens = []
 
@@ -193,7 +196,7 @@ class Model:
         return tokens
 
     def writer(self, path, body):
-        return REQUESTS[path].parse(body).prepare(self.served)
+        return REQUESTS[path].parse(body).prepare(self.served, "")
 
     def post(self, path, json):
         writer, (*tokens, last) = self.writer(path, json), self.tokens

@@ -148,6 +148,7 @@ class JsonCallReader:
         take, call = self._cursor.take, self._call
         members: Json = {}
         while True:
+            require((yield from self._cursor.sees('"')))
             key = yield from self._json.value()
             key = "arguments" if key == "parameters" else key
             require(
@@ -158,7 +159,7 @@ class JsonCallReader:
                 members[key] = yield from self._json.inside(call.write)
                 require(members[key] == "}")
             else:
-                require(not unopened or (yield from self._cursor.next_visible()) == '"')
+                require(not unopened or (yield from self._cursor.sees('"')))
                 members[key] = yield from self._json.value()
             if not (yield from take(",")):
                 break
