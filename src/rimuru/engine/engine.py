@@ -24,7 +24,7 @@ from rimuru.scheduler.plan import Span, StepPlan
 
 
 class Engine:
-    """Use it from one thread."""
+    """Use it from one thread at a time."""
 
     def __init__(
         self,
@@ -64,31 +64,14 @@ class Engine:
 
     def step(self, emit: Emit) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
-        requests = self._requests
-        self.profiles.save_if_due()
-        if requests.num_compiling:
-            requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
-        lagging = requests.lagging(self._last_seconds, emit, may_pause=self._in_flight is None)
-        plan, runner = self._scheduler.schedule(lagging), self._runner
-        runner.rearrange(plan)
-        if not plan.spans:
-            active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
-            self._finish(emit)
-            return active or runner.rest() or requests.num_compiling > 0
-        if not runner.is_one_launch(plan):
-            self._finish(emit)  # queueing a long pass can take as long as running it
-        requests.begin(plan.spans)
-        launch = runner.launch(plan, partial(self._extras, plan.spans, emit))
-        try:
-            self._finish(emit)
-        finally:
-            self._in_flight = launch
-        return True
+        with self._on_device():
+            return self._step(emit)
 
     def peek(self) -> None:
         if self._peeked is None:
             cache = self._runner.cache
-            self._peeked = download(cache.tables.table[: cache.layout.total]), Marker(cache.pool.device)
+            with self._on_device():
+                self._peeked = download(cache.tables.table[: cache.layout.total]), Marker(cache.pool.device)
 
     def stats(self) -> EngineStats:
         scheduler, pool_bytes = self._scheduler, self._scheduler.pool_bytes()
@@ -121,15 +104,42 @@ class Engine:
     def close(self) -> None:
         if not hasattr(self, "_runner"):
             return
+        with self._on_device():
+            try:
+                self._runner.dismiss()
+                Marker(self._runner.cache.pool.device).wait()  # queued work may need the CPU lane and store
+                self.profiles.save()
+            finally:
+                self._resources.close()
+                self._in_flight = self._cpu_lane = self.profiles.counter = None
+                del self._runner, self._feedback
+                torch.cuda.empty_cache()
+
+    def _on_device(self) -> AbstractContextManager[None]:
+        """Kernels, events and graphs go to the current card, and each thread has its own."""
+        return torch.cuda.device_of(self._runner.cache.pool.bytes)
+
+    def _step(self, emit: Emit) -> bool:
+        requests = self._requests
+        self.profiles.save_if_due()
+        if requests.num_compiling:
+            requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
+        lagging = requests.lagging(self._last_seconds, emit, may_pause=self._in_flight is None)
+        plan, runner = self._scheduler.schedule(lagging), self._runner
+        runner.rearrange(plan)
+        if not plan.spans:
+            active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
+            self._finish(emit)
+            return active or runner.rest() or requests.num_compiling > 0
+        if not runner.is_one_launch(plan):
+            self._finish(emit)  # queueing a long pass can take as long as running it
+        requests.begin(plan.spans)
+        launch = runner.launch(plan, partial(self._extras, plan.spans, emit))
         try:
-            self._runner.dismiss()
-            Marker(self._runner.cache.pool.device).wait()  # queued work may need the CPU lane and the store
-            self.profiles.save()
+            self._finish(emit)
         finally:
-            self._resources.close()
-            self._in_flight = self._cpu_lane = self.profiles.counter = None
-            del self._runner, self._feedback
-            torch.cuda.empty_cache()
+            self._in_flight = launch
+        return True
 
     def _cpu_seconds(self) -> float:
         return 0.0 if self._cpu_lane is None else self._cpu_lane.workers.busy_seconds
