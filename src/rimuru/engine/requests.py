@@ -135,8 +135,9 @@ class Requests:
     def commit(self, plan: StepPlan, samples: Samples, emit: Emit) -> None:
         """For a step that has ended."""
         logprobs, broken = samples.logprobs(), samples.non_finite()
+        sampled = self._scheduler.commit(plan, samples.tokens.tolist(), broken)
         events, failed = [], []
-        for index, request_id, token, reason, cached in self._scheduler.commit(plan, samples.tokens.tolist()):
+        for index, request_id, token, reason, cached in sampled:
             plain = TokenEvent(request_id, token, logprobs.get(index), reason, cached)
             event = self._first(plain) if request_id in self._openings else plain
             if event is None or index in broken:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rimuru.errors import RequestError
 from rimuru.records import FinishReason, Limits
@@ -32,6 +32,8 @@ class Request:
     root: Entry  # of the cached prefixes that it may use
     # The entries for its first pages. While it runs it pins them. While it waits, they may be evicted.
     path: list[Entry] = field(default_factory=list)
+    written: list[Entry] = field(default_factory=list)  # the entries whose pages it computed
+    suspects: Sequence[Entry] = ()  # what it shared before it was restarted; at fault if it now succeeds
     left: Sequence[Entry] = ()  # what it left in the cache when it was preempted, until it runs again
     cached_tokens: int | None = None  # of its prompt, when it was first admitted
     skippable: int = 1 << 62  # the most tokens that a cache may supply: none whose logits it still needs
@@ -58,6 +60,18 @@ class Request:
             self.num_tokens += 1
             self.sample_index = sample_index
         return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed, self.state)
+
+    def restarted(self) -> "Request":
+        """Takes the place of one that has left, with its committed tokens and a tree of its own."""
+        return replace(
+            self,
+            num_tokens=len(self.tokens),
+            root=Entry(),
+            path=[],
+            written=[],
+            suspects=self.path[:1],
+            cached_tokens=self.cached_tokens if len(self.tokens) > self.prompt_length else 0,
+        )
 
     def accept(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -206,8 +206,11 @@ class Scheduler:
             plan.streams = self.governor.streams(len(batch.singles), prompt_tokens, self.slot_count)
         return plan
 
-    def commit(self, plan: StepPlan, tokens: list[int]) -> list[Sampled]:
-        """Takes one token for each of the plan's sampling spans. Plans are committed in order."""
+    def commit(self, plan: StepPlan, tokens: list[int], non_finite: Container[int] = ()) -> list[Sampled]:
+        """Takes one token for each of the plan's sampling spans. Plans are committed in order.
+
+        The tokens at the `non_finite` indices mean nothing. Such a one is returned if its request has failed.
+        """
         if not tokens and not any(span.samples for span in plan.spans):
             return []
         if not self._uncommitted or self._uncommitted[0][0] is not plan:
@@ -216,11 +219,19 @@ class Scheduler:
         sampled = []
         for index, (request, token) in enumerate(zip(requests, tokens, strict=True)):
             # By identity: the id of a request that has ended may already belong to a new one.
-            if self._requests.get(request.request_id) is request:
-                reason = request.accept(token)
-                sampled.append(Sampled(index, request.request_id, token, reason, request.cached_tokens or 0))
-                if reason:
-                    self._finish(request)
+            if self._requests.get(request.request_id) is not request:
+                continue
+            if index in non_finite:
+                if not self._restart(request):
+                    sampled.append(Sampled(index, request.request_id, token, None))
+                continue
+            if request.suspects:
+                self._prefixes.discard(request.suspects)
+                request.suspects = ()
+            reason = request.accept(token)
+            sampled.append(Sampled(index, request.request_id, token, reason, request.cached_tokens or 0))
+            if reason:
+                self._finish(request)
         return sampled
 
     def check(self) -> None:
@@ -255,6 +266,21 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         self._waiting.push(request, request.num_tokens - self._prefixes.match(request).tokens)
+
+    def _restart(self, request: Request) -> bool:
+        """Ends a request whose logits were not finite. Returns whether it gets one more try, on its own.
+
+        A NaN reaches the tokens before it in its pass, since a masked weight of zero does not cancel it. So
+        no page that this request wrote can be trusted, and the fault may lie in one that another wrote.
+        """
+        paused, shared = request in self._paused, self._prefixes.is_shared(request)
+        self._finish(request)
+        self._prefixes.discard(request.written)
+        if shared:
+            self._requests[request.request_id] = again = request.restarted()
+            self._enqueue(again)
+            self.pause(again.request_id, paused)
+        return shared
 
     def _heed_governor(self) -> None:
         """Preempts one request at most, since the pages that it leaves take some steps to reach experts."""
@@ -327,16 +353,22 @@ class Scheduler:
             batch.singles = [request for request in batch.singles if request.request_id not in lagging]
         reserved = batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE
         while admit and (short := self._waiting.overtaker(batch.tokens_left - reserved)):
-            if not self._admit(short, batch, plan, batch.tokens_left - reserved):
+            if not self._admit_or_backfill(short, batch, plan, batch.tokens_left - reserved):
                 break
         for request in prefilling:
             batch.run(request)
         while admit and batch.tokens_left and self._waiting:
-            if not self._admit(oldest := self._waiting.oldest, batch, plan, oldest.num_tokens):
+            if not self._admit_or_backfill(oldest := self._waiting.oldest, batch, plan, oldest.num_tokens):
                 break
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
         return batch
+
+    def _admit_or_backfill(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
+        if self._admit(request, batch, plan, max_remainder):
+            return True
+        small = self._waiting.backfill(self._running)
+        return small is not None and small is not request and self._admit(small, batch, plan, max_remainder)
 
     def _admit(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
         """Takes a request out of the queue, to run or to be deferred. Returns False if it stays there."""

@@ -11,14 +11,19 @@ OVERTAKING_SHARE = 4
 
 by_age = attrgetter("arrival")
 _by_length = attrgetter("remainder", "arrival")
+_by_size = attrgetter("num_tokens", "arrival")
 
 
 class WaitingQueue:
-    """Kept sorted both ways, so that no step scans it. A length counts only tokens that are not cached."""
+    """Kept sorted three ways, so that no step scans it.
+
+    A request's length counts only the tokens that are not cached. Its size counts all, as its memory does.
+    """
 
     def __init__(self) -> None:
         self._oldest_first: list[Request] = []
         self._shortest_first: list[Request] = []
+        self._smallest_first: list[Request] = []
 
     def __len__(self) -> int:
         return len(self._oldest_first)
@@ -34,10 +39,12 @@ class WaitingQueue:
         request.remainder = remainder
         insort(self._oldest_first, request, key=by_age)
         insort(self._shortest_first, request, key=_by_length)
+        insort(self._smallest_first, request, key=_by_size)
 
     def remove(self, request: Request) -> None:
         del self._oldest_first[bisect_left(self._oldest_first, request.arrival, key=by_age)]
         del self._shortest_first[bisect_left(self._shortest_first, _by_length(request), key=_by_length)]
+        del self._smallest_first[bisect_left(self._smallest_first, _by_size(request), key=_by_size)]
 
     def admit(self, request: Request) -> None:
         if request is not self.oldest:
@@ -55,3 +62,14 @@ class WaitingQueue:
         may_pass = oldest.overtaken + shortest.remainder <= oldest.remainder // OVERTAKING_SHARE
         request = shortest if may_pass else oldest
         return request if request.remainder <= max_tokens else None
+
+    def backfill(self, running: list[Request]) -> Request | None:
+        """The smallest request, if it may use memory that is too little for another. `running` is by age.
+
+        Those that run ahead of the oldest hold only a share of its size at a time. And they stop coming once
+        no older request runs, so it never waits for them alone for long.
+        """
+        oldest, smallest = self.oldest, self._smallest_first[0]
+        older = bisect_left(running, oldest.arrival, key=by_age)
+        ahead = sum(request.num_tokens for request in (smallest, *running[older:]))
+        return smallest if older and ahead <= oldest.num_tokens // OVERTAKING_SHARE else None

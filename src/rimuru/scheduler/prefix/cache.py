@@ -48,6 +48,10 @@ class PrefixCache:
         """For a new request."""
         return self.roots.setdefault(salt, Entry()) if self._enabled else Entry()
 
+    def is_shared(self, request: Request) -> bool:
+        """Whether others use the request's tree."""
+        return self.roots.get(request.params.cache_salt) is request.root
+
     def match(self, request: Request) -> Hit:
         """The most that a waiting request can skip. Goes on from the last match, and pins nothing."""
         path, tokens, size = request.path, request.tokens, self._page_tokens
@@ -168,9 +172,19 @@ class PrefixCache:
     def forget(self, request: Request) -> None:
         """For a request that holds no pages and will not run again."""
         self._await(request, ())
-        if not self._enabled:
+        if not self.is_shared(request):
             for entry in list(request.root.children.values()):
                 self._store.remove(entry)
+
+    def discard(self, entries: Iterable[Entry]) -> None:
+        """No request finds these again, nor what lies below them. One that is pinned waits to be evicted."""
+        for entry in entries:
+            if not entry.pins:
+                self._store.remove(entry)
+            elif entry.parent is not None:
+                del entry.parent.children[entry.key]
+                entry.key = id(entry).to_bytes(9)  # unique, and of a length that no tokens have
+                entry.parent.children[entry.key] = entry
 
     def finish_step(self, plan: StepPlan) -> None:
         self._store.finish_step(plan)  # first, or removing a snapshot would cancel its save
@@ -207,7 +221,7 @@ class PrefixCache:
         for index in range(len(path), min(request.num_computed_tokens, len(tokens)) // size):
             key = tokens[index * size : (index + 1) * size].tobytes()
             if (entry := parent.children.get(key)) is None:
-                entry = self._store.add(parent, key, (pages[index],))
+                request.written.append(entry := self._store.add(parent, key, (pages[index],)))
             else:
                 self._store.pin([entry])
                 if entry.pool:
@@ -215,6 +229,7 @@ class PrefixCache:
                     pages[index] = entry.pool[0]
                 else:
                     self._store.place(entry, (pages[index],))
+                    request.written.append(entry)
             path.append(parent := entry)
         request.pages = pages
         return duplicates
@@ -232,7 +247,8 @@ class PrefixCache:
             if (fresh := self._manager.take(0, 1, plan)) is None:
                 return
             state = (*fresh.ssm, *fresh.conv)
-            self._written.append(self._store.add(parent, b"", state))
+            self._written.append(snapshot := self._store.add(parent, b"", state))
+            request.written.append(snapshot)
             span.snapshots += ((position, array("i", state)),)
         request.last_snapshot = position
 
@@ -248,6 +264,7 @@ class PrefixCache:
         assert request.state is not None
         snapshot = self._store.add(parent, key, (*request.pages[depth : depth + bool(key)], *request.state))
         snapshot.parked = preempted
+        request.written.append(snapshot)
         self._store.unpin([snapshot])
         return snapshot
 
