@@ -43,7 +43,7 @@ class StructuredOutputsParams:
     grammar: str | None = None  # in GBNF, or in llguidance's Lark form
     strict: bool = True  # if not, a schema's rules that no grammar can hold are passed over, and not refused
     after_tokens: list[int] | None = None  # the reply is free until it has generated this sequence
-    written: str = ""  # the start of the text, where the prompt holds it already
+    written: str | None = None  # the start of the text, where the prompt holds it already
 
     def __post_init__(self) -> None:
         if self.json_object is not None and not isinstance(self.json_object, bool):
@@ -66,7 +66,8 @@ class StructuredOutputsParams:
             _check_grammar_text(name, value)
         if not isinstance(self.strict, bool):
             raise refusal("structured_outputs.strict", self.strict, "true or false")
-        _check_grammar_text("structured_outputs.written", self.written)
+        if self.written is not None:
+            _check_grammar_text("structured_outputs.written", self.written)
         if self.after_tokens is not None:
             name = "structured_outputs.after_tokens"
             self.after_tokens = _token_ids(name, self.after_tokens, MAX_AFTER_TOKENS) or None

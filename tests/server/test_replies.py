@@ -112,7 +112,7 @@ def test_sampling_fields_reach_the_engine(client, route):
             {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}},
             {"json": "{}"},
         ),
-        ({"structured_outputs": {"json": {"type": "null"}}}, {"json": '{"type":"null"}'}),
+        ({"structured_outputs": {"json": {"type": "object"}}}, {"json": '{"type":"object"}'}),
         ({"structured_outputs": {"choice": ["a"]}, "response_format": {"type": "text"}}, {"choice": ["a"]}),
         ({"guided_json": "{}"}, {"json": "{}"}),
         ({"guided_regex": "a+"}, {"regex": "a+"}),

@@ -204,6 +204,12 @@ def _take(event: TokenEvent | Refused, request: _Request, engine: SteppingEngine
     request.cached_tokens = event.cached_tokens
     if piece.finish_reason and not event.finish_reason:
         engine.abort(event.request_id)
+    if piece.finish_reason == "stop" and request.reply.verifier:
+        try:
+            request.reply.verifier.verify()
+        except RequestError as error:
+            request.pieces[-1] = piece._replace(finish_reason=None)
+            return _take(Refused(event.request_id, str(error), error.param, error.code), request, engine)
     return piece.finish_reason is not None
 
 

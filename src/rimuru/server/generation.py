@@ -57,6 +57,9 @@ class Generation:
             await self._changed.wait()
         if self._has_pieces():
             pieces, self._pieces = self._pieces, []
+            for index, piece in pieces:
+                if piece.finish_reason == "stop" and (verifier := self.replies[index].verifier):
+                    await asyncio.to_thread(verifier.verify)
             return pieces
         if self._error is not None:
             raise self._error

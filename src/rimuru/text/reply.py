@@ -10,6 +10,7 @@ from rimuru.text.parsing import Parser
 from rimuru.text.prompts import Prompt
 from rimuru.text.segments import TextSegment, text_of
 from rimuru.text.stops import StopScanner
+from rimuru.text.structured.verifier import Verifier
 from rimuru.text.vocabulary import Vocabulary
 
 
@@ -51,6 +52,8 @@ class Reply:
         self._marks = self._parser.marks.of_token if self._parser else {}
         self._stops = StopScanner(params.stop_strings)
         self._params = params
+        form = params.structured_outputs
+        self.verifier = Verifier(form) if form and Verifier.is_needed(form) else None  # for one that stops
         self._length = 0
         self.tokens = 0
         self.reasoning_tokens = 0
@@ -95,6 +98,8 @@ class Reply:
                 break
         if reason is not None:
             segments.append(TextSegment("content", self._stops.flush()))
+        if self.verifier:
+            self.verifier.add(event.token, segments)
         return Piece(event.token, [each for each in segments if each.text], offset, event.logprobs, reason)
 
     def _decode(self, event: TokenEvent) -> str:

@@ -177,7 +177,7 @@ def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher
         raise OSError(f"the compiler's process ended with status {status}, so try again before you change it")
     limits = _WIDE_LIMITS if form.json or isinstance(form, WrittenGrammar) else _LIMITS
     matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
-    written = tokenizer.greedy_tokenize(form.written)
+    written = tokenizer.greedy_tokenize(form.written or "")
     if not matcher.is_error() and matcher.try_consume_tokens(written) < len(written):
         return "the message to be continued does not begin in that form"
     matcher.compute_bitmask()

@@ -80,9 +80,7 @@ class ServedModel:
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:
         prompt, exchange = self.prompter.converse(chat, keep)
         reading = reading._replace(new_parser=exchange.new_parser, single_call=not chat.choice.parallel)
-        return self.generation(
-            [prompt], dataclasses.replace(prompt.ending(params), structured_outputs=exchange.form), reading
-        )
+        return self.generation([prompt], exchange.bind(prompt.ending(params)), reading)
 
 
 class Query(RouteFields):

@@ -28,7 +28,8 @@ class Binding:
     """Writes one grammar."""
 
     def __init__(self, chat: Chat, marker_tokens: Mapping[str, int], prompt: str) -> None:
-        self._chat, self._grammar, self._written = chat, Grammar(marker_tokens), ""
+        self._chat, self._grammar = chat, Grammar(marker_tokens)
+        self._written: str | None = None
         if chat.ending == "continue" and chat.form is not None and chat.choice.mode != "required":
             text = split_thought(chat.turns[-1].text)[3].lstrip()
             self._written = text if prompt[-1:].isspace() else text.rstrip()  # some templates trim it

@@ -17,7 +17,8 @@ from rimuru.text.structured.patterns import FORMATS, whole_match
 
 logger = logging.getLogger(__name__)
 
-MAX_OPTIONAL = 1024  # properties of one object, all of which the parser may have to await at once
+# Of one object. llguidance's compiler recurses over them, and its parser awaits the optional ones at once.
+MAX_PROPERTIES, MAX_OPTIONAL = 3000, 1024
 MAX_VARIANTS = 1024
 MAX_DEPTH = 64
 MAX_SECONDS = 3  # of CPU time, for all the schemas of one request
@@ -134,8 +135,10 @@ class Schema:
             part |= rewritten or {}
         if "patternProperties" in source and "patternProperties" not in part:
             part.pop("additionalProperties", None)
-        if len(part.get("properties", {}).keys() - part.get("required", ())) > MAX_OPTIONAL:
-            raise self.refusal(f"has an object with over {MAX_OPTIONAL} optional properties: declare fewer")
+        keys = part.get("properties", {}).keys()
+        if len(keys) > MAX_PROPERTIES or len(keys - part.get("required", ())) > MAX_OPTIONAL:
+            limits = f"{MAX_PROPERTIES} properties, or over {MAX_OPTIONAL} optional ones"
+            raise self.refusal(f"has an object with over {limits}: declare fewer")
         if "oneOf" in part:
             self._unions.append(part)
         _include_ends(part)

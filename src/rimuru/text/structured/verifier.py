@@ -52,7 +52,7 @@ class Verifier:
                 return "it makes no call"
             pairs = [(form.arguments[call.name], call.text) for call in calls if call.name in form.arguments]
         if form.strict_schema is not None and not calls:
-            pairs = [(form.strict_schema, form.written + text_of(segments, "content"))]
+            pairs = [(form.strict_schema, (form.written or "") + text_of(segments, "content"))]
         try:
             return _workers.ask(pickle.dumps(pairs)).decode() if pairs else ""
         except OutOfTime:
