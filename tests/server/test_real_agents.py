@@ -135,6 +135,8 @@ def test_vercel_ai_sdk(url, home, mode, name, arguments):
 
 @pytest.mark.skipif("AGENTS_PYTHON" not in os.environ, reason="needs AGENTS_PYTHON")
 def test_pydantic_ai(url, home):
+    """Its tools are strict, so the prompt opens the reasoning, and the last reply must close it too."""
+    (home / "note.txt").write_text(say(AGENT.thought, ANSWER))
     answers = run(
         home,
         os.path.abspath(os.environ["AGENTS_PYTHON"]),
