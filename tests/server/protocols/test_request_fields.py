@@ -90,6 +90,7 @@ def test_every_way_to_ask_for_a_form_reaches_the_engine(client, protocol):
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, FORM),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, FORM),
         ({"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}, FORM),
+        ({"text": {"format": {"schema": SCHEMA}}}, FORM),
         ({"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}}, FORM),
         ({"output_format": {"type": "json_schema", "schema": SCHEMA}}, FORM),
         ({"structured_outputs": {"json": SCHEMA}}, FORM),
@@ -202,3 +203,12 @@ def test_the_checkpoints_limit_on_tokens_is_only_a_default(tmp_path):
 def test_a_refused_prompt_of_a_list_is_named(client):
     refused = client.post(COMPLETIONS.path, json={"prompt": [[1], [2], [LIMITS.vocab_size]]})
     assert refused.json()["error"]["message"].startswith("Prompt at index 2: ")
+
+
+def test_detokenize_can_skip_special_tokens(client):
+    bodies = [{"tokens": [BOS, 97], "skip_special_tokens": skips} for skips in (None, False, True)]
+    assert [client.post("/detokenize", json=body).json()["prompt"] for body in bodies] == [
+        "<s>a",
+        "<s>a",
+        "a",
+    ]

@@ -24,7 +24,7 @@ class ResponseFormat(NamedSchema):
 
     def form(self, where: str, always_strict: bool = False) -> StructuredOutputsParams | None:
         schema = self.json_schema or self
-        if self.type == "text":
+        if self.type == "text" and ("type" in self.model_fields_set or schema.definition is None):
             return None
         if schema.definition is not None:
             return StructuredOutputsParams(json=schema.definition, strict=always_strict or schema.strict)

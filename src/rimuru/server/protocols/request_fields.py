@@ -38,7 +38,7 @@ LABELS = (
 )
 # Only some protocols have a place for these. Each has the values at which it asks nothing of the others.
 PROTOCOL_FIELDS: dict[str, tuple[Any, ...]] = {
-    "prompt": (),
+    "prompt": ("",),
     "messages": ([],),
     "input": (),
     "tokens": (),

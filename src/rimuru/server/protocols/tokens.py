@@ -40,8 +40,10 @@ class TokenizeRequest(Query, ChatRequest):
 
 class DetokenizeRequest(Query):
     tokens: Items[int]
+    skip_special_tokens: bool = False
 
     def answer(self, model: ServedModel) -> Json:
         if len(self.tokens) > (most := 2 * model.prompter.token_limit):
             raise RequestError(f"tokens has over {most} ids: send fewer at once", param="tokens")
-        return {"prompt": model.prompter.decode(self.tokens)}
+        skipped = model.vocabulary.special if self.skip_special_tokens else ()
+        return {"prompt": model.prompter.decode([token for token in self.tokens if token not in skipped])}
