@@ -1,12 +1,15 @@
 """A conversation reaches the model alike in every protocol."""
 
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.families import ADD
 from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES, told, whole
 from tests.support.scripted import BOS, EOS, client_of, launched_scripted, save_tokenizer, say, user
+from tests.support.serving import eventually
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda each: type(each).__name__)
 END_OF_TURN = EOS + 1
@@ -142,6 +145,21 @@ def test_an_effort_that_the_template_lacks_becomes_its_nearest(tuned, protocol, 
     field = {CHAT: "reasoning", MESSAGES: "output_config", RESPONSES: "reasoning"}[protocol]
     prompt = told(tuned, protocol, protocol.body("tell;", **{field: {"effort": effort}}))["prompt"]
     assert prompt.startswith("system: Rules.") and prompt.endswith("<|im_end|>\nxhigh")
+
+
+def test_a_stopped_template_worker_gives_an_error_and_the_server_still_exits(tmp_path):
+    with launched_scripted(save_tokenizer(tmp_path)) as server, ThreadPoolExecutor(1) as thread:
+        client, body = client_of(server.wait_until_healthy()), {"messages": user(say("a"))}
+        whole(client, CHAT, body)
+        children = server.children()
+        for child in children:
+            if "template_worker" in " ".join(child.cmdline()):
+                child.suspend()
+        waiting = thread.submit(client.post, CHAT.path, json=body)
+        eventually(lambda: client.get("/load").json()["server_load"])
+        server.process.send_signal(signal.SIGTERM)
+        assert waiting.result().status_code >= 500
+        assert server.ends_with(children) == 0
 
 
 def test_a_prompt_is_echoed_alike_as_text_and_as_ids(client):

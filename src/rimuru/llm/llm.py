@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.config import EngineConfig
 from rimuru.engine.factory import open_engine
 from rimuru.engine.interface import SteppingEngine
@@ -62,6 +63,7 @@ class LLM:
         config = _config(settings)
         source = Checkpoint(os.fspath(model), revision, hf_overrides)
         self._tokenizer = Tokenizer(source.tokenizer_folder())
+        self._defaults = read_sampling_defaults(source.tokenizer_folder()).fields
         with _own_torch_state():
             engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
@@ -100,6 +102,10 @@ class LLM:
         )
         return self._run(checked, sampling_params, use_tqdm)
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The checkpoint's, which apply to a call that gives none."""
+        return SamplingParams(**self._defaults)
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer."""
         return self._tokenizer.pretrained
@@ -121,12 +127,13 @@ class LLM:
         with self._turn, _own_torch_state():
             if self._engine is None:
                 raise EngineError("This LLM is closed, or its engine has failed: make a new one")
+            given = self.get_default_sampling_params() if given is None else given
             choices: dict[str, list[_Request]] = {}
             for prompt, params in zip(prompts, _params_for_each(given, len(prompts)), strict=True):
                 self._prompter.check(params)
                 choices[next(self._ids)] = [
                     _Request(prompt, choice, Reply(self._tokenizer.vocabulary, prompt, choice))
-                    for choice in map(params.for_choice, range(params.n))
+                    for choice in map(prompt.ending(params).for_choice, range(params.n))
                 ]
             requests = {f"{key}.{i}": each for key in choices for i, each in enumerate(choices[key])}
             with tqdm(total=len(requests), desc="Generating", unit="reply", disable=not use_tqdm) as progress:
@@ -187,7 +194,9 @@ def _stop_reason(request: _Request) -> str | int | None:
         return request.error
     last = request.pieces[-1]
     by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
-    return request.reply.stop_string or (last.token if by_token else None)
+    return request.reply.stop_string or (
+        last.token if by_token and last.token != request.prompt.end_of_turn else None
+    )
 
 
 def _take(event: TokenEvent | Refused, request: _Request, engine: SteppingEngine) -> bool:
@@ -248,10 +257,8 @@ def _unwrap(prompt: object) -> object:
     return next(iter(prompt.values()))
 
 
-def _params_for_each(given: ParamsInput, count: int) -> list[SamplingParams]:
+def _params_for_each(given: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:
     """Copies, which checks again any field that was assigned after construction."""
-    if given is None:
-        given = SamplingParams()
     each = list(given) if isinstance(given, Sequence) else [given] * count
     if len(each) != count or not all(isinstance(params, SamplingParams) for params in each):
         raise refusal(

@@ -27,7 +27,6 @@ class Exchange(NamedTuple):
     text: str  # escaped: for the tokenizer, and not for people
     form: StructuredOutputsParams | None
     new_parser: Callable[[], Parser] | None
-    markers: frozenset[int] = frozenset()
     barred: tuple[int, ...] = ()  # the tokens that begin a call, where none may be made
 
     def bind(self, params: SamplingParams) -> SamplingParams:
@@ -47,7 +46,7 @@ class Dialect(ABC):
         self._marker_tokens = {marker: added[marker] for marker in markers if marker in added}
 
     @property
-    def end_of_turn(self) -> int | None:
+    def end_of_turn(self) -> int | str | None:
         """Unless it ends every reply already, or also stands inside one."""
         end = self.habits.end_of_turn
         return (

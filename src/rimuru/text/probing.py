@@ -26,13 +26,14 @@ class Habits:
         )
 
     @functools.cached_property
-    def end_of_turn(self) -> int | None:
-        """The token after an answer. Where nothing closes a turn, it is the one that opens the next."""
+    def end_of_turn(self) -> int | str | None:
+        """The token after an answer, or the tag where it is no token. It may be the next turn's opener."""
         for messages in ([_ASKED, _ANSWERED], [_ASKED, _ANSWERED, _ASKED]):
             if after := (self._render(messages, "none") or "").partition(_ANSWERED["content"])[2].strip():
                 added = self._tokenizer.vocabulary.added_ids
-                found = [token for token in added if after.startswith(token)]
-                return added[max(found, key=len)] if found else None
+                if found := [token for token in added if after.startswith(token)]:
+                    return added[max(found, key=len)]
+                return tag[0] if (tag := re.match(r"<[^<>\s]{1,64}>", after)) else None
         return None
 
     @functools.cached_property

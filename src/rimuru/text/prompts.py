@@ -25,12 +25,14 @@ class Prompt(NamedTuple):
     tokens: list[int]
     text: str | None  # None where the user gave token ids, or had the start cut off
     is_chat: bool  # a chat's reply is a new text; any other continues the prompt
-    end_of_turn: int | None = None  # the template's token, where the tokenizer's own end token is another
+    end_of_turn: int | str | None = None  # the template's, where the tokenizer's end token is another
 
     def ending(self, params: SamplingParams) -> SamplingParams:
         """A model that was tuned from a base model often lists only the base model's end token."""
         if self.end_of_turn is None or params.ignore_eos:
             return params
+        if isinstance(self.end_of_turn, str):
+            return dataclasses.replace(params, stop=[*params.stop_strings, self.end_of_turn])
         return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), self.end_of_turn])
 
 

@@ -51,7 +51,7 @@ class Reply:
         self._parser = self._reading.new_parser() if self._reading.new_parser else None
         self._marks = self._parser.marks.of_token if self._parser else {}
         self._stops = StopScanner(params.stop_strings)
-        self._params = params
+        self._params, self._end_of_turn = params, prompt.end_of_turn
         form = params.structured_outputs
         self.verifier = Verifier(form) if form and Verifier.is_needed(form) else None  # for one that stops
         self._length = 0
@@ -63,7 +63,7 @@ class Reply:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.found
+        return None if self._stops.found == self._end_of_turn else self._stops.found
 
     def streamed_reason(self, reason: FinishReason | None) -> FinishReason | None:
         """A stream cannot take back a call that it has begun. Clients know not to run one that is cut off."""
