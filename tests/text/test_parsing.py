@@ -34,6 +34,15 @@ def test_any_jumble_of_markers_is_read_alike_whole_and_by_characters(speaker_of,
     assert speaker.parsed(exchange, text, range(len(text))) == speaker.parsed(exchange, text)
 
 
+def test_wherever_a_reply_is_cut_off_no_call_has_other_arguments(speaker):
+    exchange, text = speaker.exchange(), speaker.family.reply()
+    for position in range(len(text)):
+        calls = [
+            each for each in speaker.parsed(exchange, text[:position], ending="length") if each[0] == "add"
+        ]
+        assert calls == CALLS[: len(calls)]
+
+
 def test_a_call_that_is_cut_off_comes_as_content(speaker):
     text = speaker.family.reply()
     segments, reason = speaker.reply(speaker.exchange(), text[: text.index("é") + 1], "length")

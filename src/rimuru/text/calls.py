@@ -192,7 +192,6 @@ class TaggedCallReader:
         self._goes_on = False  # the value was seen to have its closer further on
 
     def read(self, unopened: bool) -> Step[None]:
-        self._exact &= not unopened
         name = yield from self._name(blanks=not unopened)
         self._call.begin(name, unopened)
         self._given = {}
@@ -305,19 +304,20 @@ class TaggedCallReader:
         if is_over or not is_regular:
             return is_over
         if value_is_closed or not self._goes_on:
-            self._goes_on = yield from self._value_goes_on()
+            self._goes_on = yield from self._value_goes_on(value_is_closed)
             cursor.rewind(place)
         return not self._goes_on
 
-    def _value_goes_on(self) -> Step[bool]:
-        """Whether a value's end comes before any other call's start."""
+    def _value_goes_on(self, seemed_closed: bool) -> Step[bool]:
+        """Whether a value's end is still to come, or may have been when the reply was cut off."""
         cursor, syntax = self._cursor, self._syntax
         closer, next_key = self._tag(syntax.value.after), self._tag(syntax.key.before)
-        while (yield from cursor.until((closer, next_key), len)) == closer:
+        other_call = (next_key, *map(self._tag, syntax.openers)) if seemed_closed else ()
+        while (tag := (yield from cursor.until((closer, *other_call)))) == closer:
             yield from cursor.take(closer)
             if (yield from cursor.take(next_key, self._tag(syntax.end), self._tag(syntax.closer))):
                 return True
-        return False
+        return not tag and cursor.ending == "length"
 
     def _write_value(self, parameter: Parameter, value: Cursor) -> Step[None]:
         """It streams once its start has shown its type."""

@@ -112,12 +112,12 @@ class Cursor:
                 return self.since(place)
             yield
 
-    def until(self, tags: tuple[str, ...], sink: Sink) -> Step[str]:
+    def until(self, tags: tuple[str, ...], sink: Sink | None = None) -> Step[str]:
         """Gives `sink` the text before the next tag, which is not taken. Returns it, or "" at the end."""
         whole, begun = _searches(tags)
         while True:
             match = (whole if self.ending else begun).search(self._text, self._at)
-            if text := self._advance((match.start() if match else len(self._text)) - self._at):
+            if (text := self._advance((match.start() if match else len(self._text)) - self._at)) and sink:
                 sink(text)
             if match and match[1]:
                 return match[1]

@@ -38,7 +38,7 @@ class HarmonyParser(Parser):
         seen: set[Kind] = set()
         while (yield from cursor.peek()):
             place = cursor.place
-            has_body = yield from cursor.until((message,), len)
+            has_body = yield from cursor.until((message,))
             header = cursor.since(place)
             if not has_body:
                 if channel not in header and start not in header and not _RECIPIENT.match(header.lstrip()):
