@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 
 from rimuru.cli import main as cli
 from rimuru.cli import serve
-from rimuru.records import Limits, TokenEvent
+from rimuru.records import Limits, Logprobs, TokenEvent
 from tests.support.protocols import PROTOCOLS
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import launched
@@ -48,8 +48,13 @@ class RecitingEngine(ScriptedEngine):
         self._due = 0.0
 
     def add(self, request_id, prompt, params):
+        def scores(token):
+            if params.logprobs is None:
+                return None
+            return Logprobs(-1.0, 1, [(token + rank, -1.0 - rank / 7) for rank in range(params.logprobs)])
+
         self.running[request_id] = (
-            TokenEvent(request_id, token, None, "length" if count == params.max_tokens else None)
+            TokenEvent(request_id, token, scores(token), "length" if count == params.max_tokens else None)
             for count, token in enumerate(itertools.cycle(self._answer), start=1)
         )
 

@@ -21,11 +21,11 @@ def test_a_reply_that_breaks_its_parser_harms_no_other(tmp_path):
     broken, sound = (Generation(vocabulary, prompts, SamplingParams(), each) for each in (faulty, Reading()))
     updates = asyncio.Queue()
     engine = Mock(update=updates.get)
-    dispatcher = Dispatcher(engine, Mock(), capacity=2, watchdog=Mock())
+    dispatcher = Dispatcher(engine, Mock(), watchdog=Mock())
 
     async def serve():
         running = asyncio.create_task(dispatcher.run())
-        with dispatcher.run_for(broken, 0), dispatcher.run_for(sound, 0):
+        with dispatcher.run_for(broken, 0, True), dispatcher.run_for(sound, 0, True):
             updates.put_nowait([TokenEvent(request, ord("a"), None, None) for request in "01"])
             assert [piece.text for _, piece in await asyncio.wait_for(sound.take(), 10)] == ["a"]
             engine.send.assert_called_with(Abort("0"))

@@ -53,6 +53,14 @@ def test_one_key_cannot_confirm_another_s_prompt(cached, path):
     assert cached(path, text, {"authorization": f"Bearer {KEYS[0]}"}) > 0
 
 
+@pytest.mark.parametrize("path", ROUTES)
+def test_salts_divide_a_key_s_prefixes(cached, path):
+    first, second = ({"x-api-key": key} for key in KEYS)
+    asks = [(first, "a"), (first, "b"), (first, None), (second, "a"), (first, "a")]
+    hits = [cached(path, secret(f"{len(path)}{path}"), key, cache_salt=salt) > 0 for key, salt in asks]
+    assert hits == [False, False, False, False, True]
+
+
 def test_the_offline_api_keeps_salts_apart(folder):
     with LLM(folder, **SETTINGS) as llm:
         params = [SamplingParams(max_tokens=1, cache_salt=salt) for salt in ("a", "b", None, "a", None)]

@@ -146,7 +146,7 @@ def test_a_wrong_route_or_method_gets_the_same_shape_of_error(client):
     ("fields", "cause"),
     [
         ({"prompt": [1] * 40_000, "n": 128}, "5120000 prompt tokens"),
-        ({"prompt": ["a"] * 64, "guided_regex": "a" * 300_000}, "19200000 characters of grammar"),
+        ({"prompt": ["a"] * 64, "guided_regex": "a" * 300_000}, "16800000 characters of grammar"),
         ({"prompt": [1] * 100, "n": 128, "echo": True, "logprobs": 20}, "262144 logprobs"),
         ({"prompt": [[1] * 100] * 128, "prompt_logprobs": 20}, "262144 logprobs"),
     ],

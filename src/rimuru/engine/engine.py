@@ -62,6 +62,9 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._requests.abort(request_id)
 
+    def pause(self, request_id: str, paused: bool) -> None:
+        self._scheduler.pause(request_id, paused)
+
     def step(self, emit: Emit) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
         with self._on_device():

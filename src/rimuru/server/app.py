@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rimuru.server.body import read_json
+from rimuru.server.admission import Admission, Ticket
 from rimuru.server.dashboard.page import page
 from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
@@ -66,6 +66,9 @@ class Service:
     loaded: LoadedModel | None = None
     traffic: Traffic = field(default_factory=Traffic)
     is_draining: bool = False
+
+    def __post_init__(self) -> None:
+        self.admission = Admission(self.settings.max_queued_requests)
 
     def ready(self) -> LoadedModel:
         """For new requests."""
@@ -173,7 +176,7 @@ def _add_middleware(app: FastAPI, service: Service) -> None:
 
 
 def _head_as_get(app: ASGIApp) -> ASGIApp:
-    """The scope is copied: uvicorn leaves out the body if its own still says HEAD."""
+    """Older FastAPI gives 405. The scope is copied: uvicorn leaves out the body if its own says HEAD."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         await app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send)
@@ -185,39 +188,38 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
     @app.post(path)
     async def generate(request: Request) -> Response:
         visit: Visit = request.state.visit
-        loaded = service.ready()
-        loaded.dispatcher.check_room()  # before the work of reading a prompt
-        fields = await read_json(request)
+        loaded, owner = service.ready(), request.state.owner
 
-        def prepare() -> Response:
-            body = kind.parse(fields)
-            loaded.model.check_name(body.model)
+        def prepare(fields: Json, ticket: Ticket) -> Response:
+            body, model = kind.parse(fields), replace(loaded.model, check_room=ticket.check_room)
+            model.check_name(body.model)
+            ticket.check_room(1)
             try:
-                writer = body.prepare(loaded.model, request.state.owner)
+                writer = body.prepare(model, owner)
             except PromptTooLong as error:
-                if events := body.overflow_events(loaded.model, error):
+                if events := body.overflow_events(model, error):
                     return Response(events, headers=STREAM_HEADERS)
                 raise
-            visit.generation = writer.generation
-            params = writer.generation.params
-            params.cache_salt = private_salt(request.state.owner, params.cache_salt)
-            return Delivery(loaded.dispatcher.run_for(writer.generation, visit.arrived), writer, body.stream)
+            visit.generation = generation = writer.generation
+            generation.params.cache_salt = private_salt(owner, generation.params.cache_salt)
+            running = loaded.dispatcher.run_for(generation, visit.arrived, body.stream)
+            return Delivery(ticket, running, writer, body.stream)
 
-        return await asyncio.to_thread(prepare)
+        return Ticket(service.admission, prepare, loaded.dispatcher.count_open)
 
 
 def _add_query_route(app: FastAPI, service: Service, path: str, kind: type[Query]) -> None:
     @app.post(path)
-    async def query(request: Request) -> Response:
+    async def query() -> Response:
         model = service.ready().model
-        fields = await read_json(request)
 
-        def answer() -> Response:
+        def answer(fields: Json, ticket: Ticket) -> Response:
             body = kind.parse(fields)
             model.check_name(body.model)
+            ticket.check_room(1)
             return Response(to_json(body.answer(model)), media_type="application/json")
 
-        return await asyncio.to_thread(answer)
+        return Ticket(service.admission, answer)
 
 
 def _card(service: Service, name: str) -> Json:

@@ -2,13 +2,14 @@
 
 import asyncio
 import codecs
-from typing import Any
+from collections.abc import AsyncIterator
 
 from fastapi import Request
 
 from rimuru.errors import RequestError
 from rimuru.server import listener
 from rimuru.server.errors import BodyTooLarge, BodyTooSlow
+from rimuru.text.fields import Json
 from rimuru.text.surrogates import parse_json
 from rimuru.utils.units import MIB, format_size
 
@@ -16,13 +17,26 @@ MAX_BODY_BYTES = 8 * MIB
 MAX_BRACKETS = 500_000  # each may open a list or an object, and every stream waits while those are made
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    declared = int(request.headers.get("content-length", 0))
-    body = await _read(request) if declared <= MAX_BODY_BYTES else bytearray()
-    if max(declared, len(body)) > MAX_BODY_BYTES:
-        raise BodyTooLarge(
-            f"The request's body is over the limit of {format_size(MAX_BODY_BYTES)}: send less"
-        )
+async def body_parts(request: Request) -> AsyncIterator[bytes]:
+    declared, size = int(request.headers.get("content-length", 0)), 0
+    parts, seconds = request.stream(), listener.STALL_SECONDS
+    while max(declared, size) <= MAX_BODY_BYTES:
+        try:
+            async with asyncio.timeout(seconds):
+                part = await anext(parts, None)
+        except TimeoutError:
+            raise BodyTooSlow(
+                f"The request's body stopped arriving for {seconds:g} s: check its Content-Length"
+            ) from None
+        if part is None:
+            return
+        size += len(part)
+        yield part
+    raise BodyTooLarge(f"The request's body is over the limit of {format_size(MAX_BODY_BYTES)}: send less")
+
+
+def parse_body(body: bytearray) -> Json:
+    """May take long: call it on a thread."""
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise BodyTooLarge(f"The request's body has over {MAX_BRACKETS} opening brackets: send less")
     try:
@@ -32,20 +46,3 @@ async def read_json(request: Request) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object")
     return fields
-
-
-async def _read(request: Request) -> bytearray:
-    """Stops once the body is over the limit."""
-    body, seconds = bytearray(), listener.STALL_SECONDS
-    try:
-        async with asyncio.timeout(seconds) as silence:
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    break
-                silence.reschedule(asyncio.get_running_loop().time() + seconds)
-    except TimeoutError:
-        raise BodyTooSlow(
-            f"The request's body stopped arriving for {seconds:g} s: check its Content-Length"
-        ) from None
-    return body

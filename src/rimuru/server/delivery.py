@@ -1,17 +1,23 @@
-"""Runs a generation for as long as its client is there, and sends what it produces."""
+"""Runs a generation, and sends what it produces as fast as the client takes it."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from rimuru.errors import RimuruError
+from rimuru.errors import RequestError, RimuruError
+from rimuru.server.admission import Ticket
 from rimuru.server.generation import Generation
 from rimuru.server.protocols.writer import Writer
 from rimuru.text.reply import Piece
 
 KEEP_ALIVE_SECONDS = 10.0
+MAX_WHOLE_VALUES = 1 << 20  # tokens and logprobs in a reply that is not streamed
+_VALUE_BYTES = 100  # about what one of those takes in JSON
+_SEND_BYTES = 1 << 18  # at once, since each layer below copies them
 
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -21,35 +27,48 @@ STREAM_HEADERS = {
 
 
 class Delivery(Response):
-    def __init__(self, running: AbstractContextManager[None], writer: Writer, stream: bool) -> None:
+    """Its ticket cancels it if the client leaves."""
+
+    def __init__(
+        self, ticket: Ticket, running: AbstractContextManager[None], writer: Writer, stream: bool
+    ) -> None:
         super().__init__()
+        self._ticket = ticket
         self._running = running
         self._writer = writer
         self._generation = writer.generation
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._ticket.check_room(self._generation.size)
+        self._ticket.hold(self._generation.prompt_bytes())
         with self._running:
-            answer = asyncio.create_task(self._send_chunks(send) if self._stream else self._send_whole(send))
-            leaving = asyncio.create_task(_disconnection(receive))
-            try:
-                await asyncio.wait((answer, leaving), return_when=asyncio.FIRST_COMPLETED)
-                if answer.done():
-                    answer.result()
-            finally:
-                answer.cancel()
-                leaving.cancel()
+            await (self._send_chunks(send) if self._stream else self._send_whole(send))
 
     async def _send_whole(self, send: Send) -> None:
-        replies: list[list[Piece]] = [[] for _ in range(self._generation.size)]
-        while not self._generation.is_over:
-            for index, piece in await self._generation.take():
-                replies[index].append(piece)
-        # With logprobs, a long reply takes long enough to write that streams would notice.
-        body = await asyncio.to_thread(self._writer.whole, replies)
+        body = await self._whole()
+        self._generation.backlog = 0
+        self._ticket.hold(len(body), may_refuse=False)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        for start in range(0, len(body), _SEND_BYTES):
+            end = start + _SEND_BYTES
+            await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
+
+    async def _whole(self) -> bytes:
+        generation = self._generation
+        replies: list[list[Piece]] = [[] for _ in range(generation.size)]
+        while not generation.is_over:
+            for index, piece in await generation.take():
+                replies[index].append(piece)
+            if generation.backlog > MAX_WHOLE_VALUES:
+                raise RequestError(
+                    f"The reply has outgrown {MAX_WHOLE_VALUES} tokens and logprobs, the limit for one that "
+                    "is sent whole: stream it, or ask for fewer tokens, choices or alternatives",
+                    param="stream",
+                )
+        size = _VALUE_BYTES * (generation.backlog + generation.num_prompt_logprobs)
+        return await self._ticket.admission.work(size, partial(self._writer.whole, replies))
 
     async def _send_chunks(self, send: Send) -> None:
         """The status waits for the first token or keep-alive, so that an error before it gets its own."""
@@ -61,17 +80,17 @@ class Delivery(Response):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             body = writer.beginning()
             while True:
-                if generation.prompt_logprobs:
-                    body += await asyncio.to_thread(self._chunks, pieces)
-                else:
-                    body += self._chunks(pieces)
+                body += await self._encode(partial(self._chunks, pieces))
+                generation.note_sent(len(pieces))
                 if generation.is_over:
-                    body += writer.ending()
+                    body += await self._encode(writer.ending)
                     break
                 if body or silence.is_long():
                     body = body or writer.keep_alive()
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                     silence.restart()
+                if generation.backlog:
+                    await asyncio.sleep(0)  # neither `send` nor `take` need let others run
                 try:
                     body, pieces = b"", await generation.take()
                 except RimuruError as error:
@@ -80,6 +99,11 @@ class Delivery(Response):
             await send({"type": "http.response.body", "body": body})
         finally:
             silence.cancel()
+
+    async def _encode(self, encode: Callable[[], bytes]) -> bytes:
+        """One event may hold the logprobs of a whole prompt or reply, which would stall every stream."""
+        has_logprobs = self._generation.params.logprobs is not None or self._generation.prompt_logprobs
+        return await asyncio.to_thread(encode) if has_logprobs else encode()
 
     def _chunks(self, pieces: list[tuple[int, Piece]]) -> bytes:
         return b"".join([self._writer.chunk(index, piece) for index, piece in pieces])
@@ -109,8 +133,3 @@ class _Silence:
             self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._check)
         else:
             self._timer = self._loop.call_at(self._due, self._check)
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

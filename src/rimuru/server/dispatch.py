@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from rimuru.engine.ipc.process import EngineProcess
-from rimuru.engine.ipc.wire import Abort, Add, Command, Peek
+from rimuru.engine.ipc.wire import Abort, Add, Command, Pause, Peek
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.records import MODEL_FAULT, EngineStats, Refused, TokenEvent
 from rimuru.server.errors import QueueFull, Unavailable
@@ -18,6 +19,11 @@ from rimuru.server.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
+# Backlogs count the tokens and logprobs that wait to be sent. Each takes some hundred bytes.
+PAUSE_BACKLOG = 1 << 16  # of one stream
+MAX_BACKLOG = 1 << 21  # of all replies together
+_CHECK_EVERY = 1 << 12  # of those that arrive
+
 
 class _Choice(NamedTuple):
     generation: Generation
@@ -25,15 +31,25 @@ class _Choice(NamedTuple):
     progress: Progress
 
 
+class _Run(NamedTuple):
+    ids: list[str]
+    is_streamed: bool
+
+
 class Dispatcher:
-    def __init__(self, engine: EngineProcess, metrics: Metrics, capacity: int, watchdog: Watchdog) -> None:
+    def __init__(self, engine: EngineProcess, metrics: Metrics, watchdog: Watchdog) -> None:
         self._engine = engine
         self._watchdog = watchdog
-        self._capacity = capacity
         self._metrics = metrics
         self._ids = map(str, itertools.count())
         self._open: dict[str, _Choice] = {}
+        self._paused: set[str] = set()  # of those
+        self._runs: dict[Generation, _Run] = {}  # also those that only wait for their client
+        self._unchecked = 0
         self._closed_by: RimuruError | None = None
+
+    def count_open(self) -> int:
+        return len(self._open)
 
     def check_open(self) -> None:
         if self._closed_by is not None:
@@ -45,23 +61,13 @@ class Dispatcher:
             self._send(Abort(""))  # of no request: it brings only the figures that follow every command
         self._watchdog.check()
 
-    def check_room(self, size: int = 1) -> None:
-        if size > self._capacity:
-            raise RequestError(
-                f"The request asks for {size} replies, and the server holds at most {self._capacity}: "
-                "ask for fewer, or raise --max-queued-requests",
-                param="n",
-            )
-        if len(self._open) + size > self._capacity:
-            raise QueueFull(f"The server holds its limit of {self._capacity} requests: try again shortly")
-
     @contextmanager
-    def run_for(self, generation: Generation, arrived: float) -> Iterator[None]:
+    def run_for(self, generation: Generation, arrived: float, is_streamed: bool) -> Iterator[None]:
         """Whatever has not finished when the block ends is aborted."""
         self.check_open()
-        self.check_room(generation.size)
         params = generation.params
         ids: list[str] = []
+        self._runs[generation] = _Run(ids, is_streamed)
         try:
             for prompt in generation.prompts:
                 for choice, progress in enumerate(Progress.of_choices(len(prompt.tokens), arrived, params.n)):
@@ -71,9 +77,8 @@ class Dispatcher:
                     self._send(Add(request_id, prompt.tokens, params.for_choice(choice)))
             yield
         finally:
-            for request_id in ids:
-                if self._open.pop(request_id, None):
-                    self._send(Abort(request_id))
+            del self._runs[generation]
+            self._abort(ids)
 
     def peek(self) -> None:
         self._send(Peek())
@@ -84,6 +89,8 @@ class Dispatcher:
             update = await self._engine.update()
             if isinstance(update, list):
                 self._deliver(update)
+                if self._unchecked >= _CHECK_EVERY:
+                    self._limit_backlogs()
             elif isinstance(update, Refused):
                 self._watchdog.note_progress(is_done=False)
                 if choice := self._open.pop(update.request_id, None):
@@ -106,10 +113,41 @@ class Dispatcher:
         self._watchdog.expect()
         self._engine.send(command)
 
+    def _abort(self, ids: list[str]) -> None:
+        self._paused.difference_update(ids)
+        for request_id in ids:
+            if self._open.pop(request_id, None):
+                self._send(Abort(request_id))
+
+    def _pause(self, ids: list[str], paused: bool) -> None:
+        for request_id in ids:
+            if request_id in self._open:
+                (self._paused.add if paused else self._paused.discard)(request_id)
+                self._send(Pause(request_id, paused))
+
+    def _limit_backlogs(self) -> None:
+        """A stream that is far ahead of its client waits for it. Failing that, the largest backlog goes."""
+        self._unchecked = 0
+        for generation, (ids, is_streamed) in self._runs.items():
+            is_ahead = is_streamed and generation.backlog > PAUSE_BACKLOG and generation.has_pieces()
+            if is_ahead and generation.resume is None:
+                generation.resume = partial(self._pause, ids, False)
+                self._pause(ids, True)
+        unfinished = [generation for generation in self._runs if not generation.is_over]
+        if unfinished and sum(generation.backlog for generation in self._runs) > MAX_BACKLOG:
+            largest = max(unfinished, key=lambda generation: generation.backlog)
+            self._abort(self._runs[largest].ids)
+            largest.drop(
+                QueueFull(
+                    f"The server holds its limit of {MAX_BACKLOG} unsent tokens and logprobs, and this "
+                    "request held most: stream the reply and read it as it comes, or try again shortly"
+                )
+            )
+
     def _note(self, stats: EngineStats) -> None:
         is_idle = not (stats.running or stats.waiting)
         if is_idle or stats.steps != self._metrics.feed.stats.steps:
-            self._watchdog.note_progress(is_done=is_idle and not self._open)
+            self._watchdog.note_progress(is_done=is_idle and self._open.keys() <= self._paused)
         self._metrics.feed.update(stats)
 
     def _deliver(self, events: list[TokenEvent]) -> None:
@@ -126,6 +164,7 @@ class Dispatcher:
                 del self._open[event.request_id]
                 self._send(Abort(event.request_id))
                 continue
+            self._unchecked += choice.generation.values_per_token
             self._metrics.count_token(choice.progress, event, now)
             if piece.finish_reason is not None:
                 self._metrics.count_finish(choice.progress, piece.finish_reason)

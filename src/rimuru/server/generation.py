@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rimuru.records import FinishReason, Logprobs, TokenEvent
@@ -9,6 +10,8 @@ from rimuru.sampling import SamplingParams
 from rimuru.text.prompts import Prompt
 from rimuru.text.reply import Piece, Reading, Reply
 from rimuru.text.vocabulary import Vocabulary
+
+_TAKEN_VALUES = 256  # tokens and logprobs at a time, so that no stream keeps the event loop for long
 
 
 class Usage(NamedTuple):
@@ -32,6 +35,9 @@ class Generation:
         self.size = self._unfinished = len(self.replies)
         self.first_token: float | None = None  # when it came, by `time.monotonic`
         self.finish_reasons: set[FinishReason] = set()
+        self.values_per_token = 1 if params.logprobs is None else 2 + params.logprobs
+        self.backlog = 0  # tokens and logprobs that have come and are not yet sent
+        self.resume: Callable[[], None] | None = None  # set while the engine has paused the replies
         self._cached_tokens = [0] * len(prompts)
         self._pieces: list[tuple[int, Piece]] = []
         self._error: Exception | None = None
@@ -42,6 +48,18 @@ class Generation:
         """Whether the last piece has been taken."""
         return not self._unfinished and not self._pieces
 
+    @property
+    def num_prompt_logprobs(self) -> int:
+        """As the replies will hold them, once for each choice."""
+        if (alternatives := self.params.prompt_logprobs) is None:
+            return 0
+        return self.params.n * (alternatives + 1) * sum(len(prompt.tokens) for prompt in self.prompts)
+
+    def prompt_bytes(self) -> int:
+        """About the RAM that the prompts take: Python's integers, the engine's copies, and logprobs."""
+        tokens = sum(len(prompt.tokens) for prompt in self.prompts)
+        return tokens * (40 + 8 * self.params.n) + 200 * self.num_prompt_logprobs
+
     def usage(self) -> Usage:
         return Usage(
             sum(len(prompt.tokens) for prompt in self.prompts),
@@ -51,12 +69,13 @@ class Generation:
         )
 
     async def take(self) -> list[tuple[int, Piece]]:
-        """(index of the reply, piece) for each token since the last call. Waits for one, or for `wake`."""
-        if not self._has_pieces() and self._error is None:
+        """(index of the reply, piece) for the next tokens. Waits for one, or for `wake`."""
+        if not self.has_pieces() and self._error is None:
             self._changed.clear()
             await self._changed.wait()
-        if self._has_pieces():
-            pieces, self._pieces = self._pieces, []
+        if self.has_pieces():
+            pieces = self._pieces[: _TAKEN_VALUES // self.values_per_token]
+            del self._pieces[: len(pieces)]
             for index, piece in pieces:
                 if piece.finish_reason == "stop" and (verifier := self.replies[index].verifier):
                     await asyncio.to_thread(verifier.verify)
@@ -64,6 +83,12 @@ class Generation:
         if self._error is not None:
             raise self._error
         return []
+
+    def note_sent(self, tokens: int) -> None:
+        self.backlog = max(self.backlog - tokens * self.values_per_token, 0)
+        if self.resume is not None and not self._pieces:
+            self.resume()
+            self.resume = None
 
     def wake(self) -> None:
         self._changed.set()
@@ -76,11 +101,12 @@ class Generation:
             if event.prompt_logprobs is not None:
                 self.prompt_logprobs[prompt] = event.prompt_logprobs
         self._pieces.append((index, piece))
+        self.backlog += self.values_per_token
         self.first_token = self.first_token or time.monotonic()
         if piece.finish_reason is not None:
             self._unfinished -= 1
             self.finish_reasons.add(piece.finish_reason)
-        if self._has_pieces():
+        if self.has_pieces():
             self.wake()
         return piece
 
@@ -88,7 +114,12 @@ class Generation:
         self._error = error
         self.wake()
 
-    def _has_pieces(self) -> bool:
+    def drop(self, error: Exception) -> None:
+        """Fails at once, without the pieces that wait."""
+        self._pieces, self.backlog, self._unfinished = [], 0, self.size
+        self.fail(error)
+
+    def has_pieces(self) -> bool:
         """A choice begins with its prompt's logprobs, which a sibling may be the one to bring."""
         awaited = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompts)
         return bool(self._pieces) and not (awaited and self._unfinished)

@@ -1,9 +1,12 @@
 """`POST /v1/completions`."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from pydantic import SkipValidation
 
 from rimuru.errors import RequestError
-from rimuru.sampling import refusal
+from rimuru.sampling import SamplingParams, refusal
 from rimuru.server.protocols.choices_writer import CompletionWriter
 from rimuru.server.protocols.request import ChoicesRequest, ServedModel
 from rimuru.server.protocols.request_fields import Whole
@@ -33,16 +36,17 @@ class CompletionRequest(ChoicesRequest):
             raise refusal("prompt", self.prompt, f"one prompt, or a list of 1 to {MAX_CHOICES}")
         if len(batch) * params.n > MAX_CHOICES:
             raise RequestError(f"n times the number of prompts is over {MAX_CHOICES}: ask for fewer", "n")
-        keep = self._keep(model, params.max_tokens)
-        prompts: list[Prompt] = []
-        try:
-            for prompt in batch:
-                prompts.append(model.prompter.completion(prompt, self.add_special_tokens, keep))
-        except RequestError as error:
-            if len(batch) > 1:
-                error.args = (f"Prompt at index {len(prompts)}: {error}",)
-            raise
-        generation = model.generation(
-            prompts, params, self._reading(model)._replace(prompt_only=ceiling == 0)
-        )
+        reading = self._reading(model)._replace(prompt_only=ceiling == 0)
+        generation = model.generation(self._prompts(model, batch, params), params, reading)
         return CompletionWriter(generation, model.name, model.vocabulary, self._extras(), self.echo)
+
+    def _prompts(self, model: ServedModel, batch: list[Any], params: SamplingParams) -> Iterator[Prompt]:
+        keep = self._keep(model, params.max_tokens)
+        for index, prompt in enumerate(batch):
+            model.check_room(len(batch) * params.n)
+            try:
+                yield model.prompter.completion(prompt, self.add_special_tokens, keep)
+            except RequestError as error:
+                if len(batch) > 1:
+                    error.args = (f"Prompt at index {index}: {error}",)
+                raise

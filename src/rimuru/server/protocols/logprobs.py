@@ -1,6 +1,10 @@
-"""Log-probabilities in the shapes of OpenAI's two completion formats, and of vLLM's `prompt_logprobs`."""
+"""Log-probabilities in the shapes of OpenAI's two completion formats, and of vLLM's `prompt_logprobs`.
 
-from collections.abc import Sequence
+A token's alternatives take kilobytes as objects, so `to_json` is given a function that makes them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rimuru.records import Logprobs
@@ -9,6 +13,8 @@ from rimuru.text.reply import Piece
 from rimuru.text.vocabulary import Vocabulary
 
 _LEAST = -9999.0  # JSON has no infinity
+
+Deferred = Callable[[], Json]
 
 
 class Scored(NamedTuple):
@@ -19,35 +25,34 @@ class Scored(NamedTuple):
 
 def completion_logprobs(vocabulary: Vocabulary, tokens: Sequence[Scored]) -> Json:
     label = vocabulary.label
+
+    def top(token: int, scores: Logprobs) -> Json:
+        return {label(other): max(_LEAST, score) for other, score in (*scores.top, (token, scores.chosen))}
+
     return {
         "tokens": [label(each.token) for each in tokens],
         "token_logprobs": [scores and max(_LEAST, scores.chosen) for _, _, scores in tokens],
-        "top_logprobs": [
-            scores
-            and {label(other): max(_LEAST, score) for other, score in (*scores.top, (token, scores.chosen))}
-            for token, _, scores in tokens
-        ],
+        "top_logprobs": [scores and partial(top, token, scores) for token, _, scores in tokens],
         "text_offset": [each.offset for each in tokens],
     }
 
 
-def chat_logprobs(vocabulary: Vocabulary, pieces: Sequence[Piece]) -> list[Json]:
+def chat_logprobs(vocabulary: Vocabulary, pieces: Sequence[Piece]) -> list[Deferred]:
     """The Responses API has this shape too."""
 
     def entry(token: int, logprob: float) -> Json:
         raw = vocabulary.raw_bytes(token)
         return {"token": vocabulary.label(token), "logprob": max(_LEAST, logprob), "bytes": list(raw)}
 
-    return [
-        {**entry(piece.token, scores.chosen), "top_logprobs": [entry(*other) for other in scores.top]}
-        for piece in pieces
-        if (scores := piece.logprobs) is not None
-    ]
+    def entries(token: int, scores: Logprobs) -> Json:
+        return {**entry(token, scores.chosen), "top_logprobs": [entry(*other) for other in scores.top]}
+
+    return [partial(entries, piece.token, piece.logprobs) for piece in pieces if piece.logprobs is not None]
 
 
 def prompt_logprobs(
     vocabulary: Vocabulary, tokens: list[int], logprobs: list[Logprobs | None]
-) -> list[Json | None]:
+) -> list[Deferred | None]:
     def entries(token: int, scores: Logprobs) -> Json:
         ranked = [(other, score, rank) for rank, (other, score) in enumerate(scores.top, start=1)]
         return {
@@ -55,4 +60,6 @@ def prompt_logprobs(
             for each, score, rank in ((token, scores.chosen, scores.rank), *ranked)
         }
 
-    return [scores and entries(token, scores) for token, scores in zip(tokens, logprobs, strict=True)]
+    return [
+        scores and partial(entries, token, scores) for token, scores in zip(tokens, logprobs, strict=True)
+    ]

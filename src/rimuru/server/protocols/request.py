@@ -3,6 +3,7 @@
 import dataclasses
 import reprlib
 from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -35,6 +36,8 @@ class ServedModel:
     vocabulary: Vocabulary
     defaults: SamplingDefaults
     store: ResponseStore = dataclasses.field(default_factory=ResponseStore)
+    # Each request gets a copy with its ticket's check, which raises unless so many replies could be served.
+    check_room: Callable[[int], None] = lambda replies: None
 
     @property
     def name(self) -> str:
@@ -62,19 +65,24 @@ class ServedModel:
         self.prompter.check(params)
         return params
 
-    def generation(self, prompts: list[Prompt], params: SamplingParams, reading: Reading) -> Generation:
-        length, form = sum(len(prompt.tokens) for prompt in prompts), params.structured_outputs
-        for what, amount, most in (
-            ("prompt tokens", length, MAX_COPIED_TOKENS),
-            ("characters of grammar", len(prompts) * form.characters if form else 0, MAX_COPIED_GRAMMAR),
-        ):
-            if params.n * amount > most:
-                raise RequestError(
-                    f"The request's choices hold {params.n * amount} {what} in all, over the limit of "
-                    f"{most}: lower n, or send fewer prompts at once",
-                    param="n",
-                )
-        params.check_prompt_length(params.n * length)
+    def generation(self, source: Iterable[Prompt], params: SamplingParams, reading: Reading) -> Generation:
+        """A source that tokenises as it goes is read no further than the limits."""
+        prompts, length, form = [], 0, params.structured_outputs
+        for prompt in source:
+            prompts.append(prompt)
+            length += len(prompt.tokens)
+            for what, amount, most in (
+                ("prompt tokens", length, MAX_COPIED_TOKENS),
+                ("allowed token ids", len(prompts) * len(params.allowed_token_ids or ()), MAX_COPIED_TOKENS),
+                ("characters of grammar", len(prompts) * form.characters if form else 0, MAX_COPIED_GRAMMAR),
+            ):
+                if params.n * amount > most:
+                    raise RequestError(
+                        f"The request's choices hold {params.n * amount} {what} in all, or more, over the "
+                        f"limit of {most}: lower n, or send fewer prompts at once",
+                        param="n",
+                    )
+            params.check_prompt_length(params.n * length)
         return Generation(self.vocabulary, prompts, params, reading)
 
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:

@@ -11,7 +11,7 @@ from typing import Any
 from rimuru.errors import RimuruError
 from rimuru.server.errors import openai_error
 from rimuru.server.generation import Generation
-from rimuru.server.protocols.logprobs import chat_logprobs
+from rimuru.server.protocols.logprobs import Deferred, chat_logprobs
 from rimuru.server.protocols.responses_store import Transcript
 from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, Origin
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
@@ -88,7 +88,7 @@ class ResponsesWriter(Writer):
         self._open: Kind | None = None
         self._id = ""
         self._texts: list[str] = []
-        self._scores: list[Json] = []
+        self._scores: list[Deferred] = []
         self._call: _CallItem
 
     def whole(self, replies: list[list[Piece]]) -> bytes:
@@ -152,7 +152,7 @@ class ResponsesWriter(Writer):
             if not (
                 self._texts or segment.text[0].isspace()
             ):  # blank lines before an answer are no part of it
-                scores = list(itertools.dropwhile(lambda score: score["token"].isspace(), scores))
+                scores = list(itertools.dropwhile(lambda score: score()["token"].isspace(), scores))
             self._scores += scores
         self._texts.append(segment.text)
         return events + self._text_event("delta", scores, delta=segment.text)
@@ -220,7 +220,7 @@ class ResponsesWriter(Writer):
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._scores}
 
-    def _text_event(self, step: str, scores: list[Json], **fields: Any) -> bytes:
+    def _text_event(self, step: str, scores: list[Deferred], **fields: Any) -> bytes:
         if self._open == "reasoning":
             return self._event(f"reasoning_text.{step}", item_id=self._id, content_index=0, **fields)
         return self._event(

@@ -1,6 +1,7 @@
 """What the protocols' writers have in common."""
 
 import json
+import operator
 import uuid
 from abc import ABC, abstractmethod
 
@@ -10,10 +11,11 @@ from rimuru.text.fields import Json
 from rimuru.text.reply import Piece
 
 # In ASCII, because some clients split a stream into lines at U+2028 and its kin too.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=operator.call).encode
 
 
 def to_json(body: Json) -> bytes:
+    """A value may be a function, which is called when its turn comes. Other threads can run at those."""
     return _encode(body).encode()
 
 
