@@ -55,6 +55,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     pool_tokens: int  # the longest request that the pool holds once experts have yielded all they can
+    cached_page_tokens: int = 0  # the prefix cache keeps a prompt's whole pages; 0 if it is off
 
 
 class ExpertMap(NamedTuple):

@@ -136,6 +136,15 @@ def test_a_hybrid_reuses_nine_tenths_of_the_prompt_before_in_a_ten_turn_tool_loo
                 protocol.add_turn(body, whole(agent, protocol, body), f"result {turn}", f"reminder {turn}")
 
 
+def test_what_one_message_writes_to_the_cache_the_next_reads(http):
+    body = {"messages": user("Name a river."), "cache_salt": "its own"}
+    count = http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    first, second = (http.post("/v1/messages", json=body | {"max_tokens": 1}).json()["usage"] for _ in "ab")
+    assert first["cache_read_input_tokens"] == second["cache_creation_input_tokens"] == 0
+    assert first["cache_creation_input_tokens"] == second["cache_read_input_tokens"] > 0
+    assert first["input_tokens"] == second["input_tokens"] == count - second["cache_read_input_tokens"]
+
+
 def test_the_pool_is_reported(http):
     assert 0 < metric(str(http.base_url).rstrip("/"), "rimuru:pool_bytes", holder="experts") <= POOL_BYTES
 

@@ -155,12 +155,13 @@ def test_usage_may_be_asked_for_in_every_chunk(client, route):
 @pytest.mark.parametrize("prompt", [say("hi"), [BOS, *say("hi").encode()]], ids=["text", "ids"])
 def test_echo_puts_the_prompt_and_its_logprobs_before_every_choice(client, prompt):
     order = say("hi")
+    opening = "" if prompt == order else "<s>"  # shown only where the user gave it
     body = {"prompt": prompt, "echo": True, "logprobs": 0, "n": 2}
     for choice in client.post(Completions.path, json=body).json()["choices"]:
-        assert choice["text"] == f"{order}hi"
+        assert choice["text"] == f"{opening}{order}hi"
         assert choice["logprobs"]["tokens"] == ["<s>", *order, "h", "i", "</s>"]
         assert choice["logprobs"]["token_logprobs"] == [None, *[-3.0] * len(order), -2.0, -2.0, -2.0]
-        assert choice["logprobs"]["text_offset"] == [0, *range(len(order) + 3)]
+        assert choice["logprobs"]["text_offset"] == [0, *range(len(opening), len(opening + order) + 3)]
     chunks = [
         chunk["choices"][0] for chunk in events(client.post(Completions.path, json=body | {"stream": True}))
     ]

@@ -156,7 +156,7 @@ class Messages:
         return (
             parts,
             answer["stop_reason"],
-            (usage["input_tokens"] + self.cached(answer), usage["output_tokens"]),
+            (sum(count for name, count in usage.items() if "input" in name), usage["output_tokens"]),
         )
 
     def cached(self, answer):

@@ -45,7 +45,12 @@ class Engine:
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
         self.profiles = parts.profiles
-        self.limits = Limits(parts.vocab_size, parts.max_model_len, parts.scheduler.pool_tokens)
+        self.limits = Limits(
+            parts.vocab_size,
+            parts.max_model_len,
+            parts.scheduler.pool_tokens,
+            parts.scheduler.cached_page_tokens,
+        )
         self._windowed = source.spec().window is not None
         self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
         self._peeked: tuple[torch.Tensor, Marker] | None = None  # the expert table, on its way to the host

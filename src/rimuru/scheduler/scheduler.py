@@ -91,6 +91,7 @@ class Scheduler:
         self.initial_slots = list(self._slots.slots)
         self.max_kv_pages = self._slots.max_kv_pages
         self.pool_tokens = self.max_kv_pages * self._page_tokens
+        self.cached_page_tokens = self._page_tokens if prefix_caching else 0
         most = min(self._slots.max_requests, limits.max_num_batched_tokens)
         self.max_running = min(most, limits.max_num_seqs or most)
         self.max_step_pages = self.max_kv_pages

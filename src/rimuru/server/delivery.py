@@ -99,6 +99,7 @@ class Delivery(Response):
             await send({"type": "http.response.body", "body": body})
         finally:
             silence.cancel()
+            writer.leave()
 
     async def _encode(self, encode: Callable[[], bytes]) -> bytes:
         """One event may hold the logprobs of a whole prompt or reply, which would stall every stream."""

@@ -17,6 +17,7 @@ _TAKEN_VALUES = 256  # tokens and logprobs at a time, so that no stream keeps th
 class Usage(NamedTuple):
     prompt: int  # each prompt once, however many choices it has
     cached: int  # of those
+    newly_cached: int  # of the others
     reply: int
     reasoning: int  # of those
 
@@ -25,7 +26,12 @@ class Generation:
     """The replies to one HTTP request: `params.n` for its first prompt, then as many for the next."""
 
     def __init__(
-        self, vocabulary: Vocabulary, prompts: list[Prompt], params: SamplingParams, reading: Reading
+        self,
+        vocabulary: Vocabulary,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        reading: Reading,
+        cached_page_tokens: int = 0,
     ) -> None:
         self.prompts = prompts
         self.params = params
@@ -39,6 +45,8 @@ class Generation:
         self.backlog = 0  # tokens and logprobs that have come and are not yet sent
         self.resume: Callable[[], None] | None = None  # set while the engine has paused the replies
         self._cached_tokens = [0] * len(prompts)
+        page = cached_page_tokens
+        self._cacheable_tokens = [page and len(prompt.tokens) // page * page for prompt in prompts]
         self._pieces: list[tuple[int, Piece]] = []
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -64,6 +72,7 @@ class Generation:
         return Usage(
             sum(len(prompt.tokens) for prompt in self.prompts),
             sum(self._cached_tokens),
+            sum(map(max, self._cacheable_tokens, self._cached_tokens)) - sum(self._cached_tokens),
             sum(reply.tokens for reply in self.replies),
             sum(reply.reasoning_tokens for reply in self.replies),
         )

@@ -55,6 +55,7 @@ class Prompter:
         self._dialect = detect_dialect(tokenizer)
         self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
+        self.cached_page_tokens = limits.cached_page_tokens
 
     def completion(self, prompt: Any, add_special_tokens: bool = True, keep: int | None = None) -> Prompt:
         """Text gets the tokenizer's special tokens. Token ids get none. `keep` is as in `encode`."""

@@ -1,9 +1,12 @@
 """Later requests name what the Responses store holds."""
 
+import json
+
 import pytest
 
 from tests.support.protocols import KEYS, RESPONSES, SCRIPT, told, whole
 from tests.support.scripted import say
+from tests.support.serving import eventually
 
 OTHER = {"authorization": f"Bearer {KEYS[1]}"}
 
@@ -69,3 +72,12 @@ def test_references_cannot_multiply_a_request_without_limit(agent):
     (item,) = whole(agent, RESPONSES, RESPONSES.body("forever;", max_output_tokens=2000))["output"]
     refused = agent.post(RESPONSES.path, json={"input": [{"id": item["id"]}] * 10_000})
     assert (refused.status_code, "over 16.0" in refused.text) == (400, True)
+
+
+def test_a_message_that_the_client_stopped_can_be_referred_to(agent):
+    with agent.stream("POST", RESPONSES.path, json=RESPONSES.body("hold;", stream=True)) as response:
+        line = next(line for line in response.iter_lines() if '"delta":' in line)
+    reference = {"id": json.loads(line.removeprefix("data:"))["item_id"]}
+    body = {"input": [{"role": "user", "content": "Go."}, reference, {"role": "user", "content": "tell;"}]}
+    eventually(lambda: agent.post(RESPONSES.path, json=body).status_code == 200)
+    assert "[assistant]a;;" in told(agent, RESPONSES, body)["prompt"]

@@ -100,8 +100,8 @@ class MessagesWriter(Writer):
         """Here the three kinds of input add up to the prompt."""
         usage = self.generation.usage()
         return {
-            "input_tokens": usage.prompt - usage.cached,
-            "cache_creation_input_tokens": 0,
+            "input_tokens": usage.prompt - usage.cached - usage.newly_cached,
+            "cache_creation_input_tokens": usage.newly_cached,
             "cache_read_input_tokens": usage.cached,
             "output_tokens": usage.reply,
         }

@@ -83,7 +83,7 @@ class ServedModel:
                         param="n",
                     )
             params.check_prompt_length(params.n * length)
-        return Generation(self.vocabulary, prompts, params, reading)
+        return Generation(self.vocabulary, prompts, params, reading, self.prompter.cached_page_tokens)
 
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:
         prompt, exchange = self.prompter.converse(chat, keep)

@@ -40,11 +40,12 @@ class ResponseStore:
         """Room comes from the owner who holds most, so that a busy one cannot push out the others."""
         size = sum(len(each) + _OVERHEAD for each in (body, *(conversation or ())))
         with self._lock:
+            self._remove(owner, name)
             self._entries[owner][name] = _Entry(body, conversation, size)
             self._sizes[owner] += size
             while self._sizes.total() > self._capacity:
                 ((largest, _),) = self._sizes.most_common(1)
-                self._sizes[largest] -= self._entries[largest].popitem(last=False)[1].size
+                self._remove(largest, next(iter(self._entries[largest])))
 
     def item(self, owner: str, name: str, where: str) -> bytes:
         entry = self._use(owner, name)
@@ -73,8 +74,11 @@ class ResponseStore:
         output = json.loads(self.response(owner, name))["output"]
         with self._lock:
             for each in (name, *(item["id"] for item in output)):
-                if entry := self._entries[owner].pop(each, None):
-                    self._sizes[owner] -= entry.size
+                self._remove(owner, each)
+
+    def _remove(self, owner: str, name: str) -> None:
+        if entry := self._entries[owner].pop(name, None):
+            self._sizes[owner] -= entry.size
 
     def _use(self, owner: str, name: str) -> _Entry | None:
         with self._lock:

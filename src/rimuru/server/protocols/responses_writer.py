@@ -120,7 +120,10 @@ class ResponsesWriter(Writer):
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "usage": {
                 "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached,
+                    "cache_write_tokens": usage.newly_cached,
+                },
                 "output_tokens": usage.reply,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning},
                 "total_tokens": usage.prompt + usage.reply,
@@ -131,6 +134,11 @@ class ResponsesWriter(Writer):
 
     def failure(self, error: RimuruError) -> bytes:
         return self._events.failure(error)
+
+    def leave(self) -> None:
+        """A client that stops a reply refers to its unfinished item in the next turn."""
+        if self._open is not None:
+            self._transcript.add_output(self._item([self._part("".join(self._texts))], "incomplete"))
 
     def _segments(self, piece: Piece) -> list[TextSegment]:
         """Only a message's tokens have their logprobs shown, and its text may come later than they do."""
@@ -149,9 +157,8 @@ class ResponsesWriter(Writer):
         scores = []
         if self._unscored and segment.kind == "content":
             scores, self._unscored = chat_logprobs(self._vocabulary, self._unscored), []
-            if not (
-                self._texts or segment.text[0].isspace()
-            ):  # blank lines before an answer are no part of it
+            # Blank lines before an answer are no part of it.
+            if not (self._texts or segment.text[0].isspace()):
                 scores = list(itertools.dropwhile(lambda score: score()["token"].isspace(), scores))
             self._scores += scores
         self._texts.append(segment.text)

@@ -53,3 +53,6 @@ class Writer(ABC):
 
     @abstractmethod
     def failure(self, error: RimuruError) -> bytes: ...
+
+    def leave(self) -> None:  # noqa: B027
+        """Called last for a stream, however it ended."""
