@@ -263,3 +263,9 @@ def test_references_that_multiply_make_a_short_prompt(prompt_of):
     }
     parameters = {"$defs": twice, "$ref": "#/$defs/d0"}
     assert len(prompt_of(TYPED, user("a"), [ADD | {"parameters": parameters}])) < 10_000
+    nested = {"description": "LONG"}
+    for _ in range(10):
+        nested = {"properties": {"a": nested}}
+    for depth in range(10):
+        nested["properties"][f"copy{depth}"] = {"$ref": "#" + "/properties/a" * (depth % 9 + 1)}
+    assert prompt_of(TYPED, user("a"), [ADD | {"parameters": nested}]).count("LONG") == 8

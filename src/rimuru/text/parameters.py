@@ -85,9 +85,12 @@ def referred(root: Json, schema: Any) -> Any:
         return None
     target: Any = root
     for step in unquote(path).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        try:
+            target = target[
+                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+        except (LookupError, TypeError, ValueError):
+            return None
     return target
 
 

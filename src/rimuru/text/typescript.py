@@ -12,7 +12,7 @@ from rimuru.text.fields import Json
 from rimuru.text.parameters import referred
 
 _MAX_DEPTH = 48
-_MAX_COPIES = 8  # of a definition. Then it goes by its name, since references can multiply without end
+_MAX_COPIES = 8  # of any schema, which references could multiply without end. Then it goes by its name
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
 
 _Trail = tuple[str, ...]  # the way to a schema: each reference that was followed, and "" for any other step
@@ -23,13 +23,13 @@ def printable_parameters(parameters: Json) -> Json:
     writer = _TypeWriter(parameters)
     root, trail = writer.resolved(parameters, ("#",))
     variants = [writer.resolved(each, trail)[0] for each in _options(root)]
-    fields = defaultdict(list)
+    fields: dict[str, Json] = defaultdict(lambda: {"anyOf": []})
     for variant in (root, *variants):
         for name, schema in _part(variant, "properties", dict).items():
-            fields[name].append(schema)
+            fields[name]["anyOf"].append(schema)
     properties = {}
-    for name, schemas in fields.items():
-        schema, inner = writer.resolved(schemas[0] if len(schemas) == 1 else {"anyOf": schemas}, trail)
+    for name, union in fields.items():
+        schema, inner = writer.resolved(union if union["anyOf"][1:] else union["anyOf"][0], trail)
         shown: Json = {
             "description": str(schema.get("description") or ""),
             "type": [writer.type(schema, inner)],
@@ -52,14 +52,14 @@ class _TypeWriter:
 
     def resolved(self, schema: Any, trail: _Trail) -> tuple[Json, _Trail]:
         """With its `$ref` and `allOf` merged into it."""
-        if not isinstance(schema, dict) or len(trail) > _MAX_DEPTH:
+        if not isinstance(schema, dict) or len(trail) > _MAX_DEPTH or self._copies[id(schema)] == _MAX_COPIES:
             return {}, trail
+        self._copies[id(schema)] += 1
         own, bases = dict(schema), _part(schema, "allOf", list)
         own.pop("allOf", None)
         if (reference := _part(schema, "$ref", str)) and reference not in trail:
             target = referred(self._root, schema)
-            self._copies[id(target)] += 1
-            if self._copies[id(target)] <= _MAX_COPIES:
+            if self._copies[id(target)] < _MAX_COPIES:
                 del own["$ref"]
                 bases, trail = [target, *bases], (*trail, reference)
         merged: Json = {}
