@@ -12,7 +12,7 @@ setup(
         Extension(
             "rimuru.kernels.native.libexperts",
             sources=sorted(glob(f"{SOURCES}/*.cpp")),
-            depends=sorted(glob(f"{SOURCES}/*.h")),
+            depends=sorted(glob(f"{SOURCES}/**/*.h", recursive=True)),
             language="c++",
             extra_compile_args=[
                 "-std=c++17",

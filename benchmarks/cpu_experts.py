@@ -14,7 +14,10 @@ import torch
 
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unavailable_reason
-from rimuru.quant.formats import PLAIN, Format, PageLayout
+from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import PLAIN, ExpertFormats, PageLayout
 from rimuru.utils.host_cpus import usable_cpus
 from rimuru.utils.units import GIB
 
@@ -24,13 +27,13 @@ SECONDS_PER_CASE = 0.06
 TIMEOUT_SECONDS = 30
 FORMATS = {
     "bf16": PLAIN,
-    "int4": Format("int4", 128, zeros=True),
-    "int4-symmetric": Format("int4", 128),
-    "int4-32": Format("int4", 32, zeros=True),
-    "int4-ordered": Format("int4", 128, zeros=True, ordered=True),
-    "int8": Format("int8"),
-    "fp8": Format("fp8", 128),
-    "fp4": Format("fp4", 32),
+    "int4": Int4(128, zeros=True),
+    "int4-symmetric": Int4(128),
+    "int4-32": Int4(32, zeros=True),
+    "int4-ordered": Int4(128, zeros=True, ordered=True),
+    "int8": Int8(),
+    "fp8": Fp8(128),
+    "fp4": Fp4(32),
 }
 # (experts, tokens each)
 CASES = [
@@ -64,12 +67,12 @@ def fill(store: torch.Tensor, page: PageLayout) -> range:
     stride = page.nbytes + -page.nbytes % 256
     first = torch.zeros(stride, dtype=torch.uint8)
     for matrix in Expert.at(first, page)[:2]:
-        if not page.format.quantised:
+        if not matrix.layout.format.quantised:
             matrix.values.normal_(std=0.02)
             continue
-        matrix.words.random_(-(2**15), 2**15)
-        matrix.scales.fill_(120 if page.format.code == "fp4" else 2**-10)
-        if page.format.ordered:
+        matrix.part("words").random_(-(2**15), 2**15)
+        REFERENCES[matrix.layout.format.code].scale_random(matrix, -6)
+        if matrix.layout.format.ordered:
             matrix.order.copy_(torch.randperm(matrix.layout.columns))
     count = len(store) // stride
     store[: count * stride].view(count, stride)[:] = first
@@ -140,7 +143,7 @@ def main() -> None:
     store = make_store()
     for name in args.format:
         print(f"\n{args.threads} threads, {name} experts of {args.hidden} x {args.width}")
-        page = PageLayout(args.hidden, args.width, "bfloat16", FORMATS[name])
+        page = PageLayout(args.hidden, args.width, "bfloat16", ExpertFormats(FORMATS[name], FORMATS[name]))
         report(page, store, args.threads, args.instruction_set)
 
 

@@ -14,15 +14,15 @@ import torch
 from transformers import AutoTokenizer
 
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.quantise import CHOICES
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
+from rimuru.quant.codecs import ROUNDINGS
 from rimuru.sampling import MAX_LOGPROBS, SamplingParams
 from rimuru.text.sharegpt import read_conversations
 
 BASELINE = {"dtype": "bfloat16", "memory_policy": "resident", "enable_prefix_caching": False}
 VARIANTS = {
-    **{f"--quantization {name}": {"quantization": name} for name in CHOICES},
+    **{f"--quantization {name}": {"quantization": name} for name in ROUNDINGS},
     "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
     "--dtype float32": {"dtype": "float32"},
 }

@@ -10,20 +10,27 @@ from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
+from rimuru.kernels.reference.codecs import REFERENCES
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.formats import Activation, Format, PageLayout
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import Activation, ExpertFormats, PageLayout
 
 EXPERTS, LAYERS = 128, 8
+
+
+def both(format):
+    return ExpertFormats(format, format)
+
+
 CASES = {  # the page, and the experts that a token takes
-    "Qwen3-30B int8": (PageLayout(2048, 768, "bfloat16", Format("int8")), 8),
-    "Qwen3-30B fp8": (PageLayout(2048, 768, "bfloat16", Format("fp8", 128)), 8),
-    "Qwen3-30B int4": (PageLayout(2048, 768, "bfloat16", Format("int4", 128)), 8),
-    "Qwen3.5-122B int4": (PageLayout(3072, 1024, "bfloat16", Format("int4", 128)), 8),
+    "Qwen3-30B int8": (PageLayout(2048, 768, "bfloat16", both(Int8())), 8),
+    "Qwen3-30B fp8": (PageLayout(2048, 768, "bfloat16", both(Fp8(128))), 8),
+    "Qwen3-30B int4": (PageLayout(2048, 768, "bfloat16", both(Int4(128))), 8),
+    "Qwen3.5-122B int4": (PageLayout(3072, 1024, "bfloat16", both(Int4(128))), 8),
     "gpt-oss mxfp4": (
-        PageLayout(
-            2880, 2880, "bfloat16", Format("fp4", 32), biased=True, activation=Activation("gpt_oss", 7.0)
-        ),
+        PageLayout(2880, 2880, "bfloat16", both(Fp4(32)), biased=True, activation=Activation("gpt_oss", 7.0)),
         4,
     ),
 }
@@ -34,7 +41,7 @@ def random_pages(layout):
     page = torch.randint(256, (layout.nbytes + -layout.nbytes % PAGE_UNIT,), dtype=torch.uint8, device=DEVICE)
     expert = Expert.at(page, layout)
     for matrix in (expert.gate_up, expert.down):
-        matrix.scales.fill_(119 if layout.format.code == "fp4" else 2**-12)
+        REFERENCES[matrix.layout.format.code].scale_random(matrix, -8)
     page[layout.biases_at :] = 0
     return page.repeat(LAYERS * EXPERTS, 1)
 

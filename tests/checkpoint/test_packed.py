@@ -14,7 +14,8 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.safetensors import reader
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
-from rimuru.quant.formats import PLAIN, Format
+from rimuru.quant.codecs.integer import Int4
+from rimuru.quant.formats import PLAIN
 from tests.support.quantised import (
     EVERYTHING,
     EXPERTS,
@@ -81,7 +82,7 @@ def test_every_weight_is_what_transformers_holds(tmp_path, monkeypatch, family, 
 
 
 def test_dense_weights_stay_quantised_where_their_tensors_are(packed):
-    source, int4 = Checkpoint(packed(Gptq(), EXPERTS + "|[qk]_proj|lm_head")), Format("int4", 32)
+    source, int4 = Checkpoint(packed(Gptq(), EXPERTS + "|[qk]_proj|lm_head")), Int4(32)
     assert formats(source, "layers.0.qkv") == [(int4, 192), (PLAIN, 64)]
     assert formats(source, "head") == [(int4, 300)]
     assert formats(source, "layers.0.attention_out") == formats(source, "layers.0.router") == []

@@ -10,9 +10,10 @@ import torch
 
 from rimuru.checkpoint import rounding
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.quantise import CHOICES, with_quantization
+from rimuru.checkpoint.quantise import with_quantization
 from rimuru.errors import StartupError
-from rimuru.quant.formats import Format
+from rimuru.quant.codecs import ROUNDINGS
+from rimuru.quant.codecs.integer import Int4
 from tests.support.weights import read_all
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
@@ -30,7 +31,7 @@ def half_step(weight, name):
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("name", ROUNDINGS)
 def test_experts_are_rounded_to_the_nearest_code_and_nothing_else_changes(saved, monkeypatch, name, family):
     monkeypatch.setattr(rounding, "_PIECE_VALUES", 900)
     source = Checkpoint(saved(family).path)
@@ -43,7 +44,7 @@ def test_experts_are_rounded_to_the_nearest_code_and_nothing_else_changes(saved,
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("name", ROUNDINGS)
 def test_rows_that_are_zero_tiny_or_of_one_sign(saved, name, dtype):
     checkpoint = saved()
     tensors = checkpoint.tensors()
@@ -66,7 +67,7 @@ def test_threads_share_a_bounded_number_of_plain_experts(saved, monkeypatch, roo
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("name", ROUNDINGS)
 def test_a_value_that_is_not_finite_is_refused(saved, name, value):
     checkpoint = saved()
     tensors = checkpoint.tensors()
@@ -81,7 +82,7 @@ def test_a_value_that_is_not_finite_is_refused(saved, name, value):
 )
 def test_int4_takes_the_largest_group_that_the_widths_allow(saved, hidden, width, group):
     source = Checkpoint(saved().path, overrides={"hidden_size": hidden, "moe_intermediate_size": width})
-    assert with_quantization(source, "int4").spec().expert_format == Format("int4", group, zeros=True)
+    assert with_quantization(source, "int4").spec().expert_format == Int4(group, zeros=True)
 
 
 @pytest.mark.parametrize("name", ["gptq", "bitsandbytes", "int3", ""])

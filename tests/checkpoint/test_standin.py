@@ -16,6 +16,7 @@ from rimuru.checkpoint.standin.source import StandIn
 from rimuru.checkpoint.standin.weights import StandInWeights
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert
+from rimuru.kernels.reference.codecs import dequantised
 from rimuru.models.registry import read_spec
 from tests.support.specs import layers_with
 
@@ -34,7 +35,7 @@ def expert(weights, spec, layer, index, dtype=torch.bfloat16, device="cpu"):
     layout = spec.page_layout(str(dtype).removeprefix("torch."))
     out = Expert.at(torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8, device=device), layout)
     weights.read_expert(layer, index, out)
-    return [out.gate_up.dequantised(), out.down.dequantised()]
+    return [dequantised(out.gate_up), dequantised(out.down)]
 
 
 @pytest.mark.parametrize(

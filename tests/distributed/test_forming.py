@@ -37,6 +37,8 @@ from rimuru.engine.sizing import reserve
 from rimuru.engine.sizing.machine import RANK_BYTES, MachineMemory
 from rimuru.errors import EngineError, StartupError
 from rimuru.experts.lanes.rates import measure_bus
+from rimuru.quant.codecs.integer import Int4
+from rimuru.quant.codecs.minifloat import Fp8
 from rimuru.quant.formats import Format
 from rimuru.sampling import SamplingParams
 from rimuru.utils.host_memory import HostMemory
@@ -63,7 +65,7 @@ def at_once(function, *arguments):
         return list(threads.map(function, *arguments))
 
 
-@pytest.mark.parametrize("format", [Format(), Format("fp8", 128), Format("int4", 128)])
+@pytest.mark.parametrize("format", [Format(), Fp8(128), Int4(128)])
 @pytest.mark.parametrize(("name", "size"), [("qwen3.5-122b-a10b", 8), ("qwen3.5-35b-a3b", 2)])
 def test_the_typical_deployments_split_without_repeating_an_expert(name, size, format):
     spec = replace(StandIn(f"standin:{name}").spec().with_expert_format(format), dense_format=format)

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.quantise import CHOICES, with_quantization
+from rimuru.checkpoint.quantise import with_quantization
 from rimuru.engine.runner import recurrent_metadata
 from rimuru.kernels import native
 from rimuru.kernels.streams import SideStream
+from rimuru.quant.codecs import ROUNDINGS
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
     Fp8Cache,
@@ -106,7 +107,7 @@ def serve(model, case, resident, **settings):
 
 
 @pytest.mark.parametrize("resident", ["none", "half", "all"])
-@pytest.mark.parametrize("case", [*(case for case in CASES if case not in ONCE), *CHOICES])
+@pytest.mark.parametrize("case", [*(case for case in CASES if case not in ONCE), *ROUNDINGS])
 def test_a_layout_matches_transformers(model, case, resident):
     errors, uses = serve(model, case, resident)
     assert errors.max() < TOLERANCE

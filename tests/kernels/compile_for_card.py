@@ -21,7 +21,9 @@ from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.scratch import Scratch
-from rimuru.quant.formats import Format, MatrixLayout, PageLayout
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import ExpertFormats, MatrixLayout, PageLayout
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
 KERNELS, SCRATCH = load_kernels("gpu"), Scratch(torch.device("cpu"))
@@ -52,19 +54,16 @@ def launch_quantised(dtype):
     """Shared memory follows a tile's bytes, so 8-bit codes take every tile and 4-bit ones only one."""
     name, values = str(dtype).removeprefix("torch."), torch.empty(1, dtype=dtype)
     by_tiles = {
-        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype, Format("fp8")): 1 << power
-        for power in range(14)
+        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype, Fp8()): 1 << power for power in range(14)
     }
-    cases = [(tokens, Format("fp8", 128)) for tokens in by_tiles.values()]
-    for tokens, format in [*cases, (1, Format("int4", 128, True, True)), (1, Format("fp4", 32))]:
+    cases = [(tokens, Fp8(128)) for tokens in by_tiles.values()]
+    for tokens, format in [*cases, (1, Int4(128, True, True)), (1, Fp4(32))]:
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
-        pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, name, format))
+        pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, name, ExpertFormats(format, format)))
         KERNELS.expert_mlp(
             x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
         )
-    KERNELS.quantised_linear(
-        x, Matrix.empty(MatrixLayout(Format("int8"), HIDDEN, HIDDEN, name)), None, x, SCRATCH
-    )
+    KERNELS.quantised_linear(x, Matrix.empty(MatrixLayout(Int8(), HIDDEN, HIDDEN, name)), None, x, SCRATCH)
 
 
 def launch_gpt_oss_attention(dtype):

@@ -16,7 +16,9 @@ from rimuru.kernels.operands import (
 )
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.formats import PLAIN, Activation, Format, PageLayout
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import PLAIN, Activation, ExpertFormats
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -29,8 +31,8 @@ from tests.support.kernels import (
     nans,
     random,
     randomise,
-    type_name,
 )
+from tests.support.matrices import page_layout
 
 
 def new_counters():
@@ -87,7 +89,7 @@ def test_route_stays_in_range_whatever_the_logits(sigmoid):
 
 
 def check_experts(tokens, experts, top_k, hidden, width, dtype, format=PLAIN, **extras):
-    layout = PageLayout(hidden, width, type_name(dtype), format, **extras)
+    layout = page_layout(hidden, width, dtype, format, **extras)
     units = -(-layout.nbytes // PAGE_UNIT) + 1  # leaves NaN between pages
     pool = far_pool(experts * units * PAGE_UNIT)
     placement = Placement(ints(FAR + torch.randperm(experts) * units), ints(torch.arange(experts) % 3))
@@ -125,10 +127,12 @@ def test_expert_mlp_at_real_widths(tokens):
 @pytest.mark.parametrize(
     ("tokens", "format", "extras"),
     [
-        (1, Format("int4", 64, zeros=True, ordered=True), {}),
-        (19, Format("int8"), {}),
-        (63, Format("fp8", 32), {}),
-        (19, Format("fp4", 32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
+        (1, Int4(64, zeros=True, ordered=True), {}),
+        (19, Int8(), {}),
+        (3, ExpertFormats(Fp4(32), Int8(32, ordered=True)), {}),
+        (3, ExpertFormats(PLAIN, Int4(32)), {"biased": True}),
+        (63, Fp8(32), {}),
+        (19, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
     ids=str,
@@ -142,9 +146,9 @@ def test_expert_mlp_in_every_format(tokens, format, extras, dtype):
 @pytest.mark.parametrize(
     ("hidden", "width", "format", "extras"),
     [
-        (3072, 1024, Format("int4", 128), {}),
-        (2048, 768, Format("int8"), {}),
-        (2880, 2880, Format("fp4", 32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
+        (3072, 1024, Int4(128), {}),
+        (2048, 768, Int8(), {}),
+        (2880, 2880, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
     ids=str,
 )

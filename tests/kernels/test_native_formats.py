@@ -2,27 +2,34 @@ import pytest
 import torch
 
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.reference.moe import apply_expert
-from rimuru.quant.formats import CODE_BITS, PLAIN, SILU, Activation, Format
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import PLAIN, SILU, Activation, ExpertFormats
 from tests.support.host_experts import (
     HostExperts,
     all_to_expert_zero,
     assert_within_rounding,
     before_a_forbidden_page,
 )
+from tests.support.matrices import write_codes
 
 pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
 
 FORMATS = [
-    Format("int4"),
-    Format("int4", 128),
-    Format("int4", 32, zeros=True),
-    Format("int4", 96, zeros=True, ordered=True),  # groups that straddle blocks of words
-    Format("int8"),
-    Format("int8", 64, zeros=True, ordered=True),
-    Format("fp8"),
-    Format("fp8", 128),
-    Format("fp4", 32),
+    Int4(),
+    Int4(128),
+    Int4(32, zeros=True),
+    Int4(96, zeros=True, ordered=True),  # groups that straddle blocks of words
+    Int8(),
+    Int8(64, zeros=True, ordered=True),
+    Fp8(),
+    Fp8(128),
+    Fp4(32),
+    ExpertFormats(Fp4(32), Int8(32, ordered=True)),
+    ExpertFormats(PLAIN, Int4(32)),
+    ExpertFormats(Fp8(), PLAIN),
 ]
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -48,10 +55,10 @@ def test_matches_pytorch_at_awkward_sizes(instruction_set, dtype, format):
 @pytest.mark.parametrize(
     ("hidden", "width", "page"),
     [
-        (3072, 256, {"format": Format("int4", 128, zeros=True, ordered=True)}),
-        (256, 1408, {"format": Format("int8")}),
-        (2048, 128, {"format": Format("fp8", 128)}),
-        (2880, 192, {"format": Format("fp4", 32), "biased": True, "activation": Activation("gpt_oss", 7.0)}),
+        (3072, 256, {"format": Int4(128, zeros=True, ordered=True)}),
+        (256, 1408, {"format": Int8()}),
+        (2048, 128, {"format": Fp8(128)}),
+        (2880, 192, {"format": Fp4(32), "biased": True, "activation": Activation("gpt_oss", 7.0)}),
     ],
 )
 def test_shares_real_widths_among_threads(instruction_set, hidden, width, page):
@@ -68,19 +75,19 @@ def test_shares_real_widths_among_threads(instruction_set, hidden, width, page):
 @each_dtype
 @pytest.mark.parametrize(
     "format",
-    [Format("int4", 32, zeros=True), Format("int8", 32), Format("fp8", 32), Format("fp4", 32)],
+    [Int4(32, zeros=True), Int8(32), Fp8(32), Fp4(32)],
     ids=str,
 )
 def test_decodes_every_code_exactly_in_every_place(instruction_set, dtype, format):
     # silu(32) is exactly 32, so token t makes down's input the t-th unit vector and reads its column t.
-    size, bits = 64, CODE_BITS[format.code]
+    size, bits = 64, format.bits
     experts, workers = one_expert(instruction_set, 256, size, dtype, format=format, biased=True)
     gate_up, down, gate_up_bias, down_bias = experts.expert(0)
     zero, one = {"int4": (8, 9), "int8": (128, 129), "fp8": (0, 0x38), "fp4": (0, 2)}[format.code]
 
     def write(matrix, codes, exponents, zeros):
         scales = exponents + 127 if format.code == "fp4" else 2.0**exponents
-        matrix.write(0, codes.to(torch.uint8), scales, zeros if format.zeros else None)
+        write_codes(matrix, codes.to(torch.uint8), scales, zeros)
 
     codes = torch.full((2 * size, 256), zero)
     codes[size:].fill_diagonal_(one)
@@ -91,11 +98,11 @@ def test_decodes_every_code_exactly_in_every_place(instruction_set, dtype, forma
     by_group = torch.arange(512).view(256, 2)
     write(down, codes, by_group % 5 - 2, by_group % 17)  # GPTQ's zeros reach 16
     y = experts.multiply(workers, torch.eye(size, 256, dtype=dtype), all_to_expert_zero(size))
-    assert torch.equal(y, down.dequantised().T)
+    assert torch.equal(y, dequantised(down).T)
 
 
 @each_dtype
-@pytest.mark.parametrize("format", [PLAIN, Format("fp4", 32)], ids=str)
+@pytest.mark.parametrize("format", [PLAIN, Fp4(32)], ids=str)
 @pytest.mark.parametrize(("biased", "gate_limit"), [(True, 0.0), (False, 0.5), (True, 1.5)])
 def test_biases_and_the_clamped_gate(instruction_set, dtype, format, biased, gate_limit):
     activation = Activation("gpt_oss", gate_limit) if gate_limit else SILU
@@ -126,7 +133,7 @@ def test_touches_nothing_past_the_end_of_its_operands(instruction_set, format):
 
 
 def test_an_order_out_of_range_reads_nothing_outside_the_inputs():
-    experts, workers = one_expert(None, 64, 32, torch.float32, format=Format("int4", ordered=True))
+    experts, workers = one_expert(None, 64, 32, torch.float32, format=Int4(ordered=True))
     order = experts.expert(0).gate_up.order
     x, ids = before_a_forbidden_page(experts.inputs(1)), all_to_expert_zero(1)
     for column in (64, -1, 2**31 - 1):

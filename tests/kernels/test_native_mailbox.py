@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
-from rimuru.quant.formats import Activation, Format, PageLayout
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.formats import Activation, PageLayout
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
 
 pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
@@ -97,10 +99,10 @@ def test_answers_round_after_round_of_changing_routing(make_sender, threads, rou
 @pytest.mark.parametrize(
     "page",
     [
-        {"format": Format("int4", 32, zeros=True, ordered=True)},
-        {"format": Format("int8")},
-        {"format": Format("fp8", 128)},
-        {"format": Format("fp4", 32), "biased": True, "activation": Activation("gpt_oss", 1.5)},
+        {"format": Int4(32, zeros=True, ordered=True)},
+        {"format": Int8()},
+        {"format": Fp8(128)},
+        {"format": Fp4(32), "biased": True, "activation": Activation("gpt_oss", 1.5)},
     ],
     ids=lambda page: page["format"].code,
 )

@@ -5,10 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
-from rimuru.quant.formats import Format
+from rimuru.kernels.reference.codecs import dequantised
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4
 from tests.support.host_experts import HostExperts, all_to_expert_zero
+from tests.support.matrices import write_codes
 
-FORMATS = [Format("int4", 128), Format("int4", 32, zeros=True), Format("int8"), Format("fp4", 32)]
+FORMATS = [Int4(128), Int4(32, zeros=True), Int8(), Fp4(32)]
 
 pytestmark = [
     pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason())),
@@ -38,9 +41,9 @@ def identity_expert(dtype, format):
     for matrix, exponent in ((gate_up, -5), (down, 0)):
         codes = torch.full((matrix.layout.rows, SIZE), zero, dtype=torch.uint8)
         codes[-SIZE:].fill_diagonal_(one)
-        ones = torch.ones(matrix.scales.shape)
+        ones = torch.ones(matrix.part("scales").shape)
         scale = exponent + 127 if format.code == "fp4" else 2.0**exponent
-        matrix.write(0, codes, ones * scale, ones * zero if format.zeros else None)
+        write_codes(matrix, codes, ones * scale, ones * zero)
     gate_up_bias[:SIZE], gate_up_bias[SIZE:], down_bias[:] = 32, 0, 0
     return experts
 
@@ -68,13 +71,15 @@ def test_outliers_cost_less_than_the_rounding_of_the_type(instruction_set, dtype
     experts = random_expert(dtype, format)
     gate_up, down, *_ = experts.expert(0)
     for matrix in (gate_up, down) if format.code != "fp4" else ():
-        matrix.scales.copy_(matrix.scales.float().log2().round().exp2())  # so that weights are exact
+        matrix.part("scales").copy_(
+            matrix.part("scales").float().log2().round().exp2()
+        )  # so that weights are exact
     x = experts.inputs(30) / 16
     x[range(30), range(0, 180, 6)] = OUTLIER / 16
 
     def reference(inner_dtype):
-        gate, up = (x.double() @ gate_up.dequantised().double().T).chunk(2, dim=1)
-        return (F.silu(gate) * up).to(inner_dtype).double() @ down.dequantised().double().T
+        gate, up = (x.double() @ dequantised(gate_up).double().T).chunk(2, dim=1)
+        return (F.silu(gate) * up).to(inner_dtype).double() @ dequantised(down).double().T
 
     exact = reference(torch.float64)
     rounding = (reference(dtype).to(dtype) - exact).norm()
@@ -97,9 +102,9 @@ def test_the_largest_products_do_not_overflow_in_a_long_row(instruction_set, dty
     experts = HostExperts(hidden, 1, dtype, num_experts=1, top_k=1, format=format)
     gate_up = experts.expert(0).gate_up
     codes = torch.full((2, hidden), {"int4": 15, "int8": 255, "fp4": 7}[format.code], dtype=torch.uint8)
-    ones = torch.ones(gate_up.scales.shape)
+    ones = torch.ones(gate_up.part("scales").shape)
     scale = 127 - 14 if format.code == "fp4" else 2.0**-14
-    gate_up.write(0, codes, ones * scale, 0 * ones if format.zeros else None)
+    write_codes(gate_up, codes, ones * scale, 0 * ones)
     x = torch.full((1, hidden), 254 / 1024, dtype=dtype)  # the largest digits
     y, expected = apply(experts, instruction_set, x), experts.expected(x, all_to_expert_zero(1))
     torch.testing.assert_close(y, expected, rtol=4 * torch.finfo(dtype).eps, atol=1e-5)

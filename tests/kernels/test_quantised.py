@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from rimuru.kernels.matrices import Matrix
+from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
+from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Format, MatrixLayout
 from tests.support.kernels import (
     DEVICE,
@@ -18,13 +21,13 @@ from tests.support.kernels import (
 )
 
 FORMATS = [
-    Format("int4", 128),
-    Format("int4", 32, zeros=True),
-    Format("int4", 96, zeros=True, ordered=True),
-    Format("int8"),
-    Format("int8", 64, zeros=True),
-    Format("fp8", 128),
-    Format("fp4", 32),
+    Int4(128),
+    Int4(32, zeros=True),
+    Int4(96, zeros=True, ordered=True),
+    Int8(),
+    Int8(64, zeros=True),
+    Fp8(128),
+    Fp4(32),
 ]
 
 
@@ -40,9 +43,9 @@ def test_each_weight_is_read_as_the_reference_reads_it(format, dtype):
     """The identity's product shows the weights themselves. A scale that is a power of two rounds nothing."""
     matrix, out = random_matrix(format, 20, 256, dtype), nans(256, 20, dtype=dtype)
     if format.code != "fp4":
-        matrix.scales.copy_(torch.randint(-9, -2, matrix.scales.shape).float().exp2())
+        matrix.part("scales").copy_(torch.randint(-9, -2, matrix.part("scales").shape).float().exp2())
     TRITON.quantised_linear(torch.eye(256, dtype=dtype, device=DEVICE), matrix, None, out, Scratch(DEVICE))
-    assert torch.equal(out.T, matrix.dequantised())
+    assert torch.equal(out.T, dequantised(matrix))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,6 +56,6 @@ def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
         for format, rows in ((FORMATS[2], 40), (Format(), 5), (FORMATS[5], 70))
     )
     x, bias = random(tokens, 200, dtype=dtype), random(115, dtype=dtype)
-    expected = x.float() @ torch.cat([part.dequantised() for part in parts]).float().T + bias
+    expected = x.float() @ torch.cat([dequantised(part) for part in parts]).float().T + bias
     for kernels in (TRITON, REFERENCE):
         assert_near(Linear(kernels, Scratch(DEVICE))(x, parts, bias), expected, dtype)

@@ -15,6 +15,8 @@ from rimuru.blocks.moe import MoEBlock
 from rimuru.errors import StartupError
 from rimuru.models.registry import FAMILIES, read_spec
 from rimuru.models.rotary import rotary_table
+from rimuru.quant.codecs.integer import Int4
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Format
 from tests.support.specs import first
 from tests.support.weights import stored_values
@@ -92,11 +94,11 @@ def test_a_published_model_of_another_family_is_refused():
 @pytest.mark.parametrize(
     ("name", "experts", "dense"),
     [
-        ("Qwen3-30B-A3B-FP8", Format("fp8", 128), Format("fp8", 128)),
-        ("Qwen3.5-122B-A10B-FP8", Format("fp8", 128), Format("fp8", 128)),
-        ("Qwen3-30B-A3B-GPTQ-Int4", Format("int4", 128), Format("int4", 128)),
-        ("Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4", Format("int4", 128), Format("int4", 128)),
-        ("gpt-oss-120b", Format("fp4", 32), Format()),
+        ("Qwen3-30B-A3B-FP8", Fp8(128), Fp8(128)),
+        ("Qwen3.5-122B-A10B-FP8", Fp8(128), Fp8(128)),
+        ("Qwen3-30B-A3B-GPTQ-Int4", Int4(128), Int4(128)),
+        ("Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4", Int4(128), Int4(128)),
+        ("gpt-oss-120b", Fp4(32), Format()),
     ],
 )
 def test_published_quantised_models_have_their_formats(name, experts, dense):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rimuru.errors import StartupError
 from rimuru.models.registry import read_spec
-from rimuru.quant.formats import Format
+from rimuru.quant.codecs.integer import Int4, Int8
 from tests.support.quantised import Awq, Fp8, Gptq, PackQuantized, compressed_config
 
 GPTQ, AWQ, FP8, W4A16 = Gptq().config(), Awq().config(), Fp8().config(), PackQuantized().config()
@@ -20,16 +20,16 @@ def spec_of(settings, family="qwen3_moe", key="quantization_config"):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"quant_method": "GPTQ", "bits": 8}, Format("int8", 128)),
-        (GPTQ | {"desc_act": True, "group_size": -1}, Format("int4")),
-        (GPTQ | {"dynamic": {"-:.*attn.*": {}, "lm_head": {"bits": 4}}}, Format("int4", 32)),
-        (GPTQ | {"bits": 4.0, "group_size": 128.0}, Format("int4", 128)),
-        ({"quant_method": "awq", "group_size": 64}, Format("int4", 64, zeros=True)),
+        ({"quant_method": "GPTQ", "bits": 8}, Int8(128)),
+        (GPTQ | {"desc_act": True, "group_size": -1}, Int4()),
+        (GPTQ | {"dynamic": {"-:.*attn.*": {}, "lm_head": {"bits": 4}}}, Int4(32)),
+        (GPTQ | {"bits": 4.0, "group_size": 128.0}, Int4(128)),
+        ({"quant_method": "awq", "group_size": 64}, Int4(64, zeros=True)),
         (
             compressed_config("pack-quantized", num_bits=4, group_size=128, actorder="weight"),
-            Format("int4", 128),
+            Int4(128),
         ),
-        (W4A16 | {"sparsity_config": {"format": "dense"}, "transform_config": {}}, Format("int4", 32)),
+        (W4A16 | {"sparsity_config": {"format": "dense"}, "transform_config": {}}, Int4(32)),
     ],
 )
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])

@@ -116,9 +116,9 @@ namespace rimuru {
 InstructionSet best_instruction_set() { return InstructionSet::kAmx; }
 
 // The tiles take any number of tokens here. The vector kernels are tested for real.
-Kernel portable_kernel(Dtype, Code code) { return amx_kernel(code); }
-Kernel avx2_kernel(Dtype, Code code) { return amx_kernel(code); }
-Kernel avx512_kernel(Dtype, Code code) { return amx_kernel(code); }
-Kernel avx512_bf16_kernel() { return amx_kernel(Code::kPlain); }
+Kernel portable_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
+Kernel avx2_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
+Kernel avx512_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
+Kernel avx512_bf16_kernel() { return amx_kernel(Projection{}); }
 
 }  // namespace rimuru

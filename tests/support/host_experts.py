@@ -6,8 +6,9 @@ import mmap
 import torch
 
 from rimuru.kernels.matrices import Expert
-from rimuru.quant.formats import GATE_SLOPE, PageLayout
-from tests.support.matrices import write_random_codes
+from rimuru.kernels.reference.codecs import dequantised
+from rimuru.quant.formats import GATE_SLOPE
+from tests.support.matrices import page_layout, write_random_codes
 
 UNTOUCHED = 123.0
 
@@ -36,9 +37,9 @@ def fill_randomly(matrix, generator):
         matrix.values.uniform_(-1, 1, generator=generator).mul_(largest)
         return
     step = largest / {"int4": 8, "int8": 128, "fp8": 200, "fp4": 6}[code]
-    if layout.format.zeros:
+    if "zeros" in layout.parts:
         step /= 2  # a code less its zero spans twice the range
-    scales = torch.empty(layout.rows, layout.groups)
+    scales = torch.empty(matrix.part("scales").shape)
     write_random_codes(matrix, lambda: scales.uniform_(0.2, 0.8, generator=generator) * step, generator)
 
 
@@ -55,7 +56,7 @@ class HostExperts:
             "max_tokens": max_tokens,
             "dtype": dtype,
         }
-        self.page = PageLayout(hidden, width, str(dtype).removeprefix("torch."), **page)
+        self.page = page_layout(hidden, width, dtype, **page)
         self.shape = {"page": self.page, "num_experts": num_experts, "top_k": top_k, "max_tokens": max_tokens}
         self.page_bytes = self.page.nbytes
         stride = self.page_bytes // 256 + 2
@@ -103,7 +104,7 @@ class HostExperts:
 
     def _apply(self, expert, x):
         def project(inputs, matrix, bias):
-            return inputs.float() @ matrix.dequantised().float().T + (0 if bias is None else bias)
+            return inputs.float() @ dequantised(matrix).float().T + (0 if bias is None else bias)
 
         gate, up = project(x, expert.gate_up, expert.gate_up_bias).chunk(2, dim=1)
         if limit := self.page.activation.limit:
@@ -123,5 +124,5 @@ def assert_within_rounding(actual, expected, page=None):
     The reference also rounds each weight of a quantised `page`, where the kernel need not.
     """
     step = max(torch.finfo(actual.dtype).eps, 1e-5)
-    steps = 8 if page and page.format.quantised else 2
+    steps = 8 if page and page.formats.quantised else 2
     torch.testing.assert_close(actual, expected, rtol=step, atol=steps * step, equal_nan=True)

@@ -54,10 +54,10 @@ def type_name(dtype):
 def randomise(matrix):
     """Every code occurs, and products with normal inputs are of about unit size."""
     layout, code = matrix.layout, matrix.layout.format.code
-    size, groups = layout.columns**-0.5, (layout.rows, -(-layout.columns // layout.group))
+    size = layout.columns**-0.5
     if not layout.format.quantised:
         matrix.values.normal_(0, size)
         return matrix
     typical = {"int4": 5, "int8": 80, "fp8": 100, "fp4": 3}[code]
-    write_random_codes(matrix, lambda: (0.5 + torch.rand(groups)) * size / typical)
+    write_random_codes(matrix, lambda: (0.5 + torch.rand(matrix.part("scales").shape)) * size / typical)
     return matrix

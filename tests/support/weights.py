@@ -10,6 +10,7 @@ from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import WHOLE
 from rimuru.kernels.matrices import Expert, Matrix
+from rimuru.kernels.reference.codecs import dequantised
 
 
 def gain(norm):
@@ -147,5 +148,5 @@ def read_all(source, shard=WHOLE, dtype=torch.float32, device="cpu"):
 
 def _values(weight):
     if isinstance(weight, Matrix):
-        return weight.dequantised()
-    return torch.cat([part.dequantised() for part in weight]) if isinstance(weight, tuple) else weight
+        return dequantised(weight)
+    return torch.cat([dequantised(part) for part in weight]) if isinstance(weight, tuple) else weight

@@ -97,4 +97,4 @@ class MoEBlock(Block):
         return self if formats == self.formats else replace(self, formats=formats, overlap_unit=None)
 
     def page_layout(self, hidden: int, dtype: str) -> PageLayout:
-        return PageLayout(hidden, self.width, dtype, self.formats.down, self.biased, self.activation)
+        return PageLayout(hidden, self.width, dtype, self.formats, self.biased, self.activation)

@@ -8,9 +8,9 @@ from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
-from rimuru.quant.formats import GROUP_MULTIPLE, Format
+from rimuru.quant.codecs import ROUNDINGS
+from rimuru.quant.formats import Format
 
-CHOICES = ("int8", "fp8", "int4")
 # vLLM's scripts name a kernel for the checkpoint's scheme in this flag.
 _KERNEL_NAMES = {"gptq": ("gptq_marlin", "moe_wna16"), "awq": ("awq_marlin", "moe_wna16")}
 
@@ -36,19 +36,12 @@ def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
             f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are quantised already "
             f"({spec.expert_format}): leave the flag out" + (f", or give {' or '.join(own)}" if own else "")
         )
-    if name not in CHOICES:
+    if name not in ROUNDINGS:
         raise StartupError(
             f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are unquantised: "
-            f"give one of {', '.join(CHOICES)} to quantise them while loading, or leave the flag out"
+            f"give one of {', '.join(ROUNDINGS)} to quantise them while loading, or leave the flag out"
         )
-    return _QuantisingSource(source, _format(name, spec))
-
-
-def _format(name: str, spec: ModelSpec) -> Format:
-    if name != "int4":
-        return Format("int8" if name == "int8" else "fp8")
-    whole = (group for group in (128, 64) if spec.hidden_size % group == spec.expert_width % group == 0)
-    return Format("int4", next(whole, GROUP_MULTIPLE), zeros=True)
+    return _QuantisingSource(source, ROUNDINGS[name]((spec.hidden_size, spec.expert_width)))
 
 
 @dataclass(frozen=True)

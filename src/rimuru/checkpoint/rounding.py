@@ -6,18 +6,17 @@ from dataclasses import replace
 from queue import SimpleQueue
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rimuru.checkpoint.source import Weights
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.quant.formats import CODE_BITS, PLAIN, MatrixLayout
+from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.quant.formats import PLAIN, MatrixLayout
 from rimuru.utils.units import GIB
 
 _PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
 _MOST_PLAIN_BYTES = 1 * GIB  # for all threads together: one of Mixtral's experts is a third of that
-_LARGEST_CODE = {"int4": 7, "int8": 127, "fp8": 448}
 
 
 class RoundingWeights:
@@ -89,38 +88,12 @@ class Rounder:
 
 
 def _round_into(target: Matrix, values: Tensor, title: str) -> None:
-    step = _PIECE_VALUES // target.layout.columns
+    codec, step = REFERENCES[target.layout.format.code], _PIECE_VALUES // target.layout.columns
     for index, rows in enumerate(values.split(step)):
-        codes, scales, zeros = _rounded(rows, target.layout)
-        if not scales.isfinite().all():
+        if not codec.round_into(target, index * step, rows):
             raise StartupError(
                 f"{title} holds a value that is not finite, and so cannot be quantised: "
                 "use an intact copy of the model"
             )
-        target.write(index * step, codes, scales, zeros)
     if target.layout.format.ordered:
         target.order.copy_(torch.arange(target.layout.columns))
-
-
-def _rounded(rows: Tensor, layout: MatrixLayout) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The arguments of `Matrix.write`."""
-    code, group = layout.format.code, layout.format.group or layout.columns
-    if padding := -layout.columns % group:
-        rows = F.pad(rows, (0, padding))
-    values = rows.to(torch.float32, copy=True).view(len(rows), -1, group)
-    low, high = values.amin(-1).clamp_(max=0), values.amax(-1).clamp_(min=0)
-    top = (1 << CODE_BITS[code]) - 1
-    steps = (high - low) / top if layout.format.zeros else torch.maximum(high, -low) / _LARGEST_CODE[code]
-    # Codes are chosen for the scale as it is stored, which is never zero.
-    limits = torch.finfo(scale_type := getattr(torch, layout.scale_type))
-    scales = steps.clamp_(min=max(limits.tiny * limits.eps, 1e-30)).to(scale_type)
-    values /= scales.float()[..., None]
-    zeros = None
-    if code == "fp8":
-        codes = values.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    else:
-        if layout.format.zeros:
-            zeros = (-low / scales).round_().clamp_(0, top).to(torch.uint8)
-        values.round_().add_((top + 1) // 2 if zeros is None else zeros[..., None].float())
-        codes = values.clamp_(0, top).short().to(torch.uint8)  # faster than straight to bytes
-    return codes.flatten(1)[:, : layout.columns], scales, zeros

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_WIDTH, ConfigValues
-from rimuru.quant.formats import CODE_BITS, GROUP_MULTIPLE, Format
+from rimuru.quant.codecs.integer import Int4, Int8, Integer
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
+from rimuru.quant.codecs.planes import GROUP_MULTIPLE, Planes
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _WHOLE_ROW = (-1, None)  # as a group size
@@ -28,13 +30,17 @@ class Scheme:
 
     method: str  # as the config names it
     packing: Packing
-    format: Format  # that it is converted to, with the same codes, scales and zeros
+    format: Planes  # that it is converted to, with the same codes, scales and zeros
     block_rows: int = 1  # that share a scale
     zeros_less_one: bool = False
 
     @property
     def bits(self) -> int:
-        return CODE_BITS[self.format.code]
+        return self.format.bits
+
+    @property
+    def zeros(self) -> bool:
+        return isinstance(self.format, Integer) and self.format.zeros
 
 
 def unsupported(what: str) -> StartupError:
@@ -91,17 +97,17 @@ def _group(size: Any, title: str) -> int:
     return int(size)
 
 
-def _integers(title: str, bits: Any, group_size: Any, zeros: bool, ordered: bool = False) -> Format:
+def _integers(title: str, bits: Any, group_size: Any, zeros: bool, ordered: bool = False) -> Integer:
     if bits not in (4, 8):
         raise _refusal(f"{reprlib.repr(bits)}-bit {title}")
     group = _group(group_size, title)
-    return Format("int4" if bits == 4 else "int8", group, zeros, ordered and group > 0)
+    return (Int4 if bits == 4 else Int8)(group, zeros, ordered and group > 0)
 
 
 def _fp8_blocks(method: str, settings: ConfigValues, key: str) -> Scheme:
     match settings.get(key):
         case [int(rows), int(columns)] if 0 < rows <= MAX_WIDTH and columns > 0:
-            return Scheme(method, "fp8", Format("fp8", _group(columns, "FP8")), rows)
+            return Scheme(method, "fp8", Fp8(_group(columns, "FP8")), rows)
     raise settings.invalid(key, "a block's rows and columns")
 
 
@@ -110,7 +116,7 @@ def _fp8(settings: ConfigValues) -> Scheme:
         raise _refusal(f"FP8 of the type {reprlib.repr(settings.get('fmt'))}")
     if settings.is_set("weight_block_size"):
         return _fp8_blocks("fp8", settings, "weight_block_size")
-    return Scheme("fp8", "fp8", Format("fp8"))
+    return Scheme("fp8", "fp8", Fp8())
 
 
 def _gptq(settings: ConfigValues) -> Scheme:
@@ -172,13 +178,13 @@ def _compressed_weights(stored: str, weights: ConfigValues) -> Scheme:
             raise _refusal("asymmetric FP8")
         if strategy == "block":
             return _fp8_blocks(method, values, "block_structure")
-        return Scheme(method, "fp8", Format("fp8", _group(group_size, "FP8")))
+        return Scheme(method, "fp8", Fp8(_group(group_size, "FP8")))
     raise _refusal(f"{method} in the {reprlib.repr(stored)} format, by {reprlib.repr(strategy or 'group')}")
 
 
 _READERS = {
     "fp8": _fp8,
-    "mxfp4": lambda settings: Scheme("mxfp4", "mxfp4", Format("fp4", 32)),
+    "mxfp4": lambda settings: Scheme("mxfp4", "mxfp4", Fp4(32)),
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

@@ -1,1 +1,1 @@
-"""What each weight code is: its sizes and scales. Nothing here imports torch."""
+"""Each codec's description, and the layouts that follow from it. Nothing here imports torch."""

@@ -1,84 +1,91 @@
 """How matrices lie in memory: the same on the host, on the bus and on the device. Sizes only, no tensors.
 
-Every published scheme is converted to one of a few formats while it loads. A quantised matrix is
-
-    weight[row, order[k]] = (decode(code[row, k]) - zero[row, k // group]) * scale[row, k // group]
-
-where `order` is the identity unless the format is `ordered`.
+A codec is a subclass of `Format`, in `codecs`. It names the parts of a matrix, and its own kernels alone know
+what they mean.
 """
 
-import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from itertools import accumulate
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from rimuru.config import DTYPE_BYTES
 
-# int4 and int8 codes are unsigned. fp8 is E4M3 without NaN, and fp4 is E2M1.
-Code = Literal["plain", "int4", "int8", "fp8", "fp4"]
-CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp4": 4}
-
-# A row of codes is little-endian 16-bit words, in blocks of this many. With P codes to a word, word `j` of a
-# block holds the block's codes j, j + 16, ... j + 16 (P - 1), lowest bits first. So one shift and one mask
-# of a block give 16 consecutive codes, each in a 16-bit lane, on a GPU and on a CPU alike.
-BLOCK_WORDS = 16
-ROW_MULTIPLE = 64  # rows are padded to this many codes, with codes whose bits are zero
-GROUP_MULTIPLE = 32
 _ALIGNMENT = 64  # bytes, of each part of a quantised matrix
+_TYPE_BYTES = DTYPE_BYTES | {"uint8": 1, "int16": 2, "int32": 4}
 
 
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class Part(NamedTuple):
+    """A tensor [rows, length]."""
+
+    name: str
+    type: str
+    length: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.length * _TYPE_BYTES[self.type]
+
+
+class KernelSpeeds(NamedTuple):
+    """For the cost model."""
+
+    gpu_read: float  # share of the card's memory rate
+    gpu_arithmetic: float  # share of its peak
+    # Shares of the CPU's plain read, at so many tokens an expert.
+    cpu_at_1: float
+    cpu_at_4: float
+    cpu_at_16: float
 
 
 @dataclass(frozen=True)
 class Format:
-    code: Code = "plain"
-    group: int = 0  # a multiple of `GROUP_MULTIPLE`; 0 gives each row one scale
-    zeros: bool = False  # int4 and int8 only. Without them the zero is 8 or 128; for fp8 and fp4 it is 0
-    ordered: bool = False  # GPTQ's activation order
+    """A codec with its settings. This class itself is plain values, in the activations' type."""
 
-    def __post_init__(self) -> None:
-        if self.group < 0 or self.group % GROUP_MULTIPLE or (self.zeros and not self.code.startswith("int")):
-            raise ValueError(f"There is no such format: {self}")
-
-    @property
-    def quantised(self) -> bool:
-        return self.code != "plain"
-
-    def sliced(self, columns: int) -> "Format":
-        """For slices of `columns` each. Smaller groups that repeat a scale hold exactly the same values."""
-        return replace(self, group=math.gcd(self.group, columns)) if self.group else self
-
-    def cut_obstacle(self, columns: int, ranks: int) -> str | None:
-        """Why a matrix cannot be cut between its columns, along which the scales are grouped."""
-        if self.ordered:
-            return "activation order (desc_act) spreads each group of scales over every rank's columns"
-        if self.group and columns // ranks % GROUP_MULTIPLE:
-            return (
-                f"{columns} columns of {self} would leave each rank {columns // ranks}, "
-                f"which is no multiple of {GROUP_MULTIPLE}"
-            )
-        return None
+    code: ClassVar[str] = "plain"  # the codec's name in its registries
+    quantised: ClassVar[bool] = False
+    speeds: ClassVar[KernelSpeeds] = KernelSpeeds(1.0, 0.45, 1.0, 1.0, 0.94)
+    ordered = False  # whether column k of the parts belongs to input `order[k]`, as with GPTQ's desc_act
 
     def __str__(self) -> str:
-        return self.code + (f" in groups of {self.group}" if self.group else "")
+        return self.code
+
+    def parts(self, columns: int, dtype: str) -> tuple[Part, ...]:
+        """In the order in which they lie. The first is the bulk, which kernels stream."""
+        return (Part("values", dtype, columns),)
+
+    def settings(self, columns: int) -> tuple[int, int]:
+        """Two numbers of the codec's own choice, for its kernels."""
+        return 0, 0
+
+    @property
+    def column_unit(self) -> int:
+        """Slices of a multiple of this many columns keep the format."""
+        return 1
+
+    def sliced(self, columns: int) -> Self:
+        """What holds the same weights in slices of `columns` each."""
+        return self
+
+    def cut_obstacle(self, columns: int, ranks: int) -> str | None:
+        """Why `columns` cannot be shared out evenly, if the format is in the way."""
+        return None
 
 
 PLAIN = Format()
 
 
-class ExpertFormats(NamedTuple):
-    gate_up: Format = PLAIN
-    down: Format = PLAIN
-
-
 @dataclass(frozen=True)
 class MatrixLayout:
-    """[rows, columns], multiplied with activations of `dtype`. A plain one is just its values, row by row.
+    """[rows, columns], multiplied with activations of `dtype`: its parts, then any order (int32 [columns]).
 
-    A quantised one is codes [rows, padded columns], scales [rows, groups], any zeros (uint8, shaped as the
-    scales) and any order (int32 [columns]). Offsets are in bytes from the matrix's start.
+    Offsets are in bytes from the matrix's start.
     """
 
     format: Format
@@ -86,46 +93,40 @@ class MatrixLayout:
     columns: int
     dtype: str
 
-    @property
-    def padded_columns(self) -> int:
-        return _round_up(self.columns, ROW_MULTIPLE) if self.format.quantised else self.columns
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        return {part.name: part for part in self.format.parts(self.columns, self.dtype)}
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        sizes = (_aligned(self.rows * part.row_bytes) for part in self.parts.values())
+        return dict(zip((*self.parts, "order"), accumulate(sizes, initial=0), strict=True))
 
     @property
     def row_bytes(self) -> int:
-        return self.padded_columns * CODE_BITS.get(self.format.code, 8 * DTYPE_BYTES[self.dtype]) // 8
-
-    @property
-    def group(self) -> int:
-        return self.format.group or self.padded_columns
-
-    @property
-    def groups(self) -> int:
-        """In a row. They cover its padding too, with finite scales."""
-        return -(-self.padded_columns // self.group)
-
-    @property
-    def scale_type(self) -> str:
-        """fp4's is an exponent: 2 ** (byte - 127). fp8's are too small for float16."""
-        return {"fp4": "uint8", "fp8": "float32"}.get(self.format.code, self.dtype)
-
-    @cached_property
-    def scales_at(self) -> int:
-        return _round_up(self.rows * self.row_bytes, _ALIGNMENT)
-
-    @cached_property
-    def zeros_at(self) -> int:
-        size = self.rows * self.groups * DTYPE_BYTES.get(self.scale_type, 1)
-        return self.scales_at + _round_up(size, _ALIGNMENT)
-
-    @cached_property
-    def order_at(self) -> int:
-        return self.zeros_at + self.format.zeros * _round_up(self.rows * self.groups, _ALIGNMENT)
+        """Of the first part."""
+        return next(iter(self.parts.values())).row_bytes
 
     @cached_property
     def nbytes(self) -> int:
         if not self.format.quantised:
             return self.rows * self.row_bytes
-        return self.order_at + self.format.ordered * _round_up(4 * self.columns, _ALIGNMENT)
+        return self.offsets["order"] + self.format.ordered * _aligned(4 * self.columns)
+
+
+class ExpertFormats(NamedTuple):
+    gate_up: Format = PLAIN
+    down: Format = PLAIN
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, dict.fromkeys(self)))
+
+    @property
+    def quantised(self) -> bool:
+        return self.gate_up.quantised or self.down.quantised
+
+
+_BOTH_PLAIN = ExpertFormats()
 
 
 class Activation(NamedTuple):
@@ -152,21 +153,21 @@ class PageLayout:
     hidden: int
     width: int
     dtype: str
-    format: Format = PLAIN
+    formats: ExpertFormats = _BOTH_PLAIN
     biased: bool = False
     activation: Activation = SILU
 
     @cached_property
     def gate_up(self) -> MatrixLayout:
-        return MatrixLayout(self.format, 2 * self.width, self.hidden, self.dtype)
+        return MatrixLayout(self.formats.gate_up, 2 * self.width, self.hidden, self.dtype)
 
     @cached_property
     def down(self) -> MatrixLayout:
-        return MatrixLayout(self.format, self.hidden, self.width, self.dtype)
+        return MatrixLayout(self.formats.down, self.hidden, self.width, self.dtype)
 
     @property
     def down_at(self) -> int:
-        return self.gate_up.nbytes
+        return _aligned(self.gate_up.nbytes) if self.formats.quantised else self.gate_up.nbytes
 
     @property
     def biases_at(self) -> int:
@@ -175,3 +176,8 @@ class PageLayout:
     @property
     def nbytes(self) -> int:
         return self.biases_at + self.biased * (2 * self.width + self.hidden) * DTYPE_BYTES[self.dtype]
+
+
+def page_classes(layers: Iterable[PageLayout]) -> list[PageLayout]:
+    """The distinct layouts, commonest first. A layout's place in this list is its page class."""
+    return [layout for layout, _ in Counter(layers).most_common()]

@@ -17,7 +17,6 @@ from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.models.schemes import Scheme
 from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
-from rimuru.quant.formats import GROUP_MULTIPLE
 
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
 _PREFIX = re.compile(r"model\.(?:language_model\.)*")
@@ -109,14 +108,14 @@ def _check_expert_format(layout: Layout, spec: ModelSpec) -> None:
 
 def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
     """The spec has allowed the split, but a checkpoint may quantise more than its config says."""
-    if shard.size == 1 or not scheme.format.group:
+    if shard.size == 1:
         return
     for block in (block for weight in layout.dense.values() for block in weight.blocks):
         cut = block.tensor in layout.packed and len(block.columns) < block.row_length
-        if cut and (scheme.format.ordered or len(block.columns) % GROUP_MULTIPLE):
+        if cut and scheme.format.cut_obstacle(block.row_length, shard.size):
             raise StartupError(
                 f"splitting {block.tensor!r} {shard.size} ways would cut through its groups of "
-                f"{scheme.format.group} columns: use fewer ranks, or the unquantised release"
+                f"{scheme.format.column_unit} columns: use fewer ranks, or the unquantised release"
             )
 
 

@@ -99,9 +99,7 @@ def packed_matrix(
         return packed(
             Wanted(name + "_packed", (*stack, rows, words(columns)), _WORDS),
             Wanted(name + "_scale", (*stack, rows, groups)),
-            Wanted(name + "_zero_point", (*stack, words(rows), groups), _WORDS)
-            if scheme.format.zeros
-            else None,
+            Wanted(name + "_zero_point", (*stack, words(rows), groups), _WORDS) if scheme.zeros else None,
             if_stored(Wanted(name + "_g_idx", (*stack, columns), _WORDS), scheme.format.ordered),
         )
     module, gptq = name.removesuffix("weight"), scheme.packing == "gptq"
@@ -109,7 +107,7 @@ def packed_matrix(
     return packed(
         Wanted(module + "qweight", (*stack, *grid), _WORDS),
         Wanted(module + "scales", (*stack, groups, rows)),
-        if_stored(Wanted(module + "qzeros", (*stack, groups, words(rows)), _WORDS), scheme.format.zeros),
+        if_stored(Wanted(module + "qzeros", (*stack, groups, words(rows)), _WORDS), scheme.zeros),
         if_stored(Wanted(module + "g_idx", (*stack, columns), _WORDS), scheme.format.ordered),
         None if biased else if_stored(Wanted(module + "bias", (*stack, rows))),
     )

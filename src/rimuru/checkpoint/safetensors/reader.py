@@ -16,14 +16,14 @@ from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.checkpoint.rounding import Rounder
 from rimuru.checkpoint.safetensors.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.safetensors.layout import Layout, Rectangle, Weight, shifted
-from rimuru.checkpoint.safetensors.unpacking import Unpacker
+from rimuru.checkpoint.safetensors.unpacking import Unpacker, beyond_float16
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+from rimuru.kernels.reference.codecs import dequantised
+from rimuru.quant.formats import PLAIN, MatrixLayout
 
 # As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
 _PIECE_VALUES = 1 << 21
-_FARTHEST_CODE = {"int4": 15, "int8": 255, "fp8": 448, "fp4": 6}  # from its zero
 
 
 class FileWeights:
@@ -61,7 +61,7 @@ class FileWeights:
             return
         matrix = Matrix.empty(self._matrix_layout(weight, "float32"))
         self._read_matrix(weight, matrix)
-        out.copy_(_convert(matrix.dequantised(), out.dtype, weight.blocks[0].tensor))
+        out.copy_(_convert(dequantised(matrix), out.dtype, weight.blocks[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         plain = [not self._is_packed(weight) for weight in self._layout.experts[layer, expert][:2]]
@@ -115,7 +115,7 @@ class FileWeights:
 
     def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None
-        step, group = max(1, _PIECE_VALUES // weight.blocks[0].row_length), out.layout.format.group
+        step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
         for block in weight.blocks:
             packed = self._layout.packed[block.tensor]
             index = block.rows.start // packed.rows
@@ -129,12 +129,7 @@ class FileWeights:
                 out.order.copy_(order := unpacker.order)
             rows = shifted(block.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
-                octets, scales, zeros = unpacker.rows(rows[first : first + step], block.columns, group)
-                if block.muted:
-                    octets[:, : block.muted // 2] = 0
-                if out.layout.dtype == "float16":
-                    _require_float16(scales, out.layout.format, packed.scales.name)
-                out.write_packed(top + first, octets, scales, zeros)
+                unpacker.write(out, top + first, rows[first : first + step], block.columns, block.muted)
             top += len(rows)
 
     # The mode is per thread, and a target made under it can be written only under it.
@@ -211,20 +206,5 @@ class FileWeights:
 def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     converted = values.to(dtype).contiguous()
     if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
-        raise _beyond_float16(float(values.abs().max()), name)
+        raise beyond_float16(float(values.abs().max()), name)
     return converted
-
-
-def _require_float16(scales: Tensor, format: Format, name: str) -> None:
-    """Kernels multiply a code by its scale in the model's type."""
-    scale = float(scales.abs().max())
-    largest = (2 ** (scale - 127) if format.code == "fp4" else scale) * _FARTHEST_CODE[format.code]
-    if largest > torch.finfo(torch.float16).max:
-        raise _beyond_float16(largest, name)
-
-
-def _beyond_float16(magnitude: float, name: str) -> StartupError:
-    return StartupError(
-        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
-        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
-    )

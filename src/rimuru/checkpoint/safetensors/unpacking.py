@@ -3,26 +3,22 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rimuru.checkpoint.safetensors.packing import Packed, Wanted
 from rimuru.errors import StartupError
-from rimuru.kernels.matrices import pack
+from rimuru.kernels.matrices import Matrix
+from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.kernels.reference.codecs.planes import PlanesReference, pack
+from rimuru.quant.codecs.planes import Planes
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # that hold a word's eight rows
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 # Gives (name, first, count): a run of a stored tensor's values, in their own type. FP8 comes as bytes.
 ReadValues = Callable[[str, int, int], Tensor]
-
-
-class Rows(NamedTuple):
-    octets: Tensor  # as `Matrix.write_packed` takes them, the columns in the matrix's order
-    scales: Tensor  # [rows, groups]
-    zeros: Tensor | None  # uint8 [rows, groups]
 
 
 class Unpacker:
@@ -34,9 +30,11 @@ class Unpacker:
         if packed.idle_bias is not None and self._whole(packed.idle_bias).any():
             raise self._fault(packed.idle_bias, "is a bias that is not zero, though the model has none there")
 
-    def rows(self, rows: range, columns: range, group: int) -> Rows:
-        """With a scale for every `group` columns, which divides the stored group; for 0, one for all."""
-        bits, stored = self._scheme.bits, self._scheme.format.group or self._packed.columns
+    def write(self, out: Matrix, first_row: int, rows: range, columns: range, muted: int) -> None:
+        """Some `rows` and `columns` into `out`, whose groups divide the stored ones. See `Block.muted`."""
+        format, codec = out.layout.format, REFERENCES[out.layout.format.code]
+        assert isinstance(format, Planes) and isinstance(codec, PlanesReference)
+        bits, group, stored = format.bits, format.group, self._scheme.format.group or self._packed.columns
         octets = self._octets(rows)
         if self._scheme.packing == "fp8" and (octets | 0x80).max() == 0xFF:
             raise self._fault(self._packed.codes, "holds a NaN")
@@ -48,7 +46,15 @@ class Unpacker:
         if 0 < group < stored:
             groups = torch.arange(columns.start, columns.stop, group) // stored
         taken = slice(rows.start, rows.stop, rows.step), groups
-        return Rows(octets, self._scales[taken], None if self._zeros is None else self._zeros[taken])
+        parts = {"scales": self._scales[taken]} | (
+            {} if self._zeros is None else {"zeros": self._zeros[taken]}
+        )
+        if out.layout.dtype == "float16":  # kernels multiply a code by its scale in the model's type
+            largest = float(codec.scale_values(parts["scales"]).abs().max()) * codec.farthest
+            if largest > torch.finfo(torch.float16).max:
+                raise beyond_float16(largest, self._packed.scales.name)
+        octets[:, : muted * bits // 8] = 0
+        codec.write(out, first_row, octets, **parts)
 
     @cached_property
     def order(self) -> Tensor | None:
@@ -103,7 +109,7 @@ class Unpacker:
         words = self._whole(tensor).view(tensor.shape[-2:])
         # One was taken from the whole word, so a zero of 0 borrowed from the next.
         ones = _ONES[scheme.bits]
-        if scheme.format.zeros:
+        if scheme.zeros:
             return self._split_zeros(words + ones * scheme.zeros_less_one)
         # The middle may be stored in either way: Qwen3.5's releases name no format, and take nothing off.
         if not any((self._split_zeros(words + add) == 1 << scheme.bits - 1).all() for add in (ones, 0)):
@@ -126,6 +132,13 @@ class Unpacker:
         return StartupError(
             f"{tensor.name!r} {cause}: use an intact copy of the model, with the config.json saved with it"
         )
+
+
+def beyond_float16(magnitude: float, name: str) -> StartupError:
+    return StartupError(
+        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
+        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
+    )
 
 
 def _bytes(words: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rimuru.models.registry import read_spec
-from rimuru.quant.formats import Format
+from rimuru.quant.codecs.integer import Int4, Int8
 
 # Each config has the keys in which the model differs from its family's defaults.
 _QWEN3: dict[str, Any] = {
@@ -62,7 +62,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
 SPECS = {name: read_spec(config | {"dtype": "bfloat16"}) for name, config in _CONFIGS.items()}
 
 # INT4 as in Qwen's GPTQ releases, and INT8 as --quantization makes it.
-_INT4, _INT8 = Format("int4", group=128), Format("int8")
+_INT4, _INT8 = Int4(group=128), Int8()
 SPECS |= {
     f"{name}-{experts.code}": SPECS[name].with_expert_format(experts)
     for name, experts in ((FITTED, _INT8), (FITTED, _INT4), ("qwen3.5-122b-a10b", _INT4), ("tiny", _INT4))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.kernels.matrices import Expert, Matrix
+from rimuru.kernels.reference.codecs import REFERENCES
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import MatrixLayout
 from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
@@ -24,7 +25,6 @@ _EXPONENTS = {
     **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
     "conv": -2,  # a few taps must keep their input's size
 }
-_CODE_EXPONENTS = {"int4": 2, "int8": 6, "fp4": 1}  # of a typical code's value
 _DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
 
 _CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
@@ -142,9 +142,8 @@ class StandInWeights:
         if not out.layout.format.quantised:
             self._fill(out.values, number, exponent)
             return
-        self._fill(out.words, number, None)
-        exponent -= _CODE_EXPONENTS[out.layout.format.code]
-        out.scales.fill_(127 + exponent if out.layout.format.code == "fp4" else 2.0**exponent)
+        self._fill(out.bytes[: out.layout.rows * out.layout.row_bytes].view(torch.int16), number, None)
+        REFERENCES[out.layout.format.code].scale_random(out, exponent)
 
     def _fill(self, out: Tensor, number: int, exponent: int | None) -> None:
         """Copies windows of one random block, from offsets that belong to tensor `number` alone."""

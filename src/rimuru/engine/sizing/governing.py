@@ -42,5 +42,5 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
         top_k=spec.top_k,
         expert_bytes=spec.page_layout(needs.dtype).nbytes,
         expert_weights=spec.weights_per_expert,
-        expert_code=spec.expert_format.code,
+        expert_speeds=spec.expert_format.speeds,
     )

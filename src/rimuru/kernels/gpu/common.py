@@ -56,3 +56,12 @@ def clock_ns() -> tl.tensor:
     else:
         now = tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
     return now
+
+
+@triton.jit
+def widen_float(code: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """E4M3 or E2M1 to float32, by way of float16's bits. Needs no FP8 hardware."""
+    PLACE: tl.constexpr = 7 if BITS == 8 else 9
+    code = code.to(tl.int32)
+    half = (code & (1 << BITS - 1) - 1) << PLACE | code >> BITS - 1 << 15
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (256.0 if BITS == 8 else 16384.0)

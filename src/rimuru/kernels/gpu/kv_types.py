@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from rimuru.kernels.gpu.codes import widen_float
-from rimuru.kernels.gpu.common import INTERPRETED
+from rimuru.kernels.gpu.common import INTERPRETED, widen_float
 
 
 @triton.jit

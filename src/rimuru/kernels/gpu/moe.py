@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rimuru.config import DTYPE_BYTES
 from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
-from rimuru.kernels.gpu.quantised import CodeReading, quantised_product, reading
+from rimuru.kernels.gpu.quantised import quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_residual
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
@@ -30,11 +30,10 @@ class Projection(NamedTuple):
     bias_start: int  # 0 where there is none
     activation: str
     limit: float
-    reading: CodeReading | None  # None for plain weights
 
 
 @cache
-def _projection(page: PageLayout, gated: bool, top_k: int, most_codes: int) -> Projection:
+def _projection(page: PageLayout, gated: bool, top_k: int) -> Projection:
     size, matrix = DTYPE_BYTES[page.dtype], page.gate_up if gated else page.down
     return Projection(
         gated=gated,
@@ -45,7 +44,6 @@ def _projection(page: PageLayout, gated: bool, top_k: int, most_codes: int) -> P
         bias_start=page.biased * (page.biases_at // size + (0 if gated else 2 * page.width)),
         activation=page.activation.kind,
         limit=page.activation.limit,
-        reading=reading(matrix, most_codes) if page.format.quantised else None,
     )
 
 
@@ -93,12 +91,13 @@ def multiply_tile(
     rows: tl.tensor,
     column_block: tl.tensor,
     PROJECTION: tl.constexpr,
+    WALK: tl.constexpr,
+    READ: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     N: tl.constexpr = PROJECTION.n
-    READING: tl.constexpr = PROJECTION.reading
     live = tl.arange(0, BLOCK_M) < rows
     assignment = tl.load(members + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
     lane = tl.arange(0, BLOCK_N)
@@ -110,10 +109,10 @@ def multiply_tile(
         first_column = column_block * BLOCK_N
         weight_row = (first_column + lane) % N
     inputs += assignment // PROJECTION.assignments_per_row * PROJECTION.k
-    if READING is None:
+    if WALK is None:
         result = _plain_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.k, BLOCK_K)
     else:
-        result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, READING)
+        result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, WALK, READ)
     if PROJECTION.bias_start:
         result += tl.load(page + PROJECTION.bias_start + weight_row).to(tl.float32)[None, :]
     if PROJECTION.gated:
@@ -143,6 +142,8 @@ def _expert_gemm(
     BLOCK_E: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr,
     PROJECTION: tl.constexpr,
+    WALK: tl.constexpr,
+    READ: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -159,7 +160,9 @@ def _expert_gemm(
     weights = page_pointer(pool, tl.sum(tl.where(owner, page, 0)))
     members += tl.sum(tl.where(owner, expert, 0)) * MEMBER_STRIDE + first_row
     block = tl.program_id(0) % COLUMN_BLOCKS
-    multiply_tile(inputs, weights, outputs, members, rows, block, PROJECTION, BLOCK_M, BLOCK_N, BLOCK_K)
+    multiply_tile(
+        inputs, weights, outputs, members, rows, block, PROJECTION, WALK, READ, BLOCK_M, BLOCK_N, BLOCK_K
+    )
 
 
 @triton.jit(do_not_specialize=["lane_bits"], do_not_specialize_on_alignment=["pages", "lanes"])
@@ -257,28 +260,28 @@ def expert_mlp(
     page, pool, lane_bits = pages.layout, pages.bytes.view(x.dtype), sum(1 << lane for lane in lanes)
     lookup = (routing.counts, routing.members, *placement, lane_bits)
     layout = (routing.members.stride(0), experts, block_size(experts))
-    if page.format.quantised:
-        tile = quantised_expert_tile(assignments / experts, x.dtype, page.format)
-    else:
-        tile = expert_tile(assignments / experts, x.dtype)
-    most_tiles = min(assignments, experts + assignments // tile.m)
     with scratch.scope():
         inner = scratch.take(x.dtype, assignments, page.width)
         for gated, source, target in ((True, x, inner), (False, inner, outputs)):
-            projection = _projection(page, gated, top_k, tile.k)
-            if page.format.ordered:
+            matrix, projection = page.gate_up if gated else page.down, _projection(page, gated, top_k)
+            if matrix.format.quantised:
+                tile = quantised_expert_tile(assignments / experts, x.dtype, matrix.format)
+            else:
+                tile = expert_tile(assignments / experts, x.dtype)
+            if matrix.format.ordered:
                 # Until down writes them, these experts' rows of `outputs` are free.
                 ordered = outputs if gated else scratch.take(x.dtype, *inner.shape)
-                order_start = projection.start + (page.gate_up if gated else page.down).order_at // x.itemsize
+                order_start = projection.start + matrix.offsets["order"] // x.itemsize
                 _reorder[(assignments,)](
                     source, pool, ordered, routing.ids, *placement, lane_bits, projection.assignments_per_row,
                     order_start, projection.k, block_size(projection.k),
                 )  # fmt: skip
                 source, projection = ordered, projection._replace(assignments_per_row=1)
             column_blocks = blocks(projection.n, tile.n // 2 if gated else tile.n)
+            most_tiles = min(assignments, experts + assignments // tile.m)
             _expert_gemm[(most_tiles * column_blocks,)](
-                source, pool, target, *lookup, *layout, column_blocks, projection, tile.m, tile.n, tile.k,
-                **tile.options,
+                source, pool, target, *lookup, *layout, column_blocks, projection, *reading(matrix, tile.k),
+                tile.m, tile.n, tile.k, **tile.options,
             )  # fmt: skip
 
 

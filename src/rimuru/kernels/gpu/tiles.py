@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from rimuru.kernels.gpu.codecs import READS
 from rimuru.kernels.gpu.common import block_size
-from rimuru.quant.formats import GROUP_MULTIPLE, Format
+from rimuru.quant.formats import Format
 
 
 class Tile(NamedTuple):
@@ -50,11 +51,11 @@ def expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
 
 
 def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, format: Format) -> Tile:
-    """`k` is an upper bound: the format's groups and the row's length may call for less."""
+    """`k` is an upper bound: the codec and the row's length may call for less."""
     if dtype == torch.float32:
         return Tile(16, 32, 64, 4, 2)
     for most_tokens, tile in (
-        (2, Tile(16 if format.group == GROUP_MULTIPLE else 8, 64, 256, 4, 3)),
+        (2, Tile(READS[format.code].fewest_tokens(format), 64, 256, 4, 3)),
         (16, Tile(32, 128, 128, 4, 3)),
         (64, Tile(64, 128, 128, 4, 3)),
     ):

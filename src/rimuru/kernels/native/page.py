@@ -1,23 +1,24 @@
 """A page's layout in the form that csrc/page.h takes."""
 
 import ctypes
-from ctypes import c_float, c_int32, c_int64
+from ctypes import c_char, c_float, c_int32, c_int64
 
 from rimuru.config import DTYPE_BYTES
 from rimuru.quant.formats import GATE_SLOPE, MatrixLayout, PageLayout
 
-# In the order of the C++ enumerations.
-DTYPES = ("bfloat16", "float16", "float32")
-_CODES = ("plain", "int4", "int8", "fp8", "fp4")
+DTYPES = ("bfloat16", "float16", "float32")  # in the order of the C++ enumeration
 
-_ABSENT = -1
+_ABSENT, _MAX_PARTS = -1, 4
 
 
 class _Projection(ctypes.Structure):
     _fields_ = (
-        *((f"{part}_at", c_int64) for part in ("weights", "scales", "zeros", "order", "bias")),
-        ("row_bytes", c_int64),
-        *((name, c_int32) for name in ("length", "rows", "second", "group", "groups")),
+        ("codec", c_char * 16),
+        ("parts", c_int64 * 2 * _MAX_PARTS),
+        ("order_at", c_int64),
+        ("bias_at", c_int64),
+        ("settings", c_int32 * 2),
+        *((name, c_int32) for name in ("length", "rows", "second")),
     )
 
 
@@ -27,7 +28,6 @@ class Page(ctypes.Structure):
         ("down", _Projection),
         ("bytes", c_int64),
         ("dtype", c_int32),
-        ("code", c_int32),
         ("gate_limit", c_float),
         ("gate_slope", c_float),
     )
@@ -40,24 +40,20 @@ def describe(page: PageLayout) -> Page:
         down=_projection(page.down, page.down_at, down_bias_at if page.biased else _ABSENT),
         bytes=page.nbytes,
         dtype=DTYPES.index(page.dtype),
-        code=_CODES.index(page.format.code),
         gate_limit={"silu": 0.0, "gpt_oss": page.activation.limit}[page.activation.kind],
         gate_slope=GATE_SLOPE,
     )
 
 
 def _projection(matrix: MatrixLayout, start: int, bias_at: int) -> _Projection:
-    quantised = matrix.format.quantised
+    format = matrix.format
     return _Projection(
-        weights_at=start,
-        scales_at=start + matrix.scales_at if quantised else _ABSENT,
-        zeros_at=start + matrix.zeros_at if matrix.format.zeros else _ABSENT,
-        order_at=start + matrix.order_at if quantised and matrix.format.ordered else _ABSENT,
+        codec=format.code.encode() if format.quantised else b"",
+        parts=tuple((start + matrix.offsets[name], part.row_bytes) for name, part in matrix.parts.items()),
+        order_at=start + matrix.offsets["order"] if format.ordered else _ABSENT,
         bias_at=bias_at,
-        row_bytes=matrix.row_bytes,
+        settings=format.settings(matrix.columns),
         length=matrix.columns,
         rows=(matrix.rows + 1) // 2,
         second=matrix.rows // 2,
-        group=min(matrix.group, matrix.padded_columns),
-        groups=matrix.groups,
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import Counters, ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
+from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.reference.residual import add_norm
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
@@ -37,13 +38,13 @@ def expert_mlp(
 
 
 def apply_expert(x: Tensor, expert: Expert, activation: Activation) -> Tensor:
-    gate, up = F.linear(x, expert.gate_up.dequantised(), expert.gate_up_bias).float().chunk(2, dim=-1)
+    gate, up = F.linear(x, dequantised(expert.gate_up), expert.gate_up_bias).float().chunk(2, dim=-1)
     if activation.kind == "gpt_oss":
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         inner = gate * torch.sigmoid(GATE_SLOPE * gate) * (up + 1)
     else:
         inner = F.silu(gate) * up
-    return F.linear(inner.to(x.dtype), expert.down.dequantised(), expert.down_bias)
+    return F.linear(inner.to(x.dtype), dequantised(expert.down), expert.down_bias)
 
 
 def combine(

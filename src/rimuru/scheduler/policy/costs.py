@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rimuru.quant.formats import Code
+from rimuru.quant.formats import KernelSpeeds
 
 # How the expert layers work, which the lanes and the planner both follow.
 CPU_LANE_TOKENS = 4096  # in a step; larger ones do without that lane
@@ -40,21 +40,6 @@ _CPU_TOKEN_SHARE = 0.5
 _MANY_MISSES = 24  # in a layer; beyond this their number's spread no longer changes the mean time
 
 
-class _Kernel(NamedTuple):
-    gpu_read: float  # share of the card's memory rate
-    gpu_arithmetic: float  # share of its peak
-    cpu_read: tuple[float, float, float]  # shares of a plain read, at 1, 4 and 16 tokens an expert
-
-
-_KERNELS: dict[Code, _Kernel] = {
-    "plain": _Kernel(1.0, 0.45, (1.0, 1.0, 0.94)),
-    "int8": _Kernel(0.95, 0.38, (0.97, 0.85, 0.60)),
-    "fp8": _Kernel(0.93, 0.37, (0.93, 0.55, 0.49)),
-    "int4": _Kernel(0.79, 0.47, (0.88, 0.63, 0.44)),
-    "fp4": _Kernel(0.66, 0.37, (0.91, 0.62, 0.40)),
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Rates:
     gpu_read: float
@@ -84,7 +69,7 @@ class ModelSizes:
     top_k: int
     expert_bytes: int
     expert_weights: int
-    expert_code: Code
+    expert_speeds: KernelSpeeds
 
 
 class LayerTraffic(NamedTuple):
@@ -139,7 +124,7 @@ class CostModel:
         return small + moved / rates.gpu_read + arithmetic + self.collective_seconds(tokens)
 
     def _multiply_seconds(self, experts: float, assignments: float) -> float:
-        model, kernel = self.model, _KERNELS[self.model.expert_code]
+        model, kernel = self.model, self.model.expert_speeds
         read = experts * model.expert_bytes / (kernel.gpu_read * self.rates.gpu_read)
         arithmetic = 2 * assignments * model.expert_weights / (kernel.gpu_arithmetic * self.rates.gpu_flops)
         activations = _BYTES_PER_ASSIGNED_VALUE * assignments * model.hidden_size / self.rates.gpu_read
@@ -186,7 +171,7 @@ class CostModel:
     def _cpu_rate(self, tokens: float) -> float:
         """Bytes of experts a second. The time is linear in the tokens, between the measured points."""
         model, rates = self.model, self.rates
-        one, four, sixteen = (1 / share for share in _KERNELS[model.expert_code].cpu_read)
+        one, four, sixteen = (1 / share for share in model.expert_speeds[2:])
         if tokens <= 4:
             slowdown = one + (four - one) * (tokens - 1) / 3
         else:

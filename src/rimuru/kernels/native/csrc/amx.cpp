@@ -10,7 +10,9 @@
 
 #define RIMURU_TARGET \
   __attribute__((target("amx-tile,amx-bf16,avx512f,avx512bw,avx512vl,avx512dq,avx512bf16,fma")))
+#define RIMURU_TILES
 #include "amx_weights.h"
+#include "codecs/registry.h"
 #include "epilogue.h"
 
 namespace rimuru {
@@ -145,10 +147,15 @@ RIMURU_TARGET void multiply(const Block& block, const Block& next, const char* s
 
 }  // namespace
 
-Kernel amx_kernel(Code code) {
-  if (code == Code::kPlain) return with_epilogue<BFloat16, kTile>(64, stage, multiply<PlainWeights>);
-  return with_code(code, [](auto format) {
-    return with_epilogue<BFloat16, kTile>(16, stage, multiply<DecodedWeights<decltype(format)>>);
+Kernel amx_kernel(const Projection& matrix) {
+  const auto from = [](int tokens, Kernel kernel) { return kernel.fewest_tokens = tokens, kernel; };
+  if (matrix.plain()) {
+    return from(kAmxMinTokens, with_epilogue<BFloat16, kTile>(64, stage, multiply<PlainWeights>));
+  }
+  return Codecs::find<Kernel>(matrix, [&](auto codec) {
+    using C = decltype(codec);
+    return from(C::kFewestTileTokens,
+                with_epilogue<BFloat16, kTile>(16, stage, multiply<typename C::TileWeights>));
   });
 }
 

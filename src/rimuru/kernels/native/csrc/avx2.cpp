@@ -4,9 +4,8 @@
 #include <immintrin.h>
 
 #define RIMURU_TARGET __attribute__((target("avx2,fma,f16c")))
+#include "codecs/registry.h"
 #include "dot_kernel.h"
-#include "float_product.h"
-#include "integer_product.h"
 
 namespace rimuru {
 namespace {
@@ -77,9 +76,9 @@ struct Lanes : Vectors {
 
 }  // namespace
 
-Kernel avx2_kernel(Dtype dtype, Code code) {
-  if (code == Code::kPlain) return dot_kernel<Lanes>(dtype);
-  return integer_kernel<ByteVectors>(dtype, code).value_or(float_kernel<Vectors>(dtype, code));
+Kernel avx2_kernel(Dtype dtype, const Projection& matrix) {
+  if (matrix.plain()) return dot_kernel<Lanes>(dtype);
+  return integer_kernel<ByteVectors>(dtype, matrix).value_or(float_kernel<Vectors>(dtype, matrix));
 }
 
 }  // namespace rimuru

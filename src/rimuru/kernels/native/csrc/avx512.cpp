@@ -3,8 +3,8 @@
 #ifdef RIMURU_HAS_AVX512
 #define RIMURU_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,fma")))
 #include "avx512_vectors.h"
+#include "codecs/registry.h"
 #include "dot_kernel.h"
-#include "float_product.h"
 #include "instruction_sets.h"
 
 namespace rimuru {
@@ -27,10 +27,10 @@ struct Lanes : Vectors {
 
 }  // namespace
 
-Kernel avx512_kernel(Dtype dtype, Code code) {
-  if (code == Code::kPlain) return dot_kernel<Lanes>(dtype);
-  const Kernel in_floats = float_kernel<Vectors>(dtype, code);
-  return can_use_avx512_vnni() ? avx512_vnni_kernel(dtype, code).value_or(in_floats) : in_floats;
+Kernel avx512_kernel(Dtype dtype, const Projection& matrix) {
+  if (matrix.plain()) return dot_kernel<Lanes>(dtype);
+  const Kernel in_floats = float_kernel<Vectors>(dtype, matrix);
+  return can_use_avx512_vnni() ? avx512_vnni_kernel(dtype, matrix).value_or(in_floats) : in_floats;
 }
 
 }  // namespace rimuru

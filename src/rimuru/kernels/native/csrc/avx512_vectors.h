@@ -1,4 +1,4 @@
-// What the kernels that use 512-bit registers share. codes.h and dot_kernel.h describe the members.
+// What the kernels that use 512-bit registers share. vectors.h and dot_kernel.h describe the members.
 #pragma once
 
 #include <immintrin.h>

@@ -3,7 +3,7 @@
 #ifdef RIMURU_HAS_AVX512
 #define RIMURU_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma")))
 #include "avx512_vectors.h"
-#include "integer_product.h"
+#include "codecs/registry.h"
 
 namespace rimuru {
 namespace {
@@ -45,8 +45,8 @@ struct ByteVectors : Vectors {
 
 }  // namespace
 
-std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, Code code) {
-  return integer_kernel<ByteVectors>(dtype, code);
+std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, const Projection& matrix) {
+  return integer_kernel<ByteVectors>(dtype, matrix);
 }
 
 }  // namespace rimuru

@@ -17,12 +17,12 @@ class ExpertJob {
         activations_(allocate(plan_.wave_rows * activation_stride_)),
         progress_(plan_.max_groups) {
     const PageLayout& layout = plan_.layout;
-    const bool ordered = layout.gate_up.order_at != Projection::kAbsent;
+    const bool ordered = std::max(layout.gate_up.order_at, layout.down.order_at) != Projection::kAbsent;
     for (int i = 0; i < threads; ++i) {
       rooms_.push_back({
           allocate(plan_.group_tokens * max_staged_bytes(plan_.max_length())),
           allocate(ordered ? plan_.group_tokens * layout.value_bytes() * plan_.max_length() : 0),
-          allocate(max_factors(std::max(layout.gate_up.groups, layout.down.groups)) * sizeof(float)),
+          allocate(max_factors(plan_.max_length()) * sizeof(float)),
       });
     }
   }
@@ -89,16 +89,17 @@ class ExpertJob {
   }
 
   const Kernel& kernel_of(const Task& task) const {
-    return plan_.kernels.for_tokens(plan_.groups[task.group].tokens);
+    return plan_.kernels[task.down].for_tokens(plan_.groups[task.group].tokens);
   }
 
   Block block_at(const Task& task, int row) const {
     const Projection& matrix = plan_.projection(task.down);
     const char* page = plan_.groups[task.group].page;
-    const char* first = page + matrix.weights_at + row * matrix.row_bytes;
-    const char* second = first + matrix.second * matrix.row_bytes;
+    const Part& bulk = matrix.parts[0];
+    const char* first = page + bulk.at + row * bulk.row_bytes;
+    const char* second = first + matrix.second * bulk.row_bytes;
     const int rows = std::min(kernel_of(task).block_rows, task.end - row);
-    return {{first, second}, matrix.row_bytes, matrix.length, rows, page, &matrix, row};
+    return {{first, second}, bulk.row_bytes, matrix.length, rows, page, &matrix, row};
   }
 
   // Null without biases.

@@ -13,37 +13,30 @@ InstructionSet best_instruction_set();
 // Part of kAvx512 where the processor has it, as all with AVX-512 do but the first generation.
 bool can_use_avx512_vnni();
 
-// The kernels of one instruction set for one format.
+// The kernels of one instruction set for one matrix.
 class Kernels {
  public:
-  Kernels([[maybe_unused]] InstructionSet set, Dtype dtype, Code code)
-      : few_(portable_kernel(dtype, code)), many_from_(amx_min_tokens(code)) {
+  Kernels([[maybe_unused]] InstructionSet set, Dtype dtype, const Projection& matrix)
+      : few_(portable_kernel(dtype, matrix)) {
 #ifdef RIMURU_HAS_AVX2
-    if (set <= InstructionSet::kAvx2) few_ = avx2_kernel(dtype, code);
+    if (set <= InstructionSet::kAvx2) few_ = avx2_kernel(dtype, matrix);
 #endif
 #ifdef RIMURU_HAS_AVX512
-    if (set <= InstructionSet::kAvx512) few_ = avx512_kernel(dtype, code);
-    if (set <= InstructionSet::kAvx512Bf16 && dtype == Dtype::kBFloat16 && code == Code::kPlain) {
+    if (set <= InstructionSet::kAvx512) few_ = avx512_kernel(dtype, matrix);
+    if (set <= InstructionSet::kAvx512Bf16 && dtype == Dtype::kBFloat16 && matrix.plain()) {
       few_ = avx512_bf16_kernel();
     }
 #endif
     many_ = few_;
 #ifdef RIMURU_HAS_AMX
-    if (set == InstructionSet::kAmx && dtype == Dtype::kBFloat16) many_ = amx_kernel(code);
+    if (set == InstructionSet::kAmx && dtype == Dtype::kBFloat16) many_ = amx_kernel(matrix);
 #endif
   }
 
-  const Kernel& for_tokens(int tokens) const { return tokens < many_from_ ? few_ : many_; }
+  const Kernel& for_tokens(int tokens) const { return tokens < many_.fewest_tokens ? few_ : many_; }
 
  private:
-  static int amx_min_tokens(Code code) {
-    if (code == Code::kPlain) return kAmxMinTokens;
-    if (code == Code::kInt8) return kAmxMinInt8Tokens;
-    return code == Code::kFp8 ? kAmxMinFp8Tokens : kAmxMinFourBitTokens;
-  }
-
   Kernel few_, many_;
-  int many_from_;
 };
 
 }  // namespace rimuru

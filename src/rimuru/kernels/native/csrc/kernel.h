@@ -42,8 +42,11 @@ struct Block {
 // Bytes that any kernel may use for one staged token.
 constexpr int64_t max_staged_bytes(int length) { return round_up(length, 128) * sizeof(float) + kLineBytes; }
 
-// Floats that any kernel may use for one block's scales and zeros, and read beyond them.
-constexpr int64_t max_factors(int64_t groups) { return 4 * kMaxBlockRows * groups + 5 * kMaxLanes; }
+// Floats that any kernel may use for one block's scales and offsets, and read beyond them: one of each for
+// every 16 weights.
+constexpr int64_t max_factors(int length) {
+  return 4 * kMaxBlockRows * round_up(length, 256) / 16 + 5 * kMaxLanes;
+}
 
 // `sums` is [2 halves, tokens, block_rows]; entries past a block's own rows mean nothing.
 struct Kernel {
@@ -61,14 +64,15 @@ struct Kernel {
   void (*activate)(float* sums, int tokens, float limit, float slope);
   // Rounds `rows` sums of each token of one half into outputs[token][column...].
   void (*store)(const float* half, int tokens, int rows, char* const* outputs, int column);
+  int fewest_tokens = 0;  // with fewer, another kernel is faster
 };
 
-Kernel portable_kernel(Dtype dtype, Code code);
-Kernel avx2_kernel(Dtype dtype, Code code);
-Kernel avx512_kernel(Dtype dtype, Code code);
+Kernel portable_kernel(Dtype dtype, const Projection& matrix);
+Kernel avx2_kernel(Dtype dtype, const Projection& matrix);
+Kernel avx512_kernel(Dtype dtype, const Projection& matrix);
 // Empty where codes and activations cannot be multiplied as integers.
-std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, Code code);
-Kernel avx512_bf16_kernel();   // plain bfloat16 only
-Kernel amx_kernel(Code code);  // bfloat16 activations only
+std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, const Projection& matrix);
+Kernel avx512_bf16_kernel();                  // plain bfloat16 only
+Kernel amx_kernel(const Projection& matrix);  // bfloat16 activations only
 
 }  // namespace rimuru

@@ -1,32 +1,38 @@
-// Where an expert's parts lie in its page. rimuru/formats.py decides that, and library.py mirrors these.
+// Where an expert's parts lie in its page. quant/formats.py decides that, and page.py mirrors these.
 #pragma once
 
 #include "dtypes.h"
 
 namespace rimuru {
 
-enum class Code : int32_t { kPlain, kInt4, kInt8, kFp8, kFp4 };
+// One of the tensors that a codec names. Its rows are the matrix's.
+struct Part {
+  int64_t at;         // bytes from the page's start
+  int64_t row_bytes;  // 0 where the codec has no such part
+};
 
 // Two runs of rows that kernels multiply side by side: gate and up, or the upper and lower half of down.
 // Where hidden is odd, the halves of down share their middle row, and both give the same result for it.
 struct Projection {
   static constexpr int64_t kAbsent = -1;
+  static constexpr int kMaxParts = 4;
 
-  int64_t weights_at, scales_at, zeros_at, order_at, bias_at;  // bytes from the page's start
-  int64_t row_bytes;
-  int32_t length;         // values in a row
-  int32_t rows;           // in each half
-  int32_t second;         // the row at which the second half starts
-  int32_t group, groups;  // values that share a scale, and scales in a row
+  char codec[16];         // its name; empty for plain weights
+  Part parts[kMaxParts];  // the first is the bulk
+  int64_t order_at, bias_at;
+  int32_t settings[2];  // the codec's own
+  int32_t length;       // values in a row
+  int32_t rows;         // in each half
+  int32_t second;       // the row at which the second half starts
 
-  int64_t bytes(int count) const { return 2 * count * row_bytes; }
+  bool plain() const { return codec[0] == 0; }
+  int64_t bytes(int count) const { return 2 * count * parts[0].row_bytes; }
 };
 
 struct PageLayout {
   Projection gate_up, down;
   int64_t bytes;
   Dtype dtype;
-  Code code;
   float gate_limit, gate_slope;  // a limit of 0 stands for plain SiLU
 
   int64_t value_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }

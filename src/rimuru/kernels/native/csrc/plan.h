@@ -50,7 +50,7 @@ class Plan {
   Plan(const Shape& shape, InstructionSet set, int threads)
       : shape(shape),
         layout(shape.page),
-        kernels(set, layout.dtype, layout.code),
+        kernels{{set, layout.dtype, layout.gate_up}, {set, layout.dtype, layout.down}},
         group_tokens(tokens_that_fit(max_length() * layout.value_bytes())),
         wave_rows(
             std::min<int64_t>(max_assignments(),
@@ -113,7 +113,7 @@ class Plan {
 
   const Shape shape;
   const PageLayout layout;
-  const Kernels kernels;
+  const Kernels kernels[2];  // gate/up's and down's
   const int group_tokens, wave_rows, max_groups;
 
   std::vector<Group> groups;
@@ -138,16 +138,19 @@ class Plan {
   }
 
   // Time for a byte of the group's weights, where 1 is the time to read it.
-  int effort(const Group& group) const {
-    return 1 + group.tokens / kernels.for_tokens(group.tokens).tokens_per_read;
+  int effort(const Group& group, bool down) const {
+    return 1 + group.tokens / kernels[down].for_tokens(group.tokens).tokens_per_read;
   }
 
   void add_tasks(bool down) {
     const Projection& matrix = projection(down);
     int64_t work_left = 0;
-    for (int i = wave_begin; i < wave_end; ++i) work_left += matrix.bytes(matrix.rows) * effort(groups[i]);
     for (int i = wave_begin; i < wave_end; ++i) {
-      const int block_rows = kernels.for_tokens(groups[i].tokens).block_rows, weight = effort(groups[i]);
+      work_left += matrix.bytes(matrix.rows) * effort(groups[i], down);
+    }
+    for (int i = wave_begin; i < wave_end; ++i) {
+      const int block_rows = kernels[down].for_tokens(groups[i].tokens).block_rows;
+      const int weight = effort(groups[i], down);
       for (int begin = 0, end; begin < matrix.rows; begin = end) {
         const int64_t share = work_left / (int64_t{kTasksPerThread} * threads_ * weight);
         const int64_t blocks = std::clamp(share, kMinTaskBytes, kMaxTaskBytes) / matrix.bytes(block_rows);

@@ -1,7 +1,7 @@
 // The compiler's generic vectors, which become SSE2, NEON or scalar code.
 #define RIMURU_TARGET
+#include "codecs/registry.h"
 #include "dot_kernel.h"
-#include "float_product.h"
 
 namespace rimuru {
 namespace {
@@ -60,8 +60,8 @@ struct Lanes : Vectors {
 
 }  // namespace
 
-Kernel portable_kernel(Dtype dtype, Code code) {
-  return code == Code::kPlain ? dot_kernel<Lanes>(dtype) : float_kernel<Vectors>(dtype, code);
+Kernel portable_kernel(Dtype dtype, const Projection& matrix) {
+  return matrix.plain() ? dot_kernel<Lanes>(dtype) : float_kernel<Vectors>(dtype, matrix);
 }
 
 }  // namespace rimuru

@@ -26,11 +26,6 @@ constexpr int kQuantisedBlockRows = 8;
 
 // An expert with fewer tokens uses AVX-512, whose smaller blocks divide more evenly among threads.
 constexpr int kAmxMinTokens = 3;
-// Decoding for the tiles takes as long for one token as for 16. Each of these is the first count at which
-// the vector kernel is expected to take longer.
-constexpr int kAmxMinFourBitTokens = 5;
-constexpr int kAmxMinInt8Tokens = 7;
-constexpr int kAmxMinFp8Tokens = 4;
 
 // A task takes 1 / (kTasksPerThread * threads) of the work left, within these bounds on its weights.
 // Large tasks stage their activations less often; small ones at the end let the threads finish together.

@@ -59,7 +59,7 @@ class IntegerProduct {
     Ints* groups = reinterpret_cast<Ints*>(staged);
     for (int column = 0; column < matrix.length; column += kStepCodes) *groups++ = groups_at(column, matrix);
     // Totals meet each group's offset, or where all groups have the same zero, are multiplied with it here.
-    const float times = matrix.zeros_at == Projection::kAbsent ? -(C::kZero + C::kByteZero) : 1;
+    const float times = stores_offsets(matrix) ? 1 : -(C::kZero + C::kByteZero);
     Step* out = reinterpret_cast<Step*>(groups);
     for (int first = 0; first < tokens; first += kPanel) {
       for (int column = 0; column < matrix.length; column += kStepCodes) {
@@ -81,8 +81,8 @@ class IntegerProduct {
   IntegerProduct(const Projection& matrix, const char* staged)
       : groups_(reinterpret_cast<const Ints*>(staged)),
         steps_(divide_up(matrix.length, kStepCodes)),
-        one_group_(matrix.groups == 1 || matrix.group % kStepCodes == 0),
-        has_zeros_(matrix.zeros_at != Projection::kAbsent) {}
+        one_group_(groups_of(matrix) == 1 || group_of(matrix) % kStepCodes == 0),
+        has_zeros_(stores_offsets(matrix)) {}
 
   template <int kTokens = kPanel>
   RIMURU_INLINE void multiply_tile(const Tile& tile, int first, int tokens, Ahead& ahead, float* out) const {
@@ -90,7 +90,7 @@ class IntegerProduct {
       if (tokens < kTokens) return multiply_tile<kTokens - 1>(tile, first, tokens, ahead, out);
     }
     const Step* x = reinterpret_cast<const Step*>(groups_ + steps_) + first * steps_;
-    if constexpr (C::kZero != 0) {
+    if constexpr (C::kHasOffsets) {
       if (has_zeros_ && one_group_) return multiply<kTokens, true, true>(tile, x, ahead, out);
       if (has_zeros_) return multiply<kTokens, false, true>(tile, x, ahead, out);
     }
@@ -104,15 +104,20 @@ class IntegerProduct {
   using Step = FixedPoint<V>;
   static_assert(sizeof(Ints) + sizeof(Step) <= kStepCodes * sizeof(float), "see max_staged_bytes");
 
+  static bool stores_offsets(const Projection& matrix) {
+    if constexpr (C::kHasOffsets) return C::stores_offsets(matrix);
+    return false;
+  }
+
   // In each lane, V::kLanes times the step's first group, plus how many groups later the lane's own comes.
   RIMURU_INLINE static Ints groups_at(int column, const Projection& matrix) {
-    const int first = column / matrix.group, within = column % matrix.group;
+    const int first = column / group_of(matrix), within = column % group_of(matrix);
     Ints starts;
 #pragma GCC unroll 16
     for (int lane = 0; lane < V::kLanes; ++lane) starts[lane] = span_of_lane(lane) * kSpanCodes;
     Ints groups = Ints{} + first * V::kLanes;
-    for (int later = 1; later < std::min(kStepCodes / kSpanCodes, matrix.groups - first); ++later) {
-      groups = starts + within >= later * matrix.group ? groups + 1 : groups;
+    for (int later = 1; later < std::min(kStepCodes / kSpanCodes, groups_of(matrix) - first); ++later) {
+      groups = starts + within >= later * group_of(matrix) ? groups + 1 : groups;
     }
     return groups;
   }
@@ -180,19 +185,6 @@ class IntegerProduct {
   const bool one_group_;  // in each step
   const bool has_zeros_;
 };
-
-// Empty for float32, which fixed point would coarsen, and for codes that `V` cannot multiply as bytes.
-template <class V>
-std::optional<Kernel> integer_kernel(Dtype dtype, Code code) {
-  return with_types(dtype, code, [](auto type, auto format) -> std::optional<Kernel> {
-    using F = decltype(type);
-    using C = decltype(format);
-    if constexpr (!std::is_same_v<F, Float32> && C::kFitsByte && C::kBits <= V::kMaxCodeBits) {
-      return quantised_kernel<V, C, F, IntegerProduct<V, C>>();
-    }
-    return std::nullopt;
-  });
-}
 
 }  // namespace
 }  // namespace rimuru

@@ -1,4 +1,4 @@
-// What the vector kernels for quantised pages share: a block is multiplied in tiles of four rows, each
+// What the vector kernels for planes share: a block is multiplied in tiles of four rows, each
 // with a panel of a few tokens. A `Product` multiplies one tile:
 //   kPanel         tokens whose sums fit in the registers
 //   kStepCodes     codes of each row that it takes between two prefetches
@@ -9,9 +9,9 @@
 
 #include <algorithm>
 
-#include "epilogue.h"
+#include "../epilogue.h"
+#include "../prefetch.h"
 #include "factors.h"
-#include "prefetch.h"
 
 namespace rimuru {
 namespace {
@@ -37,11 +37,11 @@ template <class V, class C, class F, class Product>
 RIMURU_TARGET void multiply_block(const Block& block, const Block& next, const char* staged, int tokens,
                                   float* sums, float* scratch) {
   constexpr int kPanel = Product::kPanel;
-  prefetch_factors<C, F>(next);
+  prefetch_small_parts(next);
   const Factors factors[] = {widen_factors<V, C, F>(block, 0, scratch),
                              widen_factors<V, C, F>(block, 1, scratch)};
   const Product product(*block.matrix, staged);
-  const int64_t groups = block.matrix->groups;
+  const int64_t groups = groups_of(*block.matrix);
   const int64_t tiles = divide_up(tokens, kPanel) * 2 * divide_up(block.rows, kTileRows);
   typename Product::Ahead ahead(next.rows ? next : block,
                                 tiles * divide_up(block.length, Product::kStepCodes));
@@ -68,13 +68,6 @@ template <class V, class C, class F, class Product>
 Kernel quantised_kernel() {
   return with_epilogue<F, kQuantisedBlockRows>(V::kDecodedTokens / 2, Product::template stage<F>,
                                                multiply_block<V, C, F, Product>);
-}
-
-// Calls `use` with a value of the activations' type and one of the format's.
-template <class Use>
-auto with_types(Dtype dtype, Code code, Use use) {
-  return with_dtype(
-      dtype, [&](auto type) { return with_code(code, [&](auto format) { return use(type, format); }); });
 }
 
 }  // namespace

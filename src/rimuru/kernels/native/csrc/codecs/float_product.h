@@ -1,5 +1,5 @@
 // Multiplies a tile in float32, decoding its codes in registers. It serves every format and every type.
-// Beside what codes.h lists, `V` gives `reduce` as in dot_kernel.h, and kDecodedTokens, the size of a panel.
+// Beside what vectors.h lists, `V` gives `reduce` as in dot_kernel.h, and kDecodedTokens, the size of a panel.
 #pragma once
 
 #include "quantised_block.h"
@@ -51,7 +51,7 @@ class FloatProduct {
   FloatProduct(const Projection& matrix, const char* staged)
       : staged_(reinterpret_cast<const float*>(staged)),
         spans_(divide_up(matrix.length, kSpanCodes)),
-        group_spans_(matrix.group / kSpanCodes) {}
+        group_spans_(group_of(matrix) / kSpanCodes) {}
 
   template <int kTokens = kPanel>
   RIMURU_TARGET __attribute__((noinline)) void multiply_tile(const Tile& tile, int first, int tokens,
@@ -103,14 +103,6 @@ class FloatProduct {
   const float* const staged_;
   const int spans_, group_spans_;
 };
-
-template <class V>
-Kernel float_kernel(Dtype dtype, Code code) {
-  return with_types(dtype, code, [](auto type, auto format) {
-    using C = decltype(format);
-    return quantised_kernel<V, C, decltype(type), FloatProduct<V, C>>();
-  });
-}
 
 }  // namespace
 }  // namespace rimuru
