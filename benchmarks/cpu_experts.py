@@ -111,7 +111,7 @@ def report(page: PageLayout, store: torch.Tensor, threads: int, names: list[str]
     rows = {case: "{:>7} {:>6}".format(*case) for case in CASES}
     read_rate = 0.0
     for name in names:
-        workers = ExpertWorkers(threads, page=page, instruction_set=name, **sizes)
+        workers = ExpertWorkers(threads, pages=[page], instruction_set=name, **sizes)
         workers.serve(mailbox, store)
         workers.wake()
         read_rate = max(read_rate, workers.read_rate(store))

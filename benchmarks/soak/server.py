@@ -14,7 +14,7 @@ _STEPS_PER_AUDIT = 50
 
 def _swap_two_experts(engine):
     """Both are right until they have left the pool and come back."""
-    homes = engine._runner.cache.tables.homes
+    homes = engine._runner.cache.homes
     homes[[8, 9]] = homes[[9, 8]]
 
 
@@ -65,7 +65,7 @@ def open_audited_engine(*arguments):
     # Tiny experts cost so little that, by their real costs, all would be fetched. Every lane must have some.
     mock.patch.object(Governor, "streams", lambda self, decoding, tokens, slots: tokens > 256).start()
     mock.patch.object(Pace, "observe", lambda *counters: False).start()
-    with mock.patch.object(builder, "measure_costs", lambda *parts: CpuCosts(0.1, 0.5, 0.05)):
+    with mock.patch.object(builder, "measure_costs", lambda *parts: [CpuCosts(0.1, 0.5, 0.05)]):
         engine = open_engine(*arguments)
     step, steps = engine.step, itertools.count()
 

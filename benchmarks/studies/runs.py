@@ -60,7 +60,7 @@ def _cases(path):
 def fixed_split(model, kv_gib):
     """The flags that leave requests this much of the pool that the planner expects under the cap."""
     fitted = fit(StandIn(model).spec(), EngineConfig(device_memory=CAP_GIB * GIB), Machine().card)
-    experts = (fitted.pool_bytes - kv_gib * GIB) // fitted.needs.geometry.expert_bytes
+    experts = (fitted.pool_bytes - kv_gib * GIB) // fitted.slots.slot_bytes
     return "--memory-policy", "fixed", "--resident-experts", experts
 
 

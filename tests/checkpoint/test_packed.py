@@ -102,7 +102,7 @@ def test_the_spec_follows_the_tensors_names(packed, tmp_path, indexed, quantised
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
         (tmp_path / "model.safetensors").unlink()
     spec = Checkpoint(path).spec()
-    assert (spec.expert_format.quantised, spec.dense_format.quantised) == (experts, not experts)
+    assert (spec.expert_formats[-1].down.quantised, spec.dense_format.quantised) == (experts, not experts)
 
 
 def test_plain_experts_beside_quantised_attention_can_be_quantised(packed):
@@ -199,10 +199,12 @@ def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, mo
     """Several AWQ releases of Qwen3.5 leave out the first layer."""
     model = save_quantised("qwen3_5_moe", tmp_path, layout, r"1\.mlp\.experts", num_hidden_layers=2)
     source = Checkpoint(str(tmp_path))
-    code = source.spec().expert_format.code
-    for name in (None, "awq"):
-        with pytest.raises(StartupError, match=f"some routed experts unquantised.* --quantization {code} "):
-            with_quantization(source, name)
+    code = source.spec().expert_formats[-1].down.code
+    assert [formats.quantised for formats in with_quantization(source, None).spec().expert_formats] == [
+        False,
+        True,
+    ]
+    torch.testing.assert_close(read_all(source), oracle(model))
     monkeypatch.setattr(rounding, "_MOST_PLAIN_BYTES", 0)  # so the threads share the room for one expert
     with mock.patch.object(rounding.Matrix, "empty", wraps=rounding.Matrix.empty) as empty:
         found = read_all(with_quantization(source, code))
@@ -212,6 +214,14 @@ def test_experts_that_a_release_leaves_plain_are_rounded_on_request(tmp_path, mo
             assert 0 < (found[key] - weight).abs().max() <= 1.001 * weight.abs().max() / steps
         else:
             torch.testing.assert_close(found[key], weight)
+
+
+def test_plain_experts_beside_quantised_ones_of_their_layer_load_only_if_rounded(packed):
+    source = Checkpoint(packed(Gptq(), r"experts\.[1-9]"))
+    for name in (None, "gptq"):
+        with pytest.raises(StartupError, match=r"some routed experts unquantised.* --quantization int4 "):
+            with_quantization(source, name)
+    assert all(weight.isfinite().all() for weight in read_all(with_quantization(source, "int4")).values())
 
 
 def test_a_plain_gate_beside_a_quantised_up_is_refused(packed):

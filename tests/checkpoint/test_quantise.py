@@ -60,7 +60,7 @@ def test_rows_that_are_zero_tiny_or_of_one_sign(saved, name, dtype):
 def test_threads_share_a_bounded_number_of_plain_experts(saved, monkeypatch, room):
     source = Checkpoint(saved().path)
     expected = read_all(with_quantization(source, "int8"))
-    monkeypatch.setattr(rounding, "_MOST_PLAIN_BYTES", room * source.spec().page_layout("float32").nbytes)
+    monkeypatch.setattr(rounding, "_MOST_PLAIN_BYTES", room * source.spec().page_layouts("float32")[0].nbytes)
     with mock.patch.object(rounding.Matrix, "empty", wraps=rounding.Matrix.empty) as empty:
         torch.testing.assert_close(read_all(with_quantization(source, "int8")), expected, rtol=0, atol=0)
     assert 0 < empty.call_count <= 2 * max(room, 1)
@@ -82,7 +82,7 @@ def test_a_value_that_is_not_finite_is_refused(saved, name, value):
 )
 def test_int4_takes_the_largest_group_that_the_widths_allow(saved, hidden, width, group):
     source = Checkpoint(saved().path, overrides={"hidden_size": hidden, "moe_intermediate_size": width})
-    assert with_quantization(source, "int4").spec().expert_format == Int4(group, zeros=True)
+    assert with_quantization(source, "int4").spec().expert_formats[-1].down == Int4(group, zeros=True)
 
 
 @pytest.mark.parametrize("name", ["gptq", "bitsandbytes", "int3", ""])
@@ -96,7 +96,7 @@ def test_the_spec_needs_no_torch(saved):
         "import sys; sys.modules['torch'] = None\n"
         "from rimuru.checkpoint.checkpoint import Checkpoint\n"
         "from rimuru.checkpoint.quantise import with_quantization\n"
-        "print(with_quantization(Checkpoint(sys.argv[1]), 'int8').spec().expert_format)"
+        "print(with_quantization(Checkpoint(sys.argv[1]), 'int8').spec().expert_formats[-1].down)"
     )
     result = subprocess.run([sys.executable, "-c", program, saved().path], capture_output=True, text=True)
     assert result.stdout == "int8\n", result.stderr

@@ -32,7 +32,7 @@ def dense(weights, spec, name, dtype=torch.bfloat16, device="cpu"):
 
 
 def expert(weights, spec, layer, index, dtype=torch.bfloat16, device="cpu"):
-    layout = spec.page_layout(str(dtype).removeprefix("torch."))
+    layout = spec.page_layouts(str(dtype).removeprefix("torch."))[0]
     out = Expert.at(torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8, device=device), layout)
     weights.read_expert(layer, index, out)
     return [dequantised(out.gate_up), dequantised(out.down)]

@@ -26,6 +26,7 @@ MODELS = {
         _HYBRID | _WIDE | {"shared_expert_intermediate_size": 256, "linear_value_head_dim": 32},
     ),
     "awq": ("qwen3_moe", (Awq(group=64),), _WIDE),
+    "mixed": ("qwen3_moe", (Awq(group=64), r"layers\.[1-9]\.mlp\.experts"), _WIDE),
     "w8a16": ("qwen3_moe", (PackQuantized(bits=8, group=-1),), {}),
 }
 

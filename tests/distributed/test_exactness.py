@@ -81,6 +81,8 @@ def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch,
         ("fp8", "fetch", {"memory_policy": "fixed", "resident_experts": 13}),
         ("awq", "stream", {"expert_loading": "stream"} | CPU_LANE),
         ("w8a16", "fetch", {}),
+        ("mixed", "stream", {"expert_loading": "stream"}),
+        ("mixed", "cpu" if CPU_LANE else "fetch", CPU_LANE | {"expert_offload_limit": 20}),
     ],
 )
 def test_every_family_format_and_lane(group, model, name, lane, settings):

@@ -70,7 +70,10 @@ def at_once(function, *arguments):
 def test_the_typical_deployments_split_without_repeating_an_expert(name, size, format):
     spec = replace(StandIn(f"standin:{name}").spec().with_expert_format(format), dense_format=format)
     assert size in valid_sizes(spec)
-    assert size * slice_spec(spec, size).page_layout("bfloat16").nbytes == spec.page_layout("bfloat16").nbytes
+    assert (
+        size * slice_spec(spec, size).page_layouts("bfloat16")[0].nbytes
+        == spec.page_layouts("bfloat16")[0].nbytes
+    )
 
 
 def test_a_stand_ins_slices_route_as_the_whole_does_and_differ_elsewhere():

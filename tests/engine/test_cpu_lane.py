@@ -32,7 +32,7 @@ def test_measured_costs_give_exact_answers_and_idle_workers_sleep(tiny):
     folder, oracle = tiny()
     prompts = random_prompts([12, 3])
     with lane_engine(folder) as engine:
-        assert engine._cpu_lane.costs.per_expert > 0
+        assert engine._cpu_lane.costs[0].per_expert > 0
         assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(8))).max() < 1e-3
         time.sleep(0.1)
         before = time.process_time()

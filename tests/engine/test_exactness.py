@@ -178,7 +178,7 @@ def test_swapping_two_table_entries_is_noticed(tiny):
     with harsh_engine(
         folder, restless=False, pool_memory=pool_memory(folder, 2000, 24), max_num_batched_tokens=32
     ) as engine:
-        table = engine._runner.cache.tables.table
+        table = engine._runner.cache.table
         table[[8, 9]] = table[[9, 8]]
         assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() > 100 * TOLERANCE
 

@@ -68,7 +68,9 @@ def test_a_page_that_held_an_expert_and_then_a_state_serves_as_kv(tiny):
     with harsh_engine(folder, **settings) as engine:
         geometry, plans = engine._runner.cache.pool.geometry, record_plans(engine)
         huge = geometry.huge_bytes // PAGE_UNIT
-        uses = defaultdict(list, {slot // huge: ["expert"] for slot in engine._scheduler.initial_slots})
+        uses = defaultdict(
+            list, {slot.address // huge: ["expert"] for slot in engine._scheduler.initial_slots}
+        )
         for pages in ([1] * 6, [19], [1] * 6, [19]):
             prompts = random_prompts([count * geometry.kv_tokens + 1 for count in pages])
             assert_exact(oracle, prompts, run(engine, prompts, full_logprobs(8)))
@@ -106,7 +108,7 @@ def test_the_row_of_a_finished_request_is_padding_while_an_expert_has_its_pages(
     assert_exact(oracle, prompts, replies)
     last = max(index for index, plan in enumerate(plans) if len(plan.spans) == 4)
     left = {page // huge for span in plans[last].spans if span.request_id == "3" for page in span.pages}
-    granted = {page // huge for plan in plans[last:] if len(plan.spans) == 3 for page in plan.granted}
+    granted = {s.address // huge for plan in plans[last:] if len(plan.spans) == 3 for s in plan.granted}
     assert left & granted
 
 

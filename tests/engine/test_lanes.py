@@ -49,7 +49,7 @@ def test_a_long_prompt_is_streamed_in_one_pass_through_borrowed_buffers(folder, 
             full_logprobs(1),
             lambda: staging.append(engine.stats().pool_bytes["staging"]),
         )
-        stats, page = engine.stats(), engine._runner.cache.store.page_bytes
+        stats, page = engine.stats(), engine._runner.cache.layout.class_bytes[0]
     assert stats.steps == 1
     assert stats.expert_uses["fetch"] == 0
     assert 0 < stats.expert_uses["stream"] <= EXPERTS - 80 + max(staging) // page
@@ -66,7 +66,7 @@ def test_without_room_for_two_buffers_a_long_prompt_is_fetched(folder):
 def test_a_prompt_scores_no_more_than_one_streams_history(folder):
     with offloading(folder, 80) as engine:
         run(engine, random_prompts([3000]), full_logprobs(1))
-        per_choice = engine._runner.cache.tables.scores[:EXPERTS].sum() / (3 * 2)
+        per_choice = engine._runner.cache.scores[:EXPERTS].sum() / (3 * 2)
     assert per_choice == pytest.approx(1 / (1 - 0.5 ** (1 / 16)), rel=0.01)
 
 
@@ -74,7 +74,7 @@ def test_padding_rows_write_nothing_and_use_no_expert(folder, monkeypatch):
     with offloading(folder, 40) as engine:
         runner = engine._runner
         run(engine, random_prompts([9, 9, 9, 9]), full_logprobs(6))  # leaves real rows in the input buffer
-        tables, pool = runner.cache.tables, runner.cache.pool
+        tables, pool = runner.cache.classes[0].tables, runner.cache.pool
         monkeypatch.setattr(runner.cache, "age", lambda: None)
         watched = (pool.bytes, tables.table[:EXPERTS], tables.scores, runner._context.counters[:4])
         before = [tensor.clone() for tensor in watched]

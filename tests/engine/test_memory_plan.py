@@ -42,7 +42,7 @@ def test_the_host_tier_shrinks_before_any_expert_stays_on_the_device(plan):
 def test_experts_stay_on_the_device_so_that_6_gib_are_left(plan, machine, settings):
     needs, tier = plan(machine, **settings)
     used = needs.store_bytes + needs.host_embedding_bytes + tier + PROCESS_BYTES
-    assert 6 * GIB <= 56 * GIB - used < 6 * GIB + needs.geometry.expert_bytes
+    assert 6 * GIB <= 56 * GIB - used < 6 * GIB + needs.geometry.expert_bytes[0]
 
 
 def test_ram_that_others_use_is_not_counted(plan):

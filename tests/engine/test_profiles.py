@@ -47,7 +47,7 @@ def uses_of(oracle, tokens, weights=1.0):
 
 def residents(engine):
     cache = engine._runner.cache
-    return set((cache.tables.table[: cache.layout.total] >= 0).nonzero().flatten().tolist())
+    return set((cache.table[: cache.layout.total] >= 0).nonzero().flatten().tolist())
 
 
 def identity(folder):
@@ -106,13 +106,13 @@ def test_a_profile_picks_the_first_residents_and_changes_no_result(tiny, recorde
     pool, prompts = pool_memory(folder, 64, **settings), random_prompts([3, 30])
     with harsh_engine(folder, False, pool_memory=pool, expert_profile=recorded, **settings) as engine:
         cache, first = engine._runner.cache, residents(engine)
-        fixed, scores = profile.layer_by_layer()[:permanent].tolist(), cache.tables.scores.clone()
+        fixed, scores = profile.layer_by_layer()[:permanent].tolist(), cache.scores.clone()
         assert cache.store.permanent == fixed
         assert len(first) < len(profile.order)
         assert first == set([*fixed, *(e for e in profile.order.tolist() if e not in fixed)][: len(first)])
         assert scores[:-2].cpu().numpy() * (1 - SCORE_DECAY) == pytest.approx(profile.probabilities, abs=1e-4)
         assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(6))).max() < 1e-3
-        assert torch.equal(cache.tables.scores, scores) == (policy == "threshold")
+        assert torch.equal(cache.scores, scores) == (policy == "threshold")
 
 
 def test_what_an_engine_learns_is_saved_and_added_to_at_the_next_start(tiny, tmp_path):

@@ -62,7 +62,7 @@ def assert_exact(oracle, prompts, replies):
 def test_float32_matches_transformers(model, even_split, lane, settings):
     folder, oracle = model
     with harsh_engine(folder, dtype="float32", **SETTINGS | settings) as engine:
-        table = engine._runner.cache.tables.table[:384].long()
+        table = engine._runner.cache.table[:384].long()
         assert table[table >= 0].min() * PAGE_UNIT > 8 * GIB
         replies = run(engine, PROMPTS, REPLIES)
         assert engine.stats().expert_uses[lane] > 0

@@ -124,13 +124,13 @@ def launch_the_rest(dtype):
     KERNELS.route_softmax(x, True, routing(2), usage)
     KERNELS.route_sigmoid(x.float(), o.SigmoidRule(FLOATS, 8, 4, True, 2.5), routing(2), usage)
     KERNELS.combine(o.Mixture(x, x, x), routing(2), placement, residual, norm, LONGS)
-    cache = o.CacheTables(INTS, FLOATS, INTS, INTS, LONGS, FLOATS, INTS, 36864, EXPERTS)
-    KERNELS.plan_misses(INTS, 0, cache, None, 0, o.MissPlan(placement, INTS, INTS), LONGS)
+    cache = o.CacheTables(INTS, FLOATS, LONGS, INTS, LONGS, FLOATS, INTS, 36864, 3, 7, EXPERTS)
+    KERNELS.plan_misses(INTS, 0, cache, None, 0, o.MissPlan(placement, LONGS, LONGS), LONGS)
     KERNELS.copy_pages(INTS, INTS, INTS, 256)
-    KERNELS.fetch_pages(INTS, INTS, INTS, 256, LONGS)
+    KERNELS.fetch_pages(INTS, INTS, LONGS, 256, LONGS)
     shape = {"hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K, "max_tokens": 2, "dtype": dtype}
     mailbox = Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape)
-    KERNELS.post_to_cpu(x, routing(2).ids, INTS, INTS, mailbox, LONGS)
+    KERNELS.post_to_cpu(x, routing(2).ids, INTS, LONGS, 0, mailbox, LONGS)
     KERNELS.await_cpu(mailbox, 1.0, LONGS)
 
 

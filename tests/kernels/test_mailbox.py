@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 SHAPE = {"hidden": 60, "num_experts": 6, "top_k": 3, "max_tokens": 37, "dtype": torch.bfloat16}
-HOMES = [10, 11, 12, 13, 14, 15]
+HOMES = [10, 11, 12, 13, 14, 1 << 33]
 LANES = [Lane.RESIDENT, Lane.CPU, Lane.FETCH, Lane.RESIDENT, Lane.RESIDENT, Lane.CPU]
 
 
@@ -28,7 +28,9 @@ class Exchange:
         x = random(tokens, SHAPE["hidden"], dtype=SHAPE["dtype"])
         ids = ints(torch.randint(len(HOMES), (tokens, SHAPE["top_k"])))
         lanes = ints([lane.value for lane in lanes])
-        self._kernels.post_to_cpu(x, ids, lanes, ints(HOMES), self.mailbox, self._counters)
+        self._kernels.post_to_cpu(
+            x, ids, lanes, torch.tensor(HOMES, device=DEVICE), 3, self.mailbox, self._counters
+        )
         return x.cpu(), ids.cpu()  # which waits for the kernel
 
     def wait(self):
@@ -45,8 +47,8 @@ def test_work_is_posted_whole_and_an_answer_ends_the_wait(kernels):
     mailbox = exchange.mailbox
     for number, tokens in enumerate([1, 5, SHAPE["max_tokens"]], start=1):
         x, ids = exchange.post(tokens)
-        assert mailbox.request.tolist() == [number, tokens]
-        assert mailbox.addresses.tolist() == [-1, 11, -1, -1, -1, 15]
+        assert mailbox.request.tolist() == [number, tokens, 3]
+        assert mailbox.addresses.tolist() == [-1, 11, -1, -1, -1, 1 << 33]
         assert torch.equal(mailbox.x[:tokens], x) and torch.equal(mailbox.ids[:tokens], ids)
         assert not mailbox.x[tokens:].any() and not mailbox.y.any()
         mailbox.done[0] = number
@@ -60,4 +62,4 @@ def test_nothing_is_posted_without_work_or_after_a_wait_has_run_out(kernels):
     exchange.post(2)
     assert exchange.wait() == [1, 1, 1]
     exchange.post(3)
-    assert exchange.mailbox.request.tolist() == [1, 2]
+    assert exchange.mailbox.request.tolist() == [1, 2, 3]

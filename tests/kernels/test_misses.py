@@ -6,7 +6,7 @@ import torch
 from rimuru.kernels.operands import CacheTables, Counters, CpuCosts, Lane, MissPlan, Placement
 from tests.support.kernels import DEVICE, REFERENCE, TRITON, ints
 
-UNITS = 3
+UNITS, FAR_HOME = 3, 1 << 33
 STRONG_CPU, WEAK_CPU = CpuCosts(0.125, 0.375, 0.0625), CpuCosts(0.5, 6.0, 1.0)
 
 
@@ -18,12 +18,14 @@ class Cache:
         self.tables = CacheTables(
             table=ints([-1] * (self.total + 2)),
             scores=torch.tensor([0.0] * self.total + [-1, torch.inf], device=DEVICE),
-            homes=ints(torch.arange(self.total) * UNITS),
+            homes=FAR_HOME + torch.arange(self.total, device=DEVICE) * UNITS,
             occupants=ints(occupants),
             victims=torch.zeros(len(occupants), dtype=torch.int64, device=DEVICE),
             victim_scores=torch.zeros(len(occupants), device=DEVICE),
             cursor=ints([0, slots]),
             page_units=UNITS,
+            per_huge=4,
+            tail_units=slots % 2,
             floor=experts,
         )
         self.counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
@@ -40,7 +42,7 @@ class Cache:
         self.tables.scores[layer * self.experts :][: self.experts] += counts
         self.counters[Counters.COPIES_PENDING] = pending
         blank = [ints([-9] * size) for size in (self.experts, self.experts, *[1 + 2 * self.experts] * 2)]
-        plan = MissPlan(Placement(*blank[:2]), *blank[2:])
+        plan = MissPlan(Placement(*blank[:2]), *(copies.long() for copies in blank[2:]))
         self.kernels.plan_misses(counts, layer, self.tables, costs, refill_limit, plan, self.counters)
         pages, lanes = (values[counts > 0] for values in plan.placement)
         lists = [copies[1 : 1 + 2 * int(copies[0])].view(-1, 2).tolist() for copies in plan[1:]]
@@ -77,7 +79,9 @@ def test_plans_agree_and_never_harm_a_needed_expert(experts, slots, costs):
             assert not refilling & {target for _, target in fetches + refills}
             refilling |= {target for _, target in refills}
             contents.update({target: source for source, target in fetches + refills})
-            needed = [(layer * experts + expert) * UNITS for expert, count in enumerate(counts) if count]
+            needed = [
+                FAR_HOME + (layer * experts + expert) * UNITS for expert, count in enumerate(counts) if count
+            ]
             on_device = [home for home, lane in zip(needed, lanes, strict=True) if lane != Lane.CPU]
             assert [contents[page] for page in pages] == on_device
 

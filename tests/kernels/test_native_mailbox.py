@@ -34,7 +34,7 @@ class Sender:
         mailbox.addresses[:] = experts.addresses.masked_fill(elsewhere, -1)
         mailbox.x[:tokens], mailbox.ids[:tokens] = experts.inputs(tokens), experts.routing(tokens)
         mailbox.y.fill_(UNTOUCHED)
-        mailbox.request[1] = tokens
+        mailbox.request[1], mailbox.request[2] = tokens, 0
 
     def post(self):
         self.mailbox.request[:1] += 1
@@ -80,10 +80,10 @@ def test_views_are_aligned_apart_and_inside_the_buffer(misalignment):
     buffer = nan_bytes(Mailbox.nbytes(**shape) + misalignment)[misalignment:]
     mailbox = Mailbox(buffer, **shape)
     views = [mailbox.request, mailbox.done, mailbox.addresses, mailbox.ids, mailbox.x, mailbox.y]
-    assert [tuple(view.shape) for view in views] == [(2,), (1,), (5,), (2, 3), (2, 7), (6, 7)]
+    assert [tuple(view.shape) for view in views] == [(3,), (1,), (5,), (2, 3), (2, 7), (6, 7)]
     assert all(view.data_ptr() % 128 == 0 for view in views)
     assert all(a.data_ptr() + a.nbytes <= b.data_ptr() for a, b in itertools.pairwise(views))
-    assert mailbox.request.tolist() == [0, 0] and mailbox.done.tolist() == [0]
+    assert mailbox.request.tolist() == [0, 0, 0] and mailbox.done.tolist() == [0]
     with pytest.raises(ValueError, match="needs"):
         Mailbox(buffer[1:], **shape)
 
@@ -175,9 +175,12 @@ def test_multiply_works_awake_or_asleep_and_is_not_counted_as_busy(make_sender):
         ("tokens", -1),
         ("tokens", 17),
         ("tokens", 2**31 - 1),
+        ("class", 1),
+        ("class", -1),
         ("ids", 6),
         ("ids", 2**31 - 1),
         ("addresses", 2**31 - 1),
+        ("addresses", 2**62),
     ],
 )
 def test_bad_request_is_never_answered_and_harms_no_other(make_sender, field, value):
@@ -185,9 +188,12 @@ def test_bad_request_is_never_answered_and_harms_no_other(make_sender, field, va
     mailbox = sender.mailbox
     sender.workers.wake()
     sender.write(16)
-    {"tokens": mailbox.request[1:], "ids": mailbox.ids[-1], "addresses": mailbox.addresses}[field].fill_(
-        value
-    )
+    {
+        "tokens": mailbox.request[1:2],
+        "class": mailbox.request[2:],
+        "ids": mailbox.ids[-1],
+        "addresses": mailbox.addresses,
+    }[field].fill_(value)
     sender.post()
     assert not sender.answered(LONG_ENOUGH_TO_ANSWER)
     assert (mailbox.y == UNTOUCHED).all()
@@ -222,7 +228,9 @@ def test_survives_a_sender_that_scribbles_without_waiting(make_sender):
 
 def test_keeps_what_it_serves_alive():
     shape = {"hidden": 4096, "num_experts": 2, "top_k": 8, "max_tokens": 1024, "dtype": torch.float32}
-    workers = ExpertWorkers(1, page=PageLayout(4096, 8, "float32"), num_experts=2, top_k=8, max_tokens=1024)
+    workers = ExpertWorkers(
+        1, pages=[PageLayout(4096, 8, "float32")], num_experts=2, top_k=8, max_tokens=1024
+    )
     # Large enough to be unmapped as soon as it is freed.
     workers.serve(Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape), nan_bytes(1))
     gc.collect()

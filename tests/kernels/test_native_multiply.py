@@ -179,7 +179,7 @@ def test_refuses_bad_operands_and_carries_on():
     ("threads", "change", "cause"),
     [
         (0, {}, "0 CPU threads"),
-        (1, {"page": PageLayout(8, 8, "int8")}, "int8"),
+        (1, {"pages": [PageLayout(8, 8, "int8")]}, "int8"),
         (1, {"instruction_set": "mmx"}, "portable"),
     ],
 )

@@ -14,7 +14,7 @@ def test_pages_come_from_the_host_and_move_on(kernels):
     store = torch.randint(255, (3, PAGE), dtype=torch.uint8, pin_memory=ON_GPU)
     pool, counters = far_pool(5 * PAGE), torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
     beyond_the_count = [UNITS, FAR + 4 * UNITS]
-    fetches = ints([2, 2 * UNITS, FAR, 0, FAR + 3 * UNITS, *beyond_the_count])
+    fetches = ints([2, 2 * UNITS, FAR, 0, FAR + 3 * UNITS, *beyond_the_count]).long()
     kernels.fetch_pages(store.flatten(), pool, fetches, PAGE, counters)
     kernels.copy_pages(pool, pool, ints([1, FAR + 3 * UNITS, FAR + UNITS]), PAGE)
 

@@ -4,28 +4,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rimuru.memory.allocator import KINDS, Allocator
+from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
 from rimuru.utils.units import GIB, KIB, MIB
 
 
 def in_units(huge, expert, ssm, kv, conv):
     return Geometry(
-        huge * PAGE_UNIT, expert * PAGE_UNIT, ssm * PAGE_UNIT, kv * PAGE_UNIT, 4, conv * PAGE_UNIT
+        huge * PAGE_UNIT, (expert * PAGE_UNIT,), ssm * PAGE_UNIT, kv * PAGE_UNIT, 4, conv * PAGE_UNIT
     )
 
 
+KINDS = (0, "ssm", "kv", "conv")
 PLAIN = in_units(huge=4, expert=4, ssm=0, kv=1, conv=0)
 HYBRID = in_units(huge=21, expert=7, ssm=10, kv=2, conv=3)  # every split leaves a tail
 
 
 def assert_disjoint_and_aligned(allocator):
-    geometry = allocator.geometry
-    sizes = {kind: getattr(geometry, f"{kind}_bytes") // PAGE_UNIT for kind in KINDS}
+    sizes = {kind: allocator.page_bytes(kind) // PAGE_UNIT for kind in KINDS}
     extents = sorted((page, page + sizes[kind]) for kind in KINDS for page in allocator.held(kind))
     end = allocator.total_bytes // PAGE_UNIT
     assert all(first[1] <= second[0] for first, second in pairwise([(0, 0), *extents, (end, end)]))
-    assert all(page % sizes["expert"] == 0 for page in allocator.held("expert"))
+    assert all(page % sizes[0] == 0 for page in allocator.held(0))
 
 
 def availability(allocator):
@@ -43,9 +43,11 @@ def test_pages_are_conserved_never_overlap_and_merge_back(geometry, huge_pages, 
     empty = availability(allocator)
     held = {kind: set() for kind in KINDS}
     for _ in range(80):
-        action = random.choice(["allocate", "allocate", "free", "free", "move"])
+        action = random.choice(["allocate", "allocate", "take", "free", "free", "move"])
         if action == "allocate":
-            wanted = {kind: random.randint(0, 5) for kind in random.sample(KINDS, random.randint(1, 4))}
+            wanted = {
+                kind: random.randint(0, 5) for kind in random.sample(REQUEST_KINDS, random.randint(1, 3))
+            }
             before = availability(allocator)
             pages = allocator.allocate(**wanted)
             if len(wanted) == 1:
@@ -57,6 +59,8 @@ def test_pages_are_conserved_never_overlap_and_merge_back(geometry, huge_pages, 
             for kind, taken in pages._asdict().items():
                 assert len(set(taken) - held[kind]) == wanted.get(kind, 0)
                 held[kind].update(taken)
+        elif action == "take":
+            held[0].update(allocator.take(0, min(random.randint(0, 5), allocator.available(0))))
         elif action == "move":
             for kind, pairs in allocator.move_stragglers(random.randint(1, 3), random.randint(1, 4)).items():
                 moves = dict(pairs)
@@ -77,18 +81,18 @@ def test_pages_are_conserved_never_overlap_and_merge_back(geometry, huge_pages, 
 
 def test_kinds_that_fit_one_by_one_are_refused_together():
     allocator = Allocator(HYBRID, 3)
-    assert availability(allocator) == [9, 6, 27, 18]
+    assert availability(allocator) == [9, 6, 30, 21]
     assert allocator.allocate(kv=1, ssm=5) is None
-    assert allocator.allocate(expert=1, kv=10, conv=1) is None
-    assert allocator.lacking(expert=1, kv=10, conv=1, ssm=1) == 2
-    assert availability(allocator) == [9, 6, 27, 18]
-    assert allocator.allocate(expert=3, kv=9, conv=6) is not None
+    assert allocator.allocate(ssm=1, kv=11, conv=1) is None
+    assert allocator.lacking(kv=11, conv=1, ssm=3) == 2
+    assert availability(allocator) == [9, 6, 30, 21]
+    assert allocator.allocate(ssm=2, kv=10, conv=7) is not None
     assert availability(allocator) == [0, 0, 0, 0]
 
 
 def test_free_bytes_are_not_pages_until_stragglers_move():
     allocator = Allocator(HYBRID, 3)
-    pages = allocator.allocate(kv=27).kv
+    pages = allocator.allocate(kv=30).kv
     allocator.free("kv", [page for page in pages if page % 21])  # one stays in every huge page
     assert allocator.allocate(ssm=1, kv=1) is None
     assert len(allocator.held("kv")) == 3
@@ -115,14 +119,14 @@ def test_the_emptiest_pages_are_cleared_within_the_bound():
     assert len(allocator.move_stragglers(9, max_moves=1)["kv"]) == 2  # cleared whole, or it never would be
     assert len(allocator.move_stragglers(9, max_moves=9)["kv"]) == 2
     assert allocator.move_stragglers(9, max_moves=9) == {}
-    assert allocator.available("expert") == 3
+    assert allocator.available(0) == 3
 
 
 def test_misuse_is_refused_and_changes_nothing():
     allocator = Allocator(PLAIN, 2)
     (page,) = allocator.allocate(kv=1).kv
-    with pytest.raises(ValueError, match="No expert page is held at address 0"):
-        allocator.free("expert", [page])
+    with pytest.raises(ValueError, match="No 0 page is held at address 0"):
+        allocator.free(0, [page])
     with pytest.raises(ValueError, match="No kv page is held at address 1"):
         allocator.free("kv", [page + 1])
     with pytest.raises(ValueError, match="1 ssm pages"):
@@ -139,12 +143,12 @@ def test_the_check_notices_a_leak():
 
 @pytest.mark.parametrize("highest_first", [False, True])
 def test_pages_come_from_the_chosen_end_of_a_vast_pool(highest_first):
-    allocator = Allocator(choose_geometry(2 * MIB, 8 * KIB), 1 << 18, highest_first)
+    allocator = Allocator(choose_geometry([(2 * MIB, 1)], 8 * KIB), 1 << 18, highest_first)
     for _ in range(2):  # fresh pages, then returned ones
-        pages = allocator.allocate(expert=2, kv=20)
-        for page in pages.expert + pages.kv:
+        experts, pages = allocator.take(0, 2), allocator.allocate(kv=20)
+        for page in experts + pages.kv:
             offset = page * PAGE_UNIT
             assert 0 <= (512 * GIB - 1 - offset if highest_first else offset) < 8 * MIB
         allocator.check()
-        allocator.free("expert", pages.expert)
+        allocator.free(0, experts)
         allocator.free("kv", pages.kv)

@@ -103,7 +103,7 @@ def test_a_published_model_of_another_family_is_refused():
 )
 def test_published_quantised_models_have_their_formats(name, experts, dense):
     spec = read_spec(published(name))
-    assert (spec.expert_format, spec.dense_format) == (experts, dense)
+    assert (spec.expert_formats[-1].down, spec.dense_format) == (experts, dense)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -34,7 +34,7 @@ def spec_of(settings, family="qwen3_moe", key="quantization_config"):
 )
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
 def test_a_scheme_gives_its_format(settings, expected, key):
-    assert spec_of(settings, key=key).expert_format == expected
+    assert spec_of(settings, key=key).expert_formats[-1].down == expected
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,6 @@ def _with(settings, path, value):
 def test_any_setting_gives_a_format_or_a_message(settings, data):
     changed = _with(settings, data.draw(st.sampled_from(list(_paths(settings)))), data.draw(VALUES))
     try:
-        assert spec_of(changed).expert_format.quantised
+        assert spec_of(changed).expert_formats[-1].down.quantised
     except StartupError as error:
         assert "config.json" in str(error)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from rimuru.memory.allocator import KINDS
 from rimuru.memory.geometry import PAGE_UNIT
 
 VOCAB_SIZE = 23
@@ -17,7 +16,7 @@ class Memory:
     """A page keeps its contents until any of its bytes is written as part of another."""
 
     def __init__(self, allocator):
-        self._sizes = {kind: allocator.page_bytes(kind) // PAGE_UNIT for kind in KINDS}
+        self._sizes = {kind: allocator.page_bytes(kind) // PAGE_UNIT for kind in allocator.kinds}
         self._end = allocator.total_bytes // PAGE_UNIT
         self._owners, self._contents = {}, {}
         self.expert_units = set()
@@ -55,7 +54,8 @@ class FakeDevice:
         self._page_tokens = allocator.geometry.kv_tokens
         self._state_kinds = ["ssm"] * layers + ["conv"] * layers
         self._pool, self._host = Memory(allocator), host and Memory(host)
-        self._expert_units = allocator.geometry.expert_bytes // PAGE_UNIT
+        self._expert_units = [size // PAGE_UNIT for size in allocator.geometry.expert_bytes]
+        self._huge_units = allocator.geometry.huge_bytes // PAGE_UNIT
         self._sampled = []
         self.slots = set(scheduler.initial_slots)
         for page in scheduler.permanent_pages + scheduler.initial_slots:
@@ -65,7 +65,9 @@ class FakeDevice:
         """The sampled tokens. `contexts` has, by seed, the tokens that each request must find."""
         for slot in plan.revoked:
             self.slots.remove(slot)
-            self._pool.expert_units -= set(range(slot, slot + self._expert_units))
+            self._pool.expert_units -= set(
+                range(slot.address, slot.address + self._expert_units[slot.page_class])
+            )
         copy_pages(plan.saves, self._pool, self._host)
         copy_pages(plan.moves, self._pool, self._pool)
         copy_pages(plan.restores, self._host, self._pool)
@@ -90,10 +92,10 @@ class FakeDevice:
         ]
         return self._sampled
 
-    def _hold_expert(self, page):
-        assert page % self._expert_units == 0
-        self._pool.write("expert", page, None)
-        self._pool.expert_units.update(self._pool.units("expert", page))
+    def _hold_expert(self, slot):
+        assert slot.address % self._huge_units % self._expert_units[slot.page_class] == 0
+        self._pool.write(*slot, None)
+        self._pool.expert_units.update(self._pool.units(*slot))
 
     def _state_pages(self, span):
         return [

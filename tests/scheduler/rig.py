@@ -4,9 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from rimuru.config import EngineConfig
-from rimuru.memory.adjuster import ExpertCounts, make_adjuster
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
+from rimuru.memory.shares import ExpertCounts
 from rimuru.records import HOLDERS
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import StepPlan
@@ -63,7 +64,8 @@ class Rig:
         huge_bytes = experts_per_huge * expert_bytes
         ssm_bytes = huge_bytes // PAGE_UNIT // ssm_per_huge * PAGE_UNIT if layers else 0
         conv_bytes = PAGE_UNIT if layers else 0
-        geometry = Geometry(huge_bytes, expert_bytes, ssm_bytes, 2 * PAGE_UNIT, page_tokens, conv_bytes)
+        sizes = (expert_bytes, huge_bytes - PAGE_UNIT, 2 * PAGE_UNIT)[: len(experts.classes)]
+        geometry = Geometry(huge_bytes, sizes, ssm_bytes, 2 * PAGE_UNIT, page_tokens, conv_bytes)
         host = Allocator(geometry, host_pages) if host_pages else None
         self.allocator = Allocator(geometry, huge_pages, highest_first)
         self.limits = BatchLimits(max_model_len, budget, max_num_seqs)

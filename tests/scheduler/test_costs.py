@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from rimuru.quant.codecs.integer import Int4
+from rimuru.quant.formats import PLAIN
 from rimuru.scheduler.policy.costs import CostModel, LayerTraffic, ModelSizes, Rates
 
 # An expert takes a second on the bus and half that on the CPU, so that all else is negligible.
@@ -21,7 +23,8 @@ SIZES = ModelSizes(
     top_k=8,
     expert_bytes=1000,
     expert_weights=500,
-    expert_code="plain",
+    slot_bytes=1000,
+    expert_speeds=PLAIN.speeds,
 )
 RATES = Rates(gpu_read=1e12, gpu_flops=1e15, bus=1000, cpu_read=2000, cpu_flops=1e15, host_read=1e9)
 
@@ -47,7 +50,7 @@ def test_a_lone_miss_takes_the_faster_lane_alone():
 
 
 def test_the_cpu_slows_with_tokens_where_it_decodes_or_lacks_arithmetic():
-    int4 = replace(SIZES, expert_code="int4")
+    int4 = replace(SIZES, expert_speeds=Int4.speeds)
     assert decode(150, 7) == pytest.approx(decode(150, 1), rel=0.001)
     assert decode(150, 7, int4) > 1.15 * decode(150, 1, int4)
     assert decode(150, 7, cpu_flops=4000) == pytest.approx(1500 / 2, rel=0.04)

@@ -11,7 +11,7 @@ from rimuru.bench.traces import Arrival
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.governing import make_governor
-from rimuru.memory.adjuster import ExpertCounts
+from rimuru.memory.shares import ExpertCounts
 from rimuru.plan import fit as fitting
 from rimuru.plan import routing
 from rimuru.plan.machines import Machine

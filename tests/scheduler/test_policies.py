@@ -5,7 +5,8 @@ import pytest
 
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
-from rimuru.memory.adjuster import ExpertCounts, Pressure, make_adjuster
+from rimuru.memory.adjuster import Pressure, make_adjuster
+from rimuru.memory.shares import ExpertCounts
 from rimuru.scheduler.cache_manager import MAX_MOVES
 from tests.scheduler.rig import EXPERTS, MANY_EXPERTS, Rig
 
@@ -47,7 +48,7 @@ def test_the_pool_starts_as_the_policy_leaves_it_when_idle(huge_pages, config, s
 @pytest.mark.parametrize(("highest_first", "pages"), [(False, range(5)), (True, range(13, 18))])
 def test_permanent_experts_lie_at_one_end(highest_first, pages):
     rig = Rig(6, experts=SOME_PERMANENT, experts_per_huge=3, highest_first=highest_first)
-    assert rig.scheduler.permanent_pages == [9 * page for page in pages]
+    assert rig.scheduler.permanent_pages == [(0, 9 * page) for page in pages]
 
 
 @pytest.mark.parametrize("resident", [6, 13])
@@ -89,7 +90,7 @@ def test_experts_give_way_in_a_burst_and_come_back(policy):
         rig.step()
         busy.append(rig.scheduler.pool_bytes())
     peak = max(busy, key=lambda pool_bytes: pool_bytes["kv"])
-    assert peak["experts"] == MANY_EXPERTS.floor * rig.allocator.geometry.expert_bytes
+    assert peak["experts"] == MANY_EXPERTS.floor * rig.allocator.geometry.expert_bytes[0]
     assert peak["kv"] > 0.65 * rig.allocator.total_bytes
     rig.drain()
     assert rig.scheduler.pool_bytes() == idle

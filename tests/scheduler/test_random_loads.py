@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from rimuru.config import MEMORY_POLICIES
-from rimuru.memory.adjuster import ExpertCounts
+from rimuru.memory.shares import ExpertCounts
 from rimuru.scheduler import cache_manager, scheduler
 from tests.scheduler.fake_device import VOCAB_SIZE
 from tests.scheduler.rig import Rig
@@ -34,6 +34,8 @@ class Fickle:
 def random_rig(random, policy, hybrid, caching):
     offloadable = 0 if policy == "resident" else random.choice([0, 3, 12, 24, 24])
     experts = ExpertCounts(offloadable + random.randint(1, 3), offloadable, -(-offloadable // 8))
+    if mixed := random.random() < 0.3:
+        experts = ExpertCounts.of([1, 0, 0, 2, 0, 2, 0, 0, 0], 3, offloadable)
     resident = experts.permanent + experts.floor
     config = {"memory_policy": policy}
     if policy == "fixed":
@@ -41,7 +43,7 @@ def random_rig(random, policy, hybrid, caching):
     experts_per_huge, layers = random.choice([1, 1, 3]), hybrid * random.choice([1, 1, 3])
     for_requests = 2 + -(-random.randint(0, 40 if hybrid else 20) // experts_per_huge) + layers + hybrid
     return Rig(
-        -(-resident // experts_per_huge) + for_requests,
+        (resident if mixed else -(-resident // experts_per_huge)) + for_requests,
         experts=experts,
         experts_per_huge=experts_per_huge,
         page_tokens=random.choice([1, 1, 2, 5]),

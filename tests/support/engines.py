@@ -32,9 +32,13 @@ def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
     spec = slice_spec(Checkpoint(str(folder)).spec(), config.tensor_parallel_size)
     needs = assess(spec, config, on_gpu=False)
     geometry = needs.geometry
-    tokens_per_page = geometry.expert_bytes // geometry.kv_bytes * geometry.kv_tokens
-    pages = (slots or needs.least_experts, -(-kv_tokens // tokens_per_page))
-    huge_pages = sum(-(-count // geometry.experts_per_huge) for count in pages)
+    wanted = max((slots or needs.least_experts) - needs.experts.permanent, 0)
+    beyond = max(wanted - needs.experts.offloadable, 0)
+    huge_pages = (
+        needs.shares.huge_pages[wanted - beyond]
+        + geometry.huge_pages(geometry.expert_bytes[0], beyond)
+        + geometry.huge_pages(geometry.kv_bytes, -(-kv_tokens // geometry.kv_tokens))
+    )
     return huge_pages * geometry.huge_bytes + states * needs.state_pool_bytes
 
 

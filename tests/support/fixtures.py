@@ -26,7 +26,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def even_split(monkeypatch):
     """Tiny experts cost less than the handshake, so measured costs would never give the CPU lane any."""
-    monkeypatch.setattr(builder, "measure_costs", lambda lane, context: CpuCosts(0.1, 0.5, 0.05))
+    monkeypatch.setattr(
+        builder, "measure_costs", lambda lane, context: [CpuCosts(0.1, 0.5, 0.05)] * len(lane.costs)
+    )
     monkeypatch.setattr(cpu.Pace, "observe", lambda *counters: False)
 
 

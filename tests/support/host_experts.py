@@ -57,11 +57,16 @@ class HostExperts:
             "dtype": dtype,
         }
         self.page = page_layout(hidden, width, dtype, **page)
-        self.shape = {"page": self.page, "num_experts": num_experts, "top_k": top_k, "max_tokens": max_tokens}
+        self.shape = {
+            "pages": [self.page],
+            "num_experts": num_experts,
+            "top_k": top_k,
+            "max_tokens": max_tokens,
+        }
         self.page_bytes = self.page.nbytes
         stride = self.page_bytes // 256 + 2
         self.base = nan_bytes(256 * (1 + num_experts * stride))
-        self.addresses = (1 + stride * torch.randperm(num_experts, generator=self.generator)).int()
+        self.addresses = 1 + stride * torch.randperm(num_experts, generator=self.generator)
         for expert in range(num_experts):
             gate_up, down, *biases = self.expert(expert)
             for matrix in (gate_up, down):

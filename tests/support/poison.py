@@ -19,10 +19,10 @@ def poisoned(runner, before_launch=lambda: None):
     runner.host_tier.fill_(0xFF)
 
     def poisoning(change):
-        def changed(addresses):
-            change(addresses)
-            for address in addresses:
-                pool.expert_page(address).fill_(0xFF)
+        def changed(slots):
+            change(slots)
+            for page_class, address in slots:
+                pool.bytes[address * PAGE_UNIT :][: pool.geometry.expert_bytes[page_class]].fill_(0xFF)
 
         return changed
 

@@ -33,9 +33,7 @@ class Account(NamedTuple):
     def of(cls, runner):
         uses = dict(zip(LANES, runner._context.counters.tolist(), strict=False))
         cache = runner.cache
-        return cls(
-            uses, cache.tables.scores.tolist(), runner._sampler.sampled[:1].tolist(), len(cache.pool.bytes)
-        )
+        return cls(uses, cache.scores.tolist(), runner._sampler.sampled[:1].tolist(), len(cache.pool.bytes))
 
 
 @contextmanager
@@ -43,7 +41,7 @@ def uneven_splits(rank):
     """Each rank finds its CPU lane dearer than the one before it does."""
     costs = CpuCosts(0.1, 0.1 + rank, 0.05)
     with (
-        mock.patch.object(builder, "measure_costs", lambda lane, bench: costs),
+        mock.patch.object(builder, "measure_costs", lambda lane, context: [costs] * len(lane.costs)),
         mock.patch.object(cpu.Pace, "observe", lambda *counters: False),
     ):
         yield
@@ -72,7 +70,7 @@ def with_swapped_experts(rank):
     def fill(parts, cache, *others, fill=builder._fill_pool):
         fill(parts, cache, *others)
         if rank == 1:
-            cache.tables.table[[8, 9]] = cache.tables.table[[9, 8]]
+            cache.table[[8, 9]] = cache.table[[9, 8]]
 
     return mock.patch.object(builder, "_fill_pool", fill)
 

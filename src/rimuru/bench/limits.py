@@ -13,20 +13,21 @@ from rimuru.models.spec import ModelSpec
 class WeightSizes:
     """In bytes."""
 
-    expert: int
+    expert: int  # the mean over layers
     all_experts: int
     dense: int  # what every step reads besides routed experts
     state: int = 0  # one request's, in all recurrent layers
 
     @classmethod
     def of(cls, spec: ModelSpec, dtype: str) -> "WeightSizes":
-        dense, expert = spec.dense_bytes(dtype), spec.page_layout(dtype).nbytes
+        dense = spec.dense_bytes(dtype)
+        experts = spec.num_experts * sum(page.nbytes for page in spec.page_layouts(dtype))
         if not spec.tied_head:
             del dense["embedding"]  # a step reads only its own tokens' rows
         recurrent = (block.caches() for _, block in spec.blocks() if isinstance(block, RecurrentBlock))
         caches = CacheLayout.of(recurrent, dtype, "auto")
         state = caches.state_layers * (caches.ssm_bytes + caches.conv_bytes)
-        return cls(expert, expert * spec.total_experts, sum(dense.values()), state)
+        return cls(experts // max(spec.total_experts, 1), experts, sum(dense.values()), state)
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def probe(device: str, host_size: int = HOST_SIZES[0]) -> ProbedRates:
         threads = max(1, usable_cpus() - 2) if on_gpu else usable_cpus()
         host = stack.enter_context(_host_bytes(host_size, pinned=False))
         workers = native.ExpertWorkers(
-            threads, page=PageLayout(256, 256, "bfloat16"), num_experts=1, top_k=1, max_tokens=1
+            threads, pages=[PageLayout(256, 256, "bfloat16")], num_experts=1, top_k=1, max_tokens=1
         )
         read = partial(stack.enter_context(closing(workers)).read_rate, host)
         deadline = time.perf_counter() + _SECONDS

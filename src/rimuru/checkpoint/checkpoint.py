@@ -2,7 +2,6 @@
 
 import os
 import reprlib
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,16 +23,15 @@ from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import damaged, read_object
 from rimuru.checkpoint.safetensors.headers import read_headers
 from rimuru.checkpoint.safetensors.layout import is_unused, plan_layout
-from rimuru.checkpoint.safetensors.packing import is_expert, quantised_names
+from rimuru.checkpoint.safetensors.packing import narrow_formats
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
 from rimuru.models.config_values import ConfigValues
 from rimuru.models.overrides import apply_overrides
 from rimuru.models.registry import read_spec
-from rimuru.models.schemes import read_scheme, scheme_title, unsupported
+from rimuru.models.schemes import Scheme, read_scheme, scheme_title, unsupported
 from rimuru.models.spec import ModelSpec
-from rimuru.quant.formats import PLAIN
 
 
 class Checkpoint:
@@ -65,7 +63,7 @@ class Checkpoint:
             raise unsupported(f"the checkpoint is quantised with {title} (see its {MODELOPT_CONFIG})")
         self._spec, self._scheme = read_spec(config), read_scheme(ConfigValues(config))
         if self._scheme is not None:
-            self._narrow_formats()
+            self._narrow_formats(self._scheme)
         self._config_end = ConfigValues(config).get("eos_token_id")
         config.require_all_read()
 
@@ -94,22 +92,15 @@ class Checkpoint:
         tensors = read_headers(self._weight_files())
         return FileWeights(tensors, plan_layout(self._spec, self._scheme, shard, tensors))
 
-    def _narrow_formats(self) -> None:
-        """A config says how matrices are quantised, and the tensors' names say which, if they are at hand."""
+    def _narrow_formats(self, scheme: Scheme) -> None:
+        """If the tensors' names are at hand."""
         if os.path.isfile(self._folder / SINGLE_FILE):
             names = list(read_headers([self._folder / SINGLE_FILE]))
         elif os.path.isfile(self._folder / INDEX):
             names = list(_weight_map(self._folder / INDEX))
         else:
             return
-        names = [name for name in names if not is_unused(name, self._spec)]
-        quantised = quantised_names(self._scheme, names)
-        if not any(map(is_expert, quantised)):
-            self._spec = self._spec.with_expert_format(PLAIN)
-        elif any(is_expert(name) and name.endswith(".weight") and name not in quantised for name in names):
-            self._spec = replace(self._spec, some_experts_plain=True)
-        if not any(".layers." in name and not is_expert(name) for name in quantised):
-            self._spec = replace(self._spec, dense_format=PLAIN)
+        self._spec = narrow_formats(self._spec, scheme, [n for n in names if not is_unused(n, self._spec)])
 
     def _weight_files(self) -> list[Path]:
         # Where both are at hand, transformers too takes the single file.

@@ -16,25 +16,30 @@ _KERNEL_NAMES = {"gptq": ("gptq_marlin", "moe_wna16"), "awq": ("awq_marlin", "mo
 
 
 def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
-    """`source` itself, unless all its experts are plain and `name` says how to quantise them."""
+    """`source` itself, unless some of its experts are plain and `name` says how to quantise them."""
     spec = source.spec()
-    if spec.some_experts_plain:
-        if name != spec.expert_format.code:
-            raise StartupError(
-                f"{source.name} leaves some routed experts unquantised, but experts must share one format: "
-                f"give --quantization {spec.expert_format.code} to round those to the others' "
-                f"({spec.expert_format}), or use a release that quantises them all"
-            )
-        return source
-    if name is None:
-        return source
+    formats = {format for own in spec.expert_formats for format in own}
+    stored = next((format for format in formats if format.quantised), None)
+    if stored and name == stored.code and (spec.some_experts_plain or len(formats) > 1):
+        return _QuantisingSource(source, stored)
+    if stored and spec.some_experts_plain:
+        raise StartupError(
+            f"{source.name} leaves some routed experts unquantised beside others of the same layer, which "
+            f"must share one format: give --quantization {stored.code} to round those to the others' "
+            f"({stored}), or use a release that quantises whole layers"
+        )
     own = (spec.quant_method, *_KERNEL_NAMES.get(spec.quant_method, ())) if spec.quant_method else ()
-    if name in own:
+    if name is None or name in own:
         return source
-    if spec.expert_format.quantised:
+    if stored:
         raise StartupError(
             f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are quantised already "
-            f"({spec.expert_format}): leave the flag out" + (f", or give {' or '.join(own)}" if own else "")
+            f"({stored}): leave the flag out" + (f", or give {' or '.join(own)}" if own else "")
+        )
+    if not formats:
+        raise StartupError(
+            f"--quantization is {reprlib.repr(name)}, but it rounds only routed experts, and {source.name} "
+            "has none: leave the flag out"
         )
     if name not in ROUNDINGS:
         raise StartupError(
@@ -66,4 +71,10 @@ class _QuantisingSource:
         from rimuru.checkpoint.rounding import RoundingWeights
 
         check_shard(self.spec(), shard)
-        return RoundingWeights(self.source.open(shard))
+        weights = self.source.open(shard)
+        # A reader of quantised experts rounds any plain ones among them itself.
+        return (
+            weights
+            if any(own.quantised for own in self.source.spec().expert_formats)
+            else RoundingWeights(weights)
+        )

@@ -43,7 +43,7 @@ class Weights(Protocol):
         """A weight with them."""
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        """`layer` is one of `ModelSpec.expert_layers`, and `out` has the spec's `page_layout`."""
+        """`layer` is one of `ModelSpec.expert_layers`, and `out` has its entry of `page_layouts`."""
 
     def close(self) -> None: ...
 

@@ -46,7 +46,7 @@ from rimuru.kernels.pinned import HostBuffer
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
 from rimuru.memory.adjuster import make_adjuster
-from rimuru.memory.allocator import Allocator
+from rimuru.memory.allocator import Allocator, Slot
 from rimuru.models.decoder import Decoder
 from rimuru.models.spec import ModelSpec
 from rimuru.pool.storage import Pool
@@ -74,8 +74,8 @@ class Assembly:
 class _InitialLayout(NamedTuple):
     """What a runner needs of rank 0's scheduler to start. The other ranks never run theirs."""
 
-    permanent_pages: list[int]
-    initial_slots: list[int]
+    permanent_pages: list[Slot]
+    initial_slots: list[Slot]
     max_step_pages: int
     max_running: int
 
@@ -103,9 +103,7 @@ class _Parts:
 
     def moe_context(self, huge_pages: int) -> MoEContext:
         pool = Pool(self.needs.geometry, huge_pages, self.counters.device)
-        cache = ExpertCache(
-            self.layout, self.store, pool, self.needs.experts.floor, self.kernels, self.profile
-        )
+        cache = ExpertCache(self.layout, self.store, pool, self.kernels, self.profile)
         return MoEContext(cache, self.kernels, self.scratch, self.counters)
 
     def runner(self, kind: Callable[..., Runner], huge_pages: int, max_pages: int, tier: Tensor) -> Runner:
@@ -188,18 +186,11 @@ def _assemble(
 
 
 def _expert_layout(spec: ModelSpec, needs: Needs) -> ExpertLayout:
-    return ExpertLayout(
-        layers=len(spec.expert_layers),
-        per_layer=spec.num_experts,
-        top_k=spec.top_k,
-        page=spec.page_layout(needs.dtype),
-    )
+    return ExpertLayout(pages=spec.page_layouts(needs.dtype), per_layer=spec.num_experts, top_k=spec.top_k)
 
 
 def _make_store(spec: ModelSpec, profile: Profile | None, needs: Needs) -> HostStore:
-    return HostStore(
-        _expert_layout(spec, needs), needs.geometry.expert_bytes, needs.experts.offloadable, profile
-    )
+    return HostStore(_expert_layout(spec, needs), needs.experts.offloadable, profile)
 
 
 def _lane_threads(config: EngineConfig, needs: Needs, ranks: Ranks, on_gpu: bool) -> int:
@@ -229,9 +220,11 @@ def _choose_kernels(
         return load_kernels("gpu")
     if native.unavailable_reason():
         return load_kernels("reference")
+    if not layout.total:
+        return cpu_kernels(None)
     threads, tokens = min(torch.get_num_threads(), ranks.cores), min(max_rows, SLICE_TOKENS)
     workers = native.ExpertWorkers(
-        threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=tokens
+        threads, pages=layout.classes, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=tokens
     )
     return cpu_kernels(resources.enter_context(closing(workers)))
 
@@ -292,7 +285,7 @@ def _warm_up(parts: _Parts, host: Reservation, card: CardMemory) -> int:
     parts.scratch.reserve_peak()
     try:
         if not parts.config.enforce_eager:
-            probe.capture(sizes, may_be_complete=most >= needs.experts.total * needs.geometry.expert_bytes)
+            probe.capture(sizes, may_be_complete=most >= needs.shares.total_bytes)
         probe.dummy_run(Shape.decode(sizes[-1]), SAMPLERS)  # torch holds on to the sampler's temporaries
         torch.cuda.synchronize()
         logger.debug("Outside the pool: %d bytes, %d of them scratch", card.used(), parts.scratch.nbytes)
@@ -323,16 +316,8 @@ def _serving_runner(ranks: Ranks) -> Callable[..., Runner]:
 
 
 def _fill_pool(parts: _Parts, cache: ExpertCache, initial: _InitialLayout, weights: Weights) -> None:
-    pages = dict(zip(parts.store.permanent, initial.permanent_pages, strict=True))
-    load_experts(
-        weights,
-        parts.model.spec,
-        parts.layout,
-        list(pages),
-        lambda e: cache.pool.expert_page(pages[e]),
-        parts.ranks,
-    )
-    cache.fix(list(pages), list(pages.values()))
+    pages = cache.fix(initial.permanent_pages)
+    load_experts(weights, parts.model.spec, parts.layout, list(pages), pages.__getitem__, parts.ranks)
     if initial.initial_slots:
         cache.grant(initial.initial_slots)
-        cache.fill_empty(cache.slots)
+        cache.fill_empty()

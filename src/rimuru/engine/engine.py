@@ -79,16 +79,14 @@ class Engine:
         if self._peeked is None:
             cache = self._runner.cache
             with self._on_device():
-                self._peeked = download(cache.tables.table[: cache.layout.total]), Marker(cache.pool.device)
+                self._peeked = download(cache.table[: cache.layout.total]), Marker(cache.pool.device)
 
     def stats(self) -> EngineStats:
         scheduler, pool_bytes = self._scheduler, self._scheduler.pool_bytes()
         if self._windowed:  # its state pages hold keys and values
             pool_bytes.update(kv=pool_bytes["kv"] + pool_bytes["ssm"] + pool_bytes["conv"], ssm=0, conv=0)
         if self._in_flight is not None:
-            staging = min(
-                self._in_flight.borrowed * self._runner.cache.store.page_bytes, pool_bytes["experts"]
-            )
+            staging = min(self._in_flight.borrowed_bytes, pool_bytes["experts"])
             pool_bytes.update(experts=pool_bytes["experts"] - staging, staging=staging)
         counters = [now - start for now, start in zip(self._counters, self._counters_at_start, strict=True)]
         return EngineStats(

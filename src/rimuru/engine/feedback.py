@@ -17,7 +17,7 @@ class Feedback:
 
     def __init__(self, governor: Governor, cache: ExpertCache, counters: list[int]) -> None:
         self._governor, self._cache = governor, cache
-        self._order = np.array(cache.store.experts + cache.store.permanent)
+        self._order = np.array(cache.store.experts + cache.store.permanent, dtype=np.int64)
         self._misses, self._steps = _misses(counters), 0
         self._scores: tuple[Tensor, Marker] | None = None
 
@@ -29,7 +29,7 @@ class Feedback:
             self._scores = None
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_READS == 0 and self._scores is None:
-            self._scores = download(cache.tables.scores), Marker(cache.pool.device)
+            self._scores = download(cache.scores), Marker(cache.pool.device)
 
 
 def _misses(counters: list[int]) -> int:

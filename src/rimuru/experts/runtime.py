@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rimuru.experts.cache import ExpertCache
 from rimuru.kernels.backend import Kernels
-from rimuru.kernels.operands import ExpertUses, Lane, Mixture, Placement, Routing
+from rimuru.kernels.operands import ExpertPages, ExpertUses, Lane, Mixture, Placement, Routing
 from rimuru.kernels.scratch import Scratch
 from rimuru.scheduler.policy.costs import SLICE_TOKENS
 
@@ -22,7 +22,7 @@ class MoEContext:
     counters: Tensor  # see `Counters`
 
 
-class Lanes:
+class ExpertRuntime:
     """A step calls `begin`, then `serve` for each expert layer in order, then `end`."""
 
     def __init__(self, context: MoEContext) -> None:
@@ -33,7 +33,7 @@ class Lanes:
             context.counters,
         )
         self._layout, self._device = context.cache.layout, context.cache.pool.device
-        self._pages = self._layout.pages(context.cache.pool.bytes)
+        self._pages = [ExpertPages(context.cache.pool.bytes, page) for page in self._layout.pages]
         self._counts = torch.zeros(self._layout.per_layer, dtype=torch.int32, device=self._device)
         self._all_resident = torch.full_like(self._counts, Lane.RESIDENT)
 
@@ -56,7 +56,7 @@ class Lanes:
             self._counts,
             scratch.take(torch.int32, len(self._counts), SLICE_TOKENS),
         )
-        scores = self._cache.of_layer(self._cache.tables.scores, layer)
+        scores = self._cache.of_layer(self._cache.scores, layer)
         return routing, ExpertUses(use_weights, scores, self._counters)
 
     def serve(self, layer: int, x: Tensor, routing: Routing) -> tuple[Mixture, Placement]:
@@ -69,11 +69,11 @@ class Lanes:
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor
     ) -> tuple[Placement, Tensor | None]:
         """Computes every assignment. Returns where the experts were, and the CPU lane's outputs if it ran."""
-        placement = Placement(self._cache.of_layer(self._cache.tables.table, layer), self._all_resident)
-        self._multiply(x, routing, placement, outputs, Lane.RESIDENT)
+        placement = Placement(self._cache.of_layer(self._cache.table, layer), self._all_resident)
+        self._multiply(layer, x, routing, placement, outputs, Lane.RESIDENT)
         return placement, None
 
     def _multiply(
-        self, x: Tensor, routing: Routing, placement: Placement, outputs: Tensor, *lanes: Lane
+        self, layer: int, x: Tensor, routing: Routing, placement: Placement, outputs: Tensor, *lanes: Lane
     ) -> None:
-        self._kernels.expert_mlp(x, routing, placement, lanes, self._pages, outputs, self._scratch)
+        self._kernels.expert_mlp(x, routing, placement, lanes, self._pages[layer], outputs, self._scratch)

@@ -12,18 +12,17 @@ from rimuru.memory.geometry import PAGE_UNIT
 class HostStore:
     """Pages laid out as in the pool, so that bringing an expert in is one plain copy."""
 
-    def __init__(
-        self, layout: ExpertLayout, page_bytes: int, offloadable: int, profile: Profile | None = None
-    ) -> None:
-        # Layers share the permanent experts evenly, profile or not: the floor on slots counts on it.
+    def __init__(self, layout: ExpertLayout, offloadable: int, profile: Profile | None = None) -> None:
+        # Layers share the permanent experts evenly, profile or not: `ExpertCounts.of` counts on it.
         order = layout.hot_order() if profile is None else profile.layer_by_layer()
-        self.page_bytes = page_bytes
+        self._layout = layout
         self.permanent: list[int] = order[: layout.total - offloadable].tolist()
         self.experts: list[int] = sorted(order[layout.total - offloadable :].tolist())
-        self.homes = np.full(layout.total, -1, dtype=np.int32)  # each expert's address here
-        self.homes[self.experts] = np.arange(offloadable) * (page_bytes // PAGE_UNIT)
-        self.buffer = HostBuffer(max(offloadable * page_bytes, PAGE_UNIT))
+        starts = np.cumsum([0, *map(layout.page_bytes, self.experts)], dtype=np.int64)
+        self.homes = np.full(layout.total, -1, dtype=np.int64)  # each expert's address here
+        self.homes[self.experts] = starts[:-1] // PAGE_UNIT
+        self.buffer = HostBuffer(max(int(starts[-1]), PAGE_UNIT))
 
     def page(self, expert: int) -> Tensor:
         start = int(self.homes[expert]) * PAGE_UNIT
-        return self.buffer.bytes[start : start + self.page_bytes]
+        return self.buffer.bytes[start : start + self._layout.page_bytes(expert)]

@@ -9,7 +9,9 @@ from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing
 from rimuru.kernels.scratch import Scratch
 
 
-def cpu_kernels(workers: ExpertWorkers) -> Kernels:
+def cpu_kernels(workers: ExpertWorkers | None) -> Kernels:
+    """A model without experts has no `workers`."""
+
     def expert_mlp(
         x: Tensor,
         routing: Routing,
@@ -19,9 +21,10 @@ def cpu_kernels(workers: ExpertWorkers) -> Kernels:
         outputs: Tensor,
         scratch: Scratch,
     ) -> None:
+        assert workers is not None
         served = (sum(1 << lane for lane in lanes) >> placement.lanes.numpy()) & 1 == 1
-        addresses = placement.pages.masked_fill(torch.from_numpy(~served), -1)
-        workers.multiply(pages.bytes, addresses, x, routing.ids, outputs)
+        addresses = placement.pages.long().masked_fill_(torch.from_numpy(~served), -1)
+        workers.multiply(pages.bytes, addresses, x, routing.ids, outputs, workers.pages.index(pages.layout))
 
     kernels = Kernels()
     kernels.expert_mlp = expert_mlp

@@ -5,11 +5,14 @@ Index tensors are int32. A page is named by its address: its offset from a base,
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from rimuru.quant.formats import PageLayout
+
+PageNumbers = TypeVar("PageNumbers", int, np.ndarray, Tensor)
 
 
 class Lane(IntEnum):
@@ -147,7 +150,7 @@ class Mixture(NamedTuple):
 
 
 class CacheTables(NamedTuple):
-    """Which expert is in which page. Expert page `i` has the address `i * page_units`.
+    """Which expert is in which page of one page class. All classes share the first three tensors.
 
     Two pseudo-experts follow the N real ones, so that ranking pages needs no special cases: N occupies
     empty slots and scores below all, and N + 1 occupies pages that are not slots and scores above all.
@@ -155,13 +158,19 @@ class CacheTables(NamedTuple):
 
     table: Tensor  # [N + 2]: an expert's page, or -1
     scores: Tensor  # float32 [N + 2]
-    homes: Tensor  # [N]: an expert's address in the host store, or -1
+    homes: Tensor  # int64 [N]: an expert's address in the host store, or -1
     occupants: Tensor  # [expert pages]
     victims: Tensor  # int64 [expert pages]: page numbers, coldest first, as of the step's start
     victim_scores: Tensor  # float32 [expert pages]
     cursor: Tensor  # [2]: victims used up in this step; slots
     page_units: int
+    per_huge: int  # pages in a huge page
+    tail_units: int  # that they leave of it
     floor: int  # the most experts that one layer can miss; there are never fewer slots
+
+    def address(self, page: PageNumbers) -> PageNumbers:
+        start = page * self.page_units
+        return start + page // self.per_huge * self.tail_units if self.tail_units else start
 
 
 class CpuCosts(NamedTuple):
@@ -173,7 +182,7 @@ class CpuCosts(NamedTuple):
 
 
 class MissPlan(NamedTuple):
-    """A copy list is int32: a count, then that many (source, target) addresses."""
+    """A copy list is a count, then that many (source, target) addresses: int64 for experts, else int32."""
 
     placement: Placement
     fetches: Tensor  # copy list that this layer waits for

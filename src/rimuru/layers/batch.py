@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rimuru.experts.runtime import Lanes
+from rimuru.experts.runtime import ExpertRuntime
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, StateLayer
@@ -21,7 +21,7 @@ class Batch:
     kv: list[KVLayer]
     states: list[StateLayer]
     rounds: list[Round]
-    experts: Lanes
+    experts: ExpertRuntime
     kernels: Kernels
     scratch: Scratch
     linear: Linear

@@ -1,27 +1,11 @@
 """The memory policies. Once a step, a policy says how many pages should be expert slots."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
-
-
-@dataclass(frozen=True)
-class ExpertCounts:
-    total: int
-    offloadable: int
-    floor: int  # the most offloadable experts in any one layer: there are never fewer slots
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.floor <= self.offloadable <= self.total:
-            raise ValueError(f"Expected 0 <= floor <= offloadable <= total: {self}")
-
-    @property
-    def permanent(self) -> int:
-        """Experts that are resident for good."""
-        return self.total - self.offloadable
+from rimuru.memory.shares import ExpertCounts
 
 
 class Pressure(NamedTuple):

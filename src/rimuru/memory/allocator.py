@@ -6,14 +6,21 @@ from typing import Literal, NamedTuple
 from rimuru.memory.geometry import PAGE_UNIT, Geometry
 from rimuru.memory.levels import HugePages, SplitPages
 
-Kind = Literal["expert", "ssm", "kv", "conv"]
-KINDS: tuple[Kind, ...] = ("expert", "ssm", "kv", "conv")
+RequestKind = Literal["ssm", "kv", "conv"]
+Kind = RequestKind | int  # a number is a page class of experts
+REQUEST_KINDS: tuple[RequestKind, ...] = ("kv", "ssm", "conv")
+
+
+class Slot(NamedTuple):
+    """A page for an expert."""
+
+    page_class: int
+    address: int
 
 
 class Pages(NamedTuple):
-    expert: list[int]
-    ssm: list[int]
     kv: list[int]
+    ssm: list[int]
     conv: list[int]
 
 
@@ -27,21 +34,27 @@ class Allocator:
     def __init__(self, geometry: Geometry, huge_pages: int, highest_first: bool = False) -> None:
         self.geometry = geometry
         self.huge_pages = huge_pages
-        huge, expert = geometry.huge_bytes // PAGE_UNIT, geometry.expert_bytes // PAGE_UNIT
+        self.kinds: tuple[Kind, ...] = (*range(len(geometry.expert_bytes)), *REQUEST_KINDS)
+        huge = geometry.huge_bytes // PAGE_UNIT
         self._huge = HugePages(huge, huge_pages, highest_first)
-        self._levels: dict[Kind, SplitPages] = {}
-        for kind, tile in zip(KINDS, (huge, huge, expert, expert), strict=True):
-            if size := self.page_bytes(kind) // PAGE_UNIT:
-                offsets = (at + size * index for at in range(0, huge, tile) for index in range(tile // size))
-                self._levels[kind] = SplitPages(offsets, self._huge, highest_first)
-        self._held: dict[Kind, set[int]] = {kind: set() for kind in KINDS}
+        self._levels = {
+            kind: SplitPages(range(0, huge - size + 1, size), self._huge, highest_first)
+            for kind in self.kinds
+            if (size := self.page_bytes(kind) // PAGE_UNIT)
+        }
+        self._held: dict[Kind, set[int]] = {kind: set() for kind in self.kinds}
+
+    @property
+    def free_huge_pages(self) -> int:
+        return self._huge.available
 
     @property
     def total_bytes(self) -> int:
         return self.huge_pages * self.geometry.huge_bytes
 
     def page_bytes(self, kind: Kind) -> int:
-        return getattr(self.geometry, f"{kind}_bytes")
+        geometry = self.geometry
+        return geometry.expert_bytes[kind] if isinstance(kind, int) else getattr(geometry, f"{kind}_bytes")
 
     def held(self, kind: Kind) -> Set[int]:
         return self._held[kind]
@@ -50,22 +63,28 @@ class Allocator:
         return len(self._held[kind]) * self.page_bytes(kind)
 
     def available(self, kind: Kind) -> int:
-        """The most pages of this kind alone that `allocate` would give now."""
+        """The most pages of this kind alone that could be taken now."""
         return self._levels[kind].available if kind in self._levels else 0
 
     def packed(self, kind: Kind, count: int) -> int:
         """The huge pages that `count` pages take when there are no gaps between them."""
         return count and -(-count // self._levels[kind].per_parent)
 
-    def lacking(self, *, expert: int = 0, ssm: int = 0, kv: int = 0, conv: int = 0) -> int:
+    def lacking(self, *, ssm: int = 0, kv: int = 0, conv: int = 0) -> int:
         """The huge pages that must come free before `allocate` gives these pages."""
-        return max(0, sum(map(self._parents_needed, KINDS, (expert, ssm, kv, conv))) - self._huge.available)
+        return max(0, sum(map(self._parents_needed, REQUEST_KINDS, (kv, ssm, conv))) - self._huge.available)
 
-    def allocate(self, *, expert: int = 0, ssm: int = 0, kv: int = 0, conv: int = 0) -> Pages | None:
+    def allocate(self, *, ssm: int = 0, kv: int = 0, conv: int = 0) -> Pages | None:
         """All of these pages, or `None` and no change."""
-        if self.lacking(expert=expert, ssm=ssm, kv=kv, conv=conv):
+        if self.lacking(ssm=ssm, kv=kv, conv=conv):
             return None
-        return Pages(*map(self._take, KINDS, (expert, ssm, kv, conv)))
+        return Pages(*map(self.take, REQUEST_KINDS, (kv, ssm, conv)))
+
+    def take(self, kind: Kind, count: int) -> list[int]:
+        """So many must be `available`."""
+        pages = self._levels[kind].take(count) if count else []
+        self._held[kind].update(pages)
+        return pages
 
     def free(self, kind: Kind, pages: Iterable[int]) -> None:
         held = self._held[kind]
@@ -84,7 +103,7 @@ class Allocator:
         moves: dict[str, list[tuple[int, int]]] = {}
         goal = self._huge.available + huge_pages
         for kind, level in self._levels.items():
-            if kind != "expert" and (pairs := level.compact(goal - self._huge.available, max_moves)):
+            if isinstance(kind, str) and (pairs := level.compact(goal - self._huge.available, max_moves)):
                 moves[kind] = pairs
                 self._held[kind].symmetric_difference_update(page for pair in pairs for page in pair)
         return moves
@@ -101,8 +120,3 @@ class Allocator:
         if count < 0 or kind not in self._levels:
             raise ValueError(f"Cannot allocate {count} {kind} pages with {self.geometry}")
         return self._levels[kind].parents_needed(count)
-
-    def _take(self, kind: Kind, count: int) -> list[int]:
-        pages = self._levels[kind].take(count) if count else []
-        self._held[kind].update(pages)
-        return pages

@@ -42,7 +42,7 @@ class ModelSpec:
     # size from below.
     dense_format: Format = PLAIN
     quant_method: str | None = None  # the checkpoint's own scheme, as its config names it
-    some_experts_plain: bool = False  # in the files, and so rounded to `expert_format` as they load
+    some_experts_plain: bool = False  # beside quantised ones of the same layer, so they load only if rounded
 
     @property
     def num_layers(self) -> int:
@@ -150,12 +150,6 @@ class ModelSpec:
         )
         return replace(self, layers=tuple(layers))
 
-    @property
-    def expert_format(self) -> Format:
-        return next((formats.down for formats in self.expert_formats), PLAIN)
-
-    def page_layout(self, dtype: str) -> PageLayout:
-        return self.page_layouts(dtype)[0]
-
     def with_expert_format(self, format: Format) -> Self:
+        """For every matrix."""
         return self.with_expert_formats([ExpertFormats(format, format)] * len(self.moe_blocks))

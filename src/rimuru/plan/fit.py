@@ -59,14 +59,14 @@ class Fit:
 
     def slots_beside(self, requests: int, tokens_each: int) -> int:
         """Once cached prefixes have the share that a busy server first trusts them with."""
-        prefixes = trusted_prefix_bytes(self.pool_bytes, self.tier_bytes) // self.needs.geometry.expert_bytes
+        prefixes = trusted_prefix_bytes(self.pool_bytes, self.tier_bytes) // self.slots.slot_bytes
         return max(min(self._room(requests, tokens_each) - prefixes, self.slots.most), self.slots.least)
 
     def expert_pages_taken(self, tokens: int) -> float:
         """By one request."""
         geometry = self.needs.geometry
         state = self.needs.recurrent_layers * (geometry.ssm_bytes + geometry.conv_bytes)
-        return (-(-tokens // geometry.kv_tokens) * geometry.kv_bytes + state) / geometry.expert_bytes
+        return (-(-tokens // geometry.kv_tokens) * geometry.kv_bytes + state) / self.slots.slot_bytes
 
     def _room(self, requests: int, tokens_each: int) -> int:
         return self.slots.room(requests * -(-tokens_each // self.needs.geometry.kv_tokens), requests)

@@ -1,5 +1,6 @@
 """A plan as the JSON that docs/planning.md lists, and the same as text."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +15,7 @@ from rimuru.plan.fit import Fit, fit
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
 from rimuru.plan.simulation import SimulatedArrival, Simulation
 from rimuru.plan.speed import Speeds
+from rimuru.quant.formats import page_classes
 from rimuru.utils.units import GIB, format_size
 
 _REQUESTS = (1, 4, 16, 64, 256)
@@ -58,6 +60,16 @@ def make_plan(
 
 def _memory(fitted: Fit) -> dict[str, Any]:
     needs = fitted.needs
+    slots = Counter(slot.page_class for slot in fitted.slots.slots)
+    classes: list[dict[str, Any]] = [
+        {
+            "format": str(page.formats),
+            "bytes": needs.geometry.expert_bytes[number],
+            "total": needs.experts.classes[number].total,
+            "resident": needs.experts.classes[number].permanent + slots[number],
+        }
+        for number, page in enumerate(page_classes(fitted.spec.page_layouts(needs.dtype)))
+    ]
     return {
         "gpu_bytes": {"dense": needs.dense_bytes, "working": fitted.working_bytes, "pool": fitted.pool_bytes},
         "host_bytes": {
@@ -66,7 +78,8 @@ def _memory(fitted: Fit) -> dict[str, Any]:
             "server": fitted.host_bytes,
             "machine": fitted.host_bytes + SYSTEM_RESERVE,
         },
-        "pages": asdict(needs.geometry),
+        "pages": asdict(needs.geometry) | {"expert_bytes": classes[0]["bytes"] if classes else 0},
+        "page_classes": classes,
         "experts": {
             "total": needs.experts.total,
             "resident": needs.experts.permanent + len(fitted.slots.slots),
@@ -134,6 +147,11 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     experts, longest = plan["experts"], plan["longest_context"]
     kinds = {"huge": "huge", "expert": "expert", "ssm": "SSM", "conv": "conv", "kv": "KV"}
     sizes = [f"{title} {pages[key]}" for kind, title in kinds.items() if (key := f"{kind}_bytes") in pages]
+    classes = [
+        f"            {each['resident']:,} of {each['total']:,} in {each['format']}, "
+        f"{format_size(each['bytes'])} each"
+        for each in plan["page_classes"]
+    ]
     alone = (
         f"; {experts['permanent']:,} never leave it and have no copy in RAM" if experts["permanent"] else ""
     )
@@ -149,7 +167,8 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         f"{host.get('tier', 'none')}), and {format_size(SYSTEM_RESERVE)} for the system",
         f"Pages       {', '.join(sizes)} ({plan['pages']['kv_tokens']} tokens)",
         f"Experts     {experts['resident']:,} of {experts['total']:,} "
-        f"({experts['resident'] / experts['total']:.0%}) on the GPU when idle{alone}",
+        f"({experts['resident'] / (experts['total'] or 1):.0%}) on the GPU when idle{alone}",
+        *(classes if len(classes) > 1 else ()),
         f"Context     {longest:,} tokens, {limit}",
     ]
 

@@ -175,4 +175,4 @@ class Simulation:
         self._now = until
 
     def _copies_in(self, seconds: float) -> float:
-        return seconds * self._speeds.rates.bus / self._fit.needs.geometry.expert_bytes
+        return seconds * self._speeds.rates.bus / self._fit.slots.slot_bytes

@@ -76,7 +76,7 @@ class Speeds:
         requests = max(decoding + REQUESTS_PER_PROMPT_TOKEN * prompt, 1)
         if streams:
             traffic = forecast.streamed_traffic(slots)
-        elif requests > _MOST_SAMPLED_REQUESTS:
+        elif requests > _MOST_SAMPLED_REQUESTS or not layers:
             traffic = forecast.popularity.traffic(decoding, prompt, slots)
         else:
             traffic = self._traffic(requests, slots)

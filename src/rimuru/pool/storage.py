@@ -9,7 +9,7 @@ from rimuru.kernels.backend import Kernels
 from rimuru.kernels.operands import KVLayer
 from rimuru.kernels.recurrent_operands import StateLayer
 from rimuru.kernels.streams import upload
-from rimuru.memory.geometry import PAGE_UNIT, Geometry
+from rimuru.memory.geometry import Geometry
 from rimuru.scheduler.plan import Copies
 
 
@@ -20,10 +20,6 @@ class Pool:
         self.geometry = geometry
         self.device = device
         self.bytes = torch.empty(huge_pages * geometry.huge_bytes, dtype=torch.uint8, device=device)
-
-    def expert_page(self, address: int) -> Tensor:
-        start = address * PAGE_UNIT
-        return self.bytes[start : start + self.geometry.expert_bytes]
 
     def kv_layers(self, caches: CacheLayout, dtype: torch.dtype) -> list[KVLayer]:
         """One for each paged cache. `dtype` is the model's."""

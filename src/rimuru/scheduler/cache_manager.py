@@ -49,7 +49,7 @@ class CacheManager:
 
     def slots_beside(self, kv: int, states: int) -> int:
         """What experts would keep beside so much more, and beside the cached prefixes within their quota."""
-        beyond = max(self._store.idle_bytes - self._quota, 0) // self._allocator.geometry.expert_bytes
+        beyond = max(self._store.idle_bytes - self._quota, 0) // self._slots.slot_bytes
         return max(min(self._room(kv, states) + beyond, self._slots.most), self._slots.least)
 
     def request_bytes(self) -> int:
@@ -81,7 +81,7 @@ class CacheManager:
         beyond = self._store.idle_bytes + more_states * self._store.state_bytes - self._quota
         if beyond <= 0:
             return 0
-        return max(0, min(beyond, (self._slots.most - self._room()) * self._allocator.geometry.expert_bytes))
+        return max(0, min(beyond, (self._slots.most - self._room()) * self._slots.slot_bytes))
 
     def overflows_tier(self, more_states: int) -> bool:
         """Whether the excess would take the place of most of what the host tier holds."""
@@ -105,8 +105,8 @@ class CacheManager:
         allocator = self._allocator
         if self._scattered:
             plan.moves, self._scattered = allocator.move_stragglers(allocator.huge_pages, inf), False
-        elif not plan.revoked and (missing := wanted_slots - len(self._slots.slots)) > 0:
-            plan.moves = allocator.move_stragglers(allocator.lacking(expert=missing), MAX_MOVES)
+        elif not plan.revoked and wanted_slots > len(self._slots.slots):
+            plan.moves = allocator.move_stragglers(self._slots.lacking(wanted_slots), MAX_MOVES)
         if moved := dict(pair for pairs in plan.moves.values() for pair in pairs):
             self._store.repoint(moved)
             for request in running:

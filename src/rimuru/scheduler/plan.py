@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rimuru.memory.allocator import Slot
 from rimuru.records import FinishReason
 from rimuru.sampling import SamplingParams
 
@@ -48,11 +49,11 @@ Copies = dict[str, list[tuple[int, int]]]
 class StepPlan:
     """The runner applies the fields in this order, after every earlier step."""
 
-    revoked: list[int] = field(default_factory=list)  # expert slots taken away
+    revoked: list[Slot] = field(default_factory=list)  # expert slots taken away
     saves: Copies = field(default_factory=dict)  # from the pool to the host tier
     moves: Copies = field(default_factory=dict)  # within the pool
     restores: Copies = field(default_factory=dict)  # from the host tier to the pool
-    granted: list[int] = field(default_factory=list)  # new, empty expert slots
+    granted: list[Slot] = field(default_factory=list)  # new, empty expert slots
     spans: list[Span] = field(default_factory=list)  # those of a single token come first
     streams: bool = False  # whether the pass is quicker by the stream lane than by the other two
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from itertools import chain, count, repeat
 
 from rimuru.errors import RequestError
-from rimuru.memory.adjuster import Adjuster, ExpertCounts
-from rimuru.memory.allocator import Allocator, Kind
+from rimuru.memory.adjuster import Adjuster
+from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.memory.levels import require
+from rimuru.memory.shares import ExpertCounts
 from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.cache_manager import CacheManager
 from rimuru.scheduler.plan import Sampled, StepPlan
@@ -24,7 +25,6 @@ from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
 _MAX_DEFERRED = 256  # in one step, so that no step scans a long queue
-_REQUEST_KINDS: tuple[Kind, ...] = ("kv", "ssm", "conv")
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ class Scheduler:
     def pool_bytes(self) -> dict[str, int]:
         """By `HOLDERS`. A cached page counts as KV while a request uses it, and tails count as free."""
         allocator, store = self._allocator, self._store
-        taken = {"experts": allocator.held_bytes("expert")}
+        taken = {"experts": self._slots.held_bytes}
         state_pages = store.idle_states * self._layers
-        for kind, idle in zip(_REQUEST_KINDS, (store.idle_kv, state_pages, state_pages), strict=True):
+        for kind, idle in zip(REQUEST_KINDS, (store.idle_kv, state_pages, state_pages), strict=True):
             taken[kind] = allocator.held_bytes(kind) - idle * allocator.page_bytes(kind)
         taken["prefix"] = store.idle_bytes
         return {**taken, "staging": 0, "free": allocator.total_bytes - sum(taken.values())}
@@ -246,7 +246,7 @@ class Scheduler:
             shared = [entry.pool[0] for entry in request.path]
             require(request.pages[: len(shared)].tolist() == shared, "a request reads the pages that it pins")
             pages += [*request.pages[len(shared) :], *(request.state or ())]
-        held = [page for kind in _REQUEST_KINDS for page in self._allocator.held(kind)]
+        held = [page for kind in REQUEST_KINDS for page in self._allocator.held(kind)]
         require(sorted(pages) == sorted(held), "a page belongs to one request or one cached entry")
         require(self._manager.fits(0), "requests stay within the policy's share")
         listed = sum(len(request.pages) for request in self._running)
@@ -293,7 +293,7 @@ class Scheduler:
 
     def _batch_stats(self, request: Request) -> BatchStats:
         """The running requests, with this one whether it runs or not."""
-        manager, expert_bytes = self._manager, self._allocator.geometry.expert_bytes
+        manager, slot_bytes = self._manager, self._slots.slot_bytes
         own = -(-request.num_tokens // self._page_tokens), int(self._layers > 0)
         joins = not request.pages
         more = own if joins else (0, 0)
@@ -302,8 +302,8 @@ class Scheduler:
             requests=len(self._running) + joins,
             tokens=(self._listed_pages + more[0]) * self._page_tokens,
             slots=slots,
-            taken=(manager.request_bytes() + manager.size(*more)) / expert_bytes,
-            taken_by_one=manager.size(*own) / expert_bytes,
+            taken=(manager.request_bytes() + manager.size(*more)) / slot_bytes,
+            taken_by_one=manager.size(*own) / slot_bytes,
             displaces=slots < self._slots.most,
         )
 

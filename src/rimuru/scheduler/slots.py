@@ -1,11 +1,13 @@
 """Which pages hold experts. The device decides which expert is in which."""
 
 from bisect import bisect_left
+from collections import Counter
 
 from rimuru.errors import StartupError
-from rimuru.memory.adjuster import Adjuster, ExpertCounts, Pressure
-from rimuru.memory.allocator import Allocator, Pages
+from rimuru.memory.adjuster import Adjuster, Pressure
+from rimuru.memory.allocator import Allocator, Pages, Slot
 from rimuru.memory.levels import require
+from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.scheduler.plan import StepPlan
 from rimuru.utils.units import format_size
 
@@ -14,20 +16,26 @@ class ExpertSlots:
     """Gives experts what the adjuster wants of a fresh allocator's pool. A state takes `layers` SSM pages."""
 
     def __init__(self, allocator: Allocator, experts: ExpertCounts, adjuster: Adjuster, layers: int) -> None:
+        geometry = allocator.geometry
         self._allocator = allocator
         self._experts = experts
         self._adjuster = adjuster
         self._layers = layers
-        self._per_huge = allocator.geometry.experts_per_huge
+        self._shares = shares = SlotShares(geometry, experts)
+        self.slot_bytes = shares.slot_bytes
         self.least, self.most = adjuster.least_slots, adjuster.most_slots
         self._require_room_for_a_request()
-        spare_experts = self.room(0, min(layers, 1)) - self.least
-        self.max_kv_pages = (
-            spare_experts // self._per_huge * self._per_huge * allocator.geometry.kv_per_expert
+        spare = allocator.huge_pages - self._huge_pages(0, min(layers, 1)) - shares.huge_pages[self.least]
+        self.max_kv_pages = spare * (geometry.huge_bytes // geometry.kv_bytes)
+        self.permanent = sorted(
+            self._take([number for number, own in enumerate(experts.classes) for _ in range(own.permanent)])
         )
-        self.permanent = sorted(self._take_expert_pages(experts.permanent))
-        # The last granted are the first revoked, so only the last huge page is ever part full.
-        self.slots = self._take_expert_pages(self._count_when_idle())
+        # The last granted are the first revoked, so only a class's last huge page is ever part full.
+        self.slots = self._take(shares.classes[: self._count_when_idle()])
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(self._allocator.held_bytes, range(len(self._experts.classes))))
 
     @property
     def max_requests(self) -> int:
@@ -37,23 +45,25 @@ class ExpertSlots:
 
     def room(self, kv: int, states: int) -> int:
         """The slots that fit beside so many KV pages and states, once stragglers have moved."""
-        free = self._allocator.huge_pages - self._huge_pages(kv, states)
-        return free * self._per_huge - self._experts.permanent
+        return self._shares.fitting(self._allocator.huge_pages - self._huge_pages(kv, states))
+
+    def lacking(self, wanted: int) -> int:
+        """The huge pages that must come free before there can be so many slots."""
+        taken = self._shares.huge_pages
+        return max(taken[wanted] - taken[len(self.slots)] - self._allocator.free_huge_pages, 0)
 
     def yield_pages(self, kv: int, states: int, plan: StepPlan) -> Pages | None:
         """New pages, for which slots are revoked as far as the policy ever does. All or nothing."""
         layers = states * self._layers
         if lacking := self._allocator.lacking(kv=kv, ssm=layers, conv=layers):
-            huge_pages = self._allocator.packed("expert", len(self.permanent) + len(self.slots)) - lacking
-            staying = huge_pages * self._per_huge - len(self.permanent)
-            if staying < self.least:
+            if (staying := self._fitting(-lacking)) < self.least:
                 return None
             self._revoke(staying, plan)
         return self._allocator.allocate(kv=kv, ssm=layers, conv=layers)
 
     def wanted(self, slots: int, kv: int, states: int, busy: bool) -> int:
         """Asks the adjuster, about a step that began with `slots` and holds so many KV pages and states."""
-        per_expert, room = self._allocator.geometry.kv_per_expert, self.room(kv, states)
+        per_expert, room = max(self.slot_bytes // self._allocator.geometry.kv_bytes, 1), self.room(kv, states)
         pressure = Pressure(slots, (room - slots) * per_expert + -kv % per_expert, per_expert, busy)
         return max(min(self._adjuster.wanted_slots(pressure), self.most, room), self._experts.floor)
 
@@ -62,14 +72,18 @@ class ExpertSlots:
         if wanted < len(self.slots):
             self._revoke(wanted, plan)
         elif wanted > len(self.slots) and not plan.revoked:
-            count = min(wanted - len(self.slots), self._allocator.available("expert"))
-            plan.granted = self._take_expert_pages(count)
+            count = min(wanted, self._fitting(self._allocator.free_huge_pages))
+            plan.granted = self._take(self._shares.classes[len(self.slots) : count])
             self.slots += plan.granted
 
     def check(self) -> None:
         require(self._experts.floor <= len(self.slots) <= self._experts.offloadable, "slots stay in bounds")
-        held = sorted(self._allocator.held("expert"))
+        classes = range(len(self._experts.classes))
+        held = sorted((number, page) for number in classes for page in self._allocator.held(number))
         require(sorted(self.permanent + self.slots) == held, "an expert page is permanent or a slot")
+
+    def _fitting(self, more_huge_pages: int) -> int:
+        return self._shares.fitting(self._shares.huge_pages[len(self.slots)] + more_huge_pages)
 
     def _huge_pages(self, kv: int, states: int) -> int:
         packed, layers = self._allocator.packed, states * self._layers
@@ -78,13 +92,15 @@ class ExpertSlots:
     def _revoke(self, staying: int, plan: StepPlan) -> None:
         revoked = self.slots[staying:]
         del self.slots[staying:]
-        self._allocator.free("expert", revoked)
+        for page_class, address in revoked:
+            self._allocator.free(page_class, [address])
         plan.revoked += revoked
 
-    def _take_expert_pages(self, count: int) -> list[int]:
-        pages = self._allocator.allocate(expert=count)
-        assert pages is not None
-        return pages.expert
+    def _take(self, classes: list[int]) -> list[Slot]:
+        pages = {
+            number: iter(self._allocator.take(number, count)) for number, count in Counter(classes).items()
+        }
+        return [Slot(number, next(pages[number])) for number in classes]
 
     def _count_when_idle(self) -> int:
         slots = self.least
@@ -96,7 +112,7 @@ class ExpertSlots:
         geometry = self._allocator.geometry
         shortest = 2  # tokens: one of prompt and one of reply
         resident = self._experts.permanent + self.least
-        needed = self._allocator.packed("expert", resident) + self._huge_pages(
+        needed = self._shares.huge_pages[self.least] + self._huge_pages(
             -(-shortest // geometry.kv_tokens), states=1
         )
         if needed <= self._allocator.huge_pages:
@@ -108,6 +124,6 @@ class ExpertSlots:
             remedy += ", or let more experts be offloaded (--memory-policy, --expert-offload-limit)"
         raise StartupError(
             f"The pool of {format_size(self._allocator.total_bytes)} has no room for a request: {resident} "
-            f"experts of {format_size(geometry.expert_bytes)} must stay on the device, so it needs at least "
-            f"{format_size(needed * geometry.huge_bytes)}. To start, {remedy}"
+            f"experts of {' or '.join(map(format_size, geometry.expert_bytes))} must stay on the device, so "
+            f"it needs at least {format_size(needed * geometry.huge_bytes)}. To start, {remedy}"
         )

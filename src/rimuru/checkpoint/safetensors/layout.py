@@ -89,21 +89,23 @@ def plan_layout(
     }
     require_match(wanted, used, spec.family)
     if scheme is not None:
-        _check_expert_format(layout, spec)
+        _check_expert_formats(layout, spec)
         _check_groups(layout, scheme, shard)
     return layout
 
 
-def _check_expert_format(layout: Layout, spec: ModelSpec) -> None:
-    for weight in (part for own in layout.experts.values() for part in own[:2]):
-        names = [block.tensor for block in weight.blocks]
-        packed = any(name in layout.packed for name in names)
-        wanted = packed if spec.some_experts_plain else spec.expert_format.quantised
-        if odd := [name for name in names if (name in layout.packed) != wanted]:
-            raise StartupError(
-                f"{odd[0]!r} is not {spec.expert_format}, but routed experts must share one format: use a "
-                "release that quantises them all, or the unquantised one with --quantization"
+def _check_expert_formats(layout: Layout, spec: ModelSpec) -> None:
+    for (layer, _), weights in layout.experts.items():
+        for weight, format in zip(weights[:2], spec.moe_blocks[layer].formats, strict=True):
+            names = [block.tensor for block in weight.blocks]
+            wanted = (
+                any(name in layout.packed for name in names) if spec.some_experts_plain else format.quantised
             )
+            if odd := [name for name in names if (name in layout.packed) != wanted]:
+                raise StartupError(
+                    f"{odd[0]!r} is not {format}, but an expert's gate and up must share one format: use a "
+                    "release that quantises both, or the unquantised one with --quantization"
+                )
 
 
 def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:

@@ -2,11 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from rimuru.checkpoint.safetensors.headers import FLOAT_TYPES, StoredTensor
 from rimuru.models.schemes import Scheme
+from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import PLAIN, ExpertFormats
 
 # The ending of a tensor that only a quantised matrix has, and the ending of the matrix's plain name.
 _MARKS = {
@@ -16,7 +20,7 @@ _MARKS = {
     "awq": ((".qweight", ".weight"),),
     "pack-quantized": (("_packed", ""),),
 }
-_EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
+_IN_LAYER, _EXPERT_INDEX = re.compile(r"\.layers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\.experts\.)\d+")
 _SPARE = re.compile(r"(\.weight_shape|(\.input|\.output|activation|\.q|\.k|\.v|\.kv)_scale)\Z")
 _FLOATS, _WORDS, _BYTES = tuple(FLOAT_TYPES), ("I32",), ("U8",)
 
@@ -58,9 +62,31 @@ def quantised_names(scheme: Scheme | None, stored: Iterable[str]) -> set[str]:
     }
 
 
-def is_expert(name: str) -> bool:
-    """Whether a tensor belongs to routed experts, in any family."""
-    return _EXPERT.search(name) is not None
+def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> ModelSpec:
+    """A config says how matrices are quantised, and the names of the `stored` tensors say which are."""
+    quantised = quantised_names(scheme, stored)
+    # By layer and name within it, with `{}` for an expert's index: whether its matrices are quantised.
+    found: defaultdict[tuple[int, str], set[bool]] = defaultdict(set)
+    for name in quantised.union(stored):
+        if within := _IN_LAYER.search(name):
+            found[int(within[1]), _EXPERT_INDEX.sub("{}", within[2])].add(name in quantised)
+
+    def take(layer: int, names: Iterable[str]) -> set[bool]:
+        return set().union(*(found.pop((layer, name), ()) for name in names))
+
+    kinds = [
+        (
+            take(layer, (name for form in block.stored_as for name in form.names.gate_up)),
+            take(layer, (form.names.down for form in block.stored_as)),
+        )
+        for layer, block in spec.moe_blocks.items()
+    ]
+    formats = [ExpertFormats(*(scheme.format if any(each) else PLAIN for each in own)) for own in kinds]
+    return replace(
+        spec.with_expert_formats(formats),
+        some_experts_plain=any(len(each) > 1 for own in kinds for each in own),
+        dense_format=spec.dense_format if any(map(any, found.values())) else PLAIN,
+    )
 
 
 def is_spare(name: str) -> bool:

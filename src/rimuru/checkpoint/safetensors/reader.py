@@ -32,7 +32,7 @@ class FileWeights:
     def __init__(self, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
         self._tensors = tensors
         self._layout = layout
-        self._rounder = Rounder()  # for the experts that a quantised release leaves plain
+        self._rounder = Rounder()  # for what a quantised release leaves plain, if that is asked for
         with ExitStack() as stack:
             self._files = {}
             for path in {tensor.path for tensor in tensors.values()}:
@@ -64,9 +64,12 @@ class FileWeights:
         out.copy_(_convert(dequantised(matrix), out.dtype, weight.blocks[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        plain = [not self._is_packed(weight) for weight in self._layout.experts[layer, expert][:2]]
-        if out.down.layout.format.quantised and any(plain):
-            self._rounder.fill(layer, expert, out, self._read_expert, plain)
+        rounded = [
+            matrix.layout.format.quantised and not self._is_packed(weight)
+            for weight, matrix in zip(self._layout.experts[layer, expert][:2], out[:2], strict=True)
+        ]
+        if any(rounded):
+            self._rounder.fill(layer, expert, out, self._read_expert, rounded)
         else:
             self._read_expert(layer, expert, out)
 

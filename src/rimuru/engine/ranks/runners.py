@@ -15,7 +15,7 @@ from rimuru.distributed.links import Links, restore
 from rimuru.engine.runner.runner import QueuedStep, Runner
 from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.errors import EngineError, RimuruError
-from rimuru.experts.runtime import Lanes
+from rimuru.experts.runtime import ExpertRuntime
 from rimuru.kernels.operands import Counters
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
@@ -86,7 +86,7 @@ class LeadingRunner(_RankRunner):
         with suppress(RimuruError):
             self._links.send(["stop"])
 
-    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+    def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
         lanes = super()._choose_lanes(plan)
         self._in_pass = True
         self._links.send(["launch", self.lanes.index(lanes), [_pack(span) for span in plan.spans]])
@@ -125,7 +125,7 @@ class FollowingRunner(_RankRunner):
         if launch is not None:
             self.finish(launch)
 
-    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+    def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
         return self._leaders_lanes
 
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:

@@ -87,7 +87,8 @@ def load_experts(
 ) -> None:
     def read(number: int) -> None:
         layer, expert = divmod(number, layout.per_layer)
-        weights.read_expert(spec.expert_layers[layer], expert, out := Expert.at(page(number), layout.page))
+        out = Expert.at(page(number), layout.pages[layer])
+        weights.read_expert(spec.expert_layers[layer], expert, out)
         _count_once(out.down_bias, ranks)
 
     _read_all("experts", sorted(experts), read, ranks.cores)

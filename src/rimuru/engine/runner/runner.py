@@ -13,10 +13,10 @@ from rimuru.engine.runner.graphs import DecodeGraphs
 from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.engine.sample.sampler import Extras, Sampler, Samples
 from rimuru.experts.lanes.cpu import CpuLane, require_answer
-from rimuru.experts.lanes.demand import DemandLanes
-from rimuru.experts.lanes.stream import StreamLanes
+from rimuru.experts.lanes.demand import DemandRuntime
+from rimuru.experts.lanes.stream import StreamRuntime
 from rimuru.experts.profiles.uses import UseCounter
-from rimuru.experts.runtime import Lanes, MoEContext
+from rimuru.experts.runtime import ExpertRuntime, MoEContext
 from rimuru.kernels.streams import Marker, download
 from rimuru.layers.batch import Batch
 from rimuru.layers.peers import Peers
@@ -37,7 +37,7 @@ class QueuedStep:
     started: Marker
     ended: Marker
     copies: list[tuple[Marker, Marker]]  # the stream lane's
-    borrowed: int  # slots that serve as loading buffers
+    borrowed_bytes: int  # of the slots that serve as loading buffers
 
 
 class Runner:
@@ -66,9 +66,9 @@ class Runner:
         self._sampler = Sampler(model, max_rows, context.scratch)
         # What a pass hands to the sampler.
         self._hidden = torch.empty(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
-        self.lanes = Lanes(context), DemandLanes(context, cpu_lane), StreamLanes(context)
+        self.lanes = ExpertRuntime(context), DemandRuntime(context, cpu_lane), StreamRuntime(context)
         self._resident, self._demand, self._stream = self.lanes
-        self._graphs: dict[Lanes, DecodeGraphs] = {}
+        self._graphs: dict[ExpertRuntime, DecodeGraphs] = {}
         self._counter: UseCounter | None = None
 
     def count_uses(self, whole_prompts: bool) -> UseCounter:
@@ -133,7 +133,9 @@ class Runner:
             else:
                 graphs.replay(shape.rows)
         samples = self._sample(plan.spans, extras)
-        streamed = (self._stream.copy_times, self._stream.borrowed) if lanes is self._stream else ([], 0)
+        streamed = (
+            (self._stream.copy_times, self._stream.borrowed_bytes) if lanes is self._stream else ([], 0)
+        )
         return QueuedStep(plan, samples, download(self._context.counters), started, Marker(device), *streamed)
 
     def finish(self, launch: QueuedStep) -> list[int]:
@@ -149,12 +151,12 @@ class Runner:
         if self._cpu_lane is not None:
             self._cpu_lane.workers.sleep()
         if self.cache.maybe_empty:
-            self.cache.fill_empty(max(_IDLE_FILL_BYTES // self.cache.store.page_bytes, 1))
+            self.cache.fill_empty(_IDLE_FILL_BYTES)
             Marker(self.cache.pool.device).wait()
         return self.cache.maybe_empty > 0
 
     # The runners of several ranks extend these three.
-    def _choose_lanes(self, plan: StepPlan) -> Lanes:
+    def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
         return self._preferred_lanes(plan.streams)
 
     def _prepare_stream(self) -> bool:
@@ -163,20 +165,20 @@ class Runner:
     def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
         return self._sampler.sample(self._hidden, spans, extras())
 
-    def _lanes_in_graphs(self, may_be_complete: bool) -> Iterator[Lanes]:
+    def _lanes_in_graphs(self, may_be_complete: bool) -> Iterator[ExpertRuntime]:
         if may_be_complete:
             yield self._resident
         if self.cache.store.experts:
             yield self._demand
 
-    def _preferred_lanes(self, streams: bool) -> Lanes:
+    def _preferred_lanes(self, streams: bool) -> ExpertRuntime:
         if self.cache.complete:
             return self._resident
         if self._loading != "auto":
             streams = self._loading == "stream"
         return self._stream if streams else self._demand
 
-    def _forward(self, lanes: Lanes, shape: Shape) -> None:
+    def _forward(self, lanes: ExpertRuntime, shape: Shape) -> None:
         context = self._context
         if self._adaptive:
             self.cache.age()

@@ -7,6 +7,7 @@ import torch
 from rimuru.engine.runner.inputs import Shape
 from rimuru.engine.runner.runner import Runner
 from rimuru.engine.sample.sampler import LOGIT_ROWS
+from rimuru.memory.allocator import Slot
 from rimuru.sampling import MAX_LOGPROBS, SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
 
@@ -22,8 +23,8 @@ def dummy_run(runner: Runner, decode_sizes: list[int], max_rows: int) -> None:
         decoding = min(rows // 2, decode_sizes[-1], 32)
         runner.dummy_run(Shape(rows, decoding + 1, decoding), [])
     runner.rearrange(StepPlan(moves={"kv": [(0, 0)]}))
-    if runner.cache.store.experts:
-        runner.rearrange(StepPlan(granted=[0]))
+    for slot in (Slot(number, 0) for number, own in enumerate(runner.cache.classes) if own.members.any()):
+        runner.rearrange(StepPlan(granted=[slot]))
         runner.rest()
-        runner.rearrange(StepPlan(revoked=[0]))
+        runner.rearrange(StepPlan(revoked=[slot]))
     torch.cuda.synchronize()

@@ -1,13 +1,15 @@
 """What a model needs of each kind of memory, and how large its pool can be. Arithmetic only."""
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.errors import StartupError
-from rimuru.memory.adjuster import ExpertCounts, make_adjuster
+from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
+from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import page_classes
 from rimuru.utils.units import GIB, MIB, format_size
 
 DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
@@ -29,24 +31,24 @@ class Needs:
     max_model_len: int
     recurrent_layers: int
 
+    @cached_property
+    def shares(self) -> SlotShares:
+        return SlotShares(self.geometry, self.experts)
+
     @property
     def store_bytes(self) -> int:
-        return self.experts.offloadable * self.geometry.expert_bytes
+        return self.shares.offloadable_bytes
 
     @property
     def state_pool_bytes(self) -> int:
         """The huge pages that one request's SSM and conv state take."""
-        geometry, layers = self.geometry, self.recurrent_layers
-        if not layers:
-            return 0
-        ssm = math.ceil(layers / (geometry.huge_bytes // geometry.ssm_bytes))
-        conv = math.ceil(layers / (geometry.expert_bytes // geometry.conv_bytes * geometry.experts_per_huge))
-        return (ssm + conv) * geometry.huge_bytes
+        geometry, sizes = self.geometry, (self.geometry.ssm_bytes, self.geometry.conv_bytes)
+        return sum(geometry.huge_pages(size, self.recurrent_layers) for size in sizes) * geometry.huge_bytes
 
     @property
     def least_pool_bytes(self) -> int:
         """With one request's state, and one page for its keys and values."""
-        experts = math.ceil(self.least_experts / self.geometry.experts_per_huge)
+        experts = self.shares.huge_pages[self.least_experts - self.experts.permanent]
         return (experts + 1) * self.geometry.huge_bytes + self.state_pool_bytes
 
     def most_requests(self, pool_bytes: int) -> int:
@@ -59,7 +61,7 @@ class Needs:
         )
         return (
             f"the pool needs at least {format_size(self.least_pool_bytes)}, for {self.least_experts} experts "
-            f"of {format_size(self.geometry.expert_bytes)}{state} and one page of requests"
+            f"of {' or '.join(map(format_size, self.geometry.expert_bytes))}{state} and one page of requests"
         )
 
     def offload_remedy(self) -> str:
@@ -83,11 +85,15 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     dtype = spec.dtype if config.dtype == "auto" else config.dtype
     size = DTYPE_BYTES[dtype]
     limit = 0 if config.memory_policy == "resident" else config.expert_offload_limit
-    offloadable = spec.total_experts if limit is None else min(limit, spec.total_experts)
-    experts = ExpertCounts(spec.total_experts, offloadable, math.ceil(offloadable / len(spec.expert_layers)))
+    layouts = spec.page_layouts(dtype)
+    classes = page_classes(layouts)
+    experts = ExpertCounts.of([classes.index(page) for page in layouts], spec.num_experts, limit)
+    sizes = [(page.nbytes, layouts.count(page) * spec.num_experts) for page in classes]
     # A step reads one row of the embedding for each token, which the bus does as well as the card.
     host_embedding = (
-        spec.vocab_size * spec.hidden_size * size if on_gpu and offloadable and not spec.tied_head else 0
+        spec.vocab_size * spec.hidden_size * size
+        if on_gpu and experts.offloadable and not spec.tied_head
+        else 0
     )
     max_model_len = config.max_model_len or spec.max_positions
     dense = sum(spec.dense_bytes(dtype).values())
@@ -95,9 +101,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     rotary_table = 4 * max_model_len * spec.rotary_values
     return Needs(
         dtype=dtype,
-        geometry=choose_geometry(
-            spec.page_layout(dtype).nbytes, caches.token_bytes, caches.ssm_bytes, caches.conv_bytes
-        ),
+        geometry=choose_geometry(sizes, caches.token_bytes, caches.ssm_bytes, caches.conv_bytes),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
         dense_bytes=dense + rotary_table - host_embedding,
@@ -116,10 +120,9 @@ def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) 
         return config.max_num_batched_tokens
     if gpu_pool_bytes is None:
         return 2048
-    size, experts = needs.geometry.expert_bytes, needs.experts
-    room = gpu_pool_bytes - experts.total * size
+    room = gpu_pool_bytes - needs.shares.total_bytes
     if room < 2 * GIB:
-        room = gpu_pool_bytes - experts.permanent * size
+        room = gpu_pool_bytes - needs.shares.permanent_bytes
     return 16384 if room >= 16 * GIB else 8192 if room >= 8 * GIB else 4096 if room >= 2 * GIB else 2048
 
 
@@ -174,7 +177,7 @@ def gpu_pool_bytes(needs: Needs, config: EngineConfig, used: int, free: int, com
 def cpu_pool_bytes(needs: Needs, config: EngineConfig, available: int) -> int:
     """By default every expert and some requests, but no more than half of the RAM that would be left."""
     left = available - needs.dense_bytes - needs.store_bytes - HOST_OVERHEAD
-    ample = needs.experts.total * needs.geometry.expert_bytes + _CPU_KV_BYTES
+    ample = needs.shares.total_bytes + _CPU_KV_BYTES
     least = needs.least_pool_bytes + min(_CPU_KV_BYTES // 8, max(left - needs.least_pool_bytes, 0))
     return config.pool_memory or max(min(ample, left // 2), least)
 

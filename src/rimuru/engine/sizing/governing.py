@@ -1,10 +1,12 @@
 """Sets up the cost model for a model and a machine. Arithmetic only, so the planner does the same."""
 
 import math
+from statistics import harmonic_mean
 
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.budget import Needs
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import PLAIN, KernelSpeeds
 from rimuru.scheduler.policy.costs import CostModel, ModelSizes, Rates
 from rimuru.scheduler.policy.forecast import Forecast
 from rimuru.scheduler.policy.governor import Governor
@@ -40,7 +42,19 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
         expert_layers=len(spec.expert_layers),
         shared_expert=any(block.shared for block in spec.moe_blocks.values()),
         top_k=spec.top_k,
-        expert_bytes=spec.page_layout(needs.dtype).nbytes,
+        expert_bytes=needs.shares.total_bytes // max(needs.experts.total, 1),
+        slot_bytes=needs.shares.slot_bytes,
         expert_weights=spec.weights_per_expert,
-        expert_speeds=spec.expert_format.speeds,
+        expert_speeds=_expert_speeds(spec, needs.dtype),
+    )
+
+
+def _expert_speeds(spec: ModelSpec, dtype: str) -> KernelSpeeds:
+    """Times add up, so each speed is a harmonic mean, in which a matrix weighs as much as its bytes."""
+    matrices = [matrix for page in spec.page_layouts(dtype) for matrix in (page.gate_up, page.down)]
+    sizes, speeds = [each.nbytes for each in matrices], [each.format.speeds for each in matrices]
+    return (
+        KernelSpeeds(*(harmonic_mean(each, sizes) for each in zip(*speeds, strict=True)))
+        if sizes
+        else PLAIN.speeds
     )

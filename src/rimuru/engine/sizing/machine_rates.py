@@ -30,8 +30,8 @@ def measure_rates(device: torch.device, bus: float, lane: CpuLane | None, expert
     flops = 2 * _MATRIX_SIDE**3 / _seconds(lambda: torch.mm(left, right, out=out), device) / DENSE_SHARE
     if lane is None:
         return Rates(gpu_read=read, gpu_flops=flops, bus=bus, cpu_read=0, cpu_flops=0, host_read=math.inf)
-    # The lane's costs are in fetch times, and were measured with both at work.
-    _, per_expert, per_token = (max(cost, 1e-6) * lane.fetch_seconds for cost in lane.costs)
+    # The commonest page class's costs are in fetch times, and were measured with both at work.
+    _, per_expert, per_token = (max(cost, 1e-6) * lane.fetch_seconds for cost in lane.costs[0])
     return Rates(
         gpu_read=read,
         gpu_flops=flops,

@@ -3,6 +3,7 @@
 When host memory is short, the host tier gives way first. Then experts stay on the GPU alone.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from rimuru.config import EngineConfig
@@ -76,7 +77,15 @@ def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory)
     needs = budget.assess(spec, config, on_gpu=True)
     others = needs.host_embedding_bytes + budget.asked_host_tier_bytes(needs, config)
     left = max(_host_room(needs, config, machine) - others, 0)
-    own = None if needs.store_bytes <= left else left // needs.geometry.expert_bytes
+
+    def store_bytes(limit: int) -> int:
+        return budget.assess(spec, replace(config, expert_offload_limit=limit), on_gpu=True).store_bytes
+
+    own = (
+        None
+        if needs.store_bytes <= left
+        else bisect_right(range(needs.experts.total), left, key=store_bytes) - 1
+    )
     return min((limit for limit in (own, machine.most_offloaded) if limit is not None), default=None)
 
 
@@ -97,7 +106,7 @@ def _shortage(needs: Needs, config: EngineConfig, machine: MachineMemory) -> str
             f"Host RAM has room for {format_size(room)} under {limit}{machine.free.limit_name}, "
             f"leaving {format_size(SYSTEM_RESERVE)} for the system"
         )
-    size = format_size(experts.permanent * needs.geometry.expert_bytes)
+    size = format_size(needs.shares.permanent_bytes)
     return f"{cause}. So {experts.permanent} of {experts.total} experts ({size}) must stay on the GPU alone"
 
 

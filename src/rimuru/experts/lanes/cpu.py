@@ -46,9 +46,9 @@ class CpuLane:
         counters: Tensor,
     ) -> None:
         self.max_tokens, self._kernels, self._counters = max_tokens, kernels, counters
-        self.costs = CpuCosts(0.0, 1.0, 1.0)  # until `rates.measure_costs` has replaced them
-        self.fetch_seconds = 1.0  # their unit, likewise
-        self.expert_bytes = layout.page.nbytes
+        # By page class, until `rates.measure_costs` has replaced them.
+        self.costs = [CpuCosts(0.0, 1.0, 1.0)] * len(layout.classes)
+        self.fetch_seconds, self.expert_bytes = 1.0, layout.classes[0].nbytes  # the first class's unit
         self._pace: Pace | None = None
         shape = mailbox_shape(layout, max_tokens)
         self._buffer = HostBuffer(Mailbox.nbytes(**shape))
@@ -56,12 +56,16 @@ class CpuLane:
             self._buffer.pin()
         self._mailbox = Mailbox(self._buffer.bytes, **shape)
         self.workers = ExpertWorkers(
-            threads, page=layout.page, num_experts=layout.per_layer, top_k=layout.top_k, max_tokens=max_tokens
+            threads,
+            pages=layout.classes,
+            num_experts=layout.per_layer,
+            top_k=layout.top_k,
+            max_tokens=max_tokens,
         )
         self.workers.serve(self._mailbox, store.buffer.bytes)
 
-    def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor) -> None:
-        self._kernels.post_to_cpu(x, ids, lanes, homes, self._mailbox, self._counters)
+    def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int) -> None:
+        self._kernels.post_to_cpu(x, ids, lanes, homes, page_class, self._mailbox, self._counters)
 
     def collect(self) -> Tensor:
         """The outputs by assignment, for kernels queued after this, unless `Counters.CPU_STALLED` is set."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rimuru.experts.lanes.cpu import CpuLane
-from rimuru.experts.runtime import Lanes, MoEContext
+from rimuru.experts.runtime import ExpertRuntime, MoEContext
 from rimuru.kernels.operands import Lane, MissPlan, Placement, Routing
 from rimuru.kernels.streams import SideStream
 
@@ -15,20 +15,20 @@ _MAX_REFILLS = 4  # pending at once
 _LAYERS_PER_REFILL = 4  # the step waits for its refills at the end, so its last layers start fewer
 
 
-class DemandLanes(Lanes):
+class DemandRuntime(ExpertRuntime):
     def __init__(self, context: MoEContext, cpu_lane: CpuLane | None) -> None:
         super().__init__(context)
         self._cpu_lane = cpu_lane
         self._cpu: CpuLane | None = None  # the lane, if this step uses it
         self._fetch_stream, self._refill_stream = SideStream(self._device), SideStream(self._device)
 
-        def new(size: int) -> Tensor:
-            return torch.zeros(size, dtype=torch.int32, device=self._device)
+        def copy_list() -> Tensor:
+            return torch.zeros(1 + 2 * self._layout.per_layer, dtype=torch.int64, device=self._device)
 
         # A refill may run many layers late, so each layer has its own list.
-        experts = self._layout.per_layer
-        placement, fetches = Placement(new(experts), new(experts)), new(1 + 2 * experts)
-        self._plans = [MissPlan(placement, fetches, new(1 + 2 * experts)) for _ in range(self._layout.layers)]
+        placement = Placement(torch.zeros_like(self._counts), torch.zeros_like(self._counts))
+        fetches = copy_list()
+        self._plans = [MissPlan(placement, fetches, copy_list()) for _ in range(self._layout.layers)]
 
     def begin(self, tokens: int) -> None:
         lane = self._cpu_lane
@@ -41,26 +41,27 @@ class DemandLanes(Lanes):
     def _serve(
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor
     ) -> tuple[Placement, Tensor | None]:
-        plan, cpu, tables = self._plans[layer], self._cpu, self._cache.tables
+        plan, cpu, page_class = self._plans[layer], self._cpu, self._layout.layer_classes[layer]
+        tables, page_bytes = self._cache.classes[page_class].tables, self._layout.class_bytes[page_class]
         refill_limit = (
             min(_MAX_REFILLS, 1 + (self._layout.layers - layer) // _LAYERS_PER_REFILL) if cpu else 0
         )
-        costs = cpu.costs if cpu else None
+        costs = cpu.costs[page_class] if cpu else None
         self._kernels.plan_misses(routing.counts, layer, tables, costs, refill_limit, plan, self._counters)
 
         with self._fetch_stream.fork():
-            self._fetch(plan.fetches)
+            self._fetch(plan.fetches, page_bytes)
         if cpu:
-            cpu.post(x, routing.ids, plan.placement.lanes, self._cache.of_layer(tables.homes, layer))
+            cpu.post(
+                x, routing.ids, plan.placement.lanes, self._cache.of_layer(tables.homes, layer), page_class
+            )
             with self._refill_stream.fork():
-                self._fetch(plan.refills)
-        self._multiply(x, routing, plan.placement, outputs, Lane.RESIDENT)
+                self._fetch(plan.refills, page_bytes)
+        self._multiply(layer, x, routing, plan.placement, outputs, Lane.RESIDENT)
         self._fetch_stream.join()
-        self._multiply(x, routing, plan.placement, outputs, Lane.FETCH)
+        self._multiply(layer, x, routing, plan.placement, outputs, Lane.FETCH)
         return plan.placement, cpu.collect() if cpu else None
 
-    def _fetch(self, copies: Tensor) -> None:
-        store = self._cache.store
-        self._kernels.fetch_pages(
-            store.buffer.bytes, self._cache.pool.bytes, copies, store.page_bytes, self._counters
-        )
+    def _fetch(self, copies: Tensor, page_bytes: int) -> None:
+        source, target = self._cache.store.buffer.bytes, self._cache.pool.bytes
+        self._kernels.fetch_pages(source, target, copies, page_bytes, self._counters)

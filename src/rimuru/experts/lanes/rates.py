@@ -27,10 +27,10 @@ _BUS_TRIAL_BYTES, _BUS_TRIALS = 256 * MIB, 7
 class _Trials:
     """Each trial takes the next experts of the store, so that it finds them in no cache."""
 
-    def __init__(self, lane: CpuLane, context: MoEContext) -> None:
+    def __init__(self, lane: CpuLane, context: MoEContext, page_class: int) -> None:
         self._lane, self._context, self._device = lane, context, context.counters.device
-        store = context.cache.store
-        self._homes = itertools.cycle(store.homes[store.experts].tolist())
+        self._class, self._slots = page_class, context.cache.classes[page_class]
+        self._homes = itertools.cycle(context.cache.store.homes[self._slots.members].tolist())
         self._side = SideStream(self._device)
         self.fetch_seconds: list[float] = []
 
@@ -45,23 +45,22 @@ class _Trials:
         layout, assignments = cache.layout, experts * tokens_each
         ids = np.full(assignments + -assignments % layout.top_k, -1, dtype=np.int32)
         ids[:assignments] = np.arange(assignments) % experts
-        homes, lanes = np.zeros((2, layout.per_layer), dtype=np.int32)
+        homes, lanes = np.zeros(layout.per_layer, np.int64), np.zeros(layout.per_layer, np.int32)
         homes[:experts], lanes[:experts] = list(itertools.islice(self._homes, experts)), Lane.CPU
-        request = [upload(values, device) for values in (ids.reshape(-1, layout.top_k), lanes, homes)]
-        x = torch.ones(len(request[0]), layout.hidden, dtype=layout.dtype, device=device)
-        pairs = [(home, 0) for home in itertools.islice(self._homes, experts)]
-        copies, bus_counters = (
-            upload(np.append(experts, pairs).astype(np.int32), device),
-            torch.zeros_like(counters),
+        chosen, served, sources = (
+            upload(each, device) for each in (ids.reshape(-1, layout.top_k), lanes, homes)
         )
+        x = torch.ones(len(chosen), layout.hidden, dtype=layout.dtype, device=device)
+        pairs = [(home, 0) for home in itertools.islice(self._homes, experts)]
+        copies, bus_counters = upload(np.append(experts, pairs), device), torch.zeros_like(counters)
 
         before = self._lane.workers.busy_seconds
         with self._side.fork():
             source = cache.store.buffer.bytes
             self._context.kernels.fetch_pages(
-                source, cache.pool.bytes, copies, cache.store.page_bytes, bus_counters
+                source, cache.pool.bytes, copies, self._slots.page_bytes, bus_counters
             )
-        self._lane.post(x, *request)
+        self._lane.post(x, chosen, served, sources, self._class)
         self._lane.collect()
         self._side.join()
         Marker(device).wait()
@@ -76,21 +75,29 @@ class _Trials:
 def measure_bus(context: MoEContext) -> float:
     """Bytes a second that the fetch lane brings. Overwrites the pool's first expert page."""
     store, seconds = context.cache.store, []
-    homes = store.homes[store.experts[: max(_BUS_TRIAL_BYTES // store.page_bytes, 1)]]
+    slots = next(each for each in context.cache.classes if each.members.any())
+    homes = store.homes[slots.members][: max(_BUS_TRIAL_BYTES // slots.page_bytes, 1)]
     pairs = np.column_stack((homes, np.zeros_like(homes)))
-    copies = upload(np.append(len(homes), pairs).astype(np.int32), context.counters.device)
+    copies = upload(np.append(len(homes), pairs), context.counters.device)
     for _ in range(_BUS_TRIALS):
         counters = torch.zeros_like(context.counters)
         context.kernels.fetch_pages(
-            store.buffer.bytes, context.cache.pool.bytes, copies, store.page_bytes, counters
+            store.buffer.bytes, context.cache.pool.bytes, copies, slots.page_bytes, counters
         )
         seconds.append(max(int(counters[Counters.BUS_NS]), 1) / 1e9)
-    return len(homes) * store.page_bytes / statistics.median(seconds)
+    return len(homes) * slots.page_bytes / statistics.median(seconds)
 
 
-def measure_costs(lane: CpuLane, context: MoEContext) -> CpuCosts:
-    """Overwrites the pool's first expert page."""
-    layout, trials = context.cache.layout, _Trials(lane, context)
+def measure_costs(lane: CpuLane, context: MoEContext) -> list[CpuCosts]:
+    """By page class. Overwrites the pool's first expert page."""
+    return [
+        _measure_class(lane, context, number) if slots.members.any() else lane.costs[number]
+        for number, slots in enumerate(context.cache.classes)
+    ]
+
+
+def _measure_class(lane: CpuLane, context: MoEContext, page_class: int) -> CpuCosts:
+    layout, trials = context.cache.layout, _Trials(lane, context, page_class)
     several = min(max(layout.top_k, 2), layout.per_layer)
     lane.workers.wake()
     try:
@@ -102,13 +109,15 @@ def measure_costs(lane: CpuLane, context: MoEContext) -> CpuCosts:
     latency = min(max((one * several - light) / max(several - 1, 1), 0.0), light / 2)
     per_expert = (light - latency) / several
     per_token = max(heavy - latency, 0.0) / (several * _BUSY_EXPERT_TOKENS)
-    lane.fetch_seconds = fetch = statistics.median(trials.fetch_seconds)
+    fetch, page = statistics.median(trials.fetch_seconds), layout.classes[page_class]
+    if page_class == 0:
+        lane.fetch_seconds = fetch
     logger.info(
         "CPU lane: %d threads (%s) read experts at %.0f GB/s, beside the bus at %.0f GB/s",
         lane.workers.threads,
         lane.workers.instruction_set,
-        layout.page.nbytes / max(per_expert, 1e-9) / 1e9,
-        layout.page.nbytes / fetch / 1e9,
+        page.nbytes / max(per_expert, 1e-9) / 1e9,
+        page.nbytes / fetch / 1e9,
     )
     costs = CpuCosts((latency + HANDSHAKE_SECONDS) / fetch, per_expert / fetch, per_token / fetch)
     logger.debug("%s", costs)

@@ -14,7 +14,7 @@ class UseCounter:
     """A step ages the scores once and then adds its uses, so these can be read off from outside its graph."""
 
     def __init__(self, cache: ExpertCache) -> None:
-        self._scores = cache.tables.scores[: cache.layout.total]
+        self._scores = cache.scores[: cache.layout.total]
         self._uses = torch.zeros_like(self._scores, dtype=torch.float64)
 
     @contextmanager

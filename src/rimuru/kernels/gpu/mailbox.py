@@ -43,7 +43,7 @@ def _acquire(flag: tl.tensor) -> tl.tensor:
     )
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["lanes", "homes"])
+@triton.jit(do_not_specialize=["tokens", "page_class"], do_not_specialize_on_alignment=["lanes", "homes"])
 def _post(
     x: tl.tensor,
     ids: tl.tensor,
@@ -55,6 +55,7 @@ def _post(
     posted_x: tl.tensor,
     counters: tl.tensor,
     tokens: tl.tensor,
+    page_class: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -70,7 +71,8 @@ def _post(
         return
     if tl.program_id(0) == 0:
         tl.store(posted_addresses + expert, tl.where(on_cpu, home, -1), mask=expert < EXPERTS)
-        tl.store(request + 1, tokens)
+        field = tl.arange(0, 2)
+        tl.store(request + 1 + field, tl.where(field == 0, tokens, page_class))
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         chosen = tl.load(ids + token * TOP_K + choice, mask=choice < TOP_K)
         row = tl.load(x + token * HIDDEN + column, mask=column < HIDDEN)
@@ -101,12 +103,12 @@ def _await(done: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
 
 
 def post_to_cpu(
-    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, mailbox: Mailbox, counters: Tensor
+    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int, mailbox: Mailbox, counters: Tensor
 ) -> None:
     (tokens, top_k), experts = ids.shape, len(lanes)
     _post[(min(tokens, _MAX_WRITERS),)](
         x, ids, lanes, homes, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x, counters, tokens,
-        experts, top_k, block_size(experts), block_size(top_k), **row_launch(x.shape[1]),
+        page_class, experts, top_k, block_size(experts), block_size(top_k), **row_launch(x.shape[1]),
     )  # fmt: skip
 
 

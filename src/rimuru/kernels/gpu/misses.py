@@ -77,6 +77,8 @@ def _plan_misses(
     victim_scores: tl.tensor,
     cursor: tl.tensor,
     PAGE_UNITS: tl.constexpr,
+    PER_HUGE: tl.constexpr,
+    TAIL_UNITS: tl.constexpr,
     FLOOR: tl.constexpr,
     pages: tl.tensor,
     lanes: tl.tensor,
@@ -136,9 +138,11 @@ def _plan_misses(
     tl.store(fetches + victim_place, victim, mask=taken)
     tl.store(table + occupant, -1, mask=taken)
     tl.debug_barrier()
-    target = tl.load(fetches + place, mask=copied, other=0, volatile=True)
+    target = tl.load(fetches + place, mask=copied, other=0, volatile=True).to(tl.int32)
     tl.debug_barrier()
     address = target * PAGE_UNITS
+    if TAIL_UNITS:
+        address += target // PER_HUGE * TAIL_UNITS
     tl.store(occupants + target, first + expert, mask=copied)
     tl.store(table + first + expert, address, mask=copied)
     tl.store(pages + expert, address, mask=fetched)

@@ -24,7 +24,7 @@ def _copy(
     counters: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
-    count = tl.load(copies)
+    count = tl.load(copies).to(tl.int32)
     words = page_units * _UNIT_WORDS
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         started = clock_ns()

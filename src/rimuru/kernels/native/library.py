@@ -12,7 +12,7 @@ from rimuru.errors import StartupError
 from rimuru.kernels.native.page import Page
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 NO_RESOURCES = -1
 
 # In the order of the C++ enumeration.
@@ -34,6 +34,7 @@ class CRequest(ctypes.Structure):
         ("x", c_void_p),
         ("y", c_void_p),
         ("tokens", c_int32),
+        ("page_class", c_int32),
     )
 
 
@@ -48,7 +49,7 @@ class Team(ctypes.Structure):
 # Name: (result, arguments).
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "rimuru_best_instruction_set": (c_int32, []),
-    "rimuru_create": (c_int32, [POINTER(CShape), c_int32, c_int32, POINTER(c_void_p)]),
+    "rimuru_create": (c_int32, [POINTER(CShape), c_int32, c_int32, c_int32, POINTER(c_void_p)]),
     "rimuru_destroy": (None, [c_void_p]),
     "rimuru_multiply": (c_int32, [c_void_p, POINTER(CRequest), POINTER(Team)]),
     "rimuru_time_reads": (c_double, [c_void_p, c_void_p, c_int64, POINTER(Team)]),

@@ -14,10 +14,10 @@ _Field = tuple[torch.dtype, tuple[int, ...]]
 class Mailbox:
     """Views of `buffer`, each 128-byte aligned. `request` and `done` start at zero.
 
-    The sender writes `addresses`, `ids`, `x` and the token count `request[1]`, and then, with release
-    order, the next sequence number to `request[0]`. Sequence numbers wrap and are never reset. The workers
-    write `y`, and then the same number to `done`. One request is outstanding at a time, and one that is
-    out of bounds is never answered.
+    The sender writes `addresses`, `ids`, `x`, the token count `request[1]` and the page class `request[2]`,
+    and then, with release order, the next sequence number to `request[0]`. Sequence numbers wrap and are
+    never reset. The workers write `y`, and then the same number to `done`. One request is outstanding at a
+    time, and one that is out of bounds is never answered.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class Mailbox:
 
 def _fields(hidden: int, num_experts: int, top_k: int, max_tokens: int, dtype: torch.dtype) -> list[_Field]:
     return [
-        (torch.int32, (2,)),  # request
+        (torch.int32, (3,)),  # request
         (torch.int32, (1,)),  # done
-        (torch.int32, (num_experts,)),  # addresses
+        (torch.int64, (num_experts,)),  # addresses
         (torch.int32, (max_tokens, top_k)),  # ids
         (dtype, (max_tokens, hidden)),  # x
         (dtype, (max_tokens * top_k, hidden)),  # y

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from collections.abc import Sequence
 
 import torch
 
@@ -21,11 +22,12 @@ _REFUSALS = {
     1: "x has more tokens than max_tokens",
     2: "ids names an expert beyond num_experts",
     3: "addresses puts a page beyond the end of base",
+    4: "there is no such page class",
 }
 
 
 class ExpertWorkers:
-    """Computes y[t * top_k + j] by applying expert ids[t, j] to x[t], as `page` describes.
+    """Computes y[t * top_k + j] by applying expert ids[t, j] to x[t], as its class of `pages` describes.
 
     An expert's page starts 256 * addresses[expert] bytes into `base`. Rows of y whose id or address is
     negative are left alone. Sums are float32, rounded to the page's dtype after the gating and at the end.
@@ -38,7 +40,7 @@ class ExpertWorkers:
         self,
         threads: int,
         *,
-        page: PageLayout,
+        pages: Sequence[PageLayout],
         num_experts: int,
         top_k: int,
         max_tokens: int,
@@ -46,27 +48,32 @@ class ExpertWorkers:
     ) -> None:
         self._library = library.load()
         usable = library.instruction_sets()
-        self.threads = threads
+        self.threads, self.pages = threads, list(pages)
         self.instruction_set = usable[0] if instruction_set is None else instruction_set
         if self.instruction_set not in usable:
             raise StartupError(
                 f"this machine cannot use {instruction_set!r}: choose from {', '.join(usable)}"
             )
+        page = pages[0]
+        if any((each.hidden, each.dtype) != (page.hidden, page.dtype) for each in pages):
+            raise ValueError(f"all page classes must take the same activations: got {pages}")
         if page.dtype not in DTYPES:
             raise StartupError(
                 f"the C++ expert kernel cannot compute in {page.dtype}: use {', '.join(DTYPES)}"
             )
         if not 1 <= threads <= _MAX_THREADS:
             raise StartupError(f"cannot run {threads} CPU threads: choose from 1 to {_MAX_THREADS}")
-        sizes = (page.hidden, page.width, num_experts, top_k, max_tokens)
+        sizes = (page.hidden, *(each.width for each in pages), num_experts, top_k, max_tokens)
         if min(sizes) < 1 or max(*sizes, max_tokens * top_k) > _MAX_SIZE:
             raise ValueError(f"each size, and max_tokens * top_k, must be from 1 to {_MAX_SIZE}: got {sizes}")
 
         self._dtype, self._hidden = getattr(torch, page.dtype), page.hidden
-        self._shape = library.CShape(describe(page), num_experts, top_k, max_tokens)
+        shapes = (library.CShape * len(pages))()
+        shapes[:] = [library.CShape(describe(each), num_experts, top_k, max_tokens) for each in pages]
+        self._shape = shapes[0]
         self._pointer = ctypes.c_void_p()
         set_index = library.INSTRUCTION_SETS.index(self.instruction_set)
-        self._check(self._library.rimuru_create(self._shape, set_index, threads, self._pointer))
+        self._check(self._library.rimuru_create(shapes, len(pages), set_index, threads, self._pointer))
         self._lock = threading.Lock()  # calls release the GIL, and the library takes one at a time
         self._served: list[object] = []
         self._finalizer = weakref.finalize(self, _destroy, self._library, self._pointer, self._served)
@@ -76,13 +83,20 @@ class ExpertWorkers:
             self._finalizer()
 
     def multiply(
-        self, base: torch.Tensor, addresses: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, y: torch.Tensor
+        self,
+        base: torch.Tensor,
+        addresses: torch.Tensor,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        y: torch.Tensor,
+        page_class: int = 0,
     ) -> None:
         """x [tokens, hidden], ids [tokens, top_k], y [tokens * top_k, hidden]. Returns when y is written.
 
         Until a mailbox is served this runs on torch's own threads, if there are at least `threads` of them.
         """
         request = self._request(base, addresses, x, ids, y)
+        request.page_class = page_class
         with self._lock:
             verdict = self._library.rimuru_multiply(self._handle(), request, library.torch_team())
         self._check(verdict)
@@ -145,7 +159,7 @@ class ExpertWorkers:
     ) -> library.CRequest:
         shape, tokens = self._shape, x.shape[0]
         check_bytes("base", base)
-        check_tensor("addresses", addresses, torch.int32, (shape.num_experts,))
+        check_tensor("addresses", addresses, torch.int64, (shape.num_experts,))
         check_tensor("x", x, self._dtype, (tokens, self._hidden))
         check_tensor("ids", ids, torch.int32, (tokens, shape.top_k))
         check_tensor("y", y, self._dtype, (tokens * shape.top_k, self._hidden))

@@ -10,7 +10,7 @@ from rimuru.kernels.operands import Counters, Lane
 
 
 def post_to_cpu(
-    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, mailbox: Mailbox, counters: Tensor
+    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int, mailbox: Mailbox, counters: Tensor
 ) -> None:
     """Posts nothing if no expert is on the CPU lane, or if the lane has ever stalled."""
     if counters[Counters.CPU_STALLED] or not (lanes == Lane.CPU).any():
@@ -18,7 +18,7 @@ def post_to_cpu(
     mailbox.addresses.copy_(torch.where(lanes == Lane.CPU, homes, -1))
     mailbox.ids[: len(x)] = ids
     mailbox.x[: len(x)] = x
-    mailbox.request[1] = len(x)
+    mailbox.request[1], mailbox.request[2] = len(x), page_class
     counters[Counters.CPU_SENT] += 1
     mailbox.request[0] = counters[Counters.CPU_SENT].int()
 

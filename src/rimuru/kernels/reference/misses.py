@@ -75,7 +75,7 @@ def plan_misses(
         page = int(cache.victims[rank])
         cache.table[int(cache.occupants[page])] = -1
         cache.occupants[page] = expert
-        cache.table[expert] = target[expert] = page * cache.page_units
+        cache.table[expert] = target[expert] = cache.address(page)
     for expert in fetched:
         plan.placement.pages[expert - first] = target[expert]
         plan.placement.lanes[expert - first] = Lane.FETCH

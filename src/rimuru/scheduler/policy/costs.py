@@ -67,7 +67,8 @@ class ModelSizes:
     expert_layers: int
     shared_expert: bool
     top_k: int
-    expert_bytes: int
+    expert_bytes: int  # the mean over layers
+    slot_bytes: int  # the mean of those that can be missing
     expert_weights: int
     expert_speeds: KernelSpeeds
 
@@ -110,8 +111,10 @@ class CostModel:
         other = self._dense_seconds(tokens, sampled=1) + (attention + recurrence) / rates.gpu_flops
         if not streamed:
             return other + model.expert_layers * self._demand_seconds(tokens, traffic)
-        compute = other / model.expert_layers + self._multiply_seconds(traffic.used, tokens * model.top_k)
-        copies = traffic.missed * (model.expert_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
+        compute = other / max(model.expert_layers, 1) + self._multiply_seconds(
+            traffic.used, tokens * model.top_k
+        )
+        copies = traffic.missed * (model.slot_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
         # Each layer's copies run beside the layer before.
         return model.expert_layers * max(compute, copies) + min(compute, copies)
 
@@ -148,7 +151,7 @@ class CostModel:
 
     def _serve_seconds(self, misses: int, tokens_each: float, resident: float, tokens: float) -> float:
         """With the best split. Resident experts are multiplied during the fetch, and fetched ones after."""
-        size, rates = self.model.expert_bytes, self.rates
+        size, rates = self.model.slot_bytes, self.rates
 
         def on_gpu(fetched: int, rate: float) -> float:
             after = self._multiply_seconds(fetched, fetched * tokens_each) if fetched else 0.0
@@ -176,5 +179,5 @@ class CostModel:
             slowdown = one + (four - one) * (tokens - 1) / 3
         else:
             slowdown = four + (sixteen - four) * (tokens - 4) / 12
-        arithmetic = rates.cpu_flops * model.expert_bytes / (2 * tokens * model.expert_weights)
+        arithmetic = rates.cpu_flops * model.slot_bytes / (2 * tokens * model.expert_weights)
         return min(rates.cpu_read / slowdown, arithmetic)

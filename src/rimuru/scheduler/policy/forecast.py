@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rimuru.memory.adjuster import ExpertCounts
+from rimuru.memory.shares import ExpertCounts
 from rimuru.scheduler.policy.costs import CostModel, LayerTraffic
 from rimuru.scheduler.policy.popularity import Popularity
 
@@ -86,8 +86,8 @@ class Forecast:
     def streamed_traffic(self, slots: int) -> LayerTraffic:
         """The two loading buffers are slots, so their experts are missing too."""
         experts, layers = self._experts, self.costs.model.expert_layers
-        sent = min((experts.offloadable - slots) / max(layers - 2, 1), experts.floor)
-        return LayerTraffic(experts.total / layers, sent)
+        sent = min((experts.offloadable - slots) / max(layers - 2, 1), experts.classes[0].floor)
+        return LayerTraffic(experts.total / max(layers, 1), sent)
 
     def _estimate(self, requests: int, absent: int) -> Margins:
         ratio = self._misses[requests.bit_length()]

@@ -74,7 +74,7 @@ class Governor:
     def prefix_bytes(self) -> float:
         """Of the pool, that would have saved experts as much time as prefixes have lately saved."""
         slots = self._saved_by_prefixes / self._saved_by_a_slot if self._saved_by_a_slot else 0
-        return slots * self.forecast.costs.model.expert_bytes
+        return slots * self.forecast.costs.model.slot_bytes
 
     def observe(self, plan: StepPlan, slots: int, seconds: float, misses: float) -> None:
         """Takes a step that has ended."""
@@ -83,7 +83,7 @@ class Governor:
             self.forecast.observe_decode(len(lengths), sum(lengths), slots, seconds, misses)
             per_slot = self.forecast.margins(len(lengths), slots).per_slot
         else:  # a prompt needs nearly every expert
-            per_slot = self.forecast.costs.model.expert_bytes / self.forecast.costs.rates.bus
+            per_slot = self.forecast.costs.model.slot_bytes / self.forecast.costs.rates.bus
         kept = 0.5 ** (seconds / _WORTH_HALF_LIFE)
         self._saved_by_a_slot = kept * self._saved_by_a_slot + per_slot
         self._saved_by_prefixes *= kept

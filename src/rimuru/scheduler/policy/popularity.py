@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rimuru.memory.adjuster import ExpertCounts
+from rimuru.memory.shares import ExpertCounts
 from rimuru.scheduler.policy.costs import LayerTraffic
 from rimuru.scheduler.policy.routing_recipe import expert_probabilities
 
@@ -18,9 +18,9 @@ class Popularity:
     """Requests are taken to choose independently, and the cache to hold the likeliest experts."""
 
     def __init__(self, experts: ExpertCounts, layers: int, top_k: int) -> None:
-        self._layers, self._uses_per_token = layers, layers * top_k
+        self._layers, self._uses_per_token = max(layers, 1), max(layers * top_k, 1)
         self._offloadable = experts.offloadable
-        curve = expert_probabilities(experts.total // layers, top_k)
+        curve = expert_probabilities(experts.total // layers, top_k) if layers else np.zeros(0)
         # The offloadable experts from cold to hot, then the permanent ones likewise.
         self._prior = np.concatenate(
             [curve[np.arange(n) * len(curve) // max(n, 1)] for n in (experts.offloadable, experts.permanent)]

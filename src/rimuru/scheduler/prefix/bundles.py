@@ -7,7 +7,7 @@ what it holds.
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from rimuru.memory.allocator import Allocator, Kind
+from rimuru.memory.allocator import Allocator, RequestKind
 from rimuru.scheduler.plan import Copies
 
 Bundle = tuple[int, ...]
@@ -22,7 +22,7 @@ def states(bundle: Sequence[object]) -> int:
     return int(len(bundle) > 1)
 
 
-def by_kind(bundle: Sequence[_Item]) -> Iterator[tuple[Kind, Sequence[_Item]]]:
+def by_kind(bundle: Sequence[_Item]) -> Iterator[tuple[RequestKind, Sequence[_Item]]]:
     layers, kv = divmod(len(bundle), 2)
     if kv:
         yield "kv", bundle[:1]

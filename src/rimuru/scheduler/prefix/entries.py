@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from rimuru.memory.allocator import KINDS, Allocator
+from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.memory.levels import require
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.prefix import bundles
@@ -177,7 +177,7 @@ class EntryStore:
                 "the pool holds the head of a prefix",
             )
         self.tier.allocator.check()
-        held = [page for kind in KINDS for page in self.tier.allocator.held(kind)]
+        held = [page for kind in REQUEST_KINDS for page in self.tier.allocator.held(kind)]
         copies = [page for entry in entries for page in entry.host]
         require(sorted(copies) == sorted(held), "a host page belongs to one entry")
         return entries

@@ -1,6 +1,6 @@
 """The pages of the host tier, and the saves that fill them."""
 
-from rimuru.memory.allocator import KINDS, Allocator
+from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.scheduler.plan import Copies
 from rimuru.scheduler.prefix import bundles
 from rimuru.scheduler.prefix.bundles import Bundle
@@ -13,7 +13,7 @@ class HostTier:
 
     @property
     def held_bytes(self) -> int:
-        return sum(map(self.allocator.held_bytes, KINDS))
+        return sum(map(self.allocator.held_bytes, REQUEST_KINDS))
 
     def could_hold(self, bundle: Bundle) -> bool:
         """Whether it would fit if the tier were empty."""

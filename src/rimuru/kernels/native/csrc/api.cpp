@@ -4,12 +4,13 @@
 
 using namespace rimuru;
 
-RIMURU_API int32_t rimuru_interface_version() { return 3; }
+RIMURU_API int32_t rimuru_interface_version() { return 4; }
 
 RIMURU_API InstructionSet rimuru_best_instruction_set() { return best_instruction_set(); }
 
-RIMURU_API int32_t rimuru_create(const Shape* shape, InstructionSet set, int32_t threads, Workers** workers) {
-  return guarded([&] { return *workers = new Workers(*shape, set, threads), 0; });
+RIMURU_API int32_t rimuru_create(const Shape* shapes, int32_t classes, InstructionSet set, int32_t threads,
+                                 Workers** workers) {
+  return guarded([&] { return *workers = new Workers(shapes, classes, set, threads), 0; });
 }
 
 RIMURU_API void rimuru_destroy(Workers* workers) { delete workers; }

@@ -19,14 +19,14 @@ struct Shape {
 struct Request {
   const char* base;
   int64_t base_bytes;
-  const int32_t* addresses;  // [num_experts], in kAddressUnit from base; negative: served elsewhere
+  const int64_t* addresses;  // [num_experts], in kAddressUnit from base; negative: served elsewhere
   const int32_t* ids;        // [tokens, top_k]; negative: padding
   const char* x;             // [tokens, hidden]
   char* y;                   // [tokens * top_k, hidden]
-  int32_t tokens;
+  int32_t tokens, page_class;
 };
 
-enum class Verdict : int32_t { kAccepted, kBadTokens, kBadId, kBadAddress };
+enum class Verdict : int32_t { kAccepted, kBadTokens, kBadId, kBadAddress, kBadClass };
 
 // Assignments that share one reading of an expert's page.
 struct Group {
@@ -78,8 +78,9 @@ class Plan {
     for (int expert = 0, start = 0; expert < shape.num_experts; ++expert) {
       const int tokens = cursors_[expert];
       if (tokens == 0) continue;
-      const int64_t offset = __atomic_load_n(request.addresses + expert, __ATOMIC_RELAXED) * kAddressUnit;
-      if (offset >= 0) {
+      const int64_t address = __atomic_load_n(request.addresses + expert, __ATOMIC_RELAXED);
+      if (address >= 0) {
+        const int64_t offset = std::min(address, request.base_bytes) * kAddressUnit;  // cannot overflow
         if (offset + layout.bytes > request.base_bytes) return Verdict::kBadAddress;
         add_groups(request.base + offset, assignments_.data() + start, tokens);
       }

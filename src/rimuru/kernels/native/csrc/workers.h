@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
 #include "expert_job.h"
@@ -12,7 +13,7 @@ namespace rimuru {
 
 // Mirrored in library.py.
 struct Mailbox {
-  const uint32_t* header;  // sequence, tokens
+  const uint32_t* header;  // sequence, tokens, page class
   uint32_t* done;
   Request payload;
 };
@@ -20,8 +21,9 @@ struct Mailbox {
 // `serve`, `multiply`, `time_reads` and the destructor must not overlap each other.
 class Workers {
  public:
-  Workers(const Shape& shape, InstructionSet set, int threads)
-      : count_(threads), experts_(shape, set, threads) {}
+  Workers(const Shape* shapes, int classes, InstructionSet set, int threads) : count_(threads) {
+    for (int i = 0; i < classes; ++i) experts_.emplace_back(shapes[i], set, threads);
+  }
 
   ~Workers() { stop(); }
 
@@ -40,10 +42,12 @@ class Workers {
   double busy_seconds() const { return std::chrono::duration<double>(Clock::duration(busy_.load())).count(); }
 
   Verdict multiply(const Request& request, const Team& team) {
+    ExpertJob* job = job_of(request);
+    if (!job) return Verdict::kBadClass;
     Verdict verdict;
-    call(experts_, team, [&] {
-      verdict = experts_.accept(request);
-      return verdict == Verdict::kAccepted && experts_.advance();
+    call(*job, team, [&] {
+      verdict = job->accept(request);
+      return verdict == Verdict::kAccepted && job->advance();
     });
     return verdict;
   }
@@ -56,6 +60,17 @@ class Workers {
  private:
   static constexpr std::chrono::milliseconds kSpinForRequests{5};
   static constexpr std::chrono::microseconds kSpinForTeam{200};
+
+  ExpertJob* job_of(const Request& request) {
+    return uint32_t(request.page_class) < experts_.size() ? &experts_[request.page_class] : nullptr;
+  }
+
+  ExpertJob* available_job() {
+    for (ExpertJob& job : experts_) {
+      if (job.available()) return &job;
+    }
+    return nullptr;
+  }
 
   void start() {
     try {
@@ -124,8 +139,8 @@ class Workers {
     Backoff backoff(kSpinForRequests);
     uint32_t last_taken = taken_.load();
     while (true) {
-      if (experts_.available()) {
-        if (experts_.work(thread)) complete();
+      if (ExpertJob* job = available_job()) {
+        if (job->work(thread)) complete();
       } else if (reads_.available()) {
         if (reads_.work(thread)) complete();
       } else if (stopping_.load()) {
@@ -160,8 +175,9 @@ class Workers {
       taken_at_ = Clock::now();
       Request request = mailbox_.payload;
       request.tokens = __atomic_load_n(mailbox_.header + 1, __ATOMIC_RELAXED);
-      if (experts_.accept(request) == Verdict::kAccepted) {
-        if (!experts_.advance()) complete();
+      request.page_class = __atomic_load_n(mailbox_.header + 2, __ATOMIC_RELAXED);
+      if (ExpertJob* job = job_of(request); job && job->accept(request) == Verdict::kAccepted) {
+        if (!job->advance()) complete();
         return true;
       }
     }
@@ -177,7 +193,7 @@ class Workers {
   }
 
   const int count_;
-  ExpertJob experts_;
+  std::deque<ExpertJob> experts_;  // by page class
   ReadJob reads_;
   std::vector<std::thread> threads_;  // started when first needed
   std::mutex mutex_;
