@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import AsyncIterator
 
 from fastapi import Request
@@ -39,10 +40,14 @@ def parse_body(body: bytearray) -> Json:
     """May take long: call it on a thread."""
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise BodyTooLarge(f"The request's body has over {MAX_BRACKETS} opening brackets: send less")
+    started = time.thread_time()
     try:
         fields = parse_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
+    finally:
+        # The parser keeps the GIL, so bodies that follow each other would starve the event loop.
+        time.sleep(time.thread_time() - started)
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object")
     return fields

@@ -1,7 +1,6 @@
 """The server's life: bind, load, serve, and stop on a signal or with the engine."""
 
 import asyncio
-import gc
 import ipaddress
 import logging
 import signal
@@ -28,6 +27,7 @@ from rimuru.server.settings import ServerSettings
 from rimuru.server.watchdog import Watchdog
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer, read_template
+from rimuru.utils.gc import calm_collector
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) 
     prompter = Prompter(tokenizer, limits, settings.default_chat_template_kwargs)
     model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
     service.loaded = LoadedModel(model, dispatcher, metrics, tokenizer)
-    gc.freeze()  # or each full collection walks everything that was imported, and every stream waits
+    calm_collector()  # or each full collection walks everything that was imported, and every stream waits
     logger.info("Ready: serving %s at %s", settings.model_name, url)
     try:
         await _first_of(dispatcher.run(), watchdog.run())
