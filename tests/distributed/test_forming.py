@@ -25,12 +25,12 @@ from rimuru.checkpoint.shards import slice_spec, valid_sizes
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.distributed import group, places, probe, torchrun
+from rimuru.distributed import group, placement, probe, torchrun
 from rimuru.distributed.collectives import Collectives
 from rimuru.distributed.group import Ranks
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import host_meeting
-from rimuru.distributed.places import Place
+from rimuru.distributed.placement import Place
+from rimuru.distributed.rendezvous import host_rendezvous
 from rimuru.engine.engine import Engine
 from rimuru.engine.ranks import checks
 from rimuru.engine.sizing import reserve
@@ -218,9 +218,9 @@ def test_every_rank_retries_if_one_ranks_trial_fails(trio, trial):
 
 
 def test_the_real_trial_passes_between_two_processes():
-    meeting, _store = host_meeting()
+    rendezvous, _store = host_rendezvous()
     assert (
-        at_once(lambda rank: probe.all_reduce_works(meeting, Shard(rank, 2), "gloo", CPU, "a"), [0, 1])
+        at_once(lambda rank: probe.all_reduce_works(rendezvous, Shard(rank, 2), "gloo", CPU, "a"), [0, 1])
         == [True] * 2
     )
 
@@ -303,9 +303,9 @@ def test_the_backend_follows_the_cards(cards, pool, outcome):
 def test_each_rank_of_a_machine_takes_its_own_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
-    assert [places.own_device("cuda", [4, 5], rank).index for rank in (4, 5)] == [0, 1]
+    assert [placement.own_device("cuda", [4, 5], rank).index for rank in (4, 5)] == [0, 1]
     with pytest.raises(StartupError, match="3 ranks, but torch sees 2 CUDA devices"):
-        places.own_device("cuda", [0, 1, 2], 0)
+        placement.own_device("cuda", [0, 1, 2], 0)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
@@ -314,26 +314,26 @@ class TestNuma:
         (tmp_path / "0000:c1:00.0").mkdir()
         (tmp_path / "0000:c1:00.0" / "local_cpulist").write_text("8-11,24,26-27\n")
         addresses = {"far": "00000000:C1:00.0", "unlisted": "00000000:01:00.0"}
-        monkeypatch.setattr(places, "_PCI_DEVICES", tmp_path)
+        monkeypatch.setattr(placement, "_PCI_DEVICES", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(10, 27)))
         with mock.patch.multiple(
-            places.pynvml,
+            placement.pynvml,
             nvmlInit=lambda: None,
             nvmlDeviceGetHandleByUUID=addresses.get,
             nvmlDeviceGetPciInfo=lambda address: SimpleNamespace(busId=address),
         ):
-            assert places.near_cpus("far") == {10, 11, 24, 26}
-            assert places.near_cpus("unlisted") == set()
+            assert placement.near_cpus("far") == {10, 11, 24, 26}
+            assert placement.near_cpus("unlisted") == set()
 
     @pytest.mark.parametrize(("quota", "shares"), [(32, [5, 5, 5, 8]), (12, [3] * 4), (2, [1] * 4)])
     def test_cores_are_shared_out_by_node_and_within_the_quota(self, monkeypatch, quota, shares):
-        monkeypatch.setattr(places, "usable_cpus", lambda among=range(32): min(len(among), quota))
+        monkeypatch.setattr(placement, "usable_cpus", lambda among=range(32): min(len(among), quota))
         everyone = [Place("", "", frozenset(range(first, first + 16))) for first in (0, 0, 0, 16)]
-        assert [places.share_of_cores(own, everyone) for own in everyone] == shares
+        assert [placement.share_of_cores(own, everyone) for own in everyone] == shares
 
     def test_threads_stay_near_the_card_until_the_rank_closes(self):
         allowed = os.sched_getaffinity(0)
-        with places.settled(Place("", "", frozenset([max(allowed)])), 1), ThreadPoolExecutor() as threads:
+        with placement.settled(Place("", "", frozenset([max(allowed)])), 1), ThreadPoolExecutor() as threads:
             assert threads.submit(os.sched_getaffinity, 0).result() == {max(allowed)}
         assert os.sched_getaffinity(0) == allowed
 
@@ -349,12 +349,12 @@ def test_torchruns_processes_must_be_as_many_as_the_ranks(monkeypatch):
 
 
 def test_a_connection_without_a_ticket_is_not_taken_for_a_rank():
-    meeting, _store = host_meeting()
+    rendezvous, _store = host_rendezvous()
     with ThreadPoolExecutor() as threads:
-        accepted = threads.submit(torchrun.accept_followers, meeting, 2)
-        port = int(meeting.store("links").get("1").split()[0])
-        with socket.create_connection((meeting.host, port)) as stray:
+        accepted = threads.submit(torchrun.accept_followers, rendezvous, 2)
+        port = int(rendezvous.store("links").get("1").split()[0])
+        with socket.create_connection((rendezvous.host, port)) as stray:
             stray.sendall(bytes(16))
             assert stray.recv(1) == b""
-        with torchrun.reach_leader(meeting, 1) as ours, accepted.result(20)[1] as theirs:
+        with torchrun.reach_leader(rendezvous, 1) as ours, accepted.result(20)[1] as theirs:
             assert ours.getsockname() == theirs.getpeername()

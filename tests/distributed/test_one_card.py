@@ -13,7 +13,7 @@ from rimuru.config import EngineConfig
 from rimuru.distributed.collectives import Collectives, join_group
 from rimuru.distributed.group import form_ranks
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import host_meeting
+from rimuru.distributed.rendezvous import host_rendezvous
 from rimuru.errors import EngineError
 from rimuru.kernels import native
 from tests.support.checkpoints import save_tiny
@@ -80,9 +80,9 @@ class TestOneRankOverNccl:
     @staticmethod
     def ranks():
         """Formed as several would be, with the trial all-reduce in a child process."""
-        meeting, _store = host_meeting()
+        rendezvous, _store = host_rendezvous()
         with ExitStack() as resources:
-            yield form_ranks(Links(0, {}), meeting, EngineConfig(device=CARD), resources)
+            yield form_ranks(Links(0, {}), rendezvous, EngineConfig(device=CARD), resources)
 
     @pytest.mark.parametrize("doubling", [False, True])
     def test_its_all_reduce_is_inside_the_graph(self, ranks, served, doubling):
@@ -106,8 +106,8 @@ class TestOneRankOverNccl:
 
 
 def test_a_failure_aborts_nccl_and_frees_the_process_for_another_group():
-    (meeting, _store), links = host_meeting(), Links(0, {})
-    join_group(meeting.store("group"), meeting, WHOLE, BACKEND, torch.device(CARD))
+    (rendezvous, _store), links = host_rendezvous(), Links(0, {})
+    join_group(rendezvous.store("group"), rendezvous, WHOLE, BACKEND, torch.device(CARD))
     with closing(Collectives(links, alike=True)) as peers:
         peers.all_reduce_sum(values := torch.ones(8, dtype=torch.bfloat16, device=CARD))
         assert values.tolist() == [1] * 8

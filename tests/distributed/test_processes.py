@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from rimuru import LLM, SamplingParams
-from rimuru.engine.ranks import starting
+from rimuru.engine.ranks import launcher
 from rimuru.errors import EngineError, StartupError
 from tests.support.serving import ROOT, Server, eventually, launched
 
@@ -67,7 +67,7 @@ def test_a_server_starts_its_ranks_idles_and_ends_with_any_of_them():
     """Known fault 19."""
     with launched("standin:tiny-hybrid", "-tp", 2, *SMALL) as server:
         url = server.wait_until_healthy().url
-        everyone, (follower,) = server.children(), running(starting.FOLLOWER, server.process.pid)
+        everyone, (follower,) = server.children(), running(launcher.FOLLOWER, server.process.pid)
         assert listening(everyone) == {"127.0.0.1"}
         for rank in (follower, follower.parent()):
             rank.terminate()  # as a service manager does, which leaves the ending to the server
@@ -127,10 +127,10 @@ def test_an_llm_has_ranks_until_it_closes_or_one_is_killed(model):
     settings = {"device": "cpu", "pool_memory": "8MiB"}
     with LLM(folder, **settings) as alone, LLM(folder, tensor_parallel_size=2, **settings) as llm:
         assert tokens(llm) == tokens(alone)
-    assert not running(starting.FOLLOWER)
+    assert not running(launcher.FOLLOWER)
 
     llm = LLM(folder, tensor_parallel_size=2, **settings)
-    (follower,) = running(starting.FOLLOWER)
+    (follower,) = running(launcher.FOLLOWER)
     os.kill(follower.pid, signal.SIGKILL)
     with pytest.raises(EngineError, match="Rank 1 was killed"):
         tokens(llm)
@@ -139,7 +139,7 @@ def test_an_llm_has_ranks_until_it_closes_or_one_is_killed(model):
 
 
 def test_an_impossible_size_is_refused_before_any_rank_starts(model, monkeypatch):
-    monkeypatch.delattr(starting, "start_program")
+    monkeypatch.delattr(launcher, "start_program")
     with pytest.raises(StartupError, match=r"--tensor-parallel-size is 3, but .*: use one of 1, 2, 4, 8$"):
         LLM(model("plain")[0], tensor_parallel_size=3)
 

@@ -51,7 +51,7 @@ def engine(tiny):
     with harsh_engine(folder, pool_memory=memory, max_num_batched_tokens=32, kv_offloading_size=0.01) as made:
         assert bool(made._runner._graphs) == ON_GPU
         if not ON_GPU:  # as with graphs, a pass is queued before the last step's tokens are read
-            made._runner.is_one_launch = lambda spans: True
+            made._runner.replays_graph = lambda plan: True
         yield made
 
 

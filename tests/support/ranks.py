@@ -8,7 +8,7 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine.ranks import starting
+from rimuru.engine.ranks import launcher
 from tests.support import rank_follower
 from tests.support.engines import harsh_config, harsh_engine, logprob_table
 from tests.support.rank_follower import Account, under
@@ -46,8 +46,8 @@ class Group:
 def group_of(size, device="cpu", **settings):
     settings |= {"tensor_parallel_size": size, "device": device}
     with (
-        mock.patch.multiple(starting, FOLLOWER=rank_follower.__name__, check_size=mock.DEFAULT),
-        starting.own_ranks(None, EngineConfig(**settings)) as ranks,
+        mock.patch.multiple(launcher, FOLLOWER=rank_follower.__name__, check_size=mock.DEFAULT),
+        launcher.own_ranks(None, EngineConfig(**settings)) as ranks,
     ):
         yield Group(ranks, settings)
         ranks.links.send(None)

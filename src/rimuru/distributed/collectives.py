@@ -12,13 +12,15 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import Shard
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import PATIENCE, Meeting, environment, interface_variables
+from rimuru.distributed.rendezvous import PATIENCE, Rendezvous, environment, interface_variables
 from rimuru.errors import EngineError, StartupError
 
 _CALL_SECONDS = 1  # a call that has not returned by then is waiting for the lost rank
 
 
-def join_group(store: dist.Store, meeting: Meeting, shard: Shard, backend: str, device: torch.device) -> None:
+def join_group(
+    store: dist.Store, rendezvous: Rendezvous, shard: Shard, backend: str, device: torch.device
+) -> None:
     """Makes this process's default group."""
     if dist.is_initialized():
         raise StartupError(
@@ -28,7 +30,7 @@ def join_group(store: dist.Store, meeting: Meeting, shard: Shard, backend: str, 
     card = device if backend == "nccl" else None  # NCCL then connects now, and not in a graph's capture
     if card is not None:
         torch.cuda.set_device(card)
-    with environment(interface_variables(meeting)):
+    with environment(interface_variables(rendezvous)):
         dist.init_process_group(
             backend, store=store, rank=shard.rank, world_size=shard.size, timeout=PATIENCE, device_id=card
         )

@@ -11,10 +11,10 @@ import torch
 
 from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
 from rimuru.config import EngineConfig
-from rimuru.distributed import places, probe
+from rimuru.distributed import placement, probe
 from rimuru.distributed.collectives import Collectives, join_group
 from rimuru.distributed.links import Links, restore
-from rimuru.distributed.meeting import Meeting
+from rimuru.distributed.rendezvous import Rendezvous
 from rimuru.errors import StartupError
 from rimuru.kernels.device import CardMemory
 from rimuru.layers.peers import Peers
@@ -81,21 +81,21 @@ class Ranks:
         return sum(values[rank] for rank in self.neighbours)
 
 
-def form_ranks(links: Links, meeting: Meeting, config: EngineConfig, resources: ExitStack) -> Ranks:
+def form_ranks(links: Links, rendezvous: Rendezvous, config: EngineConfig, resources: ExitStack) -> Ranks:
     """Every rank calls this at once. `resources` gets what must be closed."""
-    shard, machines = Shard(links.rank, config.tensor_parallel_size), links.gather(places.machine_name())
+    shard, machines = Shard(links.rank, config.tensor_parallel_size), links.gather(placement.machine_name())
     neighbours = [rank for rank, name in enumerate(machines) if name == machines[shard.rank]]
-    device = places.own_device(config.device, neighbours, shard.rank)
-    everyone = restore(list[places.Place], links.gather(own := places.find_place(device)))
+    device = placement.own_device(config.device, neighbours, shard.rank)
+    everyone = restore(list[placement.Place], links.gather(own := placement.find_place(device)))
     backend = _backend(everyone, config, shard)
-    cores = places.share_of_cores(own, [everyone[rank] for rank in neighbours])
-    resources.enter_context(places.settled(own, cores))
+    cores = placement.share_of_cores(own, [everyone[rank] for rank in neighbours])
+    resources.enter_context(placement.settled(own, cores))
     if backend == "nccl":
-        probe.choose_transport(links, partial(probe.all_reduce_works, meeting, shard, backend, device))
+        probe.choose_transport(links, partial(probe.all_reduce_works, rendezvous, shard, backend, device))
     card = CardMemory(device) if device.type == "cuda" else None
     # On a CPU, a product's rounding depends on the threads too.
     alike = len(set(links.gather(own.kind if card else f"{own.kind} {torch.get_num_threads()}"))) == 1
-    join_group(meeting.store("group"), meeting, shard, backend, device)
+    join_group(rendezvous.store("group"), rendezvous, shard, backend, device)
     peers = resources.enter_context(closing(Collectives(links, alike)))
     # The warm-up shares no tokens, and NCCL takes memory for a kind of call when it first meets it.
     peers.all_reduce_max(torch.zeros(2, dtype=torch.int64, device=device))
@@ -113,7 +113,7 @@ def form_ranks(links: Links, meeting: Meeting, config: EngineConfig, resources: 
     )
 
 
-def _backend(everyone: list[places.Place], config: EngineConfig, shard: Shard) -> str:
+def _backend(everyone: list[placement.Place], config: EngineConfig, shard: Shard) -> str:
     cards = [place.card for place in everyone]
     if not any(cards):
         return "gloo"

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from rimuru.checkpoint.source import Shard
 from rimuru.distributed.collectives import join_group
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import Meeting
+from rimuru.distributed.rendezvous import Rendezvous
 from rimuru.errors import StartupError
 from rimuru.utils.programs import start_program
 
@@ -48,8 +48,10 @@ def choose_transport(links: Links, attempt: Callable[[str], bool]) -> None:
     )
 
 
-def all_reduce_works(meeting: Meeting, shard: Shard, backend: str, device: torch.device, name: str) -> bool:
-    arguments = json.dumps([meeting, shard, backend, str(device), name])
+def all_reduce_works(
+    rendezvous: Rendezvous, shard: Shard, backend: str, device: torch.device, name: str
+) -> bool:
+    arguments = json.dumps([rendezvous, shard, backend, str(device), name])
     with start_program(__name__, arguments, stdin=subprocess.PIPE) as child:
         try:
             return child.wait(TRIAL_SECONDS) == 0
@@ -67,8 +69,8 @@ def _exit_with_parent() -> None:
 def _main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     place, part, backend, device, name = json.loads(sys.argv[1])
-    meeting, shard = Meeting(*place), Shard(*part)
-    join_group(meeting.store(f"probe/{name}"), meeting, shard, backend, torch.device(device))
+    rendezvous, shard = Rendezvous(*place), Shard(*part)
+    join_group(rendezvous.store(f"probe/{name}"), rendezvous, shard, backend, torch.device(device))
     # Where peer-to-peer transfers are broken, they may also end with the wrong values.
     right = True
     for count in (8, _VALUES):

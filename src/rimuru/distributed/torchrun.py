@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 
-from rimuru.distributed.meeting import PATIENCE, Meeting
+from rimuru.distributed.rendezvous import PATIENCE, Rendezvous
 from rimuru.errors import StartupError
 
 _GREETING_SECONDS = 5
@@ -31,18 +31,18 @@ def own_rank(size: int) -> int | None:
     return int(os.environ["RANK"])
 
 
-def meeting() -> Meeting:
+def rendezvous() -> Rendezvous:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         raise StartupError("torchrun does not share its store: start it with --rdzv-backend static or c10d")
     prefix = f"rimuru/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return Meeting(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
+    return Rendezvous(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
 
 
-def accept_followers(meeting: Meeting, size: int) -> dict[int, socket.socket]:
+def accept_followers(rendezvous: Rendezvous, size: int) -> dict[int, socket.socket]:
     """Listens until all have come. A ticket from the store tells them from stray connections."""
-    store, connections = meeting.store("links"), dict[int, socket.socket]()
+    store, connections = rendezvous.store("links"), dict[int, socket.socket]()
     tickets = {secrets.token_bytes(_TICKET_BYTES): rank for rank in range(1, size)}
-    with _listen(meeting) as listener:
+    with _listen(rendezvous) as listener:
         listener.settimeout(PATIENCE.total_seconds())
         for ticket, rank in tickets.items():
             store.set(str(rank), f"{listener.getsockname()[1]} {ticket.hex()}")
@@ -51,8 +51,8 @@ def accept_followers(meeting: Meeting, size: int) -> dict[int, socket.socket]:
                 connection, _ = listener.accept()
             except TimeoutError:
                 raise StartupError(
-                    f"ranks {sorted(tickets.values())} did not reach {meeting.host} in {PATIENCE}: see their "
-                    "logs, and check that no firewall stands between the machines"
+                    f"ranks {sorted(tickets.values())} did not reach {rendezvous.host} in {PATIENCE}: see "
+                    "their logs, and check that no firewall stands between the machines"
                 ) from None
             if (ticket := _greeting(connection)) in tickets:
                 connections[tickets.pop(ticket)] = _tuned(connection)
@@ -61,22 +61,22 @@ def accept_followers(meeting: Meeting, size: int) -> dict[int, socket.socket]:
     return connections
 
 
-def reach_leader(meeting: Meeting, rank: int) -> socket.socket:
+def reach_leader(rendezvous: Rendezvous, rank: int) -> socket.socket:
     try:
-        port, ticket = meeting.store("links").get(str(rank)).decode().split()
-        connection = socket.create_connection((meeting.host, int(port)), _GREETING_SECONDS)
+        port, ticket = rendezvous.store("links").get(str(rank)).decode().split()
+        connection = socket.create_connection((rendezvous.host, int(port)), _GREETING_SECONDS)
         connection.sendall(bytes.fromhex(ticket))
     except (OSError, RuntimeError) as error:
         raise StartupError(
-            f"cannot reach rank 0 on {meeting.host} ({str(error).splitlines()[0]}): see its log, and check "
-            "that no firewall stands between the machines"
+            f"cannot reach rank 0 on {rendezvous.host} ({str(error).splitlines()[0]}): see its log, and "
+            "check that no firewall stands between the machines"
         ) from None
     return _tuned(connection)
 
 
-def _listen(meeting: Meeting) -> socket.socket:
-    if meeting.is_local:
-        family, *_, address = socket.getaddrinfo(meeting.host, 0, type=socket.SOCK_STREAM)[0]
+def _listen(rendezvous: Rendezvous) -> socket.socket:
+    if rendezvous.is_local:
+        family, *_, address = socket.getaddrinfo(rendezvous.host, 0, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family)
     # A machine's own name may stand for loopback on that machine alone.
     both = socket.has_dualstack_ipv6()

@@ -9,13 +9,13 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.distributed.group import Ranks
 from rimuru.engine.builder import assemble
-from rimuru.engine.feedback import Feedback
 from rimuru.engine.interface import Emit
-from rimuru.engine.ranks.starting import own_ranks
+from rimuru.engine.ranks.launcher import own_ranks
 from rimuru.engine.requests import Requests
 from rimuru.engine.runner.runner import QueuedStep
 from rimuru.engine.sample.grammars import Compiler
 from rimuru.engine.sample.sampler import Extras
+from rimuru.engine.step_stats import StepStats
 from rimuru.kernels.operands import Counters
 from rimuru.kernels.streams import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
@@ -59,7 +59,7 @@ class Engine:
         self._counters = self._counters_at_start = parts.counters.tolist()
         self._cpu_seconds_at_start = self._cpu_seconds()
         assert parts.scheduler.governor is not None
-        self._feedback = Feedback(parts.scheduler.governor, parts.runner.cache, self._counters)
+        self._step_stats = StepStats(parts.scheduler.governor, parts.runner.cache, self._counters)
 
     def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
         self._requests.add(request_id, prompt, params)
@@ -118,7 +118,7 @@ class Engine:
             finally:
                 self._resources.close()
                 self._in_flight = self._cpu_lane = self.profiles.counter = None
-                del self._runner, self._feedback
+                del self._runner, self._step_stats
                 torch.cuda.empty_cache()
 
     def _on_device(self) -> AbstractContextManager[None]:
@@ -137,7 +137,7 @@ class Engine:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
             return active or runner.rest() or requests.num_compiling > 0
-        if not runner.is_one_launch(plan):
+        if not runner.replays_graph(plan):
             self._finish(emit)  # queueing a long pass can take as long as running it
         requests.begin(plan.spans)
         launch = runner.launch(plan, partial(self._extras, plan.spans, emit))
@@ -159,7 +159,7 @@ class Engine:
         self._steps += 1
         self._last_seconds = seconds = launch.ended.seconds_since(launch.started)
         self._step_seconds += seconds
-        self._feedback.step_ended(launch, seconds, self._counters)
+        self._step_stats.record(launch, seconds, self._counters)
         self._stream_seconds += sum(end.seconds_since(start) for start, end in launch.copies)
         self._requests.commit(launch.plan, launch.samples, emit)
 

@@ -14,6 +14,6 @@ def open_engine(source: ModelSource, config: EngineConfig) -> SteppingEngine:
 def lead_torchrun(source: ModelSource, config: EngineConfig) -> SteppingEngine:
     """As rank 0 of the processes that `torchrun` started."""
     from rimuru.engine.engine import Engine
-    from rimuru.engine.ranks.starting import torchrun_ranks
+    from rimuru.engine.ranks.launcher import torchrun_ranks
 
     return Engine(source, config, ranks=torchrun_ranks(source, config))

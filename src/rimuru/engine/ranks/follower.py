@@ -15,7 +15,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.distributed import torchrun
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import Meeting
+from rimuru.distributed.rendezvous import Rendezvous
 from rimuru.errors import EngineError, RimuruError, StartupError
 from rimuru.utils.children import ignore_signals
 from rimuru.utils.gc import calm_collector
@@ -33,17 +33,17 @@ def run_as_child(rank: int, descriptor: int) -> None:
     log_to_stderr(rank)
     links = Links(rank, {0: socket.socket(fileno=descriptor)}, [lambda error: os._exit(1)])
     with _reporting(links):
-        meeting, source, config, log_level = pickle.loads(bytes.fromhex(links.receive()))
+        rendezvous, source, config, log_level = pickle.loads(bytes.fromhex(links.receive()))
         logging.getLogger("rimuru").setLevel(log_level)
-        _join(links, meeting, source, config)
+        _join(links, rendezvous, source, config)
 
 
 def run_under_torchrun(rank: int, open_source: Callable[[], ModelSource], config: EngineConfig) -> None:
-    meeting = torchrun.meeting()
-    links = Links(rank, {0: torchrun.reach_leader(meeting, rank)}, [partial(_show_and_exit, rank)])
+    rendezvous = torchrun.rendezvous()
+    links = Links(rank, {0: torchrun.reach_leader(rendezvous, rank)}, [partial(_show_and_exit, rank)])
     ignore_signals()
     with _reporting(links):
-        _join(links, meeting, open_source(), config)
+        _join(links, rendezvous, open_source(), config)
 
 
 def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
@@ -58,11 +58,11 @@ def follow(ranks: Ranks, source: ModelSource, config: EngineConfig) -> None:
         runner.follow()
 
 
-def _join(links: Links, meeting: Meeting, source: ModelSource, config: EngineConfig) -> None:
+def _join(links: Links, rendezvous: Rendezvous, source: ModelSource, config: EngineConfig) -> None:
     from rimuru.distributed.group import form_ranks
 
     with ExitStack() as resources, _reporting(links):
-        ranks = form_ranks(links, meeting, config, resources)
+        ranks = form_ranks(links, rendezvous, config, resources)
         follow(ranks, source, config)
         links.close()
 

@@ -110,7 +110,7 @@ class Runner:
         if plan.granted:
             self.cache.grant(plan.granted)
 
-    def is_one_launch(self, plan: StepPlan) -> bool:
+    def replays_graph(self, plan: StepPlan) -> bool:
         """Whether `launch` will replay a graph, and so return at once."""
         return self._preferred_lanes(plan.streams) in self._graphs and Shape.of(plan.spans).is_decode
 

@@ -15,8 +15,8 @@ from rimuru.config import EngineConfig
 from rimuru.distributed import torchrun
 from rimuru.distributed.group import Ranks, form_ranks
 from rimuru.distributed.links import Links
-from rimuru.distributed.meeting import Meeting, host_meeting
-from rimuru.distributed.places import own_device
+from rimuru.distributed.placement import own_device
+from rimuru.distributed.rendezvous import Rendezvous, host_rendezvous
 from rimuru.errors import EngineError, RimuruError
 from rimuru.utils.children import responses_to_failure
 from rimuru.utils.programs import start_program
@@ -39,7 +39,7 @@ def own_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
         return
     check_size(source, config)
     own_device(config.device, list(range(size)), 0)
-    meeting, _store = host_meeting()
+    rendezvous, _store = host_rendezvous()
     with ExitStack() as resources:
         children: list[subprocess.Popen[bytes]] = []
         resources.callback(_end, children)
@@ -49,23 +49,25 @@ def own_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
             with theirs:
                 children.append(start_program(FOLLOWER, rank, theirs.fileno(), pass_fds=[theirs.fileno()]))
         # A source is any object, so it is pickled. Only our own children, over their socket pairs, read that.
-        start = pickle.dumps((meeting, source, config, logging.getLogger("rimuru").getEffectiveLevel()))
-        yield resources.enter_context(_leading(connections, meeting, config, start.hex()))
+        start = pickle.dumps((rendezvous, source, config, logging.getLogger("rimuru").getEffectiveLevel()))
+        yield resources.enter_context(_leading(connections, rendezvous, config, start.hex()))
 
 
 @contextmanager
 def torchrun_ranks(source: ModelSource, config: EngineConfig) -> Iterator[Ranks]:
     check_size(source, config)
-    meeting = torchrun.meeting()
+    rendezvous = torchrun.rendezvous()
     logger.info("Waiting for torchrun's other ranks")
-    with _leading(torchrun.accept_followers(meeting, config.tensor_parallel_size), meeting, config) as ranks:
+    with _leading(
+        torchrun.accept_followers(rendezvous, config.tensor_parallel_size), rendezvous, config
+    ) as ranks:
         yield ranks
 
 
 @contextmanager
 def _leading(
     connections: dict[int, socket.socket],
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     config: EngineConfig,
     first_message: str | None = None,
 ) -> Iterator[Ranks]:
@@ -75,7 +77,7 @@ def _leading(
         try:
             if first_message is not None:
                 links.send(first_message)
-            yield form_ranks(links, meeting, config, resources)
+            yield form_ranks(links, rendezvous, config, resources)
         except BaseException as error:  # the others must hear of it before the group is closed
             links.close(
                 error if isinstance(error, RimuruError) else EngineError(f"Rank 0 ended with {error!r}")

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 LOOPBACK = "127.0.0.1"
-PATIENCE = timedelta(minutes=10)  # for a rank that lives but does not come, to a meeting or a collective
+PATIENCE = timedelta(minutes=10)  # for a rank that lives but does not come, to a rendezvous or a collective
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     host: str
     port: int
     prefix: str  # of every key
@@ -34,7 +34,7 @@ class Meeting(NamedTuple):
         return dist.PrefixStore(f"{self.prefix}/{topic}", client)
 
 
-def host_meeting() -> tuple[Meeting, Store]:
+def host_rendezvous() -> tuple[Rendezvous, Store]:
     """For ranks on this machine. It lasts as long as the store that is returned."""
     import torch.distributed as dist
 
@@ -43,12 +43,12 @@ def host_meeting() -> tuple[Meeting, Store]:
     store = dist.TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    return Meeting(LOOPBACK, port, "rimuru"), store
+    return Rendezvous(LOOPBACK, port, "rimuru"), store
 
 
-def interface_variables(meeting: Meeting) -> dict[str, str]:
-    """They keep gloo's and NCCL's own listeners on loopback, if the meeting is."""
-    if not meeting.is_local:
+def interface_variables(rendezvous: Rendezvous) -> dict[str, str]:
+    """They keep gloo's and NCCL's own listeners on loopback, if the rendezvous is."""
+    if not rendezvous.is_local:
         return {}
     interfaces = psutil.net_if_addrs().items()
     name = next(name for name, own in interfaces if any(each.address == LOOPBACK for each in own))

@@ -12,7 +12,7 @@ from rimuru.scheduler.policy.governor import Governor
 _STEPS_BETWEEN_READS = 32  # of the scores, which have forgotten most of the last reading by then
 
 
-class Feedback:
+class StepStats:
     """Waits for nothing: the scores come to the host behind a step, and are read a step or two later."""
 
     def __init__(self, governor: Governor, cache: ExpertCache, counters: list[int]) -> None:
@@ -21,7 +21,7 @@ class Feedback:
         self._misses, self._steps = _misses(counters), 0
         self._scores: tuple[Tensor, Marker] | None = None
 
-    def step_ended(self, launch: QueuedStep, seconds: float, counters: list[int]) -> None:
+    def record(self, launch: QueuedStep, seconds: float, counters: list[int]) -> None:
         cache, before, self._misses = self._cache, self._misses, _misses(counters)
         self._governor.observe(launch.plan, cache.slots, seconds, self._misses - before)
         if self._scores is not None and self._scores[1].is_passed():
