@@ -180,6 +180,8 @@ def test_a_prompt_can_be_cut_to_its_last_tokens(agent, protocol, length):
 def test_a_prompt_can_be_cut_to_what_fits_beside_its_reply(agent):
     body = {"prompt": [97] * (LIMITS.pool_tokens + 5), "truncate_prompt_tokens": -1, "max_tokens": 3}
     assert whole(agent, COMPLETIONS, body)["usage"]["total_tokens"] == LIMITS.pool_tokens
+    unlimited = whole(agent, COMPLETIONS, body | {"prompt": say(), "max_tokens": 10**9})
+    assert unlimited["usage"]["prompt_tokens"] == len(say()) + 1
     refused = agent.post(COMPLETIONS.path, json=body | {"truncate_prompt_tokens": 0})
     assert refused.json()["error"]["param"] == "truncate_prompt_tokens"
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
-from rimuru.server.protocols.request import ChoicesRequest
 
 
-class InvocationRequest(ChoicesRequest):
-    """A chat if the body has `messages`, or else a completion. The fields here are those that they share."""
+class InvocationRequest(ChatRequest):
+    """A chat, or a completion if the body has no `messages`."""
 
     @classmethod
     def parse(cls, fields: object) -> Any:

@@ -115,7 +115,8 @@ class GenerationRequest(RouteFields, ReplyFields):
     def _keep(self, model: ServedModel, room: int | None = None) -> int | None:
         """How many tokens of a prompt's end are kept, if not all. `room` is what the reply asks for."""
         if self.truncate_prompt_tokens == -1:
-            return max(1, model.prompter.token_limit - (room or 1))
+            limit = model.prompter.token_limit
+            return limit - (room if room and room < limit else 1)
         if self.truncate_prompt_tokens is None:
             return None
         return whole_number("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, 1 << 62)

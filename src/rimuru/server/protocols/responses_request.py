@@ -45,12 +45,14 @@ class ResponsesRequest(ConversationRequest):
         transcript = Transcript(model.store, owner, self.store)
         earlier, own = self._items(transcript)
         tools = flatten(self.tools)
+        origins = {tool.name: origin for tool, origin in tools}
         turns: list[Turn] = []
         for index, item in enumerate(earlier + own, start=-len(earlier)):
             add_item(turns, f"input[{index}]" if index >= 0 else "previous_response_id", item)
-            if isinstance(item, ToolsItem):  # a search may find what was declared, or found before
-                known = {tool.name for tool, _ in tools}
-                tools += [(tool, origin) for tool, origin in flatten(item.tools) if tool.name not in known]
+            for tool, origin in flatten(item.tools) if isinstance(item, ToolsItem) else ():
+                if tool.name not in origins:  # a search may find what was declared, or found before
+                    origins[tool.name] = origin
+                    tools.append((tool, origin))
         chat = self._chat(turns, [tool for tool, _ in tools], self._choice())
         alternatives = whole_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
         is_scored = alternatives or self.logprobs or "message.output_text.logprobs" in self.include
@@ -62,7 +64,7 @@ class ResponsesRequest(ConversationRequest):
             model.vocabulary,
             self._events(model),
             transcript,
-            {tool.name: origin for tool, origin in tools},
+            origins,
             encode_reasoning="reasoning.encrypted_content" in self.include,
         )
 

@@ -16,9 +16,8 @@ from rimuru.text.messages import FEW_PARTS, Message
 class CountTokensRequest(Query, MessagesRequest):
     def answer(self, model: ServedModel) -> Json:
         text = model.prompter.exchange(self.chat()).text
-        return {
-            "input_tokens": len(model.prompter.encode(text, False, self._keep(model, self.ceiling(True))))
-        }
+        tokens = model.prompter.encode(text, False, self._keep(model, self.ceiling(zero_allowed=True)))
+        return {"input_tokens": len(tokens)}
 
 
 class TokenizeRequest(Query, ChatRequest):
@@ -32,7 +31,7 @@ class TokenizeRequest(Query, ChatRequest):
             raise RequestError("Give either prompt or messages", param="prompt")
         text = model.prompter.exchange(self.chat()).text if self.prompt is None else self.prompt
         special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
-        tokens = model.prompter.encode(text, special, self._keep(model, self.ceiling(True)))
+        tokens = model.prompter.encode(text, special, self._keep(model, self.ceiling(zero_allowed=True)))
         names = list(map(model.vocabulary.backend.id_to_token, tokens)) if self.return_token_strs else None
         limit = model.prompter.token_limit
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
