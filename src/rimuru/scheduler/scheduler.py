@@ -338,7 +338,7 @@ class Scheduler:
         return self._listed_pages + pages <= self.max_step_pages
 
     def _choose_tokens(self, plan: StepPlan, lagging: Container[str], admit: bool) -> _Batch:
-        """Streams first, then short prompts within their share, then prompts by age.
+        """Decoding requests first, then short prompts within their share, then prompts by age.
 
         A request is admitted only into a step with a token to spare, and only the step's last prompt is cut.
         So no more requests run than a step has tokens, and at most one is part of the way through its prompt.
