@@ -8,7 +8,7 @@ import resource
 import shutil
 import signal
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         if action == "resolve":
             if hub.gated:
                 return self.refuse(401, "GatedRepo")
+            if self.headers.get("Range", "").startswith("bytes=0-"):  # as a mirror that knows no ranges
+                return self.reply(200, files[name[0]], {})
             if self.command == "GET":
                 hub.downloads.add(name[0])
             if self.command == "GET" and name[0] == hub.stalls_in:
@@ -101,7 +103,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a reader of headers hangs up early
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -280,6 +283,38 @@ def test_a_download_clears_what_a_killed_one_left_but_not_a_running_one(hub):
     assert (killed.exists(), running.exists()) == (False, True)
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tensors_that_do_not_fit_are_refused_before_the_download(hub, saved, sharded):
+    checkpoint = saved()
+    checkpoint.store(checkpoint.tensors() | {"model.norm.weight": torch.ones(65)})
+    if sharded:
+        checkpoint.split(lambda name: f"{len(name) % 2}.safetensors")
+    hub.publish(checkpoint.folder)
+    with pytest.raises(StartupError, match=r"'model\.norm\.weight' is \[65\] instead of \[64\]"):
+        Checkpoint(REPO).open()
+    assert hub.downloads <= SMALL | {INDEX}
+
+
+def test_shards_without_an_index_are_downloaded_once(hub, saved):
+    checkpoint = saved()
+    checkpoint.split(lambda name: f"model-{1 + len(name) % 2}-of-2.safetensors")
+    (checkpoint.folder / INDEX).unlink()
+    hub.publish(checkpoint.folder)
+    hf_hub_download(REPO, "model-1-of-2.safetensors")
+    assert torch.equal(final_norm(Checkpoint(REPO)), checkpoint.model.model.norm.weight)
+    hub.requests.clear()
+    final_norm(Checkpoint(REPO))
+    assert hub.requests == []
+
+
+def test_a_single_files_header_settles_the_spec_before_the_download(hub, saved):
+    checkpoint = saved()
+    checkpoint.edit("config.json", tie_word_embeddings=True)
+    hub.publish(checkpoint.folder)
+    assert not Checkpoint(REPO).spec().tied_head
+    assert hub.downloads == SMALL
+
+
 def test_a_split_that_does_not_divide_downloads_nothing(hub):
     with pytest.raises(StartupError, match="do not split 3 ways"):
         Checkpoint(REPO).open(Shard(0, 3))
@@ -290,7 +325,6 @@ def test_a_split_that_does_not_divide_downloads_nothing(hub):
     ("removed", "message"),
     [
         ("config.json", "has no config.json"),
-        (INDEX, "use a release with safetensors"),
         ("dense.safetensors", "lacks 1 of the 2 files .* 'dense.safetensors'"),
     ],
 )

@@ -167,22 +167,11 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both(saved, small_pieces
     tensors = checkpoint.tensors()
     tensors["lm_head.weight"] = tensors[EMBEDDING].clone()
     checkpoint.store(tensors)
-    assert_reads_as_saved(checkpoint)
+    found = read_all(checkpoint.path)
+    assert torch.equal(found["head"], tensors[EMBEDDING]) and torch.equal(found["embedding"], found["head"])
     del tensors[EMBEDDING]
     checkpoint.store(tensors)
     assert_reads_as_saved(checkpoint)
-
-
-def test_a_tied_head_that_differs_from_the_embedding_is_refused(saved, small_pieces):
-    checkpoint = saved("granitemoe")
-    tensors = checkpoint.tensors()
-    tensors["lm_head.weight"] = tensors[EMBEDDING].clone()
-    tensors["lm_head.weight"][-1, -1] += 1
-    checkpoint.store(tensors)
-    with pytest.raises(StartupError, match="set tie_word_embeddings to false"):
-        Checkpoint(checkpoint.path).open()
-    checkpoint.edit("config.json", tie_word_embeddings=False)
-    assert torch.equal(read_all(checkpoint.path)["head"], tensors["lm_head.weight"])
 
 
 @pytest.mark.parametrize(
@@ -350,7 +339,7 @@ def test_reading_holds_no_second_copy(saved, monkeypatch, dtype):
 def test_real_granite_reads_as_the_safetensors_library_reads_it():
     checkpoint = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
     assert checkpoint.end_tokens() == {0}
-    page = checkpoint.spec().page_layout("float32")
+    page = checkpoint.spec().page_layouts("float32")[0]
     expert, qkv = Expert.at(torch.empty(page.nbytes, dtype=torch.uint8), page), torch.empty(2048, 1024)
     with closing(checkpoint.open()) as weights:
         weights.read_expert(23, 31, expert)

@@ -71,11 +71,12 @@ def test_rope_and_store_writes_only_live_tokens(shape, normed, rotated, dtype):
     context.angles = rotary_table(17, int(context.size * rotated) // 2 * 2, 1e4).to(DEVICE)
     context.tokens.kv_pages[-1] = -1
     norms = [Norm(random(context.size), 1e-6) if normed else None for _ in range(2)]
+    factors = random(context.qkv.shape[1]) if normed else None
     queries, stored = [], []
     for kernels in (TRITON, REFERENCE):
         context.stored().fill_(torch.nan)
         qkv = context.qkv.repeat(1, 2, 1)[:, : context.qkv.shape[1]]  # as if a gate followed
-        kernels.rope_and_store(qkv, context.tokens, Rotary(context.angles, *norms), context.kv)
+        kernels.rope_and_store(qkv, context.tokens, Rotary(context.angles, *norms, factors), context.kv)
         queries.append(qkv[:, : context.heads])
         stored.append(context.stored().clone())
     assert_near(*queries, dtype)

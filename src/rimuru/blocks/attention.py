@@ -48,6 +48,7 @@ class AttentionBlock(Block):
     gated: bool = False  # the output is multiplied by the sigmoid of further rows of the query's projection
     sinks: bool = False  # each head has a logit that joins its softmax's denominator
     window: int | None = None  # the tokens that a token sees, itself included
+    kv_scales: tuple[str, ...] = ()  # the tensors by which keys, then values, are divided in an FP8 cache
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         residual = Axis(hidden)
@@ -75,6 +76,11 @@ class AttentionBlock(Block):
             own["sinks"] = weight("float32", stored("self_attn.sinks", heads._replace(size=1)))
         if self.qk_norm:
             own |= {name: gain(f"self_attn.{name}.weight", self.head_size) for name in ("q_norm", "k_norm")}
+        if self.kv_scales:
+            scales = (
+                stored(name, kv_heads._replace(size=1))._replace(broadcast=True) for name in self.kv_scales
+            )
+            own["kv_scales"] = weight("float32", *scales)
         return own
 
     def sliced(self, ranks: int) -> Self:

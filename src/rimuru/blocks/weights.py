@@ -26,6 +26,7 @@ class StoredRows(NamedTuple):
     columns: tuple[Axis, ...]  # none for a vector. Only the last may be split, or longer than one
     groups: int = 1  # the rows lie in this many groups, each with its share of every run
     other_names: tuple[str, ...] = ()  # that some checkpoints give the tensor
+    broadcast: bool = False  # a vector that may be stored in any shape, or as one value for all its rows
 
     @property
     def rows(self) -> Axis:

@@ -4,12 +4,14 @@ import glob
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, get_session, hf_hub_url, snapshot_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from rimuru.checkpoint.file_names import (
     CONFIG,
@@ -22,14 +24,16 @@ from rimuru.checkpoint.file_names import (
     no_config,
     refuse_gguf,
 )
-from rimuru.checkpoint.json_files import read_object
+from rimuru.checkpoint.json_files import MAX_JSON_BYTES, read_object
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
+from rimuru.checkpoint.safetensors.headers import take_opening
 from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 20
+_HEADERS_AT_ONCE = 8
 # httpx's or httpx2's, whichever this version of the hub's client is built on.
 _NetworkError = errors.HTTPError
 
@@ -59,12 +63,27 @@ class Snapshot:
     def commit(self) -> str:
         return self.folder.name
 
-    def fetch(self, names: Sequence[str]) -> list[str]:
-        """Downloads all of `names`, or else returns those that the repository lacks and downloads none."""
+    def file_sizes(self) -> dict[str, int]:
+        with _explained(self.repo, self.commit):
+            return {name: file.size for name, file in _list_files(self.repo, self.commit).items()}
+
+    def openings(self, names: Sequence[str]) -> list[bytes]:
+        """The start of each safetensors file, to the end of its header."""
+
+        def read(name: str) -> bytes:
+            # Streamed, so that a mirror which knows no ranges does not send the whole file.
+            url = hf_hub_url(self.repo, name, revision=self.commit)
+            headers = build_hf_headers() | {"Range": f"bytes=0-{2 * MAX_JSON_BYTES}"}
+            with get_session().stream("GET", url, headers=headers, timeout=_ANSWER_SECONDS) as response:
+                hf_raise_for_status(response)
+                return take_opening(response.iter_bytes())
+
+        with _explained(self.repo, self.commit), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
+            return list(threads.map(read, names))
+
+    def fetch(self, names: Sequence[str]) -> None:
         with _explained(self.repo, self.commit):
             files = _list_files(self.repo, self.commit)
-            if absent := [name for name in names if name not in files]:
-                return absent
             discard_partial_downloads(self.folder)
             self._require_disk([files[name] for name in names])
             snapshot_download(
@@ -73,7 +92,6 @@ class Snapshot:
                 cache_dir=self.folder.parents[2],
                 allow_patterns=[glob.escape(name) for name in names],
             )
-        return []
 
     def _has_small_files(self) -> bool:
         try:

@@ -100,6 +100,7 @@ class Rotary(NamedTuple):
     table: Tensor  # float32 [position, rotated values at the start of a head]: cosines, then sines
     q_norm: Norm | None
     k_norm: Norm | None
+    factors: Tensor | None = None  # float32 [query, key and value heads]: multiply each head at the end
 
 
 class ExpertPages(NamedTuple):

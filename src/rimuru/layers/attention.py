@@ -1,8 +1,10 @@
 """Grouped-query attention with RoPE, over all earlier tokens or over a window of them."""
 
+import logging
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from rimuru.blocks.attention import AttentionBlock
@@ -11,6 +13,25 @@ from rimuru.kernels.operands import Norm, Rotary, Window
 from rimuru.layers.batch import Batch
 from rimuru.layers.residual import PreNorm
 from rimuru.layers.site import Site
+
+logger = logging.getLogger(__name__)
+
+
+class KVScales(NamedTuple):
+    """An FP8 cache holds keys and values divided by their scales. Queries and outputs make up for that."""
+
+    factors: Tensor  # see `Rotary`
+    output: Tensor  # [head, 1]
+
+    @classmethod
+    def of(cls, stored: Tensor, heads: int) -> Self:
+        """`stored` has each KV head's scale for keys, then those for values."""
+        usable = (stored > 1e-30) & (stored < 1e30)
+        if not usable.all():
+            logger.warning("A layer's k_scale or v_scale is not a positive number, so 1 takes its place")
+        scales = stored.where(usable, 1.0)
+        keys, values = scales.view(2, -1).repeat_interleave(2 * heads // len(scales), dim=1)
+        return cls(torch.cat((keys, 1 / scales)), values[:, None])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +46,7 @@ class Attention:
     rotary: Rotary
     sinks: Tensor | None
     window: Window | None
+    kv_scales: KVScales | None
     qkv: Dense
     qkv_bias: Tensor | None
     out: Dense
@@ -33,7 +55,7 @@ class Attention:
     @classmethod
     def build(cls, block: AttentionBlock, site: Site) -> Self:
         own = site.weights
-        head_norms = (site.norm(name) if block.qk_norm else None for name in ("q_norm", "k_norm"))
+        q_norm, k_norm = (site.norm(name) if block.qk_norm else None for name in ("q_norm", "k_norm"))
         return cls(
             norm=site.norm("attention_norm"),
             layer=site.kv_index if block.window is None else site.state_index,
@@ -42,9 +64,10 @@ class Attention:
             head_size=block.head_size,
             scale=block.scale,
             gated=block.gated,
-            rotary=Rotary(site.angles(block.rope), *head_norms),
+            rotary=Rotary(site.angles(block.rope), q_norm, k_norm),
             sinks=own.get("sinks"),
             window=None if block.window is None else Window(block.window, block.scale, own.get("sinks")),
+            kv_scales=KVScales.of(own["kv_scales"], block.heads) if block.kv_scales else None,
             qkv=own["qkv"],
             qkv_bias=own.get("qkv_bias"),
             out=own["attention_out"],
@@ -66,10 +89,14 @@ class Attention:
         kernels = batch.kernels
         if self.window is None:
             kv = batch.kv[self.layer]
-            kernels.rope_and_store(qkv, batch.tokens, self.rotary, kv)
+            scales = self.kv_scales if kv.values.dtype == torch.uint8 else None
+            rotary = self.rotary if scales is None else self.rotary._replace(factors=scales.factors)
+            kernels.rope_and_store(qkv, batch.tokens, rotary, kv)
             kernels.attend(
                 qkv[:, : self.num_heads], batch.sequences, kv, self.scale, out, batch.scratch, self.sinks
             )
+            if scales is not None:
+                out.mul_(scales.output)
             return
         kernels.rope(qkv, batch.tokens, self.rotary, self.num_kv_heads)
         for round_ in batch.rounds:

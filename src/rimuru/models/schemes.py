@@ -1,6 +1,7 @@
 """The ways in which published checkpoints are quantised, as their config.json describes them."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -61,7 +62,7 @@ def read_scheme(config: ConfigValues) -> Scheme | None:
     if method not in _READERS:
         raise _refusal(scheme_title(config.mapping(key)), key)
     scheme = _READERS[method](settings)
-    if (scheme.packing == "mxfp4") != (config.get("model_type") == "gpt_oss"):
+    if scheme is not None and (scheme.packing == "mxfp4") != (config.get("model_type") == "gpt_oss"):
         raise _refusal(f"{method} in a {config.get('model_type')} model", key)
     return scheme
 
@@ -147,7 +148,7 @@ def _awq(settings: ConfigValues) -> Scheme:
     return Scheme("awq", "awq", _integers("AWQ", 4, values.get("group_size"), zeros=True))
 
 
-def _compressed_tensors(settings: ConfigValues) -> Scheme:
+def _compressed_tensors(settings: ConfigValues) -> Scheme | None:
     if settings.mapping("transform_config"):
         raise _refusal("compressed-tensors' rotations")
     if _word(ConfigValues(settings.mapping("sparsity_config")), "format", "dense") != "dense":
@@ -158,6 +159,8 @@ def _compressed_tensors(settings: ConfigValues) -> Scheme:
         if group.mapping("weights"):
             stored = _word(group, "format") or _word(settings, "format")
             schemes.add(_compressed_weights(stored, ConfigValues(group.mapping("weights"))))
+    if not schemes and settings.mapping("kv_cache_scheme"):
+        return None  # plain weights, with scales for an FP8 KV cache
     if len(schemes) != 1:
         raise _refusal(f"{len(schemes)} compressed-tensors schemes for its weights, instead of one")
     return schemes.pop()
@@ -182,7 +185,7 @@ def _compressed_weights(stored: str, weights: ConfigValues) -> Scheme:
     raise _refusal(f"{method} in the {reprlib.repr(stored)} format, by {reprlib.repr(strategy or 'group')}")
 
 
-_READERS = {
+_READERS: dict[str, Callable[[ConfigValues], Scheme | None]] = {
     "fp8": _fp8,
     "mxfp4": lambda settings: Scheme("mxfp4", "mxfp4", Fp4(32)),
     "gptq": _gptq,

@@ -1,9 +1,9 @@
 """A model as a list of blocks, and what follows from them. No tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from rimuru.blocks.attention import AttentionBlock
 from rimuru.blocks.block import Block, BlockCost
@@ -14,6 +14,8 @@ from rimuru.config import DTYPE_BYTES
 from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout, PageLayout
 
 HEAD_TENSOR, EMBEDDING_TENSOR = "lm_head.weight", "embed_tokens.weight"
+
+_Kind = TypeVar("_Kind", bound=Block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,14 @@ class ModelSpec:
     def blocks(self) -> Iterator[tuple[int, Block]]:
         """Each with its layer's number."""
         return ((number, block) for number, layer in enumerate(self.layers) for block in layer)
+
+    def with_blocks(self, kind: type[_Kind], change: Callable[[int, _Kind], Block]) -> Self:
+        """`change` is given each block of that kind, after its layer's number."""
+        layers = (
+            tuple(change(number, block) if isinstance(block, kind) else block for block in layer)
+            for number, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))
 
     @cached_property
     def weights(self) -> dict[str, WeightSpec]:
@@ -142,13 +152,7 @@ class ModelSpec:
     def with_expert_formats(self, formats: Sequence[ExpertFormats]) -> Self:
         """One for each expert layer."""
         by_layer = dict(zip(self.moe_blocks, formats, strict=True))
-        layers = (
-            tuple(
-                block.with_formats(by_layer[n]) if isinstance(block, MoEBlock) else block for block in layer
-            )
-            for n, layer in enumerate(self.layers)
-        )
-        return replace(self, layers=tuple(layers))
+        return self.with_blocks(MoEBlock, lambda number, block: block.with_formats(by_layer[number]))
 
     def with_expert_format(self, format: Format) -> Self:
         """For every matrix."""

@@ -3,10 +3,12 @@
 The safetensors library gives no offsets, and without them a tensor cannot be read into the caller's memory.
 """
 
+import io
 import math
 import os
+import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ _TYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint8": 1
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
 _LFS_POINTER = b"version https://git-lfs"
+# What activation checkpointing, FSDP and torch.compile leave in the names of a model that they wrapped.
+_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 
 
 class StoredTensor(NamedTuple):
@@ -33,10 +37,28 @@ class StoredTensor(NamedTuple):
     end: int
 
 
-def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def take_opening(chunks: Iterator[bytes]) -> bytes:
+    """Enough of a file's first chunks to hold its header, or to show that it has none."""
+    opening = bytearray()
+    for chunk in chunks:
+        opening += chunk
+        length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+        if len(opening) >= len(_LFS_POINTER) and not len(opening) - _LENGTH_BYTES < length <= MAX_JSON_BYTES:
+            break
+    return bytes(opening)
+
+
+def read_headers(
+    paths: Iterable[Path], remote: Mapping[Path, tuple[bytes, int]] | None = None
+) -> dict[str, StoredTensor]:
+    """`remote` has the opening and the size of each file that is not downloaded yet."""
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
-        for tensor in _read_header(path):
+        for tensor in _read_header(path, (remote or {}).get(path)):
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise StartupError(
                     f"the tensor {tensor.name!r} is in both {first.path} and {path}: "
@@ -45,10 +67,10 @@ def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def _read_header(path: Path, remote: tuple[bytes, int] | None) -> list[StoredTensor]:
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with io.BytesIO(remote[0]) if remote else path.open("rb") as file:
+            size = remote[1] if remote else os.fstat(file.fileno()).st_size
             opening = file.read(len(_LFS_POINTER))
             if opening == _LFS_POINTER:
                 raise StartupError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` there")
@@ -82,5 +104,7 @@ def _entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
             # Tensors of other types are never read, so their sizes do not matter.
             and (dtype not in READ_TYPES or end - start == math.prod(shape) * _TYPE_BYTES[READ_TYPES[dtype]])
         ):
-            return StoredTensor(name, path, dtype, tuple(shape), data_start + start, data_start + end)
+            return StoredTensor(
+                unwrapped(name), path, dtype, tuple(shape), data_start + start, data_start + end
+            )
     raise damaged(path, f"describes the tensor {name!r} wrongly, as {reprlib.repr(entry)}")

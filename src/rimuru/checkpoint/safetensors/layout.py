@@ -35,6 +35,11 @@ def is_unused(name: str, spec: ModelSpec) -> bool:
     )
 
 
+def model_prefix(names: Collection[str], spec: ModelSpec) -> str:
+    prefixes = (_PREFIX.match(name) for name in names if not is_unused(name, spec))
+    return max((found[0] for found in prefixes if found), key=len, default="model.")
+
+
 class Rectangle(NamedTuple):
     """Part of a stored tensor, whose leading dimensions count as rows. A vector is one column."""
 
@@ -54,7 +59,7 @@ class Rectangle(NamedTuple):
 class Weight:
     """Rectangles that are stacked row-wise."""
 
-    blocks: tuple[Rectangle, ...]
+    rectangles: tuple[Rectangle, ...]
     shape: tuple[int, ...]
     add_one: bool = False
     stays_quantised: bool = True  # if it is stored so. Otherwise a kernel needs its plain values
@@ -64,8 +69,7 @@ class Weight:
 class Layout:
     dense: dict[str, Weight]
     experts: dict[tuple[int, int], tuple[Weight, ...]]  # by (layer, expert), in the order of `Expert`
-    spare_head: Weight | None  # stored although the head is tied, so it must equal the embedding
-    packed: dict[str, Packed]  # the blocks' tensors that are quantised, and so stored in several
+    packed: dict[str, Packed]  # the tensors that are quantised, and so stored in several
 
 
 def plan_layout(
@@ -73,7 +77,7 @@ def plan_layout(
 ) -> Layout:
     """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for."""
     quantised = quantised_names(scheme, tensors)
-    planner = _Planner(spec, shard, quantised | tensors.keys(), quantised)
+    planner = _Planner(spec, shard, tensors, quantised)
     layout, expected = planner.plan(), planner.expected
     never = (EMBEDDING_TENSOR, "conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
     wanted = []
@@ -84,9 +88,8 @@ def plan_layout(
             wanted += layout.packed[name].tensors
         else:
             wanted.append(Wanted(name, shape))
-    used = {
-        name: t for name, t in tensors.items() if not (is_unused(name, spec) or (scheme and is_spare(name)))
-    }
+    spare = {name for name in tensors if is_unused(name, spec) or is_spare(name)} - expected.keys()
+    used = {name: tensor for name, tensor in tensors.items() if name not in spare}
     require_match(wanted, used, spec.family)
     if scheme is not None:
         _check_expert_formats(layout, spec)
@@ -97,7 +100,7 @@ def plan_layout(
 def _check_expert_formats(layout: Layout, spec: ModelSpec) -> None:
     for (layer, _), weights in layout.experts.items():
         for weight, format in zip(weights[:2], spec.moe_blocks[layer].formats, strict=True):
-            names = [block.tensor for block in weight.blocks]
+            names = [part.tensor for part in weight.rectangles]
             wanted = (
                 any(name in layout.packed for name in names) if spec.some_experts_plain else format.quantised
             )
@@ -112,18 +115,18 @@ def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
     """The spec has allowed the split, but a checkpoint may quantise more than its config says."""
     if shard.size == 1:
         return
-    for block in (block for weight in layout.dense.values() for block in weight.blocks):
-        cut = block.tensor in layout.packed and len(block.columns) < block.row_length
-        if cut and scheme.format.cut_obstacle(block.row_length, shard.size):
+    for part in (part for weight in layout.dense.values() for part in weight.rectangles):
+        cut = part.tensor in layout.packed and len(part.columns) < part.row_length
+        if cut and scheme.format.cut_obstacle(part.row_length, shard.size):
             raise StartupError(
-                f"splitting {block.tensor!r} {shard.size} ways would cut through its groups of "
+                f"splitting {part.tensor!r} {shard.size} ways would cut through its groups of "
                 f"{scheme.format.column_unit} columns: use fewer ranks, or the unquantised release"
             )
 
 
 def _stack(*parts: Weight) -> Weight:
     rows = sum(part.shape[0] for part in parts)
-    return Weight(tuple(block for part in parts for block in part.blocks), (rows, *parts[0].shape[1:]))
+    return Weight(tuple(each for part in parts for each in part.rectangles), (rows, *parts[0].shape[1:]))
 
 
 def shifted(indices: range, by: int) -> range:
@@ -137,25 +140,23 @@ class _Planner:
     """
 
     def __init__(
-        self, spec: ModelSpec, shard: Shard, stored: Collection[str], quantised: Collection[str]
+        self, spec: ModelSpec, shard: Shard, tensors: Mapping[str, StoredTensor], quantised: set[str]
     ) -> None:
         self.expected: dict[str, tuple[int, ...]] = {}
         self._spec, self._shard = spec, shard
-        self._stored, self._quantised = stored, quantised
-        prefixes = (_PREFIX.match(name) for name in stored if not is_unused(name, spec))
-        self._prefix = max((found[0] for found in prefixes if found), key=len, default="model.")
+        self._tensors, self._stored, self._quantised = tensors, quantised | tensors.keys(), quantised
+        self._prefix = model_prefix(self._stored, spec)
 
     def plan(self) -> Layout:
         spec, dense = self._spec, {}
-        with_head = spec.tied_head and HEAD_TENSOR in self._stored
-        as_head = with_head and self._prefix + EMBEDDING_TENSOR not in self._stored  # either name will do
+        # A tied pair may be stored under either name.
+        as_head = spec.tied_head and HEAD_TENSOR in self._stored
         for name, weight in spec.weights.items():
             base = "" if name == "head" else self._prefix + name[: name.rfind(".") + 1]
             if name == "embedding" and as_head:
                 dense[name] = self._take(HEAD_TENSOR, weight.shape)
             else:
                 dense[name] = self._weight(base, weight)
-        spare_head = self._take(HEAD_TENSOR, dense["embedding"].shape) if with_head and not as_head else None
         experts: dict[tuple[int, int], tuple[Weight, ...]] = {}
         for layer, block in spec.moe_blocks.items():
             base = f"{self._prefix}layers.{layer}."
@@ -163,7 +164,7 @@ class _Planner:
             experts |= {
                 (layer, index): self._expert(base, block, way, index) for index in range(block.experts)
             }
-        return Layout(dense, experts, spare_head, packed={})
+        return Layout(dense, experts, packed={})
 
     def _tensors_present(self, base: str, way: ExpertNames) -> int:
         return sum(base + name.format(0) in self._stored for name in (*way.names.gate_up, way.names.down))
@@ -171,7 +172,7 @@ class _Planner:
     def _weight(self, base: str, weight: WeightSpec) -> Weight:
         whole = _stack(*(part for piece in weight.pieces for part in self._parts(base, piece)))
         add_one = weight.role == "gain" and self._spec.norms_add_one
-        return Weight(whole.blocks, whole.shape, add_one, weight.role in ("projection", "matrix"))
+        return Weight(whole.rectangles, whole.shape, add_one, weight.role in ("projection", "matrix"))
 
     def _parts(self, base: str, piece: StoredRows) -> Iterator[Weight]:
         """The rank's rows, from each group that holds any."""
@@ -179,6 +180,14 @@ class _Planner:
         name, shape = next((name for name in names if name in self._stored), names[0]), piece.stored_shape
         columns = share(self._shard, piece.columns[-1]) if piece.columns else None
         mine, height = share(self._shard, piece.rows), piece.rows.length // piece.groups
+        if piece.broadcast:
+            found = self._tensors[name].shape
+            self.expected[name] = found if math.prod(found) in (1, shape[0]) else shape
+            rows_read = (row if math.prod(found) > 1 else 0 for row in mine)
+            yield from (
+                Weight((Rectangle(name, range(row, row + 1), range(1), 1),), (1,)) for row in rows_read
+            )
+            return
         above = sum(run.length for run in piece.runs[: piece.run])
         for group in range(mine.start // height, -(-mine.stop // height)):
             first, top = group * height, (group * shape[0] + above) // piece.groups
@@ -212,17 +221,19 @@ class _Planner:
             if name in self._quantised:
                 return self._take(name, (experts, outputs, inputs), shifted(rows, expert * outputs), columns)
             stored_rows = shifted(columns, expert * inputs)
-            (part,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).blocks
+            (part,) = self._take(name, (experts, inputs, outputs), stored_rows, rows).rectangles
             return Weight((part._replace(transposed=True),), (len(rows), len(columns)))
 
         def bias(name: str, outputs: int, rows: range) -> Weight:
-            (part,) = self._take(name + "_bias", (experts, outputs), range(expert, expert + 1), rows).blocks
+            (part,) = self._take(
+                name + "_bias", (experts, outputs), range(expert, expert + 1), rows
+            ).rectangles
             return Weight((part._replace(transposed=True),), (len(rows),))
 
         output = matrix(down, hidden, width, range(hidden), mine)
         return (
             _stack(*(matrix(gate_up, 2 * width, hidden, rows, range(hidden)) for rows in halves)),
-            replace(output, blocks=(output.blocks[0]._replace(muted=repeated),)),
+            replace(output, rectangles=(output.rectangles[0]._replace(muted=repeated),)),
             _stack(*(bias(gate_up, 2 * width, rows) for rows in halves)),
             bias(down, hidden, range(hidden)),
         )

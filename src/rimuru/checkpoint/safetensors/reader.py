@@ -40,7 +40,6 @@ class FileWeights:
                     self._files[path] = stack.enter_context(path.open("rb", buffering=0))
                 except OSError as error:
                     raise unreadable(path, error) from None
-            self._check_spare_head()
             self._open_files = stack.pop_all()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
@@ -61,7 +60,7 @@ class FileWeights:
             return
         matrix = Matrix.empty(self._matrix_layout(weight, "float32"))
         self._read_matrix(weight, matrix)
-        out.copy_(_convert(dequantised(matrix), out.dtype, weight.blocks[0].tensor))
+        out.copy_(_convert(dequantised(matrix), out.dtype, weight.rectangles[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         rounded = [
@@ -85,11 +84,11 @@ class FileWeights:
             self._read(weight, bias)
 
     def _is_packed(self, weight: Weight) -> bool:
-        return any(block.tensor in self._layout.packed for block in weight.blocks)
+        return any(part.tensor in self._layout.packed for part in weight.rectangles)
 
     def _matrix_layout(self, run: Weight, dtype: str) -> MatrixLayout:
         (rows, columns), format = run.shape, PLAIN
-        if packed := self._layout.packed.get(run.blocks[0].tensor):
+        if packed := self._layout.packed.get(run.rectangles[0].tensor):
             format = packed.scheme.format
             if columns < packed.columns:
                 format = format.sliced(columns)
@@ -99,15 +98,15 @@ class FileWeights:
         return cache(lambda name, index: Unpacker(self._layout.packed[name], index, self._values))
 
     def _runs(self, weight: Weight) -> list[Weight]:
-        """Neighbouring blocks stay together if both are plain, or both quantised with one order."""
+        """Neighbouring parts stay together if both are plain, or both quantised with one order."""
         unpacker = self._unpackers()
 
-        def kind(block: Rectangle) -> tuple[bool, bytes]:
-            order = unpacker(block.tensor, 0).order if block.tensor in self._layout.packed else None
-            return block.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
+        def kind(part: Rectangle) -> tuple[bool, bytes]:
+            order = unpacker(part.tensor, 0).order if part.tensor in self._layout.packed else None
+            return part.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
 
-        runs = (tuple(blocks) for _, blocks in groupby(weight.blocks, kind))
-        return [Weight(run, (sum(block.height for block in run), weight.shape[1])) for run in runs]
+        runs = (tuple(parts) for _, parts in groupby(weight.rectangles, kind))
+        return [Weight(run, (sum(part.height for part in run), weight.shape[1])) for run in runs]
 
     @torch.inference_mode()
     def _read_matrix(self, weight: Weight, out: Matrix) -> None:
@@ -118,21 +117,21 @@ class FileWeights:
 
     def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None
-        step = max(1, _PIECE_VALUES // weight.blocks[0].row_length)
-        for block in weight.blocks:
-            packed = self._layout.packed[block.tensor]
-            index = block.rows.start // packed.rows
-            unpacker = unpackers(block.tensor, index)
+        step = max(1, _PIECE_VALUES // weight.rectangles[0].row_length)
+        for part in weight.rectangles:
+            packed = self._layout.packed[part.tensor]
+            index = part.rows.start // packed.rows
+            unpacker = unpackers(part.tensor, index)
             if unpacker.order is not None:
                 if order is not None and not torch.equal(order, unpacker.order):
                     raise StartupError(
-                        f"{block.tensor!r} and {weight.blocks[0].tensor!r} read one input in different "
+                        f"{part.tensor!r} and {weight.rectangles[0].tensor!r} read one input in different "
                         "activation orders, which is not supported: use a release made without desc_act"
                     )
                 out.order.copy_(order := unpacker.order)
-            rows = shifted(block.rows, -index * packed.rows)
+            rows = shifted(part.rows, -index * packed.rows)
             for first in range(0, len(rows), step):
-                unpacker.write(out, top + first, rows[first : first + step], block.columns, block.muted)
+                unpacker.write(out, top + first, rows[first : first + step], part.columns, part.muted)
             top += len(rows)
 
     # The mode is per thread, and a target made under it can be written only under it.
@@ -140,39 +139,40 @@ class FileWeights:
     def _read(self, weight: Weight, out: Tensor) -> None:
         if out.shape != weight.shape or not out.is_contiguous() or not out.is_floating_point():
             raise ValueError(
-                f"{weight.blocks[0].tensor} needs a contiguous float target of shape {list(weight.shape)}, "
-                f"not {out.dtype} of shape {list(out.shape)} with strides {list(out.stride())}"
+                f"{weight.rectangles[0].tensor} needs a contiguous float target of shape "
+                f"{list(weight.shape)}, not {out.dtype} of shape {list(out.shape)} "
+                f"with strides {list(out.stride())}"
             )
-        targets = out.detach().view(len(out), -1).split([block.height for block in weight.blocks])
-        for block, target in zip(weight.blocks, targets, strict=True):
-            if block.transposed:
+        targets = out.detach().view(len(out), -1).split([part.height for part in weight.rectangles])
+        for part, target in zip(weight.rectangles, targets, strict=True):
+            if part.transposed:
                 target = target.T
             if (
                 target.is_cpu
                 and target.is_contiguous()
-                and target.dtype == self._dtype(block.tensor)
-                and len(block.columns) == block.row_length
+                and target.dtype == self._dtype(part.tensor)
+                and len(part.columns) == part.row_length
             ):
-                self._read_rows(block, block.rows.start, target)
+                self._read_rows(part, part.rows.start, target)
                 continue
-            for first, piece in self._pieces(block):
+            for first, piece in self._pieces(part):
                 # Converted on the host, so that the device needs no memory beyond the target.
-                target[first : first + len(piece)].copy_(_convert(piece, target.dtype, block.tensor))
+                target[first : first + len(piece)].copy_(_convert(piece, target.dtype, part.tensor))
         if weight.add_one:
             out.detach().add_(1)
 
-    def _pieces(self, block: Rectangle) -> Iterator[tuple[int, Tensor]]:
+    def _pieces(self, part: Rectangle) -> Iterator[tuple[int, Tensor]]:
         """Yields (first row, values), each valid until the next."""
-        rows = len(block.rows)
-        step = min(rows, _PIECE_VALUES // block.row_length)
-        buffer = torch.empty(step, block.row_length, dtype=self._dtype(block.tensor), device="cpu")
+        rows = len(part.rows)
+        step = min(rows, _PIECE_VALUES // part.row_length)
+        buffer = torch.empty(step, part.row_length, dtype=self._dtype(part.tensor), device="cpu")
         for first in range(0, rows, step):
             piece = buffer[: rows - first]
-            self._read_rows(block, block.rows.start + first, piece)
-            yield first, piece[:, block.columns.start : block.columns.stop : block.columns.step]
+            self._read_rows(part, part.rows.start + first, piece)
+            yield first, piece[:, part.columns.start : part.columns.stop : part.columns.step]
 
-    def _read_rows(self, block: Rectangle, first: int, out: Tensor) -> None:
-        self._fill(block.tensor, first * block.row_length, out)
+    def _read_rows(self, part: Rectangle, first: int, out: Tensor) -> None:
+        self._fill(part.tensor, first * part.row_length, out)
 
     def _values(self, name: str, first: int, count: int) -> Tensor:
         self._fill(name, first, out := torch.empty(count, dtype=self._dtype(name), device="cpu"))
@@ -193,17 +193,6 @@ class FileWeights:
 
     def _dtype(self, name: str) -> torch.dtype:
         return getattr(torch, READ_TYPES[self._tensors[name].dtype])
-
-    def _check_spare_head(self) -> None:
-        if self._layout.spare_head is None:
-            return
-        (head,), (embedding,) = self._layout.spare_head.blocks, self._layout.dense["embedding"].blocks
-        for (_, ours), (_, theirs) in zip(self._pieces(head), self._pieces(embedding), strict=True):
-            if not torch.equal(ours, theirs):
-                raise StartupError(
-                    f"config.json ties the head to the embedding, but {head.tensor!r} differs from "
-                    f"{embedding.tensor!r}: set tie_word_embeddings to false to use the stored head"
-                )
 
 
 def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:

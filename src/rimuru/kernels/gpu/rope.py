@@ -20,6 +20,7 @@ def _rope_and_store(
     q_gain: tl.tensor,
     k_gain: tl.tensor,
     eps: tl.tensor,
+    factors: tl.tensor,
     pool: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -62,6 +63,9 @@ def _rope_and_store(
     rotates = head < HEADS + KV_HEADS
     new_low = tl.where(rotates, low * cos - high * sin, raw_low)
     new_high = tl.where(rotates, high * cos + low * sin, raw_high)
+    if factors is not None:
+        by_head = tl.load(factors + head, mask=head < HEADS + 2 * KV_HEADS)
+        new_low, new_high = new_low * by_head, new_high * by_head
 
     stays = is_query if pool is not None else rotates
     tl.store(source + column, new_low, mask=inside & stays)
@@ -95,6 +99,7 @@ def _launch(
         q_gain,
         k_gain,
         eps,
+        rotary.factors,
         pool,
         STRIDE=qkv.stride(0),
         HEADS=heads - 2 * kv_heads,

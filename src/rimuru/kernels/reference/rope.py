@@ -20,8 +20,12 @@ def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) 
     """Gives the rotated keys and the values, in float32."""
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = rotary.table[tokens.positions, None].tensor_split(2, dim=-1)
-    query.copy_(_rotate(query, rotary.q_norm, cos, sin))
-    return torch.stack((_rotate(key, rotary.k_norm, cos, sin), value.float()), dim=1)
+    rotated = _rotate(query, rotary.q_norm, cos, sin), _rotate(key, rotary.k_norm, cos, sin), value.float()
+    heads = torch.cat(rotated, dim=1)
+    if rotary.factors is not None:
+        heads *= rotary.factors[:, None]
+    query.copy_(heads[:, : -2 * kv_heads])
+    return heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
 
 
 def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
