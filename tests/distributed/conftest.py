@@ -18,7 +18,9 @@ MODELS = {
     "granitemoe": ("granitemoe", (), {}),
     "qwen3_next": ("qwen3_next", (), _HYBRID),
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
-    "glm4_moe": ("glm4_moe", (), {}),
+    "glm4_moe": ("glm4_moe", (), {"num_hidden_layers": 4}),
+    "llama": ("llama", (), {}),
+    "qwen3": ("qwen3", (), {}),
     "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 160}),
     "fp8": (
         "qwen3_5_moe",

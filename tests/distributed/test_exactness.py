@@ -76,6 +76,7 @@ def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch,
         ("granitemoe", "resident", {"memory_policy": "resident"}),
         ("qwen3_next", "fetch", {"expert_offload_limit": 10}),
         ("glm4_moe", "cpu" if CPU_LANE else "fetch", CPU_LANE),
+        ("glm4_moe", "stream", {"expert_loading": "stream"}),
         ("mamba", "stream", {"expert_loading": "stream"}),
         ("gpt-oss", "cpu" if CPU_LANE else "fetch", CPU_LANE),
         ("fp8", "fetch", {"memory_policy": "fixed", "resident_experts": 13}),
@@ -91,6 +92,14 @@ def test_every_family_format_and_lane(group, model, name, lane, settings):
         assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
     assert all(account.uses[lane] > 0 for account in group.accounts)
     assert_in_step(group)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_dense_models(pair, model, name):
+    folder, oracle = model(name)
+    with pair.engine(folder, pool_memory=4 << 20, max_num_batched_tokens=32) as engine:
+        assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+    assert_in_step(pair)
 
 
 def test_drawn_and_steered_tokens_reach_every_rank(pair, model):

@@ -53,6 +53,11 @@ class Profiles:
             None if name is None else Path(os.path.expanduser(name))
             for name in (config.expert_profile, config.save_expert_profile)
         )
+        if (recording or self._path or self._target) and not source.spec().expert_layers:
+            raise StartupError(
+                f"{source.name} has no experts, and so no expert profile: leave out --expert-profile and "
+                "--save-expert-profile"
+            )
         self._saved = None if self._target is None else read_replaceable(self._target)
         self.loaded = self._load()
         shape = len((spec := source.spec()).expert_layers), spec.num_experts, spec.top_k

@@ -130,7 +130,9 @@ def as_text(plan: dict[str, Any]) -> str:
     parts = [[verdict], _memory_lines(plan), _machine_lines(plan), _speed_lines(plan)]
     if "workload" in plan:
         parts.append([_phase_line(phase) for phase in plan["workload"]["phases"]])
-    parts.append(["Speeds are estimates.", f"Routing is {plan['routing']}."])
+    parts.append(["Speeds are estimates."])
+    if plan["experts"]["total"]:
+        parts[-1].append(f"Routing is {plan['routing']}.")
     if (ranks := plan["tensor_parallel_size"]) > 1:
         parts[0].append(f"It is spread over {ranks} GPUs. GPU memory, pages and rates are for each one.")
         parts[-1].append(
@@ -167,7 +169,9 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         f"{host.get('tier', 'none')}), and {format_size(SYSTEM_RESERVE)} for the system",
         f"Pages       {', '.join(sizes)} ({plan['pages']['kv_tokens']} tokens)",
         f"Experts     {experts['resident']:,} of {experts['total']:,} "
-        f"({experts['resident'] / (experts['total'] or 1):.0%}) on the GPU when idle{alone}",
+        f"({experts['resident'] / experts['total']:.0%}) on the GPU when idle{alone}"
+        if experts["total"]
+        else "Experts     none: the model is dense",
         *(classes if len(classes) > 1 else ()),
         f"Context     {longest:,} tokens, {limit}",
     ]
@@ -188,13 +192,15 @@ def _machine_lines(plan: dict[str, Any]) -> list[str]:
 
 
 def _speed_lines(plan: dict[str, Any]) -> list[str]:
-    lines = [f"{'Requests':>8}{'tok/s':>10}{'each':>8}{'experts on the GPU':>21}"] if plan["decode"] else []
+    total = plan["experts"]["total"]
+    heading = f"{'Requests':>8}{'tok/s':>10}{'each':>8}" + f"{'experts on the GPU':>21}" * bool(total)
+    lines = [heading] if plan["decode"] else []
     for row in plan["decode"]:
-        speed, share = row["tokens_per_second"], row["resident_experts"] / plan["experts"]["total"]
+        speed, share = row["tokens_per_second"], f"{row['resident_experts'] / total:21.0%}" if total else ""
         notes = f"   only {row['running']} run at once" if row["running"] < row["requests"] else ""
         if row["collectives_share"]:
             notes += f"   collectives take {row['collectives_share']:.0%}"
-        lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share:21.0%}{notes}")
+        lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share}{notes}")
     lines += (
         f"A prompt of {row['tokens']:,} tokens: {row['ttft_seconds']:.2f} s to the first token "
         f"({row['tokens'] / row['ttft_seconds']:,.0f} tok/s)"

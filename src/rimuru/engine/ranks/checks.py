@@ -3,6 +3,8 @@
 import logging
 from dataclasses import asdict
 
+import torch
+
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig, flag
 from rimuru.distributed.group import Ranks
@@ -39,7 +41,12 @@ def require_same_routers(ranks: Ranks, source: ModelSource, weights: Weights) ->
     """Machines may hold two revisions or fine-tunes of one shape, whose slices would add up to nonsense."""
     if ranks.shard.size == 1:
         return
-    own = repr(identify(source, weights).router_sample)  # as text, in which a NaN equals itself
+    if source.spec().expert_layers:
+        sample = list(identify(source, weights).router_sample)
+    else:  # with no routers, the last norm stands in for them
+        weights.read_dense("final_norm", gain := torch.empty(source.spec().hidden_size))
+        sample = gain.tolist()
+    own = repr(sample)  # as text, in which a NaN equals itself
     if own != ranks.first(own):
         raise StartupError(
             f"{source.name} has other weights here than rank 0's model: give every machine the same files, "

@@ -38,7 +38,7 @@ class Feed:
 
     def _layers(self) -> list[str]:
         """For each layer with experts, a 1 for each that is in the pool and a 0 for each that is not."""
-        if self._map is None:
+        if self._map is None or not self._map.per_layer:
             return []
         digits, width = self._map.resident.translate(_DIGITS).decode(), self._map.per_layer
         return [digits[start : start + width] for start in range(0, len(digits), width)]
