@@ -52,6 +52,8 @@ CASES = {
         values("12/x", "yes", "azb"),
         values("1/xa", "ay"),
     ),
+    "long": (one({"type": ["string", "null"], "maxLength": 50_000}), values("a\n<b>", None), []),
+    "as good as unbounded": (one(TEXT | {"maxLength": 2**63 - 1}), values("a"), []),
     "format": (one(TEXT | {"format": "date"}), values("2024-02-09"), values("today")),
     "optional enum": (
         one({"anyOf": [{"enum": ["red", "blue"]}, {"type": "null"}]}),
@@ -62,6 +64,11 @@ CASES = {
         one({"anyOf": [TEXT | {"maxLength": 2}, INTEGER | {"minimum": 10}]}),
         values("5x", 100),
         values(5, "abc"),
+    ),
+    "text or anything": (
+        one({"type": ["string", "null", "integer", "array", "object"], "minimum": 10, "items": INTEGER}),
+        values("5x", "nullable", "[a]", "{a}", "", None, 100, [1, 2], [], {"k": [1]}),
+        values(5, ["x"]),
     ),
     "free keys": ({"additionalProperties": INTEGER}, [{}, {"x": 1, "y": 2}], [{"x": "no"}]),
     "recursion": (
@@ -159,6 +166,14 @@ def test_a_forced_call_takes_exactly_the_schema_s_values(takes, case):
     fits = takes(chat_with(parameters, strict=True))
     assert [each for each in right if not fits(each)] == []
     assert [each for each in wrong if fits(each)] == []
+
+
+def test_where_a_union_leaves_the_type_of_bare_text_open_its_constants_come_first(takes):
+    fits = takes(
+        chat_with({"oneOf": [CAT, object_of(["kind"], kind={"const": "dog"}, lives=TEXT)]}, strict=True)
+    )
+    assert fits({"kind": "dog", "lives": "9"}) and fits({"kind": "cat", "lives": 9})
+    assert fits({"lives": "9", "kind": "dog"}) == ('"9"' in takes.write({"lives": "9"}))
 
 
 def test_no_argument_comes_twice(takes):

@@ -153,7 +153,10 @@ def test_with_the_choice_none_the_prompt_stays_as_the_cache_has_it(agent, protoc
     ],
 )
 def test_a_schema_reaches_the_engine(agent, protocol, fields):
-    form = told(agent, protocol, protocol.body("tell;", tools=None, **fields))["structured_outputs"]
+    unchecked = {"ignore_eos": True, **protocol.ceiling(2000)}  # since it never stops
+    form = told(agent, protocol, protocol.body("tell;", tools=None, **unchecked, **fields))[
+        "structured_outputs"
+    ]
     assert (form["json"], len(form["after_tokens"])) == ('{"type":"null"}', 1)
 
 

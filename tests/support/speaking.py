@@ -14,7 +14,9 @@ SYNTAXES = ["qwen3", "qwen3.5", "glm-4.5", "glm-4.7", "gpt-oss", "granite 3", "m
 
 
 def save_speaker(name, folder, **config):
-    save_tiny("qwen3_moe", folder, eos_token_id=EOS, max_position_embeddings=4096, **config)
+    special = enumerate(FAMILIES[name].special, EOS + 1)
+    ends = [EOS, *(token for token, text in special if text in ("<|call|>", "<|return|>"))]
+    save_tiny("qwen3_moe", folder, eos_token_id=ends, max_position_embeddings=4096, **config)
     return FAMILIES[name].save(folder, CLOSERS)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from rimuru.engine.sample.logits_processors import Steer, Steering
 
 # What the masks of all requests together may add to a step.
-_STEP_SHARE, _LEAST_SECONDS = 1 / 3, 0.0005
+_STEP_SHARE, _LEAST_SECONDS = 1 / 4, 0.0005
 
 
 class Pacer:

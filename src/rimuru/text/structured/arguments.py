@@ -12,14 +12,13 @@ from rimuru.text.syntax import TaggedSyntax
 
 _AT_ONCE = 64  # arguments whose order is free
 _OF_THE_WHOLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
-# Bare texts that are read as another type, where the schema allows that type.
-_LOOKALIKES = {
-    "null": "null|None",
-    "boolean": "[tT]rue|[fF]alse",
-    "integer": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "array": r'\[\s*((["\[{0-9-]|true|false|null)(?s:.*))?\]',
-    "object": r'\{\s*("(?s:.*))?\}',
-}
+# Bare texts that are no string where the schema allows another type, as the reader would take them for that.
+# The lexer never goes back, so a string must also part from a list or an object by its second character.
+_NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+_SCALARS = {"null": "null|None", "boolean": "[tT]rue|[fF]alse", "integer": _NUMBER, "number": _NUMBER}
+_OPENINGS = {"array": r'\[\s*["\[\]{0-9tfn-]', "object": r'\{\s*["}]'}
+# After a negated beginning. With any text in its place, llguidance would search long for a way on.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 def arguments_schema(tool: Tool) -> Json:
@@ -61,7 +60,17 @@ class Arguments:
             before, after = syntax.key
             return f"{grammar.literal(before)} {self._closed(key, after)} {self._bare_value(value, syntax)}"
 
-        return grammar.rule(*(self._members(each, member, quoted, "") for each in self._variants))
+        keys = {key for each in self._variants for key in _keys(each)} if len(self._variants) > 1 else ()
+        is_ambiguous = any(map(self._is_ambiguous, keys))
+        return grammar.rule(
+            *(self._members(each, member, quoted, "", is_ambiguous) for each in self._variants)
+        )
+
+    def _is_ambiguous(self, key: str) -> bool:
+        """Whether it depends on the variant if this argument's bare text is a string."""
+        values = (self._schema.variants(member_of(each, key)) for each in self._variants)
+        types = {frozenset().union(*map(types_of, variants)) for variants in values if variants}
+        return len(types) > 1 and any("string" in each for each in types)
 
     def _members(
         self,
@@ -69,22 +78,29 @@ class Arguments:
         member: Callable[[str, Json], str],
         spelt: Callable[[str], str],
         separator: str,
+        constants_first: bool = False,
     ) -> str:
-        """`member` writes one from a terminal for its key and the schema of its value."""
+        """`member` writes one from a terminal for its key and the schema of its value.
+
+        With `constants_first`, the reader learns which variant it is before it must give a value its type.
+        """
         required, keys, extra = required_of(variant), _keys(variant), None
         if self._schema.variants(rest := member_of(variant, None)):
             others = f" & ~({' | '.join(map(spelt, keys))})" if keys else ""
             extra = member(rf'(/[^\x00-\x1f"\\<>]+/{others})', rest)
         members = {key: member_of(variant, key) for key in keys}
-        keys = [key for key in keys if key in required or self._schema.variants(members[key])]
+        values = {key: self._schema.variants(members[key]) for key in keys}
+        leading = [key for key in required if constants_first and all(map(values_of, values[key]))][:_AT_ONCE]
+        keys = [key for key in keys if key not in leading and (key in required or values[key])]
+        groups = [leading] * bool(leading) + [
+            keys[at : at + _AT_ONCE] for at in range(0, len(keys) or 1, _AT_ONCE)
+        ]
         runs = []
-        for first in range(0, len(keys) or 1, _AT_ONCE):
-            run = {key: member(spelt(key), members[key]) for key in keys[first : first + _AT_ONCE]}
-            needed = [run.pop(key) for key in list(run) if key in required]
-            is_last = first + _AT_ONCE >= len(keys)
-            runs.append(
-                self._grammar.any_order(needed, [*run.values()], extra if is_last else None, separator)
-            )
+        for group in groups:
+            written = {key: member(spelt(key), members[key]) for key in group}
+            needed = [written.pop(key) for key in group if key in required]
+            more = extra if group is groups[-1] else None
+            runs.append(self._grammar.any_order(needed, [*written.values()], more, separator))
         return " ".join(runs)
 
     def _bare_value(self, value: Json, syntax: TaggedSyntax) -> str:
@@ -100,20 +116,21 @@ class Arguments:
             part = {"anyOf": rest} if "string" in types else value
             options.append(f"{grammar.json(self._schema, part)} {grammar.literal(after)}")
         if "string" in types:
-            kinds = {"integer" if kind == "number" else kind for kind in others}
-            barred = [regex(rf"\s*({_LOOKALIKES[kind]})\s*") for kind in sorted(kinds)]
+            barred = [f"/\\s*{_OPENINGS[kind]}/ {_ANY_BYTES}" for kind in others if kind in _OPENINGS]
+            # Nor may a string go on where a scalar's closer would begin.
+            going_on = f"({quoted(after[0])} {_ANY_BYTES})?"
+            barred += [f"/\\s*({_SCALARS[kind]})\\s*/ {going_on}" for kind in others if kind in _SCALARS]
             texts = " | ".join(self._text(each, barred) for each in variants if "string" in types_of(each))
-            unclosed = (
-                "" if after.strip() in grammar.tokens else f" & ~({ANY_TEXT} {quoted(after)} {ANY_TEXT})"
-            )
-            options.append(self._closed(f"(({texts}){unclosed})", after))
+            if after.strip() not in grammar.tokens:
+                texts = f"({texts}) & ~({ANY_TEXT} {quoted(after)} {_ANY_BYTES})"
+            options.append(self._closed(f"({texts})", after))
         return f"{grammar.literal(before)} {grammar.rule(*options)}"
 
     def _text(self, variant: Variant, barred: list[str]) -> str:
         if (values := values_of(variant)) is not None:
             demands = [f"({' | '.join(quoted(each) for each in values if isinstance(each, str))})"]
         else:
-            demands = [ANY_TEXT, *(f"~{each}" for each in barred)]
+            demands = [ANY_TEXT, *(f"~({each})" for each in barred)]
         for part in variant:
             if "minLength" in part or "maxLength" in part:
                 demands.append(f"/(?s:.){{{part.get('minLength', 0)},{part.get('maxLength', '')}}}/")

@@ -183,8 +183,8 @@ class Schema:
                 return {} if value * _BOUNDS[key] > 0 else None  # such as int64's, left to the final check
             case _, int() | float() if key in _BOUNDS or key == "multipleOf":
                 return {key: value}
-            case _, int() | float() if key in _COUNTS and value == int(value) >= 0:
-                return {key: int(value)} if value or key.startswith("max") else {}
+            case _, int() | float() if key in _COUNTS and value >= 0 == value % 1:
+                return {key: int(value)} if (value < 1 << 30 if key.startswith("max") else value) else {}
             case ("uniqueItems", False) | ("unevaluatedItems" | "unevaluatedProperties", True):
                 return {}
             case "propertyNames", _ if self._rewritten(value) in ({}, {"type": ["string"]}):
