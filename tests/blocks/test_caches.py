@@ -2,6 +2,7 @@ import pytest
 
 from rimuru.blocks.caches import CacheLayout, PagedCache, StateCache
 from rimuru.checkpoint.standin.specs import SPECS
+from rimuru.memory.geometry import choose_geometry
 
 LATENT, POOLED, INDEX = PagedCache(1, 1, 576), PagedCache(1, 1, 512, tokens=4), PagedCache(1, 1, 128)
 
@@ -11,8 +12,17 @@ def test_keys_of_several_kinds_share_a_page_without_overlap_or_waste():
     assert layout.offsets(16) == [0, 16 * 576, 16 * 704, 16 * 704 + 4 * 512]
     assert 16 * layout.token_bytes == 2 * (layout.offsets(16)[-1] + 16 * 512)
     assert layout.state_layers == 0
-    with pytest.raises(ValueError, match="inside an entry"):
-        layout.offsets(18)
+
+
+@pytest.mark.parametrize("expert_bytes", [1 << 16, 9 << 20])
+@pytest.mark.parametrize("pooled", [3, 4, 128])
+def test_a_kv_page_holds_whole_entries(pooled, expert_bytes):
+    layout = CacheLayout.of([(LATENT, PagedCache(1, 1, 512, pooled))] * 7, "bfloat16", "auto")
+    geometry = choose_geometry([(expert_bytes, 64)], layout.token_bytes, entry_tokens=layout.entry_tokens)
+    assert geometry.kv_tokens > 0 == geometry.kv_tokens % pooled
+    assert (
+        2 * (layout.offsets(geometry.kv_tokens)[-1] + geometry.kv_tokens // pooled * 512) <= geometry.kv_bytes
+    )
 
 
 def test_state_pages_fit_the_block_that_keeps_most_and_fp8_leaves_them_alone():

@@ -184,7 +184,7 @@ def test_swapping_two_table_entries_is_noticed(tiny):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the Triton kernels")
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "glm4_moe", "qwen3_next", "granitemoehybrid"])
 def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     pytest.importorskip("triton")
     monkeypatch.setattr(builder, "_choose_kernels", lambda *_: load_kernels("gpu"))

@@ -71,7 +71,7 @@ def launch_gpt_oss_attention(dtype):
     qkv, state = torch.empty(4, 80, 64, dtype=dtype), r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
     kv = o.KVLayer(state.pool, 16, 8, 64)
     KERNELS.rope_and_store(
-        qkv, o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, 64), None, None), kv
+        qkv, o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, 64), None, None, FLOATS), kv
     )
     KERNELS.attend(qkv[:, :64], o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, qkv, SCRATCH, FLOATS)
     for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):

@@ -140,7 +140,7 @@ def test_decode_with_few_splits(programs, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(32, 4, 128, 16), (16, 2, 256, 16)])
+@pytest.mark.parametrize("shape", [(32, 4, 128, 16), (16, 2, 256, 16), (96, 8, 128, 16)])
 def test_long_contexts_at_real_widths(shape):
     lengths = [30_001, 4096, 9000, 2500]
     check_attention(shape, torch.bfloat16, lengths, [1, 1, 1111, 2500], decoding=2)

@@ -69,9 +69,12 @@ class CacheLayout:
     def token_bytes(self) -> int:
         return sum(-(-cache.values // cache.tokens) for cache in self.paged) * self.kv_value_bytes
 
+    @property
+    def entry_tokens(self) -> int:
+        """A KV page holds a multiple of this many tokens, so that it ends inside no entry."""
+        return math.lcm(*(cache.tokens for cache in self.paged))
+
     def offsets(self, page_tokens: int) -> list[int]:
         """Where each paged cache begins in a KV page, in values."""
-        if page_tokens % math.lcm(*(cache.tokens for cache in self.paged)):
-            raise ValueError(f"A KV page of {page_tokens} tokens would end inside an entry of {self.paged}")
         sizes = [page_tokens // cache.tokens * cache.values for cache in self.paged]
         return [sum(sizes[:index]) for index in range(len(sizes))]

@@ -40,18 +40,24 @@ class Geometry:
 
 
 def choose_geometry(
-    experts: Sequence[tuple[int, int]], kv_token_bytes: int, ssm_bytes: int = 0, conv_bytes: int = 0
+    experts: Sequence[tuple[int, int]],
+    kv_token_bytes: int,
+    ssm_bytes: int = 0,
+    conv_bytes: int = 0,
+    entry_tokens: int = 1,
 ) -> Geometry:
     """From unpadded sizes: (bytes, count) of each class of experts, with the commonest first, one token's KV
     in all layers, and one layer's states. A model without experts gets one class, which stays empty.
+    A KV page holds a multiple of `entry_tokens`.
     """
     nominal = max(_KV_PAGES_WITHOUT_EXPERTS * padded(_BEST_KV_TOKENS * kv_token_bytes), PAGE_UNIT)
     classes = [(padded(size), number) for size, number in experts or [(nominal, 0)]]
     ssm_page, conv_page = padded(ssm_bytes), padded(conv_bytes)
-    huge_page = _choose_huge_page(classes, ssm_page, max(conv_page, kv_token_bytes))
+    entry_bytes = entry_tokens * kv_token_bytes
+    huge_page = _choose_huge_page(classes, ssm_page, max(conv_page, entry_bytes))
     # Requests take pages from experts a few at a time, so KV pages are cut to the measure of an expert's.
-    measure = classes[0][0] if classes[0][0] >= kv_token_bytes else huge_page
-    kv_tokens = _choose_kv_tokens(measure, kv_token_bytes) if kv_token_bytes else 0
+    measure = classes[0][0] if classes[0][0] >= entry_bytes else huge_page
+    kv_tokens = _choose_kv_tokens(measure, kv_token_bytes, entry_tokens) if kv_token_bytes else 0
     return Geometry(
         huge_bytes=huge_page,
         expert_bytes=tuple(size for size, _ in classes),
@@ -81,7 +87,7 @@ def _choose_huge_page(classes: list[tuple[int, int]], ssm_page: int, least: int)
     return next(filter(suits, merge(*(count(size, size) for size, _ in classes))))
 
 
-def _choose_kv_tokens(page: int, token_bytes: int) -> int:
+def _choose_kv_tokens(page: int, token_bytes: int, multiple: int) -> int:
     """The count nearest the best that wastes little of `page`, or else the one that wastes least."""
 
     def cost(tokens: int) -> tuple[Fraction, int]:
@@ -89,4 +95,5 @@ def _choose_kv_tokens(page: int, token_bytes: int) -> int:
         return max(1 - Fraction(held, page), _KV_WASTE), abs(tokens - _BEST_KV_TOKENS)
 
     most = min(_MOST_KV_TOKENS, page // token_bytes)
-    return min(range(min(_FEWEST_KV_TOKENS, most), most + 1), key=cost)
+    counts = [tokens for tokens in range(min(_FEWEST_KV_TOKENS, most), most + 1) if tokens % multiple == 0]
+    return min(counts, key=cost, default=multiple)

@@ -101,7 +101,9 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
     rotary_table = 4 * max_model_len * spec.rotary_values
     return Needs(
         dtype=dtype,
-        geometry=choose_geometry(sizes, caches.token_bytes, caches.ssm_bytes, caches.conv_bytes),
+        geometry=choose_geometry(
+            sizes, caches.token_bytes, caches.ssm_bytes, caches.conv_bytes, caches.entry_tokens
+        ),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
         dense_bytes=dense + rotary_table - host_embedding,

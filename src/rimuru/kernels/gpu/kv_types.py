@@ -1,4 +1,4 @@
-"""Keys and values to and from their pages' type. Pages of bytes hold E4M3, unscaled and saturating."""
+"""Keys and values to and from their pages' type. Pages of bytes hold E4M3, which saturates."""
 
 import triton
 import triton.language as tl

@@ -18,7 +18,7 @@ struct Norm {
   float eps;
 };
 
-struct Stream {
+struct Residual {
   Rows hidden, normed;
   Norm norm;
   float scale;
@@ -69,13 +69,13 @@ void normalise(float* values, int count, const Norm& norm, float* spare) {
 }
 
 // Overwrites `delta`.
-void add_to_stream(const Stream& stream, int token, float* delta, float* spare) {
-  stream.hidden.read(token, 0, stream.width, spare);
-  add_scaled(spare, delta, stream.scale, stream.width);
-  stream.hidden.write(token, 0, stream.width, spare);
-  stream.hidden.read(token, 0, stream.width, delta);  // the norm sees the sum as it was rounded
-  normalise(delta, stream.width, stream.norm, spare);
-  stream.normed.write(token, 0, stream.width, delta);
+void add_to_residual(const Residual& residual, int token, float* delta, float* spare) {
+  residual.hidden.read(token, 0, residual.width, spare);
+  add_scaled(spare, delta, residual.scale, residual.width);
+  residual.hidden.write(token, 0, residual.width, spare);
+  residual.hidden.read(token, 0, residual.width, delta);  // the norm sees the sum as it was rounded
+  normalise(delta, residual.width, residual.norm, spare);
+  residual.normed.write(token, 0, residual.width, delta);
 }
 
 // The softmax is taken as the keys go by, so nothing grows with the context.
@@ -103,12 +103,12 @@ void attend_one_head(const Heads& kv, int kv_head, const float* query, const int
 
 }  // namespace
 
-RIMURU_API int32_t rimuru_add_norm(Rows delta, Stream stream) {
+RIMURU_API int32_t rimuru_add_norm(Rows delta, Residual residual) {
   return guarded([&] {
-    Floats values(stream.width), spare(stream.width);
-    for (int token = 0; token < stream.tokens; ++token) {
-      delta.read(token, 0, stream.width, values.data());
-      add_to_stream(stream, token, values.data(), spare.data());
+    Floats values(residual.width), spare(residual.width);
+    for (int token = 0; token < residual.tokens; ++token) {
+      delta.read(token, 0, residual.width, values.data());
+      add_to_residual(residual, token, values.data(), spare.data());
     }
     return 0;
   });
@@ -143,23 +143,23 @@ RIMURU_API int32_t rimuru_route(Rows logits, int32_t tokens, const float* use_we
 }
 
 RIMURU_API int32_t rimuru_combine(Rows outputs, Rows cpu_outputs, Rows shared, Routing routing,
-                                  const int32_t* lanes, Stream stream, int64_t* uses_by_lane) {
+                                  const int32_t* lanes, Residual residual, int64_t* uses_by_lane) {
   return guarded([&] {
-    Floats total(stream.width), term(stream.width);
-    for (int token = 0; token < stream.tokens; ++token) {
+    Floats total(residual.width), term(residual.width);
+    for (int token = 0; token < residual.tokens; ++token) {
       std::fill(total.begin(), total.end(), 0.0f);
       for (int assignment = token * routing.top_k; assignment < (token + 1) * routing.top_k; ++assignment) {
         const int expert = routing.ids[assignment];
         if (expert < 0) continue;
         const Rows& source = cpu_outputs && lanes[expert] == kCpuLane ? cpu_outputs : outputs;
-        source.read(assignment, 0, stream.width, term.data());
-        add_scaled(total.data(), term.data(), routing.weights[assignment], stream.width);
+        source.read(assignment, 0, residual.width, term.data());
+        add_scaled(total.data(), term.data(), routing.weights[assignment], residual.width);
       }
       if (shared) {
-        shared.read(token, 0, stream.width, term.data());
-        add_scaled(total.data(), term.data(), 1, stream.width);
+        shared.read(token, 0, residual.width, term.data());
+        add_scaled(total.data(), term.data(), 1, residual.width);
       }
-      add_to_stream(stream, token, total.data(), term.data());
+      add_to_residual(residual, token, total.data(), term.data());
     }
     for (int expert = 0; expert < routing.experts; ++expert) {
       if (routing.counts[expert] > 0) ++uses_by_lane[lanes[expert]];
