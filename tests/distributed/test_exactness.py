@@ -5,9 +5,8 @@ import os
 import pytest
 import torch
 
-from rimuru.errors import EngineError
 from rimuru.kernels import native
-from rimuru.sampling import SamplingParams, StructuredOutputsParams
+from rimuru.sampling import StructuredOutputsParams
 from rimuru.scheduler.prefix import snapshots
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.ranks import group_of, largest_difference
@@ -160,14 +159,14 @@ def test_a_fault_on_another_rank_is_noticed(pair, model, name, fault):
     assert oracle_errors(oracle, PROMPTS, found).max() > 100 * TOLERANCE
 
 
-def test_no_token_leaves_when_another_ranks_cpu_lane_stalls(pair, model):
-    folder, emitted = model("plain")[0], []
-    with pair.engine(folder, ["with_a_stalled_lane"], **sized(pair, folder, 200)) as engine:
-        engine.add("0", [1, 2], SamplingParams())
-        with pytest.raises(EngineError, match="the CPU lane gave no answer"):
-            while engine.step(emitted.append):
-                pass
-    assert emitted == []
+def test_steps_are_done_again_when_another_ranks_cpu_lane_stalls(pair, model, caplog):
+    folder, oracle = model("plain")
+    with pair.engine(
+        folder, ["with_a_stalled_lane"], enforce_eager=True, **sized(pair, folder, 200)
+    ) as engine:
+        assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+    assert caplog.text.count("computed again") == 1
+    assert_in_step(pair)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests on one card run the Triton kernels")

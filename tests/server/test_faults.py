@@ -70,12 +70,14 @@ def test_a_truncated_shard_is_one_message(folder):
 
 
 @pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
-def test_a_stalled_cpu_worker_fails_the_request_and_the_server(folder):
+def test_a_stalled_cpu_worker_harms_neither_the_request_nor_the_server(folder):
     flags = [*FLAGS, "--cpu-threads", 1, "--memory-policy", "fixed", "--resident-experts", 8]
     with launched(folder, *flags, module="tests.support.faulty") as server:
         children = server.wait_until_healthy().children()
         response = httpx.post(f"{server.url}/v1/completions", json=BODY, trust_env=False, timeout=30)
-        assert (response.status_code, "the CPU lane gave no answer" in response.text) == (500, True)
-        assert server.ends_with(children) == 1
-        assert "--cpu-threads 0" in server.log.splitlines()[-1]
+        assert response.status_code == 200, response.text
+        assert response.json()["usage"]["completion_tokens"] == 5
+        assert "open requests are computed again" in server.log
+        server.process.terminate()
+        assert server.ends_with(children) == 0
         assert "Traceback" not in server.log

@@ -18,7 +18,7 @@ def open_engine(*arguments):
     engine = factory.open_engine(*arguments)
     if (lane := engine._cpu_lane) is not None:
         cpu.TIMEOUT_SECONDS = 0.3
-        lane.costs = CpuCosts(0.1, 0.5, 0.05)  # measured ones would never give it a tiny expert
+        lane.costs = [CpuCosts(0.1, 0.5, 0.05)]  # measured ones would never give it a tiny expert
         lane.workers.sleep()
         lane.workers.wake = lambda: None
     return engine

@@ -3,6 +3,7 @@
 It is as harsh as `harsh_engine`, and after each engine it tells rank 0 what it did.
 """
 
+import itertools
 import pickle
 import sys
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from rimuru.engine.runner import loading
 from rimuru.experts.lanes import cpu
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.operands import Counters, CpuCosts
+from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.records import LANES
 from tests.support.poison import PoisonedPool, poisoned
 
@@ -76,11 +78,21 @@ def with_swapped_experts(rank):
 
 
 def with_a_stalled_lane(rank):
+    """In the third step, which also leaves NaN in every KV page."""
+    steps = itertools.count()
+
     def forward(self, *arguments, forward=FollowingRunner._forward):
         forward(self, *arguments)
-        self._context.counters[Counters.CPU_STALLED] = 1
+        if next(steps) == 2:
+            self._context.counters[Counters.CPU_STALLED] = 1
+            for page in self._kv_pages:
+                self.cache.pool.bytes[page * PAGE_UNIT :][: self.cache.pool.geometry.kv_bytes] = 0xFF
 
-    return mock.patch.multiple(FollowingRunner, _forward=forward, finish=lambda self, launch: None)
+    def launch(self, plan, launch=FollowingRunner.launch):
+        self._kv_pages = [page for span in plan.spans for page in span.pages]
+        return launch(self, plan)
+
+    return mock.patch.multiple(FollowingRunner, _forward=forward, launch=launch)
 
 
 @contextmanager

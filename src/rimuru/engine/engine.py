@@ -1,5 +1,6 @@
 """The step loop. Each step is planned while the one before it runs."""
 
+import logging
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
@@ -21,6 +22,8 @@ from rimuru.kernels.streams import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -127,6 +130,8 @@ class Engine:
 
     def _step(self, emit: Emit) -> bool:
         requests = self._requests
+        if self._counters[Counters.CPU_STALLED]:
+            self._start_over(emit)
         self.profiles.save_if_due()
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
@@ -147,6 +152,17 @@ class Engine:
             self._in_flight = launch
         return True
 
+    def _start_over(self, emit: Emit) -> None:
+        """The step that stalled has spoilt pages, and so has any that was queued behind it."""
+        logger.warning(
+            "The CPU lane gave no answer in time, as when the process is paused, so open requests are "
+            "computed again. If this keeps happening, lower --cpu-threads"
+        )
+        self._finish(emit)
+        self._runner.recover()
+        self._requests.start_over()
+        self._counters[Counters.CPU_STALLED] = 0
+
     def _cpu_seconds(self) -> float:
         return 0.0 if self._cpu_lane is None else self._cpu_lane.workers.busy_seconds
 
@@ -156,6 +172,8 @@ class Engine:
             return
         self._in_flight = None
         self._counters = self._runner.finish(launch)
+        if self._counters[Counters.CPU_STALLED]:
+            return
         self._steps += 1
         self._last_seconds = seconds = launch.ended.seconds_since(launch.started)
         self._step_seconds += seconds

@@ -113,6 +113,13 @@ class Requests:
             self._fail(request_id, error, emit)
         return self._pacer.lagging(step_seconds, running)
 
+    def start_over(self) -> None:
+        """Steps that were not committed never will be, and nothing that was computed is trusted."""
+        self._scheduler.start_over()
+        self._pacer.start_over()
+        for opening in self._openings.values():
+            opening.scores = opening.scores and opening.scores.restarted()
+
     def begin(self, spans: list[Span]) -> None:
         """Notes the requests that run for the first time."""
         for span in spans if self._openings else ():

@@ -235,6 +235,22 @@ class Scheduler:
                 self._finish(request)
         return sampled
 
+    def start_over(self) -> None:
+        """Forgets uncommitted plans and all cached prefixes. Requests go on from their committed tokens."""
+        self._uncommitted.clear()
+        for request in list(self._waiting):
+            self._waiting.remove(request)
+        for request in list(self._running):
+            self._release(request)
+        for root in {*self._prefixes.roots.values(), *(request.root for request in self._requests.values())}:
+            self._prefixes.discard(list(root.children.values()))
+        for request in self._requests.values():
+            request.num_tokens = len(request.tokens)
+            if request.params.prompt_logprobs is not None and request.num_tokens == request.prompt_length:
+                request.skippable = 0
+            if request not in self._paused:
+                self._enqueue(request)
+
     def check(self) -> None:
         """Raises `AssertionError` unless the requests, the cache, the slots and the allocators agree."""
         self._allocator.check()

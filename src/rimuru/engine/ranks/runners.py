@@ -79,6 +79,10 @@ class LeadingRunner(_RankRunner):
         self._links.send(["rest"])
         return super().rest()
 
+    def recover(self) -> None:
+        self._links.send(["recover"])
+        super().recover()
+
     def dismiss(self) -> None:
         self.release_graphs()
         if self._in_pass:
@@ -117,6 +121,8 @@ class FollowingRunner(_RankRunner):
                     self._await(in_flight)
                     in_flight = None
                     self.rest()
+                case ["recover"]:
+                    self.recover()
                 case _:
                     raise EngineError("Rank 0 sent an unknown call: give every machine the same version")
         self._await(in_flight)

@@ -12,11 +12,12 @@ from rimuru.config import EngineConfig
 from rimuru.engine.runner.graphs import DecodeGraphs
 from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.engine.sample.sampler import Extras, Sampler, Samples
-from rimuru.experts.lanes.cpu import CpuLane, require_answer
+from rimuru.experts.lanes.cpu import CpuLane
 from rimuru.experts.lanes.demand import DemandRuntime
 from rimuru.experts.lanes.stream import StreamRuntime
 from rimuru.experts.profiles.uses import UseCounter
 from rimuru.experts.runtime import ExpertRuntime, MoEContext
+from rimuru.kernels.operands import Counters
 from rimuru.kernels.streams import Marker, download
 from rimuru.layers.batch import Batch
 from rimuru.layers.peers import Peers
@@ -139,12 +140,18 @@ class Runner:
         return QueuedStep(plan, samples, download(self._context.counters), started, Marker(device), *streamed)
 
     def finish(self, launch: QueuedStep) -> list[int]:
-        """Waits for a step, and gives its counters. Raises if its tokens must not leave."""
+        """Waits for a step, and gives its counters. After a stall it has computed nothing of use."""
         launch.ended.wait()
-        require_answer(counters := launch.counters.tolist())
-        if self._cpu_lane is not None:
+        counters = launch.counters.tolist()
+        if self._cpu_lane is not None and not counters[Counters.CPU_STALLED]:
             self._cpu_lane.review(counters)
         return counters
+
+    def recover(self) -> None:
+        """From a stall of any rank's CPU lane, once no step is queued."""
+        self._context.counters[Counters.CPU_STALLED].zero_()
+        if self._cpu_lane is not None:
+            self._cpu_lane.suspend()
 
     def rest(self) -> bool:
         """Uses a moment in which no step is queued. Returns whether there is more to do."""

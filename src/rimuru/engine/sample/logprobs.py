@@ -34,6 +34,9 @@ class PromptScores:
         self._prompt = prompt
         self._next = 0  # the first position whose logits have not been claimed
 
+    def restarted(self) -> "PromptScores":
+        return PromptScores(self._prompt, self.alternatives)
+
     def claim(self, span: Span) -> tuple[int, list[int]]:
         """The first of the span's rows that is still to be scored, and the tokens that follow those rows."""
         first, stop = self._next, span.start + len(span.tokens)

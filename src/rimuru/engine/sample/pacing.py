@@ -58,6 +58,10 @@ class Pacer:
         else:
             self.steerings[request_id].accept(token)
 
+    def start_over(self) -> None:
+        """The tokens that were on the way will not come."""
+        self._sampling.clear()
+
     def forget(self, request_id: str) -> None:
         self.steerings.pop(request_id, None)
         self._sampling.discard(request_id)

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from rimuru.errors import EngineError
 from rimuru.experts.lanes.pace import Pace
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.store import HostStore
@@ -11,7 +10,11 @@ from rimuru.kernels.native import ExpertWorkers, Mailbox
 from rimuru.kernels.operands import FIXED_ONE, Counters, CpuCosts
 from rimuru.kernels.pinned import HostBuffer
 
-TIMEOUT_SECONDS = 10.0
+# A kernel spins for the answer, and a display's watchdog ends one after a few seconds. A paused process
+# never answers in time, so the wait is short, and its step is then done again.
+TIMEOUT_SECONDS = 1.0
+_LEAST_SUSPENSION = 16  # steps
+_NEVER_FASTER = FIXED_ONE << 40  # a slowdown under which every miss goes to the bus
 
 
 def mailbox_shape(layout: ExpertLayout, max_tokens: int) -> dict:
@@ -22,15 +25,6 @@ def mailbox_shape(layout: ExpertLayout, max_tokens: int) -> dict:
         "max_tokens": max_tokens,
         "dtype": layout.dtype,
     }
-
-
-def require_answer(counters: list[int]) -> None:
-    """Takes the counters of a step that has ended, before its tokens leave."""
-    if counters[Counters.CPU_STALLED]:
-        raise EngineError(
-            f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s, so its step was discarded: "
-            "check that the process is not being paused or starved, or restart with --cpu-threads 0"
-        )
 
 
 class CpuLane:
@@ -50,6 +44,7 @@ class CpuLane:
         self.costs = [CpuCosts(0.0, 1.0, 1.0)] * len(layout.classes)
         self.fetch_seconds, self.expert_bytes = 1.0, layout.classes[0].nbytes  # the first class's unit
         self._pace: Pace | None = None
+        self._suspended, self._next_suspension = 0, _LEAST_SUSPENSION  # steps
         shape = mailbox_shape(layout, max_tokens)
         self._buffer = HostBuffer(Mailbox.nbytes(**shape))
         if counters.is_cuda:
@@ -74,10 +69,22 @@ class CpuLane:
 
     def review(self, counters: list[int]) -> None:
         """Takes the counters of a step that has ended."""
+        if self._suspended:
+            self._suspended -= 1
+            if not self._suspended:
+                self._counters[Counters.CPU_SLOWDOWN].zero_()
+            return
+        self._next_suspension = max(self._next_suspension - 1, _LEAST_SUSPENSION)
         if self._pace is None:
             self._pace = Pace(counters, self.workers.busy_seconds)
         elif self._pace.observe(counters, self.workers.busy_seconds):
             self._counters[Counters.CPU_SLOWDOWN].fill_(round((self._pace.value - 1) * FIXED_ONE))
+
+    def suspend(self) -> None:
+        """After a stall. Each that follows soon doubles the time without the lane, so requests always end."""
+        self._suspended, self._next_suspension = self._next_suspension, 2 * self._next_suspension
+        self._pace = None
+        self._counters[Counters.CPU_SLOWDOWN].fill_(_NEVER_FASTER)
 
     def close(self) -> None:
         self.workers.close()

@@ -13,13 +13,14 @@ from rimuru.experts.lanes.cpu import TIMEOUT_SECONDS, CpuLane
 from rimuru.experts.lanes.pace import HANDSHAKE_SECONDS
 from rimuru.experts.runtime import MoEContext
 from rimuru.kernels.operands import Counters, CpuCosts, Lane
-from rimuru.kernels.streams import Marker, SideStream, upload
+from rimuru.kernels.streams import SideStream, upload
 from rimuru.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
 PROBE_TOKENS = 64  # the most that one trial posts
 _BUSY_EXPERT_TOKENS = 32
+_MOST_WAITS = 10  # for one trial
 _SECONDS_PER_CASE = 0.15
 _BUS_TRIAL_BYTES, _BUS_TRIALS = 256 * MIB, 7
 
@@ -61,15 +62,22 @@ class _Trials:
                 source, cache.pool.bytes, copies, self._slots.page_bytes, bus_counters
             )
         self._lane.post(x, chosen, served, sources, self._class)
-        self._lane.collect()
-        self._side.join()
-        Marker(device).wait()
-        if counters[Counters.CPU_STALLED]:
-            raise StartupError(
-                f"the CPU lane gave no answer in {TIMEOUT_SECONDS:g} s: start with --cpu-threads 0"
-            )
+        self._await_answer()
         self.fetch_seconds.append(max(int(bus_counters[Counters.BUS_NS]), 1) / 1e9 / experts)
         return self._lane.workers.busy_seconds - before
+
+    def _await_answer(self) -> None:
+        counters = self._context.counters
+        for _ in range(_MOST_WAITS):
+            self._lane.collect()
+            self._side.join()
+            if not counters[Counters.CPU_STALLED]:
+                return
+            counters[Counters.CPU_STALLED].zero_()
+            counters[Counters.CPU_ANSWERED].sub_(1)  # so the same request is waited for again
+        raise StartupError(
+            f"the CPU lane gave no answer in {_MOST_WAITS * TIMEOUT_SECONDS:g} s: start with --cpu-threads 0"
+        )
 
 
 def measure_bus(context: MoEContext) -> float:

@@ -28,6 +28,9 @@ ONE = tl.constexpr(FIXED_ONE)
 _UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+# The kernels' speed and rounding count on fused multiply-adds, which Triton 3.10 makes only when asked.
+triton.knobs.language.default_fp_fusion = True
+
 
 def block_size(size: int) -> int:
     """The power of two that covers `size`. Triton's own helper is slow enough to show in eager passes."""
