@@ -35,7 +35,7 @@ test-newest: .venv/installed
 wheels:
 	$(PYTHON) -m pip download -q -d wheels --only-binary=:all: --python-version $(or $(TARGET_PYTHON),3.12) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
-		fastapi uvicorn llguidance
+		fastapi uvicorn llguidance jsonschema-rs
 	$(PYTHON) -m pip download -q -d wheels --no-deps fla-core==0.6.0 einops
 
 gpu-check:

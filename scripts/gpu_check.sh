@@ -18,7 +18,7 @@ mkdir -p "$RESULTS"
 
 bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
 
-part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,engine,checkpoint,bench}; }
+part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,layers,engine,checkpoint,bench}; }
 part_ranks() {
     "$PYTHON" -m pytest -q tests/distributed/test_one_card.py tests/doctor/test_doctor.py &&
         "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"

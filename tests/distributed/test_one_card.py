@@ -17,7 +17,7 @@ from rimuru.distributed.rendezvous import host_rendezvous
 from rimuru.errors import EngineError
 from rimuru.kernels import native
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.quantised import EXPERTS, Gptq, save_quantised
 from tests.support.ranks import group_of, largest_difference
 
@@ -35,6 +35,13 @@ SETTINGS = {
     "resident_experts": 10,
 }
 CPU_LANE = {} if native.unavailable_reason() else {"cpu_threads": 1}
+POLICY_FREE = SETTINGS | {"memory_policy": "auto", "resident_experts": None}
+LANES = {
+    "resident": {"memory_policy": "resident"},
+    "fetch": {"expert_loading": "demand"},
+    "cpu": {"expert_loading": "demand"} | CPU_LANE,
+    "stream": {"expert_loading": "stream"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +80,24 @@ class TestTwoRanksOverGloo:
         assert second.scores == pytest.approx(first.scores, abs=1e-4)
         assert second.uses["fetch"] > 0
         assert first.uses["cpu"] > 0 or not CPU_LANE
+
+    @pytest.mark.parametrize("lane", LANES)
+    @pytest.mark.parametrize("name", ["glm4_moe", "mixed"])
+    def test_a_sigmoid_router_and_two_page_classes_in_every_lane(self, pair, model, name, lane):
+        if lane == "cpu" and not CPU_LANE:
+            pytest.skip("needs the C++ kernel")
+        (folder, oracle), settings = model(name), POLICY_FREE | LANES[lane]
+        slots = None if lane == "resident" else 20
+        size = pool_memory(folder, 200, slots, tensor_parallel_size=2, **LANES[lane])
+        with pair.engine(folder, **settings | {"pool_memory": size}) as engine:
+            assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+        assert pair.accounts[0].uses[lane] > 0
+
+    @pytest.mark.parametrize("name", ["llama", "qwen3"])
+    def test_dense_models(self, pair, model, name):
+        folder, oracle = model(name)
+        with pair.engine(folder, **POLICY_FREE) as engine:
+            assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
 
 
 class TestOneRankOverNccl:
