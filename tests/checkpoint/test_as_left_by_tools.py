@@ -8,6 +8,7 @@ import torch
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.errors import StartupError
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.quantised import EXPERTS, PackQuantized, save_quantised
 
 INDEX = "model.safetensors.index.json"
 BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -48,6 +49,18 @@ def test_experts_as_llm_compressor_names_them(saved, family):
             for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
                 tensors[f"{stack[1]}.{index}.{kind}_proj.weight"] = matrix.clone()
     assert "model.layers.0.block_sparse_moe.experts.7.up_proj.weight" in tensors
+    checkpoint.store(tensors)
+    assert_served(checkpoint)
+
+
+def test_quantised_experts_as_llm_compressor_names_them(saved):
+    checkpoint = saved("mixtral")
+    checkpoint.model = save_quantised(
+        "mixtral", checkpoint.folder, PackQuantized(), EXPERTS, intermediate_size=96
+    )
+    matrices = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    tensors = {re.sub(r"w\d", lambda old: matrices[old[0]], n): t for n, t in checkpoint.tensors().items()}
+    assert "model.layers.0.block_sparse_moe.experts.7.up_proj.weight_packed" in tensors
     checkpoint.store(tensors)
     assert_served(checkpoint)
 

@@ -10,6 +10,7 @@ from rimuru.cli.main import main
 from rimuru.errors import StartupError
 from tests.support.checkpoints import DENSE
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.quantised import PROJECTIONS, Gptq, save_quantised
 from tests.support.serving import eventually, metric, serving
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +32,12 @@ def test_a_dense_model_is_exact_whatever_is_asked_of_its_experts(tiny, family, s
         events, stats = run(engine, PROMPTS, REPLIES), engine.stats()
     assert oracle_errors(oracle, PROMPTS, events).max() < 1e-3
     assert stats.pool_bytes["experts"] == sum(stats.expert_uses.values()) == 0
+
+
+def test_a_quantised_release(tmp_path):
+    oracle = save_quantised("qwen3", tmp_path, Gptq(), PROJECTIONS, intermediate_size=96)
+    with harsh_engine(tmp_path, pool_memory=4 << 20, max_num_batched_tokens=32) as engine:
+        assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < 1e-3
 
 
 def test_requests_that_outgrow_the_pool_take_turns(tiny):

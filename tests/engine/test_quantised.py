@@ -57,9 +57,14 @@ CASES = {
     "compressed-w4a16": ("qwen2_moe", PackQuantized(), PROJECTIONS, SHARED),
     "compressed-w8a16": ("qwen2_moe", PackQuantized(bits=8, group=-1), EXPERTS, SHARED),
     "compressed-fp8": ("qwen2_moe", Fp8("channel", compressed=True), EXPERTS, SHARED),
+    "glm-fp8": ("glm4_moe", Fp8(), PROJECTIONS, QWEN),
     "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
 }
-ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert"]  # they differ in dense weights alone
+ONCE = [
+    "gptq-4-plain-router",
+    "gptq-4-plain-shared-expert",
+    "glm-fp8",
+]  # other cases have their experts' formats
 
 
 @pytest.fixture(scope="module")
