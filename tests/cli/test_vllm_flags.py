@@ -54,7 +54,7 @@ def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
     assert config == EngineConfig(
         max_model_len=32768, dtype="float16", gpu_memory_utilization=0.9, tensor_parallel_size=2
     )
-    assert settings == ServerSettings(model_names=("a_b",))
+    assert settings == ServerSettings(model="Qwen/Qwen3-30B-A3B", model_names=("a_b",))
     assert len(caplog.messages) == 11 and not any("\n" in notice for notice in caplog.messages)
     assert "Ignoring --trust-remote-code: a checkpoint's code is never run" in caplog.messages
 
@@ -74,6 +74,7 @@ def test_flags_that_would_change_results_are_refused_together(launch, capsys):
 
 def test_every_setting_of_the_api_has_a_flag(launch):
     expected = ServerSettings(
+        model="m",
         model_names=("a", "b"),
         api_keys=("k1", "k2", "k3"),
         chat_template="t.jinja",
@@ -98,7 +99,7 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         --health-timeout 1.5 --disable-log-requests --allowed-origins '["*"]' --allowed-methods '["GET"]'
         --allowed-headers [] --allow-credentials --root-path llm/ --allowed-hosts '["A.example"]' b,c"""
     )
-    defaults = dataclasses.asdict(launch("m")[1])
+    defaults = dataclasses.asdict(launch("other")[1])
     assert settings == expected
     assert all(getattr(expected, name) != value for name, value in defaults.items())
 

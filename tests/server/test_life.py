@@ -107,7 +107,8 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(folder):
 def test_a_drain_waits_for_a_slow_client_to_take_a_long_reply(folder):
     body = {"prompt": "\1" * 60_000, "echo": True, "n": 32, "max_tokens": 1}  # more than sockets buffer
     with launched_scripted(folder) as server, open_request(server.wait_until_healthy(), PATH, body) as slow:
-        eventually(lambda: "status=200" in server.log, 60)
+        slow.settimeout(60)
+        assert slow.recv(1) == b"H"  # the reply has begun
         server.process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(2)

@@ -57,8 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=_host_names,
-        default=[],
-        dest="host_lists",
         metavar="NAME",
         help="the host names that a proxy may forward to a server on loopback without a key",
     )
@@ -88,11 +86,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def server_settings(args: argparse.Namespace) -> ServerSettings:
     fields = (field.name for field in dataclasses.fields(ServerSettings))
+    given = {name: getattr(args, name) for name in fields if name in args}
+    hosts = given.pop("allowed_hosts", ())
     return ServerSettings(
         model_names=tuple(args.served_model_name or [args.model]),
         api_keys=tuple(args.api_key or filter(None, [os.environ.get(KEY_VARIABLE)])),
-        allowed_hosts=tuple(name for names in args.host_lists for name in names),
-        **{name: getattr(args, name) for name in fields if name in args},
+        allowed_hosts=tuple(name for names in hosts for name in names),
+        **given,
     )
 
 
