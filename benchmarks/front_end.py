@@ -58,7 +58,7 @@ class RecitingEngine(ScriptedEngine):
             for count, token in enumerate(itertools.cycle(self._answer), start=1)
         )
 
-    def step(self, emit):
+    def step(self, emit, on_admission=None):
         time.sleep(max(self._due - time.monotonic(), 0))
         self._due = time.monotonic() + self._step_seconds
         return super().step(emit)

@@ -35,6 +35,7 @@ import httpx
 
 from rimuru.errors import RequestError, StartupError
 from rimuru.records import HOLDERS, LANES, MODEL_FAULT, EngineStats, Limits, Logprobs, Refused, TokenEvent
+from rimuru.utils.progress import tracking
 from tests.support.serving import launched
 
 # Ids 0 to 255 are the bytes, and the words follow. The ids after EOS are the model's padding.
@@ -149,8 +150,10 @@ class ScriptedEngine:
         folder = source.tokenizer_folder()
         if (folder / "fail").exists():
             raise StartupError((folder / "fail").read_text())
-        while (folder / "loading").exists():
-            time.sleep(0.02)
+        with tracking("Loading experts", 8) as advance:
+            while (folder / "loading").exists():
+                advance(2)
+                time.sleep(0.02)
         self.config, self.folder = config, folder
         if config.max_model_len:
             self.limits = Limits(LIMITS.vocab_size, config.max_model_len, config.max_model_len)
@@ -188,7 +191,7 @@ class ScriptedEngine:
         if request_id in source:
             target[request_id] = source.pop(request_id)
 
-    def step(self, emit):
+    def step(self, emit, on_admission=None):
         if not self.running:
             return False
         self.steps += 1

@@ -53,6 +53,7 @@ from rimuru.pool.storage import Pool
 from rimuru.scheduler.policy.costs import CPU_LANE_TOKENS, Rates
 from rimuru.scheduler.policy.governor import Governor
 from rimuru.scheduler.scheduler import MAX_SHARED_STEP_PAGES, BatchLimits, Scheduler
+from rimuru.utils.progress import Stage, announce
 from rimuru.utils.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -169,6 +170,7 @@ def _assemble(
     ranks.links.gather(None)  # a collective would time out on a rank that is slow to load
     if card is not None and not config.enforce_eager:
         may_be_complete = len(initial.initial_slots) == needs.experts.offloadable
+        announce(Stage("Capturing CUDA graphs"))
         runner.capture(parts.decode_sizes(initial.max_running), may_be_complete)
     if profiles.learns:
         profiles.counter = runner.count_uses(whole_prompts=profiles.recording)
@@ -277,6 +279,7 @@ def _measure_rates(parts: _Parts) -> Rates:
 def _warm_up(parts: _Parts, host: Reservation, card: CardMemory) -> int:
     """The pool's size: what is left after a probe has taken all that serving will take outside it."""
     logger.info("Warming up; the first start also compiles the kernels")
+    announce(Stage("Warming up and compiling kernels"))
     needs, most = parts.needs, host.plan.pool_bytes
     probe = parts.runner(Runner, 1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes)
     sizes = parts.decode_sizes(needs.most_requests(most))

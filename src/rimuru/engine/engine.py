@@ -1,6 +1,7 @@
 """The step loop. Each step is planned while the one before it runs."""
 
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
@@ -73,10 +74,10 @@ class Engine:
     def pause(self, request_id: str, paused: bool) -> None:
         self._scheduler.pause(request_id, paused)
 
-    def step(self, emit: Emit) -> bool:
+    def step(self, emit: Emit, on_admission: Callable[[], None] | None = None) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
         with self._on_device():
-            return self._step(emit)
+            return self._step(emit, on_admission)
 
     def peek(self) -> None:
         if self._peeked is None:
@@ -128,7 +129,7 @@ class Engine:
         """Kernels, events and graphs go to the current card, and each thread has its own."""
         return torch.cuda.device_of(self._runner.cache.pool.bytes)
 
-    def _step(self, emit: Emit) -> bool:
+    def _step(self, emit: Emit, on_admission: Callable[[], None] | None) -> bool:
         requests = self._requests
         if self._counters[Counters.CPU_STALLED]:
             self._start_over(emit)
@@ -136,7 +137,10 @@ class Engine:
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
         lagging = requests.lagging(self._last_seconds, emit, may_pause=self._in_flight is None)
+        waiting = self._scheduler.num_waiting
         plan, runner = self._scheduler.schedule(lagging), self._runner
+        if on_admission is not None and self._scheduler.num_waiting < waiting:
+            on_admission()
         runner.rearrange(plan)
         if not plan.spans:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()

@@ -23,8 +23,11 @@ class SteppingEngine(Protocol):
     def pause(self, request_id: str, paused: bool) -> None:
         """While paused, a request gives up its pages and counts as neither running nor waiting."""
 
-    def step(self, emit: Emit) -> bool:
-        """False once nothing is left to do. `emit` must not call the engine. Any exception is fatal."""
+    def step(self, emit: Emit, on_admission: Callable[[], None] | None = None) -> bool:
+        """False once nothing is left to do. `emit` must not call the engine. Any exception is fatal.
+
+        `on_admission` may call `stats`. It comes when requests have left the queue, before their step runs.
+        """
 
     def peek(self) -> None:
         """Asks that `stats` soon show, once, which experts are resident."""

@@ -15,7 +15,7 @@ from rimuru.server.admission import Admission, Ticket
 from rimuru.server.dashboard.page import page
 from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
-from rimuru.server.errors import Unavailable, add_error_handlers
+from rimuru.server.errors import Unavailable, add_error_handlers, openai_error
 from rimuru.server.guards import KeyGuard, SiteGuard, private_salt
 from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
@@ -32,6 +32,7 @@ from rimuru.server.traffic import Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
 from rimuru.text.tokenizer import Tokenizer
+from rimuru.utils.progress import STARTING, Stage
 from rimuru.utils.version import own_version
 
 _GENERATING: dict[str, type[GenerationRequest]] = {
@@ -66,6 +67,7 @@ class Service:
     loaded: LoadedModel | None = None
     traffic: Traffic = field(default_factory=Traffic)
     is_draining: bool = False
+    stage: Stage = STARTING
 
     def __post_init__(self) -> None:
         self.admission = Admission(self.settings.max_queued_requests)
@@ -79,9 +81,25 @@ class Service:
     def running(self) -> LoadedModel:
         """For monitors, which watch a draining server too."""
         if self.loaded is None:
-            raise Unavailable("The model is still loading: try again when /health gives 200")
+            raise Unavailable(f"The model is still loading ({self.stage}): try again when /health gives 200")
         self.loaded.dispatcher.check_open()
         return self.loaded
+
+    def note_stage(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def problem(self) -> Unavailable | None:
+        """Why /health gives 503, if it does."""
+        try:
+            self.ready().dispatcher.check_progress()
+        except Unavailable as error:
+            return error
+        return None
+
+    def loading(self) -> Json:
+        """How far the start has come, as a field of a reply. Nothing once the model has loaded."""
+        name, done, total = self.stage
+        return {} if self.loaded else {"loading": {"stage": name, "done": done, "total": total}}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -123,7 +141,13 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/health")
     @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
-        service.ready().dispatcher.check_progress()
+        if problem := service.problem():
+            return JSONResponse(openai_error(problem) | service.loading(), 503)
+        return Response()
+
+    @app.get("/live")
+    async def live() -> Response:
+        """A server whose engine has failed or hung exits by itself, so one that answers needs no restart."""
         return Response()
 
     @app.get("/load")
@@ -144,9 +168,12 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/dashboard.json")
     async def dashboard_data() -> Response:
-        loaded = service.running()
-        figures = await loaded.metrics.feed.read(loaded.dispatcher.peek)
-        return JSONResponse({"model": loaded.model.name, **figures})
+        loaded = service.loaded
+        figures = await loaded.metrics.feed.read(loaded.dispatcher.peek) if loaded else service.loading()
+        problem = service.problem()
+        return JSONResponse(
+            {"model": service.settings.model_name, "problem": problem and str(problem), **figures}
+        )
 
     description = functools.cache(lambda: describe(app, {**_GENERATING, **_QUERIES}))
 

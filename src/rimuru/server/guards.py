@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rimuru.server.errors import Forbidden, Unauthorized, error_response
 
-OPEN_PATHS = ("/health", "/ping", "/", "")  # the last two are the dashboard's page, which holds no data
+OPEN_PATHS = ("/health", "/ping", "/live", "/", "")  # the last two are the dashboard's empty page
 _OWN_NAMES = ("localhost", "*.localhost")
 
 

@@ -28,6 +28,7 @@ from rimuru.server.watchdog import Watchdog
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer, read_template
 from rimuru.utils.gc import calm_collector
+from rimuru.utils.progress import stage_listeners
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,11 @@ def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> Non
             settings = replace(settings, allowed_hosts=("*",))
         elif ":" not in host:  # the operator has given this name too
             settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, host.lower()))
-        asyncio.run(_serve(launch, Service(settings), listener))
+        serve_on(listener, launch, settings)
+
+
+def serve_on(listener: socket.socket, launch: Launch, settings: ServerSettings) -> None:
+    asyncio.run(_serve(launch, Service(settings), listener))
 
 
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:
@@ -146,6 +151,7 @@ async def _drain_when_asked(service: Service, http: _HttpServer, signals: _Signa
 async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) -> None:
     """Raises the error that ends the engine."""
     settings = service.settings
+    stage_listeners.append(service.note_stage)
     service.folder = folder = await engine.tokenizer_folder()
     defaults = read_sampling_defaults(folder, settings.generation_config, settings.override_generation_config)
     tokenizer = await asyncio.to_thread(_open_tokenizer, folder, settings)

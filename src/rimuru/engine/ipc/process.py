@@ -16,6 +16,7 @@ from rimuru.engine.ipc.wire import Command, Launch, Ready, Update
 from rimuru.errors import EngineError, RimuruError
 from rimuru.utils.children import start_sheltered
 from rimuru.utils.frames import HEADER, frame
+from rimuru.utils.progress import Stage, announce
 
 _EXIT_SECONDS = 5
 
@@ -58,6 +59,11 @@ class EngineProcess:
             self._process.join()
 
     async def _receive(self) -> Any:
+        while isinstance(report := await self._read(), Stage):
+            announce(report)
+        return report
+
+    async def _read(self) -> Any:
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             report = pickle.loads(await self._reader.readexactly(size))

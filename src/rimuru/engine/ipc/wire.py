@@ -18,6 +18,7 @@ from rimuru.errors import RimuruError
 from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.utils.frames import HEADER, frame
+from rimuru.utils.progress import Stage
 
 
 class Launch(NamedTuple):
@@ -55,9 +56,10 @@ class Ready(NamedTuple):
 
 
 Command = Add | Abort | Pause | Peek
-# The engine sends the tokenizer's folder, then `Ready`, then updates. An error is its last message.
+# The engine sends the tokenizer's folder, then `Ready`, then updates. Stages come at any time before `Ready`.
+# An error is its last message.
 Update = list[TokenEvent] | EngineStats | Refused
-Report = Path | Ready | Update | RimuruError
+Report = Stage | Path | Ready | Update | RimuruError
 
 
 class ServerGone(Exception):

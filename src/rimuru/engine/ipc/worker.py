@@ -15,6 +15,7 @@ from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.utils.children import depend_on_parent, responses_to_failure
 from rimuru.utils.gc import calm_collector
 from rimuru.utils.logs import log_to_stderr
+from rimuru.utils.progress import stage_listeners
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ def main(connection: socket.socket, launch: Launch) -> None:
     tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a kill would leak
     channel = Channel(connection)
     responses_to_failure.append(partial(_give_up, channel))
+    stage_listeners.append(channel.send)
     try:
         source = launch.open_source()
         source.spec()  # an unusable model is reported as such, before its tokenizer is looked for
@@ -50,6 +52,10 @@ def _give_up(channel: Channel, error: RimuruError) -> NoReturn:
 
 def _serve(engine: SteppingEngine, channel: Channel) -> None:
     """Returns when the server closes its end."""
+
+    def send_stats() -> None:
+        channel.send(engine.stats())
+
     busy = True
     while True:
         try:
@@ -59,9 +65,9 @@ def _serve(engine: SteppingEngine, channel: Channel) -> None:
         for command in commands:
             _apply(command, engine, channel)
         if commands:
-            channel.send(engine.stats())  # the step ahead may be long
-        busy = engine.step(channel.send)
-        channel.send(engine.stats())
+            send_stats()  # the step ahead may be long
+        busy = engine.step(channel.send, send_stats)
+        send_stats()
 
 
 def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from rimuru.checkpoint.source import Weights
 from rimuru.distributed.group import Ranks
@@ -15,6 +14,7 @@ from rimuru.experts.layout import ExpertLayout
 from rimuru.kernels.matrices import Dense, Expert, Matrix
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN, MatrixLayout
+from rimuru.utils.progress import tracking
 
 _ALIGNMENT = 512  # bytes
 _MAX_READERS = 16
@@ -28,8 +28,9 @@ def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None], co
     torch_threads = torch.get_num_threads()
     readers = ThreadPoolExecutor(min(cores, _MAX_READERS), initializer=torch.set_num_threads, initargs=(1,))
     try:
-        for _ in tqdm(readers.map(read, items), f"Loading {what}", len(items), mininterval=1, delay=0.5):
-            pass
+        with tracking(f"Loading {what}", len(items)) as advance:
+            for done, _ in enumerate(readers.map(read, items), start=1):
+                advance(done)
     finally:
         readers.shutdown(cancel_futures=True)
         torch.set_num_threads(torch_threads)

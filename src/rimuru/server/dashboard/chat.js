@@ -1,13 +1,17 @@
-// The chat box. A turn that fails is shown, and left out of the conversation.
+// The chat box. A turn that fails, or is stopped before it has an answer, is left out of the conversation.
+
+const DRAW_MILLISECONDS = 50; // tokens that come within this time are laid out together
+const LOST = "The connection to the server was lost.";
 
 let conversation = [];
 let replying = null; // the AbortController of the reply under way
 
-function addTurn(className, text = "") {
-  const turn = element("div", className, text);
-  $("#turns").append(turn);
-  turn.parentElement.scrollTop = turn.parentElement.scrollHeight;
-  return turn;
+// Makes a change to the log, and keeps its end in view unless the reader has scrolled away from it.
+function following(change) {
+  const turns = $("#turns");
+  const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (isAtEnd) turns.scrollTop = turns.scrollHeight;
 }
 
 async function* choicesOf(response) {
@@ -15,54 +19,115 @@ async function* choicesOf(response) {
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read();
-    if (done) throw new Error("The connection ended before the reply did");
+    if (done) throw new Error(LOST);
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Refusal(response.status, chunk.error.message);
       yield* chunk.choices;
     }
   }
 }
 
+// Draws a reply's deltas into `exchange`, a few at a time.
+function replyWriter(exchange) {
+  const boxes = { reasoning: element("div", "reasoning"), content: element("div", "assistant") };
+  const fields = Object.entries(boxes).map(([name, box]) => ({ name, write: markdownWriter(box), due: "" }));
+  exchange.append(...Object.values(boxes));
+  let timer = null;
+  const flush = () => {
+    clearTimeout(timer);
+    timer = null;
+    following(() => {
+      for (const field of fields.filter(({ due }) => due)) {
+        field.write(field.due);
+        field.due = "";
+      }
+    });
+  };
+  const add = (delta) => {
+    for (const field of fields) field.due += delta[field.name] ?? "";
+    timer ??= setTimeout(flush, DRAW_MILLISECONDS);
+  };
+  return { add, flush };
+}
+
+function offerRetry(exchange, text) {
+  const retry = element("button", "quiet retry", "Retry");
+  retry.addEventListener("click", () => {
+    exchange.remove();
+    send(text);
+  });
+  exchange.append(retry);
+}
+
 async function converse(text, signal) {
   const earlier = conversation; // Clear replaces the list, and this turn then joins the old one
   const question = { role: "user", content: text };
-  addTurn("user", text);
-  const [reasoning, answer, turns] = [addTurn("reasoning"), addTurn("assistant"), $("#turns")];
+  const exchange = element("div", "exchange", element("div", "user", text));
+  const reply = replyWriter(exchange);
+  $("#turns .retry")?.remove();
+  $("#turns").append(exchange);
+  $("#turns").scrollTop = $("#turns").scrollHeight;
+  let [answer, problem, isKept] = ["", "", true];
   try {
     const body = JSON.stringify({ messages: [...earlier, question], stream: true });
     const response = await ask("v1/chat/completions", { method: "POST", body, signal });
     for await (const { delta, finish_reason } of choicesOf(response)) {
-      const isFollowing = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-      if (delta.reasoning) reasoning.append(delta.reasoning);
-      if (delta.content) answer.append(delta.content);
-      if (isFollowing) turns.scrollTop = turns.scrollHeight;
-      if (finish_reason === "length") addTurn("problem", "The reply was cut off at the server's limit.");
+      answer += delta.content ?? "";
+      reply.add(delta);
+      if (finish_reason === "length") problem = "The reply was cut off at the server's limit.";
     }
   } catch (error) {
-    if (!signal.aborted) {
-      addTurn("problem", error.message);
-      return;
-    }
+    isKept = signal.aborted && answer !== "";
+    if (!isKept) problem = signal.aborted ? "Stopped." : error instanceof Refusal ? error.message : LOST;
   }
-  earlier.push(question, { role: "assistant", content: answer.textContent });
-  if (!answer.textContent) answer.remove();
+  reply.flush();
+  if (isKept) earlier.push(question, { role: "assistant", content: answer });
+  following(() => {
+    if (problem) exchange.append(element("div", "problem", problem));
+    if (!isKept) offerRetry(exchange, text);
+  });
 }
 
-$("#chat form").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const text = $("#message").value;
-  if (replying || !text.trim()) return;
-  $("#message").value = "";
+// Send stays where it is, so that the second half of a double click cannot land on Stop.
+function showReplying(isReplying) {
+  if (document.activeElement === $("#stop") || isReplying) $("#message").focus();
+  $("#stop").hidden = !isReplying;
+  $("#send").ariaDisabled = $("#turns").ariaBusy = isReplying;
+}
+
+async function send(text) {
   replying = new AbortController();
-  [$("#send").hidden, $("#stop").hidden] = [true, false];
+  showReplying(true);
   await converse(text, replying.signal);
   replying = null;
-  [$("#send").hidden, $("#stop").hidden] = [false, true];
+  showReplying(false);
+}
+
+function fitMessage() {
+  $("#message").style.height = "auto";
+  $("#message").style.height = `${$("#message").scrollHeight + 2}px`;
+}
+
+$("#chat form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const text = $("#message").value;
+  $("#message").focus();
+  if (replying || !text.trim()) return;
+  $("#message").value = "";
+  fitMessage();
+  send(text);
+});
+
+$("#message").addEventListener("input", fitMessage);
+$("#message").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("#chat form").requestSubmit();
 });
 
 $("#stop").addEventListener("click", () => replying?.abort());
@@ -71,4 +136,11 @@ $("#clear").addEventListener("click", () => {
   replying?.abort();
   conversation = [];
   $("#turns").replaceChildren();
+});
+
+$("#enlarge").addEventListener("click", () => {
+  following(() => {
+    $("#enlarge").textContent = $("main").classList.toggle("chatting") ? "Shrink" : "Enlarge";
+  });
+  drawPanels();
 });

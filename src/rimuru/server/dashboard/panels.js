@@ -1,4 +1,4 @@
-// Fills the panels from /dashboard.json, once a second.
+// Fills the panels with the figures of /dashboard.json.
 
 const HOLDERS = [
   { id: "experts", name: "Experts", color: "blue" },
@@ -72,13 +72,13 @@ function showPool(seconds) {
   drawChart($("#pool .chart"), series, { style: "bands", format: size, top });
 }
 
-function showLanes(seconds) {
+function showLanes(seconds, isLive) {
   const uses = LANES.map(({ id }) => smoothed(seconds.map((second) => second.expert_uses[id])));
   const totals = seconds.map((_, second) => sum(uses.map((values) => values[second])));
   const series = LANES.map((lane, index) => {
     let share = 0; // uses are counted when a step ends, so the last share stands during a long one
     const values = uses[index].map((value, second) => {
-      if (totals[second] || !seconds[second].running) share = value / totals[second] || 0;
+      if (totals[second] || !seconds[second].running || !isLive) share = value / totals[second] || 0;
       return share;
     });
     return { ...lane, values, figure: percent(share) };
@@ -103,45 +103,20 @@ function showExperts(layers, before) {
   drawGrid($("#experts canvas"), rows);
 }
 
-function showStatus(text, isLive) {
-  if ($("#status").textContent !== text) $("#status").textContent = text; // or a screen reader repeats it
-  $("#status").classList.toggle("live", isLive);
-  $("main").classList.toggle("stale", !isLive);
+let figures = null;
+let earlierExperts = [];
+
+function takeFigures(data) {
+  earlierExperts = figures?.experts ?? [];
+  figures = data;
+  drawPanels();
 }
 
-let lastExperts = [];
-
-async function refresh() {
-  const triedKey = key;
-  let data;
-  try {
-    data = await (await ask("dashboard.json", { signal: AbortSignal.timeout(10_000) })).json();
-  } catch (error) {
-    if (error.status !== 401) {
-      showStatus(error instanceof Refusal ? error.message : "The server does not answer", false);
-      return;
-    }
-    showStatus("Locked", false);
-    if (triedKey) $("#key-note").textContent = "The server refused that key.";
-    [$("main").hidden, $("#unlock").hidden] = [true, false];
-    $("#key").focus();
-    await new Promise((resolve) => $("#unlock").addEventListener("submit", resolve, { once: true }));
-    return refresh();
-  }
-  [$("main").hidden, $("#unlock").hidden] = [false, true];
-  showStatus("Live", true);
-  $("#model").textContent = data.model;
-  for (const show of [showRequests, showThroughput, showLatency, showPool, showLanes]) show(data.seconds);
-  showExperts(data.experts, lastExperts);
-  lastExperts = data.experts;
+function drawPanels() {
+  if (!figures || !$("#pool").clientWidth) return;
+  for (const show of [showRequests, showThroughput, showLatency, showPool]) show(figures.seconds);
+  showLanes(figures.seconds, !figures.problem);
+  showExperts(figures.experts, earlierExperts);
 }
 
-async function keepRefreshing() {
-  try {
-    if (!document.hidden) await refresh();
-  } finally {
-    setTimeout(keepRefreshing, 1000);
-  }
-}
-
-keepRefreshing();
+addEventListener("resize", drawPanels);
