@@ -21,6 +21,7 @@ from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
+from rimuru.server.protocols.infill_request import InfillRequest
 from rimuru.server.protocols.invocation_request import InvocationRequest
 from rimuru.server.protocols.messages_request import MessagesRequest
 from rimuru.server.protocols.request import GenerationRequest, Query, ServedModel
@@ -40,6 +41,7 @@ _GENERATING: dict[str, type[GenerationRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/messages": MessagesRequest,
     "/v1/responses": ResponsesRequest,
+    "/infill": InfillRequest,
     "/invocations": InvocationRequest,
 }
 _QUERIES: dict[str, type[Query]] = {

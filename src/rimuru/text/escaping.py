@@ -9,6 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
+from rimuru.text.infill import find_infill_tokens
+
 THINK, END_THINK = "<think>", "</think>"
 # Templates search messages for these, whether or not they are tokens.
 _TAGS = (THINK, END_THINK, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
@@ -35,8 +37,11 @@ class Escaper:
         self._mark, self._late_mark = (f"{secrets.randbits(64):020}" for _ in range(2))
         backend.normalizer = _before(backend.normalizer, normalizers.Replace(self._mark, ""), normalizers)
         marks = dict.fromkeys(_TAGS, self._mark)
-        for added in backend.get_added_tokens_decoder().values():
-            if added.special or _is_markup(added.content, template):
+        tokens = {added.content: added for added in backend.get_added_tokens_decoder().values()}
+        infill = find_infill_tokens(tokens)
+        markers = infill.known(tokens) if infill else []
+        for added in tokens.values():
+            if added.special or added.content in markers or _is_markup(added.content, template):
                 marks[added.content] = self._late_mark if added.normalized else self._mark
         if self._late_mark in marks.values():  # some tokens are matched only after the normaliser has run
             remover = pre_tokenizers.Split(self._late_mark, "removed")

@@ -13,6 +13,7 @@ from rimuru.text.chat import Chat
 from rimuru.text.detection import detect_dialect
 from rimuru.text.dialects import Exchange
 from rimuru.text.escaping import END_THINK, THINK
+from rimuru.text.infill import Gap, find_infill_tokens
 from rimuru.text.messages import read_turns
 from rimuru.text.surrogates import mended
 from rimuru.text.tokenizer import Tokenizer
@@ -53,6 +54,7 @@ class Prompter:
         self._tokenizer = tokenizer
         self._limits = limits
         self._dialect = detect_dialect(tokenizer)
+        self._infill_tokens = find_infill_tokens(tokenizer.vocabulary.added_ids)
         self._template_defaults = template_defaults or {}
         self.token_limit = min(limits.max_model_len, limits.pool_tokens)
         self.cached_page_tokens = limits.cached_page_tokens
@@ -69,6 +71,33 @@ class Prompter:
         if not is_list or not all(map(_is_integer, set(map(type, prompt)))):
             raise refusal("prompt", prompt, "a string or a list of token ids")
         return Prompt(self._checked(list(map(int, prompt))), None, is_chat=False)
+
+    def infill(
+        self, gap: Gap, param: str, add_special_tokens: bool = True, keep: int | None = None
+    ) -> Prompt:
+        """`param` is the field that asked for it."""
+        if self._infill_tokens is None:
+            raise RequestError(
+                f"This model has no fill-in-the-middle tokens, so it cannot take {param}: serve a code model "
+                "such as Qwen3-Coder, or send only the text before the cursor to /v1/completions",
+                param=param,
+            )
+        if keep is not None:
+            raise RequestError(
+                "truncate_prompt_tokens would cut off the token that opens the prefix: send less text instead",
+                param="truncate_prompt_tokens",
+            )
+        tokenizer = self._tokenizer
+        text = self._infill_tokens.prompt(gap, tokenizer.vocabulary.added_ids, tokenizer.escaper.escape)
+        return Prompt(self._checked(self.encode(text, add_special_tokens)), None, is_chat=False)
+
+    def ending_middle(self, params: SamplingParams) -> SamplingParams:
+        """A model may go on from a middle to the next file, with no end token between."""
+        if self._infill_tokens is None or params.ignore_eos:
+            return params
+        ids = self._tokenizer.vocabulary.added_ids
+        markers = [ids[name] for name in self._infill_tokens.known(ids)]
+        return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *markers])
 
     def chat(self, messages: object, template_variables: Mapping[str, Any]) -> Prompt:
         """For `LLM`, whose replies hold their reasoning, without the opener where the prompt had that."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rimuru.records import FinishReason, Logprobs, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.text.detokenizer import Detokenizer
+from rimuru.text.line_limits import LineLimits
 from rimuru.text.parsing import Parser
 from rimuru.text.prompts import Prompt
 from rimuru.text.segments import TextSegment, text_of
@@ -37,6 +38,7 @@ class Reading(NamedTuple):
     single_call: bool = False  # the first call ends the reply
     hides_reasoning: bool = False
     prompt_only: bool = False  # the engine must make one token, which nobody sees
+    new_line_limits: Callable[[], LineLimits] | None = None
 
 
 class Reply:
@@ -50,6 +52,7 @@ class Reply:
         self._detokenizer = Detokenizer(vocabulary, () if prompt.is_chat else prompt.tokens)
         self._parser = self._reading.new_parser() if self._reading.new_parser else None
         self._marks = self._parser.marks.of_token if self._parser else {}
+        self._lines = self._reading.new_line_limits() if self._reading.new_line_limits else None
         self._stops = StopScanner(params.stop_strings)
         self._params, self._end_of_turn = params, prompt.end_of_turn
         form = params.structured_outputs
@@ -77,6 +80,9 @@ class Reply:
         self.tokens += 1
         self.fills_context = reason == "length" and self.tokens != self._params.max_tokens
         decoded = self._decode(event)
+        if self._lines is not None:
+            decoded = self._lines.add(decoded)
+            reason = "length" if self._lines.is_reached else reason
         offset = self._length
         if self._parser is None:
             parsed = [TextSegment("content", decoded)]

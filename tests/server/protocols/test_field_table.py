@@ -4,6 +4,7 @@ import pytest
 
 from rimuru.server.protocols.chat_request import ChatRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
+from rimuru.server.protocols.infill_request import InfillRequest
 from rimuru.server.protocols.messages_request import MessagesRequest
 from rimuru.server.protocols.request_fields import LABELS, UNSUPPORTED_FIELDS, RouteFields
 from rimuru.server.protocols.responses_request import ResponsesRequest
@@ -16,6 +17,7 @@ ROUTES = {
     "/v1/chat/completions": (ChatRequest, {"messages": user(ASK)}),
     "/v1/messages": (MessagesRequest, {"messages": user(ASK)}),
     "/v1/responses": (ResponsesRequest, {"input": ASK}),
+    "/infill": (InfillRequest, {"input_prefix": ASK, "input_suffix": ""}),
     "/invocations": (ChatRequest, {"messages": user(ASK)}),
     "/v1/messages/count_tokens": (CountTokensRequest, {"messages": user(ASK)}),
     "/tokenize": (TokenizeRequest, {"messages": user(ASK)}),
@@ -40,7 +42,8 @@ def test_what_a_route_does_not_serve_is_refused_by_name_unless_it_asks_nothing(a
         refused = agent.post(path, json=body | {name: "other"})
         assert (refused.status_code, f"{name} is not supported" in refused.text) == (400, True), name
     neutral = {name: values[0] if values else None for name, values in foreign.items()}
-    assert agent.post(path, json=body | neutral).status_code == 200
+    served = agent.post(path, json=body | neutral)
+    assert "no fill-in-the-middle tokens" in served.text if path == "/infill" else served.status_code == 200
 
 
 def test_every_route_that_takes_a_body_is_walked(agent):

@@ -10,6 +10,7 @@ from rimuru.sampling import SamplingParams, refusal
 from rimuru.server.protocols.choices_writer import CompletionWriter
 from rimuru.server.protocols.request import ChoicesRequest, ServedModel
 from rimuru.server.protocols.request_fields import Whole
+from rimuru.text.infill import Gap
 from rimuru.text.prompts import Prompt, split_batch
 
 MAX_CHOICES = 1024  # of all prompts together
@@ -18,6 +19,7 @@ DEFAULT_MAX_TOKENS = 16
 
 class CompletionRequest(ChoicesRequest):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    suffix: str = ""
     logprobs: Whole = None
     add_special_tokens: bool = True
 
@@ -31,6 +33,10 @@ class CompletionRequest(ChoicesRequest):
         params = model.params(1 if ceiling == 0 else ceiling or DEFAULT_MAX_TOKENS, **fields)
         if self.echo and params.logprobs is not None:
             params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
+        if self.suffix:
+            if self.echo:
+                raise RequestError("echo cannot show a prompt that has a suffix: leave it out", param="echo")
+            params = model.prompter.ending_middle(params)
         batch = split_batch(self.prompt)
         if not 1 <= len(batch) <= MAX_CHOICES:
             raise refusal("prompt", self.prompt, f"one prompt, or a list of 1 to {MAX_CHOICES}")
@@ -45,8 +51,15 @@ class CompletionRequest(ChoicesRequest):
         for index, prompt in enumerate(batch):
             model.check_room(len(batch) * params.n)
             try:
-                yield model.prompter.completion(prompt, self.add_special_tokens, keep)
+                yield self._prompt(model, prompt, keep)
             except RequestError as error:
                 if len(batch) > 1:
                     error.args = (f"Prompt at index {index}: {error}",)
                 raise
+
+    def _prompt(self, model: ServedModel, prompt: Any, keep: int | None) -> Prompt:
+        if not self.suffix:
+            return model.prompter.completion(prompt, self.add_special_tokens, keep)
+        if not isinstance(prompt, str):
+            raise refusal("prompt", prompt, "a string, since there is a suffix")
+        return model.prompter.infill(Gap(prompt, self.suffix), "suffix", self.add_special_tokens, keep)

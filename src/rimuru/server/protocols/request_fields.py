@@ -56,6 +56,13 @@ PROTOCOL_FIELDS: dict[str, tuple[Any, ...]] = {
     "return_token_strs": (False,),
     "previous_response_id": (),
     "truncation": ("disabled",),
+    "suffix": ("",),
+    "input_prefix": ("",),
+    "input_suffix": ("",),
+    "input_extra": ([],),
+    "n_indent": (0,),
+    "t_max_predict_ms": (0, -1),
+    "response_fields": ([],),
 }
 # No route serves these. Their values are as above.
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
@@ -65,7 +72,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "suffix": ("",),
     # vLLM's
     "bad_words": ([],),
     "chat_template": (),
