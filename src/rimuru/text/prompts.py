@@ -84,7 +84,7 @@ class Prompter:
             )
         if keep is not None:
             raise RequestError(
-                "truncate_prompt_tokens would cut off the token that opens the prefix: send less text instead",
+                "truncate_prompt_tokens would cut off the token that opens the prefix: send less text",
                 param="truncate_prompt_tokens",
             )
         tokenizer = self._tokenizer

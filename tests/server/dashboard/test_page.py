@@ -220,6 +220,8 @@ def test_the_chat_is_on_screen_and_can_be_enlarged(unlocked, width, height):
     chat(unlocked, say("```\n", "wide " * 60, "\n```\n", "tall\n" * 60))
     expect(unlocked.locator("#message")).to_be_in_viewport(ratio=1)
     assert unlocked.evaluate("[scrollY, document.documentElement.scrollWidth]") == [0, width]
+    if width > 1150:
+        expect(unlocked.locator("#lanes")).to_be_in_viewport(ratio=1)
     small = unlocked.locator("#turns").bounding_box()
     unlocked.click("#enlarge")
     large = unlocked.locator("#turns").bounding_box()

@@ -93,7 +93,7 @@ function showExperts(layers, before) {
   );
   const cells = rows.flat();
   const resident = cells.filter((color) => color !== "empty").length;
-  const note = `${number(resident)} of ${number(cells.length)} · a row for each layer`;
+  const note = `${number(resident)} of ${number(cells.length)}`;
   showFigure("#experts", cells.length ? percent(resident / cells.length) : "–", cells.length ? note : "");
   drawLegend($("#experts .legend"), [
     { name: "In the pool", color: "blue" },
