@@ -5,12 +5,14 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+import torch
 from llguidance import LLMatcher
 
 from rimuru import LLM, SamplingParams, StructuredOutputsParams
@@ -311,3 +313,29 @@ def test_the_masks_of_many_slow_choices_are_made_off_the_step_loop(puppet_of, mo
     assert SlowMatcher.threads.count(threading.current_thread()) <= 2 * count
     (alone,) = serve(engine, [[1]], params[0])
     assert [event.token for event in alone] == [event.token for event in replies[0]]
+
+
+def test_rounding_in_the_logits_seldom_changes_a_seeded_reply(puppet_of):
+    engine, generator = puppet_of("qwen3.5").engine, torch.Generator().manual_seed(0)
+    exact = torch.randn(300, generator=generator)
+    rounded = exact + (torch.rand(300, generator=generator) - 0.5) * 0.04
+
+    def drawn(logits):
+        with mock.patch.object(engine._runner._model, "logits", lambda states, out: out.copy_(logits)):
+            params = [SamplingParams(seed=seed, max_tokens=20, ignore_eos=True) for seed in range(10)]
+            return [event.token for events in serve(engine, [[1]] * 10, params) for event in events]
+
+    assert sum(one != other for one, other in zip(drawn(exact), drawn(rounded), strict=True)) < 8
+
+
+def test_a_reference_to_another_document_is_never_fetched(llm):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            complete(llm, shaped(json=schema))
+        # No grammar reads `$schema` or an unused definition, but a validator might.
+        unread = {"$schema": schema["$ref"], "$defs": {"unused": schema}, "const": 1}
+        assert complete(llm, shaped(json=unread)).finish_reason == "stop"
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()

@@ -69,13 +69,13 @@ class Binding:
             messages.append(f"{grammar.literal('final<|message|>')} {answer}")
         opener, closer = ANALYSIS_MARKERS
         anew = grammar.literal("<|start|>assistant")
+        awaited = [grammar.tokens[closer]] if stage == "reasoning" and closer in grammar.tokens else None
         before = {
-            "reasoning": anew,
+            "reasoning": anew if awaited else f"{self._text_until(closer)} {anew}",
             "header": "",
             "undecided": f"({grammar.literal(opener)} {self._text_until(closer)} {anew})?",
             "answer": f"{grammar.literal(closer)} {anew}",
         }
-        awaited = [grammar.tokens[closer]] if stage == "reasoning" else None
         return self._form(
             f"{before[stage]} {grammar.literal('<|channel|>')} {grammar.rule(*messages)}", awaited
         )

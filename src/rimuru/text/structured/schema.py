@@ -259,8 +259,8 @@ def _in_todays_draft(source: Json) -> Json:
 
 def _include_ends(part: Json) -> None:
     """In a range narrower than 1, llguidance lets through a whole number that is an excluded end."""
-    low = part.get("exclusiveMinimum", part.get("minimum", -math.inf))
-    high = part.get("exclusiveMaximum", part.get("maximum", math.inf))
+    low: Any = part.get("exclusiveMinimum", part.get("minimum", -math.inf))
+    high: Any = part.get("exclusiveMaximum", part.get("maximum", math.inf))
     if 0 < high - low < 1:
         digits = 6 - math.floor(math.log10(high - low))
         if part.pop("exclusiveMinimum", None) is not None:
