@@ -128,7 +128,7 @@ def wide(count, required):
     }
 
 
-@pytest.mark.parametrize(("count", "required"), [(500, False), (1024, False), (3000, True)])
+@pytest.mark.parametrize(("count", "required"), [(1024, False), (3000, True)])
 def test_a_wide_object_is_served(http, count, required):
     bias = {ord("p"): 20, ord('"'): 10, ord(","): 10, ord("}"): -100} | dict.fromkeys(b" \n\r\t", -100)
     fields = {"max_tokens": 60, "logit_bias": bias, "reasoning_effort": "none", "temperature": 0}

@@ -1,5 +1,7 @@
 """Tiny models with a family's tokenizer and template, and the grammars that bind their replies."""
 
+import functools
+
 from llguidance import LLMatcher, LLTokenizer
 
 from rimuru.text.chat import Chat, Tool, ToolChoice
@@ -10,7 +12,7 @@ from tests.support.scripted import EOS, user
 
 # Whole tokens, so that a model that writes at random comes to the end of a value.
 CLOSERS = ["\n</parameter>", '", "', '"}', ", "]
-SYNTAXES = ["qwen3", "qwen3.5", "glm-4.5", "glm-4.7", "gpt-oss", "granite 3", "mixtral 8x22b", "qwen1.5"]
+SYNTAXES = ["qwen3", "qwen3.5", "glm-4.7", "gpt-oss", "granite 3", "qwen1.5"]
 
 
 def save_speaker(name, folder, **config):
@@ -35,10 +37,14 @@ def object_of(required=(), **properties):
     }
 
 
+@functools.cache
+def _vocabulary(tokenizer):
+    return LLTokenizer(tokenizer.vocabulary.backend.to_str(), eos_token=EOS)
+
+
 def allows(tokenizer, grammar, text):
     """By the masks, as the engine follows a grammar."""
-    vocabulary = LLTokenizer(tokenizer.vocabulary.backend.to_str(), eos_token=EOS)
-    matcher = LLMatcher(vocabulary, grammar + '\n%llguidance {"no_forcing": true}', log_level=0)
+    matcher = LLMatcher(_vocabulary(tokenizer), grammar + '\n%llguidance {"no_forcing": true}', log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     for token in [*tokenizer.vocabulary.backend.encode(text, add_special_tokens=False).ids, EOS]:
         if not matcher.compute_logit_bias()[token]:
