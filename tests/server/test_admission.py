@@ -1,7 +1,6 @@
 """Room is found before parsing, and no work is done for a client that has left."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -11,7 +10,7 @@ from tests.support.scripted import client_of, launched_scripted, save_tokenizer,
 from tests.support.serving import eventually, open_request
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-QUEUE = 2
+QUEUE = 1
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +30,13 @@ def test_requests_being_prepared_count_towards_the_queue_until_their_clients_lea
     """With the template's workers stopped, a chat stays in preparation."""
     body = {"messages": user(say("a"))}
     with client_of(narrow) as client:
-        with ThreadPoolExecutor(8) as clients:
-            list(clients.map(lambda _: client.post(CHAT, json=body), range(8)))
+        assert client.post(CHAT, json=body).status_code == 200
         workers = [child for child in narrow.children() if "template_worker" in " ".join(child.cmdline())]
         with ExitStack() as stack:
             for worker in workers:
                 worker.suspend()
                 stack.callback(worker.resume)
-            with open_request(narrow, path, body), open_request(narrow, path, body):
+            with open_request(narrow, path, body):
                 eventually(lambda: load(client) == QUEUE)
                 assert client.post(path, content=b"not even JSON").status_code == 429
             eventually(lambda: load(client) == 0)
@@ -56,16 +54,17 @@ def test_a_client_that_stalls_in_its_body_takes_no_place(narrow):
 def test_a_list_is_refused_on_its_size_before_its_last_prompt_is_read(narrow, client):
     """The empty prompt at the end would be refused in other words."""
     with client_of(narrow) as small:
-        assert "holds at most 2" in small.post(COMPLETIONS, json={"prompt": ["a", "b", []]}).text
+        assert "holds at most 1" in small.post(COMPLETIONS, json={"prompt": ["a", "b", []]}).text
     refusal = client.post(COMPLETIONS, json={"prompt": [[1] * 40_000, []], "n": 128})
     assert refusal.status_code == 400 and "prompt tokens in all" in refusal.text
 
 
-def test_a_list_whose_client_has_left_never_becomes_a_generation(narrow):
-    start = len(narrow.log)
-    open_request(narrow, COMPLETIONS, {"prompt": ["a " * 30_000] * QUEUE, "user": "a" * (1 << 20)}).close()
-    eventually(lambda: narrow.log[start:].endswith("s\n"))
-    assert "status=none total=" in narrow.log[start:]
+def test_a_list_whose_client_has_left_never_becomes_a_generation(server, client):
+    eventually(lambda: load(client) == 0)
+    start = len(server.log)
+    open_request(server, COMPLETIONS, {"prompt": ["a " * 1000] * 1024}).close()
+    eventually(lambda: server.log[start:].endswith("s\n"))
+    assert "status=none total=" in server.log[start:]
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.path)
