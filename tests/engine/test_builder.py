@@ -68,7 +68,7 @@ def test_a_gpu_that_is_too_small(settings, message):
         ({}, r"host RAM for 6144 experts \(54\.00 GiB\).*8\.00 GiB available under the container's limit"),
         ({"pool_memory": 512 * MIB}, r"--pool-memory is 512\.00 MiB, but the pool needs at least 1\.13 GiB"),
         ({"max_model_len": 50_000}, "--max-model-len is 50000, but the model has 40960 positions"),
-        ({"device": "cpu", "device_memory": GIB}, "use --pool-memory"),
+        ({"device_memory": GIB}, "use --pool-memory"),
         ({"device": "cuda:99"}, r"sees \d CUDA devices"),
         ({"memory_policy": "fixed", "resident_experts": 5}, "use 128 to 6144"),
     ],
@@ -77,7 +77,7 @@ def test_refusals_come_before_any_weights_are_fetched(monkeypatch, settings, mes
     limit = host_memory.HostMemory(8 * GIB, "the container's limit of 8.00 GiB")
     monkeypatch.setattr(machine, "available_host_memory", lambda: limit)
     with pytest.raises(StartupError, match=message):
-        Engine(Unopened(), EngineConfig(**settings))
+        Engine(Unopened(), EngineConfig(**{"device": "cpu"} | settings))
 
 
 def test_the_host_store_holds_only_what_may_be_offloaded():

@@ -19,7 +19,7 @@ from rimuru.text.vocabulary import Vocabulary
 _DONE = b"data: [DONE]\n\n"
 
 
-class Extras(NamedTuple):
+class ChoiceExtras(NamedTuple):
     """What a request asks for beside the text."""
 
     last_usage: bool  # a stream's last chunk counts the tokens
@@ -34,7 +34,7 @@ class ChoicesWriter(Writer):
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, generation: Generation, model_name: str, vocabulary: Vocabulary, extras: Extras
+        self, generation: Generation, model_name: str, vocabulary: Vocabulary, extras: ChoiceExtras
     ) -> None:
         self.generation = generation
         self._vocabulary = vocabulary
@@ -113,7 +113,7 @@ class CompletionWriter(ChoicesWriter):
         generation: Generation,
         model_name: str,
         vocabulary: Vocabulary,
-        extras: Extras,
+        extras: ChoiceExtras,
         echo: bool,
     ) -> None:
         super().__init__(generation, model_name, vocabulary, extras)
@@ -161,7 +161,7 @@ class ChatWriter(ChoicesWriter):
         generation: Generation,
         model_name: str,
         vocabulary: Vocabulary,
-        extras: Extras,
+        extras: ChoiceExtras,
         echoed: str,
     ) -> None:
         super().__init__(generation, model_name, vocabulary, extras)

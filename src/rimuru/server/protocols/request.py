@@ -14,7 +14,7 @@ from rimuru.errors import RequestError
 from rimuru.sampling import SamplingParams, whole_number
 from rimuru.server.errors import UnknownModel
 from rimuru.server.generation import Generation
-from rimuru.server.protocols.choices_writer import Extras
+from rimuru.server.protocols.choices_writer import ChoiceExtras
 from rimuru.server.protocols.request_fields import ChatFields, ReplyFields, RouteFields, Whole
 from rimuru.server.protocols.responses_store import ResponseStore
 from rimuru.server.protocols.writer import Writer
@@ -144,9 +144,9 @@ class ChoicesRequest(GenerationRequest):
             raise RequestError("best_of is not supported: leave it out, or make it equal n", param="best_of")
         return super().sampling() | {"n": self.n, "prompt_logprobs": self.prompt_logprobs}
 
-    def _extras(self) -> Extras:
+    def _extras(self) -> ChoiceExtras:
         has_usage = self.stream_options.include_usage
-        return Extras(
+        return ChoiceExtras(
             last_usage=has_usage,
             running_usage=has_usage and self.stream_options.continuous_usage_stats,
             prompt_logprobs=self.prompt_logprobs is not None,

@@ -116,7 +116,7 @@ class OutputItem(_Item):
         return _parts(self.output)
 
 
-class Outcome(Fields):
+class ShellOutcome(Fields):
     type: Literal["exit", "timeout"]
     exit_code: int = 0
 
@@ -126,7 +126,7 @@ class CommandOutput(Fields):
 
     stdout: str = ""
     stderr: str = ""
-    outcome: Outcome
+    outcome: ShellOutcome
 
     def text(self) -> str:
         end = "[timed out]" if self.outcome.type == "timeout" else f"[exit code {self.outcome.exit_code}]"
