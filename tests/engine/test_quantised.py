@@ -58,13 +58,12 @@ CASES = {
     "compressed-w8a16": ("qwen2_moe", PackQuantized(bits=8, group=-1), EXPERTS, SHARED),
     "compressed-fp8": ("qwen2_moe", Fp8("channel", compressed=True), EXPERTS, SHARED),
     "glm-fp8": ("glm4_moe", Fp8(), PROJECTIONS, QWEN),
+    "embedding": ("qwen2_moe", PackQuantized(), EXPERTS + "|embed_tokens", SHARED),
+    "tied": ("qwen2_moe", PackQuantized(), EXPERTS + "|embed_tokens", SHARED | {"tie_word_embeddings": True}),
     "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
 }
-ONCE = [
-    "gptq-4-plain-router",
-    "gptq-4-plain-shared-expert",
-    "glm-fp8",
-]  # other cases have their experts' formats
+# Other cases have their experts' formats.
+ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert", "glm-fp8", "embedding", "tied"]
 
 
 @pytest.fixture(scope="module")

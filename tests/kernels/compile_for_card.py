@@ -63,6 +63,7 @@ def launch_quantised(dtype):
         KERNELS.expert_mlp(
             x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
         )
+    KERNELS.quantised_rows(INTS, LONGS, Matrix.empty(MatrixLayout(Int4(128, True, True), 8, HIDDEN, name)), x)
     KERNELS.quantised_linear(x, Matrix.empty(MatrixLayout(Int8(), HIDDEN, HIDDEN, name)), None, x, SCRATCH)
 
 

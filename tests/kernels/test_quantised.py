@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from rimuru.kernels.matrices import Matrix
+from rimuru.kernels.operands import Norm, Residual
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
@@ -14,6 +15,7 @@ from tests.support.kernels import (
     REFERENCE,
     TRITON,
     assert_near,
+    ints,
     nans,
     random,
     randomise,
@@ -59,3 +61,15 @@ def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
     expected = x.float() @ torch.cat([dequantised(part) for part in parts]).float().T + bias
     for kernels in (TRITON, REFERENCE):
         assert_near(Linear(kernels, Scratch(DEVICE))(x, parts, bias), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", FORMATS, ids=repr)
+def test_an_embedding_is_looked_up_in_its_codes(format, dtype):
+    matrix, sampled = random_matrix(format, 50, 200, dtype), torch.tensor([9, 49], device=DEVICE)
+    expected, norm = dequantised(matrix)[[3, 49, 0, 9] * 3], Norm(random(200), 1e-5)
+    for kernels in (TRITON, REFERENCE):
+        residual = Residual(nans(12, 200, dtype=dtype), nans(12, 200, dtype=dtype), 1.0)
+        kernels.quantised_rows(ints([3, ~1, 0, ~0] * 3), sampled, matrix, residual.normed)
+        kernels.embed(None, sampled, residual.normed, 2.0, residual, norm)
+        assert_near(residual.hidden, 2 * expected, dtype)

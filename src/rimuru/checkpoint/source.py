@@ -33,7 +33,7 @@ class Weights(Protocol):
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         """The runs of rows of a weight that stays quantised, wholly or in part. Empty for any other.
 
-        `name` is a key of `ModelSpec.dense_shapes`. Only a matrix that multiplies activations has any.
+        `name` is a key of `ModelSpec.dense_shapes`. Only a matrix has any, and the embedding at most one.
         """
 
     def read_dense(self, name: str, out: Tensor) -> None:

@@ -30,6 +30,7 @@ class Kernels:
     attend = staticmethod(attention.attend)
     attend_in_window = staticmethod(window.attend_in_window)
     quantised_linear = staticmethod(quantised.quantised_linear)
+    quantised_rows = staticmethod(quantised.quantised_rows)
     sigmoid_gate = staticmethod(gates.sigmoid_gate)
     swiglu = staticmethod(gates.swiglu)
     convolve = staticmethod(conv.convolve)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rimuru.blocks.attention import AttentionBlock, Rope
@@ -57,16 +58,17 @@ class Decoder:
         self.spec, self.linear = spec, linear
         self._embedding = weights["embedding"]
         self._head = weights["embedding" if spec.tied_head else "head"]
-        self.dtype, self.device = self._embedding.dtype, weights["final_norm"].device
+        table, self.device = self._embedding, weights["final_norm"].device
+        self.dtype = table.dtype if isinstance(table, Tensor) else getattr(torch, table[0].layout.dtype)
         angles = cache(lambda rope: rotary_table(max_positions, *rope).to(self.device))
         self._layers = list(_build_layers(spec, weights, angles))
         self._norms = [*(layer.norm for layer in self._layers), Norm(weights["final_norm"], spec.norm_eps)]
 
     def forward(self, batch: Batch, out: Tensor) -> None:
         """Leaves the final, normalised hidden states in `out` [T, hidden]."""
-        spec, ids, norms = self.spec, batch.tokens.ids, iter(self._norms)
+        spec, norms = self.spec, iter(self._norms)
         start = Residual(batch.scratch.take(out.dtype, *out.shape), out, spec.residual_scale)
-        batch.kernels.embed(ids, batch.sampled, self._embedding, spec.embedding_scale, start, next(norms))
+        self._embed(batch, start, next(norms))
         residual = PreNorm(batch, start, norms)
         for layer in self._layers:
             with batch.scratch.scope():
@@ -75,3 +77,11 @@ class Decoder:
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         self.linear(hidden, self._head, out=out)
         return out if self.spec.logit_scale == 1 else out.mul_(self.spec.logit_scale)
+
+    def _embed(self, batch: Batch, start: Residual, norm: Norm) -> None:
+        ids, table, scale = batch.tokens.ids, self._embedding, self.spec.embedding_scale
+        if isinstance(table, Tensor):
+            batch.kernels.embed(ids, batch.sampled, table, scale, start, norm)
+        else:
+            batch.kernels.quantised_rows(ids, batch.sampled, table[0], start.normed)
+            batch.kernels.embed(None, batch.sampled, start.normed, scale, start, norm)

@@ -43,6 +43,7 @@ class ModelSpec:
     # The config lets projections be stored thus. Only the tensors can say which are, so this bounds their
     # size from below.
     dense_format: Format = PLAIN
+    embedding_format: Format = PLAIN
     quant_method: str | None = None  # the checkpoint's own scheme, as its config names it
     some_experts_plain: bool = False  # beside quantised ones of the same layer, so they load only if rounded
 
@@ -67,7 +68,7 @@ class ModelSpec:
         """All but the routed experts."""
         table = Axis(self.vocab_size), Axis(self.hidden_size)
         own = {
-            "embedding": weight("values", stored(EMBEDDING_TENSOR, *table)),
+            "embedding": weight("matrix", stored(EMBEDDING_TENSOR, *table)),
             "final_norm": gain("norm.weight", self.hidden_size),
         }
         if not self.tied_head:
@@ -81,9 +82,12 @@ class ModelSpec:
 
     def dense_bytes(self, dtype: str) -> dict[str, int]:
         """If all that may be quantised is."""
+        formats = {"embedding": self.embedding_format}
         return {
-            name: MatrixLayout(self.dense_format, each.shape[0], each.shape[1], dtype).nbytes
-            if each.role == "projection"
+            name: MatrixLayout(
+                formats.get(name, self.dense_format), each.shape[0], each.shape[1], dtype
+            ).nbytes
+            if each.role == "projection" or name in formats
             else each.size * DTYPE_BYTES[each.dtype(dtype)]
             for name, each in self.weights.items()
         }

@@ -79,7 +79,7 @@ def plan_layout(
     quantised = quantised_names(scheme, tensors)
     planner = _Planner(spec, shard, tensors, quantised)
     layout, expected = planner.plan(), planner.expected
-    never = (EMBEDDING_TENSOR, "conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
+    never = ("conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
     wanted = []
     for name, shape in expected.items():
         if scheme is not None and name in quantised and len(shape) > 1 and not name.endswith(never):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rimuru.checkpoint.safetensors.headers import FLOAT_TYPES, StoredTensor
 from rimuru.models.schemes import Scheme
-from rimuru.models.spec import ModelSpec
+from rimuru.models.spec import EMBEDDING_TENSOR, ModelSpec
 from rimuru.quant.formats import PLAIN, ExpertFormats
 
 # The ending of a tensor that only a quantised matrix has, and the ending of the matrix's plain name.
@@ -86,6 +86,9 @@ def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> 
         spec.with_expert_formats(formats),
         some_experts_plain=any(len(each) > 1 for own in kinds for each in own),
         dense_format=spec.dense_format if any(map(any, found.values())) else PLAIN,
+        embedding_format=scheme.format
+        if any(name.endswith(EMBEDDING_TENSOR) for name in quantised)
+        else PLAIN,
     )
 
 

@@ -54,7 +54,9 @@ def load_dense(
     shapes = spec.dense_shapes()
     targets: dict[str, Dense] = {}
     if host_embedding is not None:
-        targets["embedding"] = host_embedding.view(getattr(torch, dtype)).view(shapes.pop("embedding"))
+        rows, columns = shapes.pop("embedding")
+        table = Matrix(MatrixLayout(spec.embedding_format, rows, columns, dtype), host_embedding)
+        targets["embedding"] = (table,) if spec.embedding_format.quantised else table.values
     quantised = {name: weights.dense_parts(name, dtype) for name in shapes}
     layouts = {
         name: quantised[name] or (MatrixLayout(PLAIN, 1, math.prod(shape), spec.weights[name].dtype(dtype)),)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rimuru.config import DTYPE_BYTES, EngineConfig
+from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
@@ -34,6 +34,11 @@ class Needs:
     @cached_property
     def shares(self) -> SlotShares:
         return SlotShares(self.geometry, self.experts)
+
+    @property
+    def most_huge_pages(self) -> int:
+        """In the pool or the host tier, whose addresses have 31 bits."""
+        return min(_MAX_HUGE_PAGES, (PAGE_UNIT << 31) // self.geometry.huge_bytes)
 
     @property
     def store_bytes(self) -> int:
@@ -83,20 +88,15 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
             "--device-memory caps a GPU's memory, and this engine runs on the CPU: use --pool-memory"
         )
     dtype = spec.dtype if config.dtype == "auto" else config.dtype
-    size = DTYPE_BYTES[dtype]
     limit = 0 if config.memory_policy == "resident" else config.expert_offload_limit
     layouts = spec.page_layouts(dtype)
     classes = page_classes(layouts)
     experts = ExpertCounts.of([classes.index(page) for page in layouts], spec.num_experts, limit)
     sizes = [(page.nbytes, layouts.count(page) * spec.num_experts) for page in classes]
     # A step reads one row of the embedding for each token, which the bus does as well as the card.
-    host_embedding = (
-        spec.vocab_size * spec.hidden_size * size
-        if on_gpu and experts.offloadable and not spec.tied_head
-        else 0
-    )
+    dense = spec.dense_bytes(dtype)
+    host_embedding = dense["embedding"] if on_gpu and experts.offloadable and not spec.tied_head else 0
     max_model_len = config.max_model_len or spec.max_positions
-    dense = sum(spec.dense_bytes(dtype).values())
     caches = spec.caches(dtype, config.kv_cache_dtype)
     rotary_table = 4 * max_model_len * spec.rotary_values
     return Needs(
@@ -106,7 +106,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
         ),
         experts=experts,
         least_experts=experts.permanent + make_adjuster(config, experts).least_slots,
-        dense_bytes=dense + rotary_table - host_embedding,
+        dense_bytes=sum(dense.values()) + rotary_table - host_embedding,
         host_embedding_bytes=host_embedding,
         max_model_len=max_model_len,
         recurrent_layers=caches.state_layers,
@@ -129,7 +129,7 @@ def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) 
 
 
 def huge_pages(needs: Needs, pool_bytes: int) -> int:
-    return min(pool_bytes // needs.geometry.huge_bytes, _MAX_HUGE_PAGES)
+    return min(pool_bytes // needs.geometry.huge_bytes, needs.most_huge_pages)
 
 
 def check_pool_memory(needs: Needs, config: EngineConfig) -> None:
@@ -140,10 +140,10 @@ def check_pool_memory(needs: Needs, config: EngineConfig) -> None:
             f"--pool-memory is {format_size(config.pool_memory)}, but {needs.pool_problem()}: "
             f"raise it, or {needs.offload_remedy()}"
         )
-    if config.pool_memory > (most := _MAX_HUGE_PAGES * needs.geometry.huge_bytes):
+    if config.pool_memory > (most := needs.most_huge_pages * needs.geometry.huge_bytes):
         raise StartupError(
-            f"--pool-memory is {format_size(config.pool_memory)}, but a pool has at most {_MAX_HUGE_PAGES} "
-            f"pages, which for this model is {format_size(most)}: lower it"
+            f"--pool-memory is {format_size(config.pool_memory)}, but a pool has at most "
+            f"{needs.most_huge_pages} pages, which for this model is {format_size(most)}: lower it"
         )
 
 
@@ -189,7 +189,7 @@ def asked_host_tier_bytes(needs: Needs, config: EngineConfig) -> int:
     if not (asked := config.kv_offloading_size):
         return 0
     page = needs.geometry.huge_bytes
-    most = min(_MAX_HUGE_PAGES * page, (1 << 31) * PAGE_UNIT)  # addresses have 31 bits
+    most = needs.most_huge_pages * page
     if not page <= asked * GIB <= most:
         raise StartupError(
             f"--kv-offloading-size is {asked:g} GiB, but this model's host tier holds from "

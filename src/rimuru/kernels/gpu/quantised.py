@@ -19,6 +19,7 @@ from rimuru.kernels.scratch import Scratch
 from rimuru.quant.formats import MatrixLayout
 
 _SECTOR_BYTES = tl.constexpr(32)  # what a cache miss brings
+_LOOKUP_TOKENS, _LOOKUP_COLUMNS = 8, 256  # at most, for one program
 
 
 @cache
@@ -98,6 +99,38 @@ def _linear(
         result += tl.load(bias + row % N).to(tl.float32)[None, :]
     inside = (token < tokens)[:, None] & (row < N)[None, :]
     tl.store(out + token[:, None] * OUT_STRIDE + row[None, :], result, mask=inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rows(
+    ids: tl.tensor,
+    sampled: tl.tensor,
+    matrix: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    WALK: tl.constexpr,
+    READ: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+    known = tl.load(ids + token, mask=token < tokens, other=0).to(tl.int64)
+    known = tl.where(known < 0, tl.load(sampled - known - 1, mask=known < 0), known)
+    values = READ(matrix, known, tl.program_id(1), WALK, out.dtype.element_ty)
+    column = tl.program_id(1) * WALK.run + tl.arange(0, WALK.run)
+    inside = (token < tokens)[:, None] & (column < WALK.columns)[None, :]
+    if order is not None:
+        column = tl.load(order + column, mask=column < WALK.columns)
+    tl.store(out + token[:, None] * WALK.columns + column[None, :], values, mask=inside)
+
+
+def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) -> None:
+    """`matrix` may be in pinned host memory."""
+    layout, read = matrix.layout, READS[matrix.layout.format.code]
+    walk, order = read.walk(layout, _LOOKUP_COLUMNS), matrix.order if layout.format.ordered else None
+    _rows[(blocks(len(ids), _LOOKUP_TOKENS), walk.padded_columns // walk.run)](
+        ids, sampled, matrix.bytes, order, out, len(ids), walk, read.weights, _LOOKUP_TOKENS, num_warps=1
+    )
 
 
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:

@@ -48,9 +48,12 @@ def _embed(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    known = tl.load(ids + token).to(tl.int64)
-    if known < 0:
-        known = tl.load(sampled - known - 1)
+    if ids is None:
+        known = token.to(tl.int64)
+    else:
+        known = tl.load(ids + token).to(tl.int64)
+        if known < 0:
+            known = tl.load(sampled - known - 1)
     column = tl.arange(0, BLOCK)
     value = tl.load(table + known * HIDDEN + column, mask=column < HIDDEN, other=0.0).to(tl.float32)
     row = token.to(tl.int64) * HIDDEN
@@ -75,7 +78,9 @@ def _add_norm(
     store_residual(value, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
 
 
-def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm) -> None:
+def embed(
+    ids: Tensor | None, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm
+) -> None:
     """`table` may be in pinned host memory."""
     count, hidden = residual.hidden.shape
     _embed[(count,)](

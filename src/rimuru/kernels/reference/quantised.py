@@ -1,5 +1,8 @@
-"""Products with quantised matrices."""
+"""Products with quantised matrices, and rows of them."""
 
+from dataclasses import replace
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,3 +14,14 @@ from rimuru.kernels.scratch import Scratch
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
     """`x` is contiguous. `out` may be some columns of a wider tensor."""
     out.copy_(F.linear(x, dequantised(matrix), bias))
+
+
+def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) -> None:
+    """An embedding's look-up. A negative id stands for `sampled[~id]`."""
+    known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids).to(matrix.bytes.device)
+    rows = Matrix.empty(replace(matrix.layout, rows=len(ids)), matrix.bytes.device)
+    for name in matrix.layout.parts:
+        rows.part(name).copy_(matrix.part(name)[known])
+    if matrix.layout.format.ordered:
+        rows.order.copy_(matrix.order)
+    out.copy_(dequantised(rows))

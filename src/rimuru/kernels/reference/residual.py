@@ -11,10 +11,12 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return torch.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)
 
 
-def embed(ids: Tensor, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm) -> None:
-    """Starts the residual. A negative id stands for `sampled[~id]`."""
-    known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
-    residual.hidden.copy_(table[known].float() * scale)
+def embed(
+    ids: Tensor | None, sampled: Tensor, table: Tensor, scale: float, residual: Residual, norm: Norm
+) -> None:
+    """Starts the residual. A negative id stands for `sampled[~id]`. Without ids, `table` is by token."""
+    rows = table if ids is None else table[torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)]
+    residual.hidden.copy_(rows.float() * scale)
     residual.normed.copy_(rms_norm(residual.hidden, norm))
 
 
