@@ -3,7 +3,7 @@ PYTHON ?= python3
 FLAGS ?=
 
 BIN := .venv/bin
-NATIVE := $(wildcard src/rimuru/kernels/native/csrc/*)
+NATIVE := $(wildcard src/rimuru/kernels/native/csrc/* src/rimuru/kernels/native/csrc/*/*)
 
 .PHONY: run test test-newest wheels gpu-check
 

@@ -20,7 +20,7 @@ def lacks_bitsandbytes(names: Collection[str]) -> bool:
 
 def with_stored_extras(spec: ModelSpec, names: Collection[str]) -> ModelSpec:
     prefix = model_prefix(names, spec)
-    if HEAD_TENSOR in names and prefix + EMBEDDING_TENSOR in names:
+    if HEAD_TENSOR in names and any(name.startswith(prefix + EMBEDDING_TENSOR) for name in names):
         spec = replace(spec, tied_head=False)  # training may have parted them, whatever the config says
 
     def with_kv_scales(layer: int, block: AttentionBlock) -> AttentionBlock:

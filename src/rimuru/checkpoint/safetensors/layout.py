@@ -16,7 +16,7 @@ from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.models.schemes import Scheme
-from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
+from rimuru.models.spec import HEAD_TENSOR, ModelSpec
 
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
 _PREFIX = re.compile(r"model\.(?:language_model\.)*")
