@@ -1,10 +1,12 @@
-"""`rimuru plan`: whether a model fits and how fast it would run, before its weights are downloaded."""
+"""`rimuru plan`: which models fit and how fast they would run, before any weights are downloaded."""
 
 import argparse
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from rimuru.plan.report import Phase
 
 _LEAST_RATE, _MOST_RATE = 0.1, 100_000
+_PROBE_SECONDS = 120  # longer than doctor's, since this is often the first command that reads torch from disk
 _MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four bytes a token
 # Among them is every flag that a plan which does not fit may advise.
 _AS_FOR_SERVE = (
@@ -43,7 +46,12 @@ Part = TypeVar("Part")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a name on the hub, or a folder (default: list known models)",
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument("--workload", metavar="tide|FILE", help="simulate that case, or a file of arrivals")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the workload's memory over time")
@@ -61,31 +69,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cards of this kind, on one host",
     )
 
-    machine, default = parser.add_argument_group("the machine to plan for"), Machine()
-    _add_part(machine, "--card", machines.CARDS, default.card, machines.given_card, "GB/s,TFLOP/s")
-    _add_part(machine, "--bus", machines.BUSES, default.bus, machines.given_bus, "GB/s")
-    _add_part(machine, "--cpu", machines.CPUS, default.cpu, machines.given_cpu, "GB/s")
+    machine = parser.add_argument_group("the machine to plan for")
+    machine.add_argument(
+        "--this-machine",
+        action="store_true",
+        help="measure it (the default with no MODEL and none of the flags below)",
+    )
+    _add_part(machine, "--card", machines.CARDS, machines.given_card, "GB/s,TFLOP/s")
+    _add_part(machine, "--bus", machines.BUSES, machines.given_bus, "GB/s")
+    _add_part(machine, "--cpu", machines.CPUS, machines.given_cpu, "GB/s")
 
 
 def run(args: argparse.Namespace) -> int:
-    from rimuru.plan.report import as_text, make_plan
+    from rimuru.plan.known import Edition
+    from rimuru.plan.report import as_text, make_plan, make_survey
 
     fields = ("device_memory", "host_memory", "tensor_parallel_size", *_AS_FOR_SERVE)
     config = EngineConfig(**{name: value for name in fields if (value := getattr(args, name)) is not None})
-    if args.card.usable_bytes is None and config.device_memory is None:
+    if args.card and args.card.usable_bytes is None and config.device_memory is None:
         raise StartupError("--card gives rates but no size: add --device-memory")
     if args.plot is not None:
         _check_plot(args.plot, args.workload)
     phases = [] if args.workload is None else _phases(args.workload)
     log_to_stderr()
-    source = with_quantization(engine_flags.open_source(args.model, None), config.quantization)
-    plan = make_plan(args.model, source.spec(), config, Machine(args.card, args.bus, args.cpu), phases)
+    if args.model is None:
+        if phases or config.quantization:
+            raise StartupError("--workload and --quantization are for one model: name it")
+        plan = make_survey(config, _machine(args))
+    else:
+        source = engine_flags.open_source(args.model, None)
+        served = with_quantization(source, config.quantization)
+        edition = Edition(args.model, config.quantization, served.spec(), source.spec())
+        plan = make_plan(edition, config, _machine(args), phases)
     print(json.dumps(plan, indent=2) if args.json else as_text(plan))
     if plan["fits"] and args.plot is not None:
         from rimuru.plan.plot import write_plot
 
         write_plot(plan, args.plot)
     return 0 if plan["fits"] else 1
+
+
+def _machine(args: argparse.Namespace) -> Machine:
+    given = {part: value for part in ("card", "bus", "cpu") if (value := getattr(args, part))}
+    if not args.this_machine and (args.model is not None or given):
+        return Machine(**given)
+
+    from rimuru.doctor.checks import examine
+    from rimuru.doctor.machine import measured_machine
+    from rimuru.engine.sizing.machine import this_machine
+
+    print("Measuring this machine, which takes some seconds.", file=sys.stderr)
+    found = examine("auto", _PROBE_SECONDS)
+    machine = replace(measured_machine(found, this_machine()), **given)
+    if args.tensor_parallel_size > max(len(found.cards), 1) and args.card is None:
+        raise StartupError(
+            f"-tp is {args.tensor_parallel_size}, but this machine has {len(found.cards)} GPUs: "
+            "lower it, or name a --card"
+        )
+    if machine.card is None and (args.workload or args.device_memory):
+        raise StartupError("--workload and --device-memory need a GPU, and none was found: name a --card")
+    return machine
 
 
 def _check_plot(path: Path, workload: str | None) -> None:
@@ -117,23 +160,27 @@ def _add_part(
     group: "argparse._ArgumentGroup",
     flag: str,
     presets: Mapping[str, Part],
-    default: Part,
     given: Callable[..., Part],
     units: str,
 ) -> None:
     choices = f"{', '.join(presets)}, or figures as {units}"
 
     def parse(text: str) -> Part:
-        if (name := text.strip().lower()) in presets:
-            return presets[name]
-        figures = [part.strip() for part in name.split(",")]
+        if named := [part for name, part in presets.items() if _bare(name) == _bare(text)]:
+            return named[0]
+        figures = [part.strip() for part in text.split(",")]
         if len(figures) == len(units.split(",")) and all(map(_is_rate, figures)):
             return given(*map(float, figures))
         raise argparse.ArgumentTypeError(
             f"{text[:100]!r} is not known: use {choices}, from {_LEAST_RATE} to {_MOST_RATE}"
         )
 
-    group.add_argument(flag, type=parse, default=default, help=f"{choices} (default: the first)")
+    group.add_argument(flag, type=parse, help=f"{choices} (default: the first)")
+
+
+def _bare(name: str) -> str:
+    """So that `4090` and `NVIDIA GeForce RTX 4090` both name `rtx-4090`."""
+    return re.sub(r"nvidia|geforce|rtx|[\s_-]", "", name.lower())
 
 
 def _is_rate(text: str) -> bool:

@@ -44,15 +44,16 @@ class Findings:
     cards_are_known: bool = False
 
 
-def examine(device: str) -> Findings:
+def examine(device: str, seconds: float | None = None) -> Findings:
     """The probe has a process of its own, since a broken driver can hang or crash whatever calls it."""
+    seconds = seconds or PROBE_SECONDS
     command = [sys.executable, "-P", "-m", "rimuru.doctor.probe", device]
     try:
-        probe = subprocess.run(command, stdout=subprocess.PIPE, timeout=PROBE_SECONDS)
+        probe = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds)
         output, cause = probe.stdout, f"ended with status {probe.returncode}: see its output above"
     except subprocess.TimeoutExpired as late:
         output = late.stdout or b""
-        cause = f"was stopped after {PROBE_SECONDS:g} s: try again, since a first run reads torch from disk"
+        cause = f"was stopped after {seconds:g} s: try again, since a first run reads torch from disk"
     findings, reports = Findings(), BytesIO(output)
     with suppress(EOFError, pickle.UnpicklingError):
         while True:

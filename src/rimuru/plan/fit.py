@@ -19,7 +19,7 @@ from rimuru.utils.host_memory import HostMemory
 from rimuru.utils.units import GIB, MIB
 
 _CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
-_RAM = HostMemory(1 << 60, "no other limit")
+_ENDLESS = MachineMemory(ram=1 << 60, free=HostMemory(1 << 60, "no other limit"))
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,18 @@ class Fit:
         return self.slots.room(requests * -(-tokens_each // self.needs.geometry.kv_tokens), requests)
 
 
-def fit(whole: ModelSpec, config: EngineConfig, card: Card) -> Fit:
-    """Raises the `StartupError` that the server would. The machine that runs this plays no part."""
+def fit(
+    whole: ModelSpec, config: EngineConfig, card: Card | None, memory: MachineMemory | None = None
+) -> Fit:
+    """Raises the `StartupError` that the server would. Without `memory`, only `config` limits the RAM."""
     spec = slice_spec(whole, config.tensor_parallel_size)
-    room = CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES)
-    machine = MachineMemory(ram=_RAM.available, free=_RAM, card=room, ranks=config.tensor_parallel_size)
+    room = card and CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES)
+    machine = replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
     plan = plan_memory(spec, config, machine)
     needs = plan.needs
     working = _CUDA_BYTES + _activation_values(spec, plan.pass_tokens) * DTYPE_BYTES[needs.dtype]
-    plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
+    if room is not None:
+        plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
     slots = ExpertSlots(
         allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.recurrent_layers

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from rimuru.engine.sizing.machine import MachineMemory
 from rimuru.scheduler.policy.costs import Rates
 from rimuru.utils.units import GIB, MIB
 
 GB, TFLOP = 1e9, 1e12
 MEASURED, SPECIFIED, GIVEN = "measured", "specification", "given"
+THIS_MACHINE = "this machine"
 
 _DRIVER_BYTES = 512 * MIB  # of a card's nominal size, which no process can have
 # Shares of a specification that the measured machine reaches. RAM's is assumed.
@@ -43,8 +45,10 @@ class Cpu:
     thread_flops: float
 
 
-def _specified_card(name: str, gib: int, gb_per_second: float, tflops: float) -> Card:
-    return Card(name, SPECIFIED, _CARD_SHARE * gb_per_second * GB, tflops * TFLOP, gib * GIB - _DRIVER_BYTES)
+def _specified_card(name: str, gib: float, gb_per_second: float, tflops: float) -> Card:
+    return Card(
+        name, SPECIFIED, _CARD_SHARE * gb_per_second * GB, tflops * TFLOP, int(gib * GIB) - _DRIVER_BYTES
+    )
 
 
 def _specified_cpu(name: str, gb_per_second: float, cores: int) -> Cpu:
@@ -52,16 +56,42 @@ def _specified_cpu(name: str, gb_per_second: float, cores: int) -> Cpu:
     return Cpu(name, SPECIFIED, read, read, cores - 2, _AVX2_THREAD_FLOPS)
 
 
-# Arithmetic is the peak for dense BF16 products that are summed in FP32.
+# Arithmetic is the peak for dense BF16 products that are summed in FP32. Sizes leave out ECC's share.
 CARDS = {
     card.name: card
     for card in (
         Card("h100", MEASURED, 3006 * GB, 989 * TFLOP, 80 * GIB - _DRIVER_BYTES),
         _specified_card("rtx-3060", 12, 360, 25),
+        _specified_card("rtx-3060-ti", 8, 448, 32),
+        _specified_card("rtx-3070", 8, 448, 41),
+        _specified_card("rtx-3080", 10, 760, 60),
+        _specified_card("rtx-3080-ti", 12, 912, 68),
         _specified_card("rtx-3090", 24, 936, 71),
+        _specified_card("rtx-3090-ti", 24, 1008, 80),
+        _specified_card("rtx-4060", 8, 272, 30),
+        _specified_card("rtx-4060-ti", 16, 288, 44),
+        _specified_card("rtx-4070", 12, 504, 58),
+        _specified_card("rtx-4070-super", 12, 504, 71),
+        _specified_card("rtx-4070-ti", 12, 504, 80),
+        _specified_card("rtx-4070-ti-super", 16, 672, 88),
+        _specified_card("rtx-4080", 16, 717, 97),
+        _specified_card("rtx-4080-super", 16, 736, 104),
         _specified_card("rtx-4090", 24, 1008, 165),
+        _specified_card("rtx-5060", 8, 448, 38),
+        _specified_card("rtx-5060-ti", 16, 448, 47),
+        _specified_card("rtx-5070", 12, 672, 62),
+        _specified_card("rtx-5070-ti", 16, 896, 88),
         _specified_card("rtx-5080", 16, 960, 113),
         _specified_card("rtx-5090", 32, 1792, 210),
+        _specified_card("rtx-a6000", 48, 768, 155),
+        _specified_card("rtx-6000-ada", 48, 960, 364),
+        _specified_card("rtx-pro-6000", 96, 1792, 504),
+        _specified_card("a10", 22.5, 600, 125),
+        _specified_card("l4", 22.5, 300, 121),
+        _specified_card("l40s", 45, 864, 362),
+        _specified_card("a100-40gb", 40, 1555, 312),
+        _specified_card("a100", 80, 1935, 312),
+        _specified_card("h200", 140, 4800, 989),
     )
 }
 BUSES = {
@@ -99,9 +129,10 @@ def given_cpu(gb_per_second: float) -> Cpu:
 
 @dataclass(frozen=True)
 class Machine:
-    card: Card = CARDS["h100"]
+    card: Card | None = CARDS["h100"]  # only the measured machine may have none
     bus: Bus = BUSES["pcie5"]
     cpu: Cpu = CPUS["xeon"]
+    memory: MachineMemory | None = None  # `None`: as much RAM as --host-memory
 
     def lane_threads(self, asked: int | None, ranks: int = 1) -> int:
         """Of each rank. Each keeps a core for its own loop."""
@@ -109,6 +140,7 @@ class Machine:
 
     def rates(self, threads: int, ranks: int = 1) -> Rates:
         """Of each rank, with that many `threads`. Each has a bus of its own, and all share the RAM."""
+        assert self.card is not None
         return Rates(
             gpu_read=self.card.read,
             gpu_flops=self.card.flops,

@@ -10,11 +10,12 @@ from tqdm import tqdm
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.machine import SYSTEM_RESERVE
 from rimuru.errors import StartupError
-from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit, fit
-from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, Machine
+from rimuru.plan.known import Edition, smaller_editions
+from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, THIS_MACHINE, Machine
 from rimuru.plan.simulation import SimulatedArrival, Simulation
 from rimuru.plan.speed import Speeds
+from rimuru.plan.survey import appraise, fitting, survey, table_lines
 from rimuru.quant.formats import page_classes
 from rimuru.utils.units import GIB, format_size
 
@@ -33,29 +34,42 @@ Phase = tuple[
 
 
 def make_plan(
-    name: str, spec: ModelSpec, config: EngineConfig, machine: Machine, phases: Sequence[Phase]
+    edition: Edition, config: EngineConfig, machine: Machine, phases: Sequence[Phase]
 ) -> dict[str, Any]:
-    card, bus, cpu = machine.card, machine.bus, machine.cpu
-    ranks = config.tensor_parallel_size
-    threads = machine.lane_threads(config.cpu_threads, ranks)
-    rates = machine.rates(threads, ranks)
-    plan = {
-        "version": 1,
-        "model": name,
-        "tensor_parallel_size": ranks,
-        "machine": {
-            "card": {"name": card.name, "source": card.source, "rate": card.read, "flops": card.flops},
-            "bus": {"name": bus.name, "source": bus.source, "rate": bus.rate},
-            "cpu": {"name": cpu.name, "source": cpu.source, "rate": rates.cpu_read, "threads": threads},
-        },
-    }
+    plan = {"version": 1, "model": edition.model} | _setting(config, machine)
     try:
-        fitted = fit(spec, config, card)
+        if machine.card is None:
+            return plan | {"fits": True, "models": [appraise(edition, config, machine)]}
+        fitted = fit(edition.spec, config, machine.card, machine.memory)
     except StartupError as error:
-        return plan | {"fits": False, "reason": str(error)}
-    speeds = Speeds(fitted, rates)
+        smaller = smaller_editions(edition.model, edition.stored, edition.spec)
+        return plan | {"fits": False, "reason": str(error), "models": [*fitting(smaller, config, machine)]}
+    ranks = config.tensor_parallel_size
+    speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads, ranks), ranks))
     plan |= {"fits": True} | _memory(fitted) | _speed(fitted, speeds)
     return plan | {"workload": _workload(Simulation(fitted, speeds), phases)} if phases else plan
+
+
+def make_survey(config: EngineConfig, machine: Machine) -> dict[str, Any]:
+    return {"version": 1} | _setting(config, machine) | survey(config, machine)
+
+
+def _setting(config: EngineConfig, machine: Machine) -> dict[str, Any]:
+    card, bus, cpu, ranks = machine.card, machine.bus, machine.cpu, config.tensor_parallel_size
+    threads = machine.lane_threads(config.cpu_threads, ranks)
+    rate = machine.rates(threads, ranks).cpu_read if card else cpu.read
+    parts = {
+        "card": card and {"name": card.name, "source": card.source, "rate": card.read, "flops": card.flops},
+        "bus": card and {"name": bus.name, "source": bus.source, "rate": bus.rate},
+        "cpu": {"name": cpu.name, "source": cpu.source, "rate": rate, "threads": threads},
+    }
+    sizes = {
+        "device_bytes": card and min(filter(None, (card.usable_bytes, config.device_memory))),
+        "ram_bytes": min(
+            filter(None, (machine.memory and machine.memory.ram, config.host_memory)), default=None
+        ),
+    }
+    return {"tensor_parallel_size": ranks, "machine": parts} | sizes
 
 
 def _memory(fitted: Fit) -> dict[str, Any]:
@@ -124,8 +138,8 @@ def _workload(simulation: Simulation, phases: Sequence[Phase]) -> dict[str, Any]
 
 
 def as_text(plan: dict[str, Any]) -> str:
-    if not plan["fits"]:
-        return "\n".join([f"{plan['model']} does not fit: {plan['reason']}", "", *_machine_lines(plan)])
+    if "models" in plan:
+        return "\n\n".join("\n".join(lines) for lines in _listing_parts(plan) if lines)
     verdict = f"{plan['model']} fits, on a machine with {format_size(plan['host_bytes']['machine'])} of RAM."
     parts = [[verdict], _memory_lines(plan), _machine_lines(plan), _speed_lines(plan)]
     if "workload" in plan:
@@ -139,6 +153,27 @@ def as_text(plan: dict[str, Any]) -> str:
             "Speed on several GPUs has never been measured, and the collectives' cost is assumed."
         )
     return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _listing_parts(plan: dict[str, Any]) -> list[list[str]]:
+    """Of a survey, of a model that does not fit, or of one without a GPU."""
+    table = table_lines(plan["models"]) if plan["models"] else []
+    if "reason" in plan:
+        advice = "It fits in a smaller format:" if table else "No smaller format of it fits."
+        return [[f"{plan['model']} does not fit: {plan['reason']}"], [advice], table, _machine_lines(plan)]
+    if "model" in plan:
+        return [[f"{plan['model']} fits, on the CPU."], table, _machine_lines(plan)]
+    too_large = [f"Too large: {', '.join(plan['too_large'])}."] if plan["too_large"] else []
+    ram = f"{format_size(plan['ram_bytes'])} of RAM" if plan["ram_bytes"] else "as much RAM as they need"
+    gpus = f"{plan['tensor_parallel_size']} x {format_size(plan['device_bytes'] or 0)}".removeprefix("1 x ")
+    memory = f"{gpus} of GPU memory and {ram}" if plan["device_bytes"] else f"{ram} and no GPU"
+    verdict = f"{'These models fit' if table else 'No known model fits'}, with {memory}."
+    more = f"`rimuru plan MODEL{' --this-machine' * _is_measured_here(plan)}`, with the same flags"
+    return [[verdict], table, too_large, _machine_lines(plan), [f"For any one model: {more}."]]
+
+
+def _is_measured_here(plan: dict[str, Any]) -> bool:
+    return any(part and part["name"] == THIS_MACHINE for part in plan["machine"].values())
 
 
 def _memory_lines(plan: dict[str, Any]) -> list[str]:
@@ -183,11 +218,13 @@ def _machine_lines(plan: dict[str, Any]) -> list[str]:
     def rate(part: dict[str, Any]) -> str:
         return f"{part['name']}: {part['rate'] / GB:,.0f} GB/s"
 
+    cpu_line = f"--cpu       {rate(cpu)} with {cpu['threads']} threads, {_SOURCES[cpu['source']]}"
+    if card is None:
+        return ["--card      none was found: `rimuru doctor` says why", cpu_line]
     return [
-        f"--card      {rate(card)}, {_SOURCES[card['source']]}; "
-        f"a stated peak of {card['flops'] / TFLOP:,.0f} TFLOP/s",
+        f"--card      {rate(card)}, {_SOURCES[card['source']]}; {card['flops'] / TFLOP:,.0f} TFLOP/s",
         f"--bus       {rate(bus)}, {_SOURCES[bus['source']]}",
-        f"--cpu       {rate(cpu)} with {cpu['threads']} threads, {_SOURCES[cpu['source']]}",
+        cpu_line,
     ]
 
 

@@ -33,7 +33,7 @@ _TINY = _QWEN3 | {
 }
 
 FITTED = "qwen3-30b-a3b"  # whose routing the recipe was fitted to
-_CONFIGS: dict[str, dict[str, Any]] = {
+CONFIGS: dict[str, dict[str, Any]] = {
     FITTED: _QWEN3,
     "qwen1.5-moe-a2.7b": {"model_type": "qwen2_moe", "rope_theta": 1e6},
     "qwen3.5-35b-a3b": _QWEN3_5,
@@ -59,7 +59,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 64,
     },
 }
-SPECS = {name: read_spec(config | {"dtype": "bfloat16"}) for name, config in _CONFIGS.items()}
+SPECS = {name: read_spec(config | {"dtype": "bfloat16"}) for name, config in CONFIGS.items()}
 
 # INT4 as in Qwen's GPTQ releases, and INT8 as --quantization makes it.
 _INT4, _INT8 = Int4(group=128), Int8()
