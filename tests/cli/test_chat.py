@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from rimuru.cli.main import main
+from rimuru.utils.version import own_version
 from tests.support.scripted import TEMPLATE, launched_scripted, save_tokenizer, say
 
 
@@ -18,9 +19,9 @@ def url(tmp_path_factory):
 
 @pytest.fixture
 def chat(monkeypatch, capsys):
-    def chat(url, typed="", key="k"):
+    def chat(url, typed="", key="k", flags=()):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        return main(["chat", "--url", url, "--api-key", key]), *capsys.readouterr()
+        return main(["chat", "--url", url, "--api-key", key, *flags]), *capsys.readouterr()
 
     return chat
 
@@ -65,3 +66,23 @@ def test_a_url_without_a_scheme_is_explained(chat, url):
     status, _, err = chat(url.removeprefix("http://"))
     assert status == 1
     assert "give one such as http://" in err
+
+
+def test_a_reset_forgets_all_but_the_system_prompt_and_other_slashes_are_text(chat, url):
+    typed = f"{say('Nile')}\n/help\n/reset\n/etc/hosts tell;\n/exit\ntell;\n"
+    status, out, err = chat(url, typed, flags=["--system", "Be brief."])
+    _, told = out.splitlines()
+    assert bytes(json.loads(told)["prompt"][1:]) == b"[system]Be brief.\n[user]/etc/hosts tell;\n[assistant]"
+    assert status == 0 and "/reset" in err
+
+
+@pytest.mark.parametrize(("flags", "remedy"), [(["model"], "only one"), (["-q", "int4"], "name a MODEL")])
+def test_flags_for_a_server_of_its_own_are_not_ignored(chat, url, flags, remedy):
+    status, _, err = chat(url, flags=flags)
+    assert status == 1 and remedy in err
+
+
+def test_the_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"rimuru {own_version()}\n"

@@ -24,7 +24,7 @@ def launch(monkeypatch):
     """Runs a command line up to where the server would start, and gives what it would start with."""
     started = []
     monkeypatch.setattr("rimuru.server.run.serve", lambda *arguments: started.append(arguments))
-    monkeypatch.setattr(serve, "_keep_torch_out", lambda: None)
+    monkeypatch.setattr(serve, "keep_torch_out", lambda: None)
     monkeypatch.setattr(os, "environ", {})
 
     def launch(line):

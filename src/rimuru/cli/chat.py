@@ -1,4 +1,4 @@
-"""`rimuru chat`: a conversation with a running server."""
+"""`rimuru chat`: a conversation with a model, through a running server or one of its own."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import contextlib
 import json
 import os
 import re
+import select
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rimuru.cli import engine_flags, serve
 from rimuru.cli.api_flags import KEY_VARIABLE
-from rimuru.cli.serve import DEFAULT_HOST, DEFAULT_PORT
+from rimuru.config import EngineConfig
 from rimuru.errors import RequestError, RimuruError
 from rimuru.server.settings import ServerSettings
 
@@ -21,34 +23,61 @@ if TYPE_CHECKING:
 
 # A terminal would obey these instead of showing them.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DEFAULT_URL = f"http://{serve.DEFAULT_HOST}:{serve.DEFAULT_PORT}"
+_PASTE_SECONDS = 0.02  # lines that follow each other this closely were not typed
+_HELP = """\
+/reset   forgets the conversation, and keeps the system prompt
+/exit    leaves, as does Ctrl-D
+/help    shows this
+Ctrl-C cuts a reply short. Pasted lines are one message."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--url", default=f"http://{DEFAULT_HOST}:{DEFAULT_PORT}", help="the server (default: %(default)s)"
-    )
+    parser.description = "With MODEL, it starts a server of its own. Without, it talks to a running one."
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="as for `rimuru serve`")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--url", help=f"the running server (default: {_DEFAULT_URL})")
     parser.add_argument("--api-key", metavar="KEY", help=f"the server's key (default: ${KEY_VARIABLE})")
+    parser.add_argument("--system-prompt", "--system", metavar="TEXT", help="comes before the conversation")
+    serve.add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    keys = tuple(filter(None, [args.api_key or os.environ.get(KEY_VARIABLE)]))
+    ServerSettings(model_names=("any",), api_keys=keys)  # refuses one that no server could have
+    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    if args.model is None:
+        if args.revision or engine_flags.engine_config(args) != EngineConfig():
+            raise RimuruError(
+                "A running server has its own settings: name a MODEL, or drop the engine's flags"
+            )
+        return _talk(args.url or _DEFAULT_URL, keys, opening)
+    if args.url:
+        raise RimuruError("MODEL starts a server, and --url names a running one: give only one of them")
+
+    from rimuru.cli.own_server import own_server
+
+    with own_server(args, keys) as url:
+        return _talk(url, keys, opening)
+
+
+def _talk(given_url: str, keys: tuple[str, ...], opening: list[dict[str, str]]) -> int:
     import httpx
 
-    url = args.url.rstrip("/").removesuffix("/v1")
-    headers = {}
-    if key := args.api_key or os.environ.get(KEY_VARIABLE):
-        ServerSettings(model_names=("any",), api_keys=(key,))  # refuses one that no server could have
-        headers["authorization"] = f"Bearer {key}"
+    url = given_url.rstrip("/").removesuffix("/v1")
+    headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
     try:
         # A proxy that the environment names could not reach this machine's loopback.
         is_local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
         timeout = httpx.Timeout(10, read=None)  # a long prompt may take minutes
         with httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not is_local) as client:
-            return _converse(client, _model_name(client))
+            return _converse(client, _model_name(client), opening)
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise RimuruError(f"--url is {args.url!r}: give one such as http://127.0.0.1:8000") from None
+        raise RimuruError(f"--url is {given_url!r}: give one such as http://127.0.0.1:8000") from None
     except (httpx.ConnectError, httpx.ConnectTimeout):
         raise RimuruError(
-            f"No server answers at {url}: start one with `rimuru serve MODEL`, or name it with --url"
+            f"No server answers at {url}: start one with `rimuru serve MODEL`, name it with --url, "
+            "or run `rimuru chat MODEL`"
         ) from None
     except httpx.HTTPError as error:
         raise RimuruError(f"The connection to {url} broke ({error!r}): see the server's log") from None
@@ -63,17 +92,25 @@ def _model_name(client: httpx.Client) -> str:
         raise RimuruError(f"{response.url} lists no model: check --url") from None
 
 
-def _converse(client: httpx.Client, model: str) -> int:
+def _converse(client: httpx.Client, model: str, opening: list[dict[str, str]]) -> int:
     """Returns the exit status: 1 if a message that was piped in was refused."""
     interactive = sys.stdin.isatty()
     if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
-        print(f"Talking to {_shown(model)}. Ctrl-C cuts a reply short; Ctrl-D leaves.")
-    history: list[dict[str, str]] = []
-    status = 0
-    for line in _lines("> " if interactive else ""):
-        asked = [*history, {"role": "user", "content": line}]
+        _edit_lines()
+        print(f"Talking to {_shown(model)}. /help lists the commands; Ctrl-D leaves.")
+    history, status = opening, 0
+    for message in _messages(interactive):
+        match message.strip():
+            case "/exit":
+                break
+            case "/help":
+                print(_HELP, file=sys.stderr)
+                continue
+            case "/reset":
+                history = opening
+                print("The conversation is forgotten.", file=sys.stderr)
+                continue
+        asked = [*history, {"role": "user", "content": message}]
         reply = ""
         try:
             for text in _stream(client, model, asked):
@@ -91,10 +128,23 @@ def _converse(client: httpx.Client, model: str) -> int:
     return status
 
 
-def _lines(prompt: str) -> Iterator[str]:
+def _edit_lines() -> None:
+    """Gives `input` editing and history. Where the terminal marks a paste, that waits for Enter."""
+    with contextlib.suppress(ImportError):
+        import readline
+
+        if "GNU" in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")
+
+
+def _messages(interactive: bool) -> Iterator[str]:
     while True:
         try:
-            line = input(prompt).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").rstrip("\r")
+            line = (
+                input("> " if interactive else "").removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").rstrip("\r")
+            )
+            while interactive and select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+                line += "\n" + input()
         except EOFError:
             return
         except UnicodeDecodeError as error:

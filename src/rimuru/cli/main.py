@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from rimuru.cli import bench, chat, doctor, plan, profile, serve, vllm_flags
 from rimuru.cli.values import ExactParser
 from rimuru.errors import RimuruError
+from rimuru.utils.version import own_version
 
 _COMMANDS = {
     "serve": (serve, "serve a model through OpenAI's API"),
-    "chat": (chat, "talk to a running server"),
+    "chat": (chat, "talk to a model, or to a running server"),
     "bench": (bench, "measure speed"),
-    "plan": (plan, "say whether a model fits and how fast it would run"),
+    "plan": (plan, "say which models fit and how fast they would run"),
     "profile": (profile, "record which experts a dataset uses"),
     "doctor": (doctor, "report what this machine offers, and what to change"),
 }
@@ -29,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = ExactParser(
         prog="rimuru", description="Serves Mixture-of-Experts models on GPUs that are too small for them."
     )
+    parser.add_argument("--version", "-v", action="version", version=f"rimuru {own_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (command, summary) in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=summary))

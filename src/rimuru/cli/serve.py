@@ -25,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=_port, default=DEFAULT_PORT, help="0 takes a free one (default: %(default)s)"
     )
+    add_engine_arguments(parser)
+    api_flags.add_arguments(parser)
+    vllm_flags.add_arguments(parser)
 
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     # An absent flag leaves the default to `EngineConfig`, which also checks every value.
     engine = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     add_engine_values(engine)
@@ -45,8 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="--device-memory as a share of the card, such as 0.9",
     )
-    api_flags.add_arguments(parser)
-    vllm_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if rank:
         follower.run_under_torchrun(rank, source, config)
         return 0
-    _keep_torch_out()
+    keep_torch_out()
     allow_many_connections()
 
     from rimuru.engine.ipc.wire import Launch
@@ -73,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _keep_torch_out() -> None:
+def keep_torch_out() -> None:
     """transformers imports torch wherever it finds it, at a cost of hundreds of MiB. This process needs none.
 
     The engine's process is a fresh interpreter, and is not affected.
