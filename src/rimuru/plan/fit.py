@@ -77,7 +77,7 @@ def fit(
 ) -> Fit:
     """Raises the `StartupError` that the server would. Without `memory`, only `config` limits the RAM."""
     spec = slice_spec(whole, config.tensor_parallel_size)
-    room = card and CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES)
+    room = CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES) if card else None
     machine = replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
     plan = plan_memory(spec, config, machine)
     needs = plan.needs

@@ -63,11 +63,10 @@ def _setting(config: EngineConfig, machine: Machine) -> dict[str, Any]:
         "bus": card and {"name": bus.name, "source": bus.source, "rate": bus.rate},
         "cpu": {"name": cpu.name, "source": cpu.source, "rate": rate, "threads": threads},
     }
+    ram = machine.memory.ram if machine.memory else None
     sizes = {
         "device_bytes": card and min(filter(None, (card.usable_bytes, config.device_memory))),
-        "ram_bytes": min(
-            filter(None, (machine.memory and machine.memory.ram, config.host_memory)), default=None
-        ),
+        "ram_bytes": min(filter(None, (ram, config.host_memory)), default=None),
     }
     return {"tensor_parallel_size": ranks, "machine": parts} | sizes
 
