@@ -3,7 +3,7 @@ import pytest
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
-from rimuru.engine.sizing import budget
+from rimuru.engine.sizing import budget, machine
 from rimuru.errors import StartupError
 from rimuru.utils import host_memory
 from rimuru.utils.units import GIB, MIB
@@ -38,7 +38,7 @@ def test_the_default_host_tier_follows_the_pool_and_the_ram(tiny, pool, availabl
     ],
 )
 def test_a_host_tier_that_cannot_be_is_refused(tiny, monkeypatch, size, message):
-    monkeypatch.setattr(host_memory, "available_host_memory", lambda: host_memory.HostMemory(2 * GIB, "it"))
+    monkeypatch.setattr(machine, "available_host_memory", lambda: host_memory.HostMemory(2 * GIB, "it"))
     with pytest.raises(StartupError, match=message):
         Engine(Checkpoint(str(tiny()[0])), EngineConfig(pool_memory=MIB, kv_offloading_size=size))
 
