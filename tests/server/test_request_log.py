@@ -18,7 +18,7 @@ def next_line(agent_server, agent):
     def next_line():
         eventually(lambda: agent_server.log[start:].endswith("s\n"))
         (line,) = agent_server.log[start:].splitlines()
-        return re.sub(r"=\d+\.\d{3}s", "", line.partition(" INFO ")[2])
+        return re.sub(r"=\d+\.\d{3}s| id=\w{32}", "", line.partition(" INFO ")[2])
 
     return next_line
 
@@ -31,14 +31,14 @@ def test_a_request_is_one_line_with_its_counts_and_none_of_its_text(agent, next_
     agent.get("/health")
     prompt, reply = protocol.reduced(answer)[2]
     assert next_line() == (
-        f"POST {protocol.path} status=200 end=stop prompt_tokens={prompt} "
+        f"POST {protocol.path} key=#1 status=200 end=stop prompt_tokens={prompt} "
         f"cached_tokens={protocol.cached(answer)} reply_tokens={reply} first_token total"
     )
 
 
 def test_a_refusal_is_logged_without_its_message(agent, next_line):
     assert SECRET in agent.post(f"{CHAT.path}?{SECRET}", json=CHAT.body("a", model=SECRET)).text
-    assert next_line() == f"POST {CHAT.path} status=404 total"
+    assert next_line() == f"POST {CHAT.path} key=#1 status=404 total"
 
 
 def test_a_missing_key_is_logged(agent_server, next_line):

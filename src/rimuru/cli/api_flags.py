@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from rimuru.cli.values import MergeObjects, json_object
 from rimuru.server.settings import ServerSettings
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"requests must bring one of these (default: ${KEY_VARIABLE}, or none is needed)",
     )
     for name, parse, metavar, text in (
+        ("--api-key-file", Path, "FILE", "a NAME and a KEY on each line; read again whenever it changes"),
         ("--chat-template", str, "TEMPLATE", "a Jinja file, or the template itself (default: the model's)"),
         ("--default-chat-template-kwargs", json_object, "JSON", "variables for the chat template"),
         (

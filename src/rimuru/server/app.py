@@ -15,8 +15,9 @@ from rimuru.server.admission import Admission, Ticket
 from rimuru.server.dashboard.page import page
 from rimuru.server.delivery import STREAM_HEADERS, Delivery
 from rimuru.server.dispatch import Dispatcher
-from rimuru.server.errors import Unavailable, add_error_handlers, openai_error
+from rimuru.server.errors import ID_HEADER, Unavailable, add_error_handlers, openai_error
 from rimuru.server.guards import KeyGuard, SiteGuard, private_salt
+from rimuru.server.keys import Keyring
 from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
 from rimuru.server.protocols.chat_request import ChatRequest
@@ -29,7 +30,7 @@ from rimuru.server.protocols.responses_request import ResponsesRequest
 from rimuru.server.protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
 from rimuru.server.protocols.writer import to_json
 from rimuru.server.settings import ServerSettings
-from rimuru.server.traffic import Traffic, TrafficMeter, Visit
+from rimuru.server.traffic import RequestIds, Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
 from rimuru.text.tokenizer import Tokenizer
@@ -73,6 +74,7 @@ class Service:
 
     def __post_init__(self) -> None:
         self.admission = Admission(self.settings.max_queued_requests)
+        self.keyring = Keyring(self.settings.api_keys, self.settings.api_key_file)
 
     def ready(self) -> LoadedModel:
         """For new requests."""
@@ -162,7 +164,8 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.running().metrics.render(), media_type="text/plain; version=0.0.4")
+        text = service.running().metrics.render() + service.traffic.render()
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:
@@ -189,9 +192,10 @@ def create_app(service: Service) -> FastAPI:
 def _add_middleware(app: FastAPI, service: Service) -> None:
     """Each wraps those before it: a refused key is logged, and a browser's preflight needs no key."""
     settings = service.settings
-    app.add_middleware(KeyGuard, keys=settings.api_keys)
+    app.add_middleware(KeyGuard, keyring=service.keyring)
     app.add_middleware(SiteGuard, hosts=settings.allowed_hosts, origins=settings.allowed_origins)
     paths = {*_GENERATING, *_QUERIES}
+    app.add_middleware(RequestIds)
     app.add_middleware(TrafficMeter, traffic=service.traffic, paths=paths, logs=settings.enable_log_requests)
     if settings.allowed_origins:
         app.add_middleware(
@@ -200,6 +204,7 @@ def _add_middleware(app: FastAPI, service: Service) -> None:
             allow_methods=[method.upper() for method in settings.allowed_methods],
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
+            expose_headers=[ID_HEADER],
         )
     app.add_middleware(_head_as_get)
 

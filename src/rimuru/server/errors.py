@@ -13,6 +13,8 @@ from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
 
+ID_HEADER = "x-request-id"
+
 
 class Unauthorized(RequestError):
     pass
@@ -108,7 +110,10 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)  # while sending its body: nobody reads the answer
     @app.exception_handler(Exception)  # unlike the others, this kind is still logged
     async def failed(request: Request, error: Exception) -> JSONResponse:
-        return error_response(request.scope, error)
+        response = error_response(request.scope, error)
+        if request_id := getattr(request.state, "request_id", None):  # a crash is answered outside all layers
+            response.headers[ID_HEADER] = request_id
+        return response
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:

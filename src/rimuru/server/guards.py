@@ -4,32 +4,34 @@ These are plain ASGI, because Starlette's `BaseHTTPMiddleware` would hide a clie
 """
 
 import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rimuru.server.errors import Forbidden, Unauthorized, error_response
+from rimuru.server.keys import Caller, Keyring
 
 OPEN_PATHS = ("/health", "/ping", "/live", "/", "")  # the last two are the dashboard's empty page
 _OWN_NAMES = ("localhost", "*.localhost")
 
 
 class KeyGuard:
-    """A route finds in `request.state.owner` whose request it is: a word for each key, or "" with no keys."""
+    """A route finds in `request.state.owner` whose request it is: the key's name, or "" with no keys."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app = app
-        self._owners = {key.encode(): f"key{index}" for index, key in enumerate(keys)}
+    def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
+        self._app, self._keyring = app, keyring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        owner = scope.setdefault("state", {})["owner"] = self._owner(scope)
-        if owner or not self._owners or get_route_path(scope) in OPEN_PATHS:
+        keyring = self._keyring
+        caller = next(filter(None, map(keyring.find, _offered(scope))), Caller(""))
+        scope.setdefault("state", {}).update(owner=caller.name, may_administer=keyring.may_administer(caller))
+        if caller.name or not keyring.is_needed or get_route_path(scope) in OPEN_PATHS:
             await self._app(scope, receive, send)
             return
         error = Unauthorized(
@@ -38,12 +40,11 @@ class KeyGuard:
         )
         await error_response(scope, error)(scope, receive, send)
 
-    def _owner(self, scope: Scope) -> str:
-        for given in _offered(scope):
-            for key, owner in self._owners.items():
-                if hmac.compare_digest(given, key):
-                    return owner
-        return ""
+
+def require_admin(request: Request) -> None:
+    """For a route that acts on everybody's requests."""
+    if not request.state.may_administer:
+        raise Forbidden(f"The key {request.state.owner!r} may not do this: use one that is marked admin")
 
 
 def private_salt(owner: str, salt: str | None) -> str | None:

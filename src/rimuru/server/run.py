@@ -71,7 +71,7 @@ def serve(launch: Launch, settings: ServerSettings, host: str, port: int) -> Non
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, dies or hangs."""
     with listen(host, port) as listener:
         is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not settings.allowed_hosts and (settings.api_keys or not is_loopback):
+        if not settings.allowed_hosts and (settings.api_keys or settings.api_key_file or not is_loopback):
             settings = replace(settings, allowed_hosts=("*",))
         elif ":" not in host:  # the operator has given this name too
             settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, host.lower()))
@@ -99,8 +99,9 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
     async with engine_process(launch) as engine:
         answering = asyncio.create_task(http.serve([listener]))
         working = asyncio.create_task(_load_and_dispatch(engine, service, url))
+        following = [service.keyring.follow_file()] if service.settings.api_key_file else []
         stopping = asyncio.create_task(
-            _first_of(_drain_when_asked(service, http, signals), signals.at_once.wait())
+            _first_of(_drain_when_asked(service, http, signals), signals.at_once.wait(), *following)
         )
         await asyncio.wait((answering, working, stopping), return_when=asyncio.FIRST_COMPLETED)
         failure = working.exception() if working.done() else None

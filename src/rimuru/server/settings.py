@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rimuru.errors import StartupError
@@ -18,7 +19,8 @@ class ServerSettings:
 
     model_names: tuple[str, ...]  # requests may use any; replies and metrics use the first
     model: str = ""  # its folder or its name on the hub
-    api_keys: tuple[str, ...] = field(default=(), repr=False)  # with none, every route is open
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # with none and no file, every route is open
+    api_key_file: Path | None = None
     chat_template: str | None = None  # a file's path, or the template itself
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: str = "auto"  # "auto": the checkpoint's; "vllm": none; or a folder that holds one

@@ -1,18 +1,20 @@
-"""Reads the files that hold users' workloads, so that every error can name its place."""
+"""Reads the files that hold users' workloads and settings, so that every error can name its place."""
 
 import json
 import re
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from rimuru.errors import RimuruError
-from rimuru.utils.units import GIB, format_size
+from rimuru.utils.units import GIB, MIB, format_size
 
 MAX_FILE_BYTES = GIB
+MAX_SETTINGS_BYTES = MIB
 
 Place = str  # such as "line 3"
 Record = TypeVar("Record", bound=BaseModel)
@@ -22,7 +24,7 @@ _REPAIR = "repair it, or fetch the file again"
 
 
 class DataFileError(RimuruError):
-    """A dataset or a trace cannot be read."""
+    """A dataset, a trace or a file of settings cannot be read."""
 
 
 def damaged(path: Path, place: Place, problem: str) -> DataFileError:
@@ -46,6 +48,15 @@ def read_text(path: Path) -> str:
             path, f"line {line}", "this is not Unicode text: unpack the file, or save it as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_settings(path: Path) -> str:
+    """A pipe is refused, since it could not be read again."""
+    with suppress(OSError):  # which `read_text` reports
+        if path.stat().st_size > MAX_SETTINGS_BYTES or not path.is_file():
+            limit = format_size(MAX_SETTINGS_BYTES)
+            raise DataFileError(f"{path} is not a plain file of at most {limit}: check the path")
+    return read_text(path)
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[Place, dict[str, Any]]]:
