@@ -36,8 +36,8 @@ def short_snapshots(monkeypatch):
     monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
 
 
-def add(engine, name, prompt, max_tokens=3):
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, logit_bias={OVERFLOWING: -100})
+def add(engine, name, prompt, max_tokens=3, **fields):
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, logit_bias={OVERFLOWING: -100}, **fields)
     engine.add(name, prompt, params)
 
 
@@ -100,3 +100,19 @@ def test_pages_whose_request_left_before_it_could_fail_are_replaced(engine):
         replies.append([event.token for event in events])
     assert replies[0] == replies[1]
     assert events[0].cached_tokens > 0
+
+
+def test_a_prompt_that_was_scored_from_them_is_scored_again(engine):
+    """It computes every token itself, but its second pass reads the cache's copy of the first's pages."""
+    bad, good = prompts(30)
+    good += random_prompts([170], seed=31)[0]
+    add(engine, "bad", bad)
+    drain(engine, 1)
+    engine.abort("bad")
+    scores = []
+    for salt in (None, "apart"):
+        add(engine, "good", good, prompt_logprobs=0, cache_salt=salt)
+        assert_served(events := drain(engine, 12)["good"])
+        scores.append([each.chosen for each in events[0].prompt_logprobs[1:]])
+    assert len(scores[0]) == len(good) - 1
+    assert scores[0] == pytest.approx(scores[1], abs=0.02)

@@ -117,8 +117,6 @@ class Requests:
         """Steps that were not committed never will be, and nothing that was computed is trusted."""
         self._scheduler.start_over()
         self._pacer.start_over()
-        for opening in self._openings.values():
-            opening.scores = opening.scores and opening.scores.restarted()
 
     def begin(self, spans: list[Span]) -> None:
         """Notes the requests that run for the first time."""

@@ -26,27 +26,26 @@ def read_score(row: list[float], alternatives: int) -> Logprobs:
 
 
 class PromptScores:
-    """One prompt's log-probabilities. Each is computed once, however the prompt is cut or preempted."""
+    """One prompt's log-probabilities. A position's come from the last step that computed it, since an
+    earlier one may have stalled or read spoiled pages.
+    """
 
     def __init__(self, prompt: list[int], alternatives: int) -> None:
         self.alternatives = alternatives
-        self.parts: list[Tensor] = []  # of `score`'s rows, on the host; readable once their steps have ended
+        # (first position, `score`'s rows), on the host; readable once their steps have ended.
+        self.parts: list[tuple[int, Tensor]] = []
         self._prompt = prompt
-        self._next = 0  # the first position whose logits have not been claimed
 
-    def restarted(self) -> "PromptScores":
-        return PromptScores(self._prompt, self.alternatives)
-
-    def claim(self, span: Span) -> tuple[int, list[int]]:
-        """The first of the span's rows that is still to be scored, and the tokens that follow those rows."""
-        first, stop = self._next, span.start + len(span.tokens)
-        assert first >= span.start, "the scheduler skipped a position that was never scored"
-        self._next = max(first, stop)
-        return first - span.start, self._prompt[first + 1 : stop + 1]
+    def following(self, span: Span) -> list[int]:
+        """The prompt's token after each of the span's, as far as it has any."""
+        return self._prompt[span.start + 1 : span.start + len(span.tokens) + 1]
 
     def read(self) -> list[Logprobs | None] | None:
         """None if some logits were not finite."""
-        rows = [row for part in self.parts for row in part.tolist()]
+        rows: list[list[float]] = []
+        for first, part in self.parts:
+            assert first <= len(rows), "the scheduler skipped a position that was never scored"
+            rows[first : first + len(part)] = part.tolist()
         if any(math.isnan(row[0]) for row in rows):
             return None
         return [None, *(read_score(row, self.alternatives) for row in rows)]

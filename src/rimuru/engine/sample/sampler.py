@@ -142,7 +142,7 @@ class Sampler:
             span = replace(spans[0], params=each)
             for steers in ({}, {span.request_id: steer}):
                 self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras(steers))
-        prompt = replace(spans[0], tokens=[0] * min(len(hidden), LOGIT_ROWS))
+        prompt = replace(spans[0], start=0, tokens=[0] * min(len(hidden), LOGIT_ROWS))
         self._score_prompt(hidden, prompt, PromptScores([0, *prompt.tokens], MAX_LOGPROBS))
 
     def _logits(self, states: Tensor) -> Tensor:
@@ -186,11 +186,11 @@ class Sampler:
 
     def _score_prompt(self, hidden: Tensor, span: Span, scores: PromptScores) -> None:
         """`hidden` has the span's rows. They go in slices no larger than those of a step's samples."""
-        skipped, following = scores.claim(span)
+        following = scores.following(span)
         for first in range(0, len(following), LOGIT_ROWS):
             tokens = upload(np.array(following[first : first + LOGIT_ROWS], np.int64), self._device)
             with self._scratch.scope():
-                logits = self._logits(hidden[skipped + first :][: len(tokens)])
+                logits = self._logits(hidden[first : first + len(tokens)])
                 groups = zip(logits.split(_SORTED_ROWS), tokens.split(_SORTED_ROWS), strict=True)
                 rows = torch.cat([score(*group, scores.alternatives) for group in groups])
-            scores.parts.append(download(rows))
+            scores.parts.append((span.start + first, download(rows)))
