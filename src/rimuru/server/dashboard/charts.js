@@ -35,9 +35,10 @@ function drawChart(box, series, { style, format, top, least = 1 }) {
     parts.push(shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }));
     parts.push(shape("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)));
   }
-  for (let ago = 0; isLarge && ago <= span; ago += right - left > 500 ? 30 : 60) {
+  const tick = [30, 60, 90].find((seconds) => seconds * step >= 100) ?? 180; // room for a label
+  for (let ago = 0; isLarge && ago <= span; ago += tick) {
     const place = { x: right - ago * step, y: low + 16 };
-    const anchor = ago === 0 ? "end" : ago === span ? "start" : "middle";
+    const anchor = ago === 0 ? "end" : (span - ago) * step < 30 ? "start" : "middle";
     parts.push(shape("text", { ...place, "text-anchor": anchor }, ago ? `${ago} s ago` : "now"));
   }
 
