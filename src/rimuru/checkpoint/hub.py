@@ -13,6 +13,7 @@ from huggingface_hub import HfApi, errors, get_session, hf_hub_url, snapshot_dow
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from rimuru.checkpoint.download_progress import HiddenBar, tracking_download
 from rimuru.checkpoint.file_names import (
     CONFIG,
     GENERATION_CONFIG,
@@ -85,13 +86,15 @@ class Snapshot:
         with _explained(self.repo, self.commit):
             files = _list_files(self.repo, self.commit)
             discard_partial_downloads(self.folder)
-            self._require_disk([files[name] for name in names])
-            snapshot_download(
-                self.repo,
-                revision=self.commit,
-                cache_dir=self.folder.parents[2],
-                allow_patterns=[glob.escape(name) for name in names],
-            )
+            needed = self._require_disk([files[name] for name in names])
+            with tracking_download(self.folder.parents[1] / "blobs", needed):
+                snapshot_download(
+                    self.repo,
+                    revision=self.commit,
+                    cache_dir=self.folder.parents[2],
+                    allow_patterns=[glob.escape(name) for name in names],
+                    tqdm_class=HiddenBar,
+                )
 
     def _has_small_files(self) -> bool:
         try:
@@ -114,7 +117,8 @@ class Snapshot:
             and (has_template or "chat_template" in read_object(self.folder / TOKENIZER_CONFIG))
         )
 
-    def _require_disk(self, files: list[RepoFile]) -> None:
+    def _require_disk(self, files: list[RepoFile]) -> int:
+        """Returns the bytes that are still to be downloaded."""
         blobs = self.folder.parents[1] / "blobs"  # named by content, so another commit may have brought some
         needed = sum(file.size for file in files if not (file.lfs and (blobs / file.lfs.sha256).exists()))
         free = shutil.disk_usage(self.folder).free
@@ -124,6 +128,7 @@ class Snapshot:
                 f"has {format_size(free)} free: make room, or point HF_HUB_CACHE at a larger disk"
             )
         logger.info("Downloading %s of %s", format_size(needed), self.repo)
+        return needed
 
 
 def _list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
@@ -139,7 +144,9 @@ def _download_small_files(repo: str, revision: str | None) -> Path:
         refuse_gguf(repo, files := _list_files(repo, revision))
         if CONFIG not in files:
             raise no_config(repo)
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES))
+        return Path(
+            snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=HiddenBar)
+        )
 
 
 @contextmanager
