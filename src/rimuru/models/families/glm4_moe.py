@@ -5,11 +5,7 @@ from dataclasses import replace
 from rimuru.blocks.mlp import MlpBlock, mlp_names
 from rimuru.blocks.moe import SigmoidRouting
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    MAX_LAYERS,
-    MAX_WIDTH,
-    ConfigValues,
-)
+from rimuru.models.config_values import MAX_LAYERS, MAX_WIDTH, ConfigValues
 from rimuru.models.spec import ModelSpec
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from rimuru.blocks.moe import SoftmaxRouting, stacked
 from rimuru.models import positions, wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN, Activation
 

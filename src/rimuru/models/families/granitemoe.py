@@ -6,9 +6,7 @@ from rimuru.blocks.attention import AttentionBlock
 from rimuru.blocks.mlp import MlpBlock, MlpNames
 from rimuru.blocks.moe import ExpertNames, MoEBlock, SoftmaxRouting, separate, stacked
 from rimuru.models import positions, wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {

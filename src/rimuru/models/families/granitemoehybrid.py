@@ -6,12 +6,7 @@ from rimuru.blocks.mlp import MlpBlock
 from rimuru.blocks.recurrent import Mamba2Block
 from rimuru.errors import StartupError
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    MAX_CONV_TAPS,
-    MAX_HEAD_SIZE,
-    MAX_WIDTH,
-    ConfigValues,
-)
+from rimuru.models.config_values import MAX_CONV_TAPS, MAX_HEAD_SIZE, MAX_WIDTH, ConfigValues
 from rimuru.models.families import granitemoe
 from rimuru.models.spec import ModelSpec
 

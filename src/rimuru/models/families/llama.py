@@ -1,9 +1,7 @@
 """Llama 2 and 3, and the many dense models of their shape."""
 
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {

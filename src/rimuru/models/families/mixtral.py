@@ -2,9 +2,7 @@
 
 from rimuru.blocks.moe import SoftmaxRouting, separate, stacked
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {

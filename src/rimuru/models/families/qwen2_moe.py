@@ -6,11 +6,7 @@ from rimuru.blocks.block import Block
 from rimuru.blocks.mlp import MlpBlock, mlp_names
 from rimuru.blocks.moe import SoftmaxRouting
 from rimuru.models import positions, wiring
-from rimuru.models.config_values import (
-    MAX_LAYERS,
-    MAX_WIDTH,
-    ConfigValues,
-)
+from rimuru.models.config_values import MAX_LAYERS, MAX_WIDTH, ConfigValues
 from rimuru.models.spec import ModelSpec
 
 QWEN_DEFAULTS = wiring.COMMON_DEFAULTS | {

@@ -2,9 +2,7 @@
 
 from rimuru.blocks.attention import AttentionBlock
 from rimuru.models import positions, wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {

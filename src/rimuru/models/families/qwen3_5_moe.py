@@ -1,8 +1,6 @@
 """Qwen3.5 and 3.6: Qwen3-Next with experts in every layer, and DeltaNet's projections stored apart."""
 
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.families import qwen3_next
 from rimuru.models.spec import ModelSpec
 

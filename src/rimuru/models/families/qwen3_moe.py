@@ -1,9 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's experts without a shared one."""
 
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    ConfigValues,
-)
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.families import qwen2_moe, qwen3
 from rimuru.models.spec import ModelSpec
 

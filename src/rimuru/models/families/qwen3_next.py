@@ -2,12 +2,7 @@
 
 from rimuru.blocks.recurrent import GatedDeltaBlock
 from rimuru.models import wiring
-from rimuru.models.config_values import (
-    MAX_CONV_TAPS,
-    MAX_HEAD_SIZE,
-    MAX_HEADS,
-    ConfigValues,
-)
+from rimuru.models.config_values import MAX_CONV_TAPS, MAX_HEAD_SIZE, MAX_HEADS, ConfigValues
 from rimuru.models.families import qwen2_moe, qwen3
 from rimuru.models.spec import ModelSpec
 
