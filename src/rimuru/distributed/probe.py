@@ -19,7 +19,7 @@ from rimuru.distributed.collectives import join_group
 from rimuru.distributed.links import Links
 from rimuru.distributed.rendezvous import Rendezvous
 from rimuru.errors import StartupError
-from rimuru.utils.programs import start_program
+from rimuru.utils.children import start_program
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 from rimuru.errors import RimuruError
 
@@ -40,6 +43,21 @@ def start_sheltered(process: BaseProcess) -> None:
     resource_tracker.ensure_running()  # whose start would unblock the signals
     with sheltering():
         process.start()
+
+
+def start_program(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+    """Runs a module in a new interpreter, which unlike `multiprocessing` never runs the user's script again.
+
+    It finds the modules that this process does, and draws no progress bars. `options` are `Popen`'s.
+    """
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TQDM_DISABLE": "1",
+    }
+    with sheltering():
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, arguments)], env=variables, **options
+        )
 
 
 def depend_on_parent() -> None:

@@ -18,8 +18,7 @@ from rimuru.distributed.links import Links
 from rimuru.distributed.placement import own_device
 from rimuru.distributed.rendezvous import Rendezvous, host_rendezvous
 from rimuru.errors import EngineError, RimuruError
-from rimuru.utils.children import responses_to_failure
-from rimuru.utils.programs import start_program
+from rimuru.utils.children import responses_to_failure, start_program
 
 logger = logging.getLogger(__name__)
 
