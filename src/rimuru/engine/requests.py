@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rimuru.engine.interface import Emit
 from rimuru.engine.sample.grammars import Compiler, GrammarState
-from rimuru.engine.sample.logits_processors import Steering
+from rimuru.engine.sample.logits_processors import LogitsProcessor
 from rimuru.engine.sample.logprobs import PromptScores
 from rimuru.engine.sample.pacing import Pacer
 from rimuru.engine.sample.sampler import Extras, Samples
@@ -60,7 +60,7 @@ class Requests:
         self._compiling: dict[str, tuple[_Arrival, Future[GrammarState]]] = {}
         self._openings: dict[str, _Opening] = {}
         self._pacer = Pacer()
-        self._steering = self._pacer.steerings
+        self._processors = self._pacer.processors
 
     @property
     def num_compiling(self) -> int:
@@ -126,16 +126,16 @@ class Requests:
 
     def are_steered(self, spans: list[Span]) -> bool:
         """If so, the step before must be committed before `extras` is asked for these spans."""
-        return bool(self._steering) and any(s.samples and s.request_id in self._steering for s in spans)
+        return bool(self._processors) and any(s.samples and s.request_id in self._processors for s in spans)
 
     def extras(self, spans: list[Span]) -> Extras:
-        steers, prompts = {}, {}
-        for span in spans if self._steering or self._openings else ():
-            if span.samples and (steer := self._pacer.steer(span.request_id)):
-                steers[span.request_id] = steer
+        changes, prompts = {}, {}
+        for span in spans if self._processors or self._openings else ():
+            if span.samples and (own := self._pacer.changes(span.request_id)):
+                changes[span.request_id] = own
             if (opening := self._openings.get(span.request_id)) and opening.scores:
                 prompts[span.request_id] = opening.scores
-        return Extras(steers, prompts)
+        return Extras(changes, prompts)
 
     def commit(self, plan: StepPlan, samples: Samples, emit: Emit) -> None:
         """For a step that has ended."""
@@ -155,9 +155,9 @@ class Requests:
             emit(events)
         for request_id in failed:
             self._fail(request_id, RequestError(_NON_FINITE, code=MODEL_FAULT), emit)
-        for event in events if self._steering else ():
+        for event in events if self._processors else ():
             try:
-                if event.request_id in self._steering:
+                if event.request_id in self._processors:
                     self._pacer.accept(event.request_id, event.token)
             except RequestError as error:
                 self._fail(event.request_id, error, emit)
@@ -166,18 +166,18 @@ class Requests:
         prompt, params, seed = arrival
         # A grammar that is complete allows nothing else, so its end token must end the reply.
         ends = self._end_tokens if grammar or not params.ignore_eos else frozenset()
-        budget = steering = None
+        budget = processor = None
         if params.thinking_token_budget is not None:
             tokenizer = self._compiler.tokenizer("thinking_token_budget")
             budget = ThinkingBudget(tokenizer, prompt, params.thinking_token_budget)
-        if Steering.is_needed(params):
-            steering = Steering(prompt, params, ends, self._limits.vocab_size, grammar, budget)
+        if LogitsProcessor.is_needed(params):
+            processor = LogitsProcessor(prompt, params, ends, self._limits.vocab_size, grammar, budget)
         self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()))
         alternatives = params.prompt_logprobs
         scores = None if alternatives is None else PromptScores(prompt, alternatives)
         self._openings[request_id] = _Opening(scores)
-        if steering:
-            self._steering[request_id] = steering
+        if processor:
+            self._processors[request_id] = processor
 
     def _first(self, event: TokenEvent) -> TokenEvent | None:
         """Adds what only a first event has. None if the prompt's logits were not finite."""

@@ -18,7 +18,7 @@ from rimuru.sampling import SamplingParams
 EDITS_AT_ONCE = 1 << 15
 
 
-class Steer(NamedTuple):
+class LogitChanges(NamedTuple):
     """For one row of logits."""
 
     tokens: np.ndarray  # int64 [edits], distinct
@@ -28,8 +28,8 @@ class Steer(NamedTuple):
     stand_ins: np.ndarray  # int64 [pairs, 2]: a barred token, and one that is made at least as likely
 
 
-class Steering:
-    """One request's. `steer` is for the next token, or None where nothing is to be changed."""
+class LogitsProcessor:
+    """One request's. `changes` is for the next token, or None where nothing is to be changed."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Steering:
         self._edits[np.searchsorted(self._tokens, biased), 0] = list(biases.values())
         self._edits[np.searchsorted(self._tokens, repeated), 1] = params.repetition_penalty
         self._rows: dict[int, int] = {}  # of the reply's tokens, in those two arrays
-        self.steer = self._next_steer()
+        self.changes = self._next_changes()
 
     @staticmethod
     def is_needed(params: SamplingParams) -> bool:
@@ -90,9 +90,9 @@ class Steering:
             self._grammar.accept(token)
         if self._budget:
             self._budget.accept(token)
-        self.steer = self._next_steer()
+        self.changes = self._next_changes()
 
-    def _next_steer(self) -> Steer | None:
+    def _next_changes(self) -> LogitChanges | None:
         mask, stand_ins = self._allowed, self._stand_ins[:0]
         # Each of these yields where it would leave no token: a grammar that is complete ends the reply.
         wishes = [ban for until, ban in self._bans if self._generated < until]
@@ -109,7 +109,7 @@ class Steering:
                 mask = narrower
         if mask is None and not len(self._tokens) and self._margin == math.inf:
             return None
-        return Steer(self._tokens, self._edits, mask, self._margin, stand_ins)
+        return LogitChanges(self._tokens, self._edits, mask, self._margin, stand_ins)
 
     def _within(self, grammar: GrammarState) -> np.ndarray:
         """Where it may end, a stop token may end it. It does end there if no allowed token continues it."""
@@ -147,11 +147,11 @@ def mask_bytes(vocab_size: int) -> int:
     return -(-vocab_size // 8)
 
 
-def apply(logits: Tensor, steers: list[Steer]) -> None:
-    """`logits` is float32 [steers, vocabulary], and is changed in place."""
+def apply(logits: Tensor, changes: list[LogitChanges]) -> None:
+    """`logits` is float32 [rows, vocabulary], and is changed in place."""
     vocab, device = logits.shape[1], logits.device
-    places = np.concatenate([steer.tokens + row * vocab for row, steer in enumerate(steers)])
-    edits = np.concatenate([steer.edits for steer in steers])
+    places = np.concatenate([each.tokens + row * vocab for row, each in enumerate(changes)])
+    edits = np.concatenate([each.edits for each in changes])
     for first in range(0, len(places), EDITS_AT_ONCE):
         part = slice(first, first + EDITS_AT_ONCE)
         where = upload(places[part], device)
@@ -159,17 +159,17 @@ def apply(logits: Tensor, steers: list[Steer]) -> None:
         values = logits.view(-1)[where].add_(bias)
         values = torch.where(values > 0, values / repetition, values * repetition).sub_(penalty)
         logits.view(-1).index_copy_(0, where, values)
-    if any(len(steer.stand_ins) for steer in steers):
-        pairs = np.concatenate([steer.stand_ins + row * vocab for row, steer in enumerate(steers)])
+    if any(len(each.stand_ins) for each in changes):
+        pairs = np.concatenate([each.stand_ins + row * vocab for row, each in enumerate(changes)])
         barred, heirs = upload(pairs, device).unbind(1)
         logits.view(-1).scatter_reduce_(0, heirs, logits.view(-1)[barred], "amax")
-    if any(steer.mask is not None for steer in steers):
+    if any(each.mask is not None for each in changes):
         everything = np.full(mask_bytes(vocab), 0xFF, np.uint8)
-        masks = upload(np.stack([everything if s.mask is None else s.mask for s in steers]), device)
+        masks = upload(np.stack([everything if s.mask is None else s.mask for s in changes]), device)
         bits = masks[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8), device)
         logits.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)
-    if any(steer.margin < math.inf for steer in steers):
-        margins = upload(np.array([[steer.margin] for steer in steers], np.float32), device)
+    if any(each.margin < math.inf for each in changes):
+        margins = upload(np.array([[each.margin] for each in changes], np.float32), device)
         logits.masked_fill_(logits < logits.amax(dim=1, keepdim=True) - margins, -math.inf)
 
 

@@ -3,17 +3,17 @@
 import itertools
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from rimuru.engine.sample.logits_processors import Steer, Steering
+from rimuru.engine.sample.logits_processors import LogitChanges, LogitsProcessor
 
 # What the masks of all requests together may add to a step.
 _STEP_SHARE, _LEAST_SECONDS = 1 / 4, 0.0005
 
 
 class Pacer:
-    """Holds the `Steering` of each request that has one. Use it from one thread."""
+    """Holds the `LogitsProcessor` of each request that has one. Use it from one thread."""
 
     def __init__(self) -> None:
-        self.steerings: dict[str, Steering] = {}
+        self.processors: dict[str, LogitsProcessor] = {}
         self._sampling: set[str] = set()  # their next tokens are on the way
         self._lagging: set[str] = set()
         self._accepting: dict[str, Future[None]] = {}
@@ -28,7 +28,7 @@ class Pacer:
         """The requests to leave out of the step that is about to be planned."""
         self._lagging = set(self._accepting)
         if running > 1:
-            costs = sorted((steering.seconds, key) for key, steering in self.steerings.items())
+            costs = sorted((processor.seconds, key) for key, processor in self.processors.items())
             totals = itertools.accumulate(seconds for seconds, _ in costs)
             allowance = max(_STEP_SHARE * step_seconds, _LEAST_SECONDS)
             slow = (key for (_, key), total in zip(costs, totals, strict=True) if total > allowance)
@@ -40,13 +40,13 @@ class Pacer:
         if len(self._accepting) >= running > 0:
             wait(self._accepting.values(), seconds, FIRST_COMPLETED)
 
-    def steer(self, request_id: str) -> Steer | None:
-        if request_id not in self.steerings:
+    def changes(self, request_id: str) -> LogitChanges | None:
+        if request_id not in self.processors:
             return None
         if request_id in self._accepting:  # it was preempted, and has come back as a prompt
             wait([self._accepting[request_id]])
         self._sampling.add(request_id)
-        return self.steerings[request_id].steer
+        return self.processors[request_id].changes
 
     def accept(self, request_id: str, token: int) -> None:
         """Raises `RequestError` if the reply can go no further."""
@@ -54,16 +54,16 @@ class Pacer:
         if earlier := self._accepting.pop(request_id, None):
             earlier.result()
         if request_id in self._lagging:
-            self._accepting[request_id] = self._thread.submit(self.steerings[request_id].accept, token)
+            self._accepting[request_id] = self._thread.submit(self.processors[request_id].accept, token)
         else:
-            self.steerings[request_id].accept(token)
+            self.processors[request_id].accept(token)
 
     def start_over(self) -> None:
         """The tokens that were on the way will not come."""
         self._sampling.clear()
 
     def forget(self, request_id: str) -> None:
-        self.steerings.pop(request_id, None)
+        self.processors.pop(request_id, None)
         self._sampling.discard(request_id)
         if accepting := self._accepting.pop(request_id, None):
             accepting.cancel()

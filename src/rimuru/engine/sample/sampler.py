@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rimuru.engine.sample import logits_processors
-from rimuru.engine.sample.logits_processors import Steer
+from rimuru.engine.sample.logits_processors import LogitChanges
 from rimuru.engine.sample.logprobs import PromptScores, read_score, score
 from rimuru.kernels.scratch import Scratch
 from rimuru.kernels.streams import download, upload
@@ -75,7 +75,7 @@ def _with_noise(scores: Tensor, spans: list[Span], generator: torch.Generator) -
 class Extras(NamedTuple):
     """What some of a step's requests need beyond a plain draw, by request id."""
 
-    steers: Mapping[str, Steer] = {}
+    changes: Mapping[str, LogitChanges] = {}
     prompts: Mapping[str, PromptScores] = {}
 
 
@@ -124,7 +124,7 @@ class Sampler:
             with self._scratch.scope():
                 logits = self._logits(hidden[part if picked is None else picked[part]])
                 torch.max(logits, dim=-1, out=(self._peaks[part], tokens))
-                self._draw(logits, spans[part], extras.steers, tokens)
+                self._draw(logits, spans[part], extras.changes, tokens)
                 scored += self._score(logits, spans[part], tokens, first)
         return Samples(download(self.sampled[: len(spans)]), download(self._peaks[: len(spans)]), scored)
 
@@ -136,12 +136,14 @@ class Sampler:
         vocab = self._model.spec.vocab_size
         edits = min(vocab, logits_processors.EDITS_AT_ONCE)
         mask = np.ones(logits_processors.mask_bytes(vocab), np.uint8)
-        steer = Steer(np.arange(edits), np.ones((edits, 3), np.float32), mask, 1.0, np.array([[0, 1]]))
+        fullest = LogitChanges(
+            np.arange(edits), np.ones((edits, 3), np.float32), mask, 1.0, np.array([[0, 1]])
+        )
         params = spans[0].params
         for each in (params, replace(params, seed=0), replace(params, temperature=0)):
             span = replace(spans[0], params=each)
-            for steers in ({}, {span.request_id: steer}):
-                self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras(steers))
+            for changes in ({}, {span.request_id: fullest}):
+                self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras(changes))
         prompt = replace(spans[0], start=0, tokens=[0] * min(len(hidden), LOGIT_ROWS))
         self._score_prompt(hidden, prompt, PromptScores([0, *prompt.tokens], MAX_LOGPROBS))
 
@@ -155,19 +157,21 @@ class Sampler:
             group = rows[first : first + _SORTED_ROWS]
             yield group, upload(np.array(group, dtype=np.int64), self._device)
 
-    def _draw(self, logits: Tensor, spans: list[Span], steers: Mapping[str, Steer], tokens: Tensor) -> None:
+    def _draw(
+        self, logits: Tensor, spans: list[Span], changes: Mapping[str, LogitChanges], tokens: Tensor
+    ) -> None:
         """`tokens` holds each row's likeliest."""
         alike: defaultdict[tuple[bool, bool, bool], list[int]] = defaultdict(list)
         for row, span in enumerate(spans):
-            is_steered, is_drawn = span.request_id in steers, span.params.temperature >= GREEDY_BELOW
-            if is_steered or is_drawn:
-                alike[is_steered, is_drawn, is_drawn and span.params.seed is None].append(row)
-        for (is_steered, is_drawn, _), chosen in alike.items():
+            is_changed, is_drawn = span.request_id in changes, span.params.temperature >= GREEDY_BELOW
+            if is_changed or is_drawn:
+                alike[is_changed, is_drawn, is_drawn and span.params.seed is None].append(row)
+        for (is_changed, is_drawn, _), chosen in alike.items():
             for group, rows in self._groups(chosen):
                 members, theirs = [spans[row] for row in group], logits[rows]
-                if is_steered:
+                if is_changed:
                     theirs = theirs.float()
-                    logits_processors.apply(theirs, [steers[span.request_id] for span in members])
+                    logits_processors.apply(theirs, [changes[span.request_id] for span in members])
                 tokens.index_copy_(
                     0, rows, draw(theirs, members, self._generator) if is_drawn else theirs.argmax(-1)
                 )
