@@ -16,6 +16,7 @@ from rimuru.kernels.operands import (
 )
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.codecs.blocks import Q4_K, Q6_K
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import PLAIN, Activation, ExpertFormats
@@ -132,6 +133,7 @@ def test_expert_mlp_at_real_widths(tokens):
         (3, ExpertFormats(Fp4(32), Int8(32, ordered=True)), {}),
         (3, ExpertFormats(PLAIN, Int4(32)), {"biased": True}),
         (63, Fp8(32), {}),
+        (3, ExpertFormats(Q4_K(32), Q6_K(32)), {}),
         (19, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],

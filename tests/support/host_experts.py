@@ -7,7 +7,9 @@ import torch
 
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.reference.codecs import dequantised
+from rimuru.quant.codecs.blocks import Superblocks
 from rimuru.quant.formats import GATE_SLOPE
+from tests.support.ggml_blocks import write_random_blocks
 from tests.support.matrices import page_layout, write_random_codes
 
 UNTOUCHED = 123.0
@@ -35,6 +37,9 @@ def fill_randomly(matrix, generator):
     largest = 3 / layout.columns**0.5
     if code == "plain":
         matrix.values.uniform_(-1, 1, generator=generator).mul_(largest)
+        return
+    if isinstance(layout.format, Superblocks):
+        write_random_blocks(matrix, largest / 4, generator)
         return
     step = largest / {"int4": 8, "int8": 128, "fp8": 200, "fp4": 6}[code]
     if "zeros" in layout.parts:

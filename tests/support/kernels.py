@@ -5,6 +5,8 @@ import torch
 
 from rimuru.kernels.backend import load_kernels
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.codecs.blocks import Superblocks
+from tests.support.ggml_blocks import write_random_blocks
 from tests.support.matrices import write_random_codes
 
 pytest.importorskip("triton")
@@ -58,6 +60,8 @@ def randomise(matrix):
     if not layout.format.quantised:
         matrix.values.normal_(0, size)
         return matrix
+    if isinstance(layout.format, Superblocks):
+        return write_random_blocks(matrix, size)
     typical = {"int4": 5, "int8": 80, "fp8": 100, "fp4": 3}[code]
     write_random_codes(matrix, lambda: (0.5 + torch.rand(matrix.part("scales").shape)) * size / typical)
     return matrix

@@ -18,10 +18,9 @@ class Matrix(NamedTuple):
         return cls(layout, torch.empty(layout.nbytes, dtype=torch.uint8, device=device))
 
     def part(self, name: str) -> Tensor:
-        part, start, rows = self.layout.parts[name], self.layout.offsets[name], self.layout.rows
-        return (
-            self.bytes[start : start + rows * part.row_bytes].view(getattr(torch, part.type)).view(rows, -1)
-        )
+        part, start = self.layout.parts[name], self.layout.offsets[name]
+        octets = self.bytes[start : start + part.nbytes(self.layout.rows)]
+        return octets.view(getattr(torch, part.type)).view(-1, part.length)
 
     @property
     def values(self) -> Tensor:

@@ -22,11 +22,15 @@ def _aligned(size: int) -> int:
 
 
 class Part(NamedTuple):
-    """A tensor [rows, length]."""
+    """A tensor [rows, length], or [1, length] if the rows share it."""
 
     name: str
     type: str
     length: int
+    shared: bool = False
+
+    def nbytes(self, rows: int) -> int:
+        return self.row_bytes * (1 if self.shared else rows)
 
     @property
     def row_bytes(self) -> int:
@@ -99,7 +103,7 @@ class MatrixLayout:
 
     @cached_property
     def offsets(self) -> dict[str, int]:
-        sizes = (_aligned(self.rows * part.row_bytes) for part in self.parts.values())
+        sizes = (_aligned(part.nbytes(self.rows)) for part in self.parts.values())
         return dict(zip((*self.parts, "order"), accumulate(sizes, initial=0), strict=True))
 
     @property

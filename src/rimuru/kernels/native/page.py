@@ -49,7 +49,10 @@ def _projection(matrix: MatrixLayout, start: int, bias_at: int) -> _Projection:
     format = matrix.format
     return _Projection(
         codec=format.code.encode() if format.quantised else b"",
-        parts=tuple((start + matrix.offsets[name], part.row_bytes) for name, part in matrix.parts.items()),
+        parts=tuple(
+            (start + matrix.offsets[name], 0 if part.shared else part.row_bytes)
+            for name, part in matrix.parts.items()
+        ),
         order_at=start + matrix.offsets["order"] if format.ordered else _ABSENT,
         bias_at=bias_at,
         settings=format.settings(matrix.columns),

@@ -4,8 +4,10 @@ csrc/codecs/registry.h.
 
 from collections.abc import Callable
 
+from rimuru.quant.codecs.blocks import BLOCKS
+from rimuru.quant.codecs.grids import GRIDS
 from rimuru.quant.codecs.integer import Int4, Int8
-from rimuru.quant.codecs.minifloat import Fp8
+from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Format
 
 # What `--quantization` offers, for matrices with these numbers of columns.
@@ -14,3 +16,6 @@ ROUNDINGS: dict[str, Callable[[tuple[int, ...]], Format]] = {
     "fp8": lambda columns: Fp8(),
     "int4": Int4.for_rounding,
 }
+
+# What holds each of ggml's quantised types, by its name.
+GGML_FORMATS: dict[str, Format] = {str(format): format for format in (*BLOCKS, *GRIDS)} | {"MXFP4": Fp4(32)}

@@ -15,8 +15,10 @@ struct Vectors {
   using Sum = Floats;
   typedef int32_t Ints __attribute__((vector_size(32)));
   typedef int16_t Shorts __attribute__((vector_size(16)));
+  typedef int16_t Pairs __attribute__((vector_size(32)));
+  typedef uint16_t UnsignedPairs __attribute__((vector_size(32)));
   static constexpr int kLanes = 8, kDecodedTokens = 4;
-  static constexpr bool kLooksUp = false;
+  static constexpr bool kLooksUp = false, kMultipliesPairs = true;
 
   RIMURU_TARGET static Ints load_bytes(const void* bytes) {
     return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
@@ -25,6 +27,17 @@ struct Vectors {
     return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(words)));
   }
   RIMURU_TARGET static Floats from_halves(Shorts halves) { return _mm256_cvtph_ps((__m128i)halves); }
+  RIMURU_TARGET static Floats pick_floats(Floats table, Ints indices) {
+    return _mm256_permutevar8x32_ps(table, (__m256i)indices);
+  }
+  RIMURU_TARGET static UnsignedPairs load_planes(const void* words) { return load<UnsignedPairs>(words); }
+  RIMURU_TARGET static Pairs pick_pairs(const uint8_t (&table)[16], Pairs indices) {
+    return (Pairs)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)(indices | -0x8000));
+  }
+  RIMURU_TARGET static Pairs widen_octets(const uint64_t (&octets)[2]) {
+    return (Pairs)_mm256_cvtepu8_epi16(_mm_set_epi64x(octets[1], octets[0]));
+  }
+  RIMURU_TARGET static Ints multiply_pairs(Pairs a, Pairs b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
   RIMURU_TARGET static void reduce(Sum a, Sum b, Sum c, Sum d, float* out) {
     const __m256 totals = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
     _mm_storeu_ps(out, _mm256_castps256_ps128(totals) + _mm256_extractf128_ps(totals, 1));
@@ -38,9 +51,6 @@ struct ByteVectors : Vectors {
 
   RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
-  }
-  RIMURU_TARGET static Floats pick_floats(Floats table, Ints indices) {
-    return _mm256_permutevar8x32_ps(table, (__m256i)indices);
   }
   RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
     return (Words)_mm256_broadcastsi128_si256(load<__m128i>(bytes));

@@ -15,7 +15,6 @@ struct ByteVectors : Vectors {
   RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
   }
-  RIMURU_TARGET static Floats pick_floats(Floats table, Ints indices) { return look_up(table, indices); }
   RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
     return (Words)_mm512_broadcast_i32x4(load<__m128i>(bytes));
   }

@@ -40,7 +40,7 @@ struct Block {
 };
 
 // Bytes that any kernel may use for one staged token.
-constexpr int64_t max_staged_bytes(int length) { return round_up(length, 128) * sizeof(float) + kLineBytes; }
+constexpr int64_t max_staged_bytes(int length) { return round_up(length, 256) * 9 / 2 + kLineBytes; }
 
 // Floats that any kernel may use for one block's scales and offsets, and read beyond them: one of each for
 // every 16 weights.

@@ -8,7 +8,7 @@ namespace rimuru {
 // One of the tensors that a codec names. Its rows are the matrix's.
 struct Part {
   int64_t at;         // bytes from the page's start
-  int64_t row_bytes;  // 0 where the codec has no such part
+  int64_t row_bytes;  // 0 where the codec has no such part, or the rows share it
 };
 
 // Two runs of rows that kernels multiply side by side: gate and up, or the upper and lower half of down.

@@ -12,8 +12,10 @@ struct Vectors {
   typedef int32_t Ints __attribute__((vector_size(16)));
   typedef uint32_t Words __attribute__((vector_size(16)));
   typedef int16_t Shorts __attribute__((vector_size(8)));
+  typedef int16_t Pairs __attribute__((vector_size(16)));
+  typedef uint16_t UnsignedPairs __attribute__((vector_size(16)));
   static constexpr int kLanes = 4, kDecodedTokens = 2;
-  static constexpr bool kLooksUp = false;
+  static constexpr bool kLooksUp = false, kMultipliesPairs = false;
 
   static Ints load_bytes(const void* bytes) {
     typedef uint8_t Narrow __attribute__((vector_size(4)));
@@ -24,6 +26,16 @@ struct Vectors {
     return __builtin_convertvector(load<Narrow>(words), Ints);
   }
   static Floats from_halves(Shorts halves) { return Float16::widen<Floats>((Words)load_words(&halves)); }
+  static Floats pick_floats(Floats table, Ints at) { return Floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]]}; }
+  static UnsignedPairs load_planes(const void* words) { return load<UnsignedPairs>(words); }
+  static Pairs pick_pairs(const uint8_t (&table)[16], Pairs indices) {
+    for (int lane = 0; lane < 2 * kLanes; ++lane) indices[lane] = table[indices[lane]];
+    return indices;
+  }
+  static Pairs widen_octets(const uint64_t (&octets)[1]) {
+    typedef uint8_t Narrow __attribute__((vector_size(8)));
+    return __builtin_convertvector(load<Narrow>(octets), Pairs);
+  }
   static float total(Sum sum) { return (sum[0] + sum[1]) + (sum[2] + sum[3]); }
   static void reduce(Sum a, Sum b, Sum c, Sum d, float* out) {
     out[0] = total(a), out[1] = total(b), out[2] = total(c), out[3] = total(d);

@@ -4,6 +4,7 @@
 //   kLanes, and the vectors Floats, Ints and Shorts of as many lanes
 //   load_bytes, load_words  unsigned, each into one lane of Ints
 //   from_halves             Shorts that hold float16
+//   pick_floats             picks from kLanes floats by the lowest bits of each lane
 //   kLooksUp, look_up       picks from 16 floats by the lowest four bits of each lane
 #pragma once
 

@@ -6,7 +6,6 @@
 //   kMaxCodeBits             of the formats that it takes
 //   kRowsTogether            rows whose instructions are interleaved, to hide their latency
 //   repeat, pick_bytes       16 bytes in each 128 bits of a vector, and a look-up within those
-//   pick_floats              a look-up by the lowest bits of each lane
 //   dot                      for those rows, each lane's sum of unsigned bytes times a `FixedPoint`'s digits
 //   gather_plane<kPlane>     for eight-bit codes: one plane of a step, from its two split vectors
 #pragma once

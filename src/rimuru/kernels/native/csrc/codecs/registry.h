@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "blocks.h"
+#include "grids.h"
 #include "integer.h"
 #include "minifloat.h"
 
@@ -28,7 +30,10 @@ struct Registry {
   }
 };
 
-using Codecs = Registry<Integer<4>, Integer<8>, Fp8, Fp4>;
+using Codecs = Registry<Integer<4>, Integer<8>, Fp8, Fp4, Blocks<Q4_0>, Blocks<Q4_1>, Blocks<Q5_0>,
+                        Blocks<Q5_1>, Blocks<Q8_0>, Blocks<Q2_K>, Blocks<Q3_K>, Blocks<Q4_K>, Blocks<Q5_K>,
+                        Blocks<Q6_K>, Blocks<Iq4Nl>, Blocks<Iq4Xs>, Blocks<Nvfp4>, Grid<Iq2Xxs>, Grid<Iq2Xs>,
+                        Grid<Iq2S>, Grid<Iq3Xxs>, Grid<Iq3S>>;
 
 template <class V>
 Kernel float_kernel(Dtype dtype, const Projection& matrix) {
