@@ -13,7 +13,7 @@ from rimuru.quant.codecs.blocks import BLOCKS, Q3_K, Q4_K, Q5_0, Q6_K
 from rimuru.quant.codecs.grids import GRIDS, IQ2_XS
 from rimuru.quant.formats import MatrixLayout
 from tests.support.ggml_blocks import write_random_blocks
-from tests.support.kernels import DEVICE, TRITON, nans, type_name
+from tests.support.kernels import DEVICE, REFERENCE, TRITON, assert_near, ints, nans, type_name
 from tests.support.ptx import run_ptx
 
 
@@ -56,6 +56,15 @@ def test_every_weight_in_bfloat16(format):
 )
 def test_slices_and_short_steps(format, columns, dtype):
     check_weights(format.sliced(columns), columns, dtype, tokens=16)
+
+
+@pytest.mark.parametrize("format", [Q4_K(), Q6_K(), IQ2_XS()], ids=str)
+def test_an_embedding_gives_its_rows(format):
+    matrix = write_random_blocks(Matrix.empty(MatrixLayout(format, 20, 512, "float16"), DEVICE), 0.05)
+    for kernels in (TRITON, REFERENCE):
+        out = nans(3, 512, dtype=torch.float16)
+        kernels.quantised_rows(ints([19, -1, 0]), ints([7]).long(), matrix, out)
+        assert_near(out, dequantised(matrix)[[19, 7, 0]], torch.float16)
 
 
 def recipes(format, dtype):

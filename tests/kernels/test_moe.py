@@ -133,7 +133,6 @@ def test_expert_mlp_at_real_widths(tokens):
         (3, ExpertFormats(Fp4(32), Int8(32, ordered=True)), {}),
         (3, ExpertFormats(PLAIN, Int4(32)), {"biased": True}),
         (63, Fp8(32), {}),
-        (3, ExpertFormats(Q4_K(32), Q6_K(32)), {}),
         (19, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
@@ -143,6 +142,10 @@ def test_expert_mlp_in_every_format(tokens, format, extras, dtype):
     check_experts(tokens, 6, 3, 136, 96, dtype, format, **extras)
 
 
+def test_expert_mlp_in_the_types_of_a_sliced_gguf_file():
+    check_experts(3, 6, 3, 256, 96, torch.float16, ExpertFormats(Q4_K(), Q6_K().sliced(96)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 32, 128, 700])
 @pytest.mark.parametrize(
@@ -150,6 +153,7 @@ def test_expert_mlp_in_every_format(tokens, format, extras, dtype):
     [
         (3072, 1024, Int4(128), {}),
         (2048, 768, Int8(), {}),
+        (2048, 768, ExpertFormats(Q4_K(), Q6_K()), {}),
         (2880, 2880, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
     ids=str,

@@ -20,8 +20,8 @@ def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) ->
     """An embedding's look-up. A negative id stands for `sampled[~id]`."""
     known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids).to(matrix.bytes.device)
     rows = Matrix.empty(replace(matrix.layout, rows=len(ids)), matrix.bytes.device)
-    for name in matrix.layout.parts:
-        rows.part(name).copy_(matrix.part(name)[known])
+    for name, part in matrix.layout.parts.items():
+        rows.part(name).copy_(matrix.part(name) if part.shared else matrix.part(name)[known])
     if matrix.layout.format.ordered:
         rows.order.copy_(matrix.order)
     out.copy_(dequantised(rows))

@@ -65,7 +65,8 @@ def _point(
     index = (indices >> 8 * N).to(tl.int32) & 0xFF
     if WALK.high_bits:
         index |= (extras >> 8 + N * WALK.high_bits & (1 << WALK.high_bits) - 1) << 8
-    return tl.load(grid.to(tl.pointer_type(tl.int64 if WALK.entry == 8 else tl.int32)) + index)
+    points = grid.to(tl.pointer_type(tl.int64 if WALK.entry == 8 else tl.int32))
+    return tl.load(points + index)
 
 
 @triton.jit

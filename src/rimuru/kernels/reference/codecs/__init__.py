@@ -47,7 +47,8 @@ def write_ggml(
         raise ValueError(f"{type_name} has no scale of its own")
     layout, count, codec = matrix.layout, len(blocks), REFERENCES[matrix.layout.format.code]
     fields = TAKE_APART[type_name](blocks.numpy().reshape(-1, _BLOCK_BYTES[type_name]))
-    rows = fields._make(None if field is None else field.reshape(count, -1) for field in fields)
+    by_row = {name: each.reshape(count, -1) for name, each in fields._asdict().items() if each is not None}
+    rows = fields._replace(**by_row)
     if isinstance(codec, GridReference) and isinstance(rows, Spans):
         codec.write(matrix, first_row, rows, first_column)
         return
