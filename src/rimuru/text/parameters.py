@@ -3,26 +3,25 @@
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from pydantic_core import from_json
 
 from rimuru.text.fields import Json
+from rimuru.text.references import References
+from rimuru.text.structured.schema import TYPES
 
 Types = frozenset[str]
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_ALL = frozenset({*_JSON_TYPES.values(), "null"})
 
 
 class Parameter:
     def __init__(self, schema: Json, key: str, given: Mapping[str, str]) -> None:
         """`given` has the text of the call's earlier values, which may rule out branches of a union."""
-        self._root, self._key = schema, key
+        self._root, self._key, self._references = schema, key, References(schema)
         self._words: set[str] = set()  # the strings that it lists
         self.is_declared = False
-        self.types = self._in_object(given) or self._in_object({}) or _ALL
+        self.types = self._in_object(given) or self._in_object({}) or frozenset(TYPES.values())
 
     def value_of(self, text: str) -> Any:
         """Text that may be a string stays one, unless it spells another of the types."""
@@ -32,7 +31,7 @@ class Parameter:
             return text
         if isinstance(value, str) or text in self._words:
             return text
-        if _type_of(value) in self.types:
+        if TYPES[type(value)] in self.types:
             return value
         if "string" in self.types:
             return text
@@ -40,24 +39,27 @@ class Parameter:
 
     def _in_object(self, given: Mapping[str, str]) -> Types:
         def own(schema: Json) -> Types:
-            properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+            properties = _members(schema, "properties")
             self.is_declared |= self._key in properties
             for key, text in () if schema is self._root else given.items():
                 listed = [
                     each if isinstance(each, str) else json.dumps(each)
-                    for each in _constants(referred(self._root, properties.get(key)) or properties.get(key))
+                    for each in _constants(self._referred(properties.get(key)) or properties.get(key))
                 ]
                 if listed and text not in listed and _PYTHON_WORDS.get(text) not in listed:
                     return frozenset()
-            declared = properties.get(self._key, schema.get("additionalProperties"))
+            # A client's pattern could take without end to match, so every pattern's schema is a candidate.
+            patterns = _members(schema, "patternProperties")
+            others = {"anyOf": [*patterns.values(), schema.get("additionalProperties")]}
+            declared = properties.get(self._key, others)
             return self._combined(declared, self._own_types, {})
 
         return self._combined(self._root, own, {})
 
     def _own_types(self, schema: Json) -> Types:
         self._words.update(each for each in _constants(schema) if isinstance(each, str))
-        types = {_type_of(each) for each in _constants(schema)}
-        types = types or {name for name in _listed(schema, "type") if isinstance(name, str)}
+        types = {TYPES[type(each)] for each in _constants(schema)}
+        types = types or {name.lower() for name in _listed(schema, "type") if isinstance(name, str)}
         return frozenset(types | {"integer"} if "number" in types else types)
 
     def _combined(self, schema: Any, own: Callable[[Json], Types], seen: dict[int, Types]) -> Types:
@@ -68,7 +70,7 @@ class Parameter:
             seen[id(schema)] = frozenset()  # references may form a cycle
             demands = [
                 self._combined(each, own, seen)
-                for each in (referred(self._root, schema), *_listed(schema, "allOf"))
+                for each in (self._referred(schema), *_listed(schema, "allOf"))
             ]
             for union in ("anyOf", "oneOf"):
                 demands.append(
@@ -78,24 +80,12 @@ class Parameter:
                 seen[id(schema)] = frozenset.intersection(*stated)
         return seen[id(schema)]
 
-
-def referred(root: Json, schema: Any) -> Any:
-    """The target of `schema`'s reference within the tool's own schema, if it has one."""
-    if not (isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str)):
-        return None
-    target: Any = root
-    for step in unquote(path).split("/")[1:]:
-        try:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return target
+    def _referred(self, schema: Any) -> Any:
+        return self._references.target(schema.get("$ref")) if isinstance(schema, dict) else None
 
 
-def _type_of(value: Any) -> str:
-    return _JSON_TYPES.get(type(value), "null")
+def _members(schema: Json, keyword: str) -> Json:
+    return schema[keyword] if isinstance(schema.get(keyword), dict) else {}
 
 
 def _listed(schema: Json, keyword: str) -> list[Any]:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from rimuru.text.fields import Json
-from rimuru.text.parameters import referred
+from rimuru.text.references import References
 
 _MAX_DEPTH = 48
 _MAX_COPIES = 8  # of any schema, which references could multiply without end. Then it goes by its name
@@ -47,7 +47,7 @@ def printable_parameters(parameters: Json) -> Json:
 
 class _TypeWriter:
     def __init__(self, root: Json) -> None:
-        self._root = root
+        self._references = References(root)
         self._copies: Counter[int] = Counter()
 
     def resolved(self, schema: Any, trail: _Trail) -> tuple[Json, _Trail]:
@@ -58,7 +58,7 @@ class _TypeWriter:
         own, bases = dict(schema), _part(schema, "allOf", list)
         own.pop("allOf", None)
         if (reference := _part(schema, "$ref", str)) and reference not in trail:
-            target = referred(self._root, schema)
+            target = self._references.target(reference)
             if self._copies[id(target)] < _MAX_COPIES:
                 del own["$ref"]
                 bases, trail = [target, *bases], (*trail, reference)

@@ -9,10 +9,10 @@ import re
 import reprlib
 import time
 from typing import Any
-from urllib.parse import unquote
 
 from rimuru.errors import RequestError
 from rimuru.text.fields import Json
+from rimuru.text.references import References
 from rimuru.text.structured.patterns import FORMATS, whole_match
 
 logger = logging.getLogger(__name__)
@@ -51,11 +51,10 @@ class Schema:
     def __init__(self, source: Json, strict: bool, param: str, deadline: float) -> None:
         """`param` is the field of the request that brought it. `deadline` is by `time.thread_time`."""
         self.strict, self._param, self._deadline = strict, param, deadline
-        self._named = {"": source}  # by `$id`, and by `$anchor` after a hash
+        self._source = References(source)
         self._definitions: dict[str, Json] = {}
         self._references: dict[str, str] = {}  # the source's, and what stands for each
         self._unions: list[Json] = []  # those with a `oneOf`
-        json.loads(json.dumps(source), object_hook=self._note_names)
         self.root = self._rewritten(source)
         while pending := list(self._references.items())[len(self._definitions) :]:
             self._definitions |= {name: self._rewritten(self._target(ref)) for ref, name in pending}
@@ -105,21 +104,8 @@ class Schema:
         if time.thread_time() > self._deadline:
             raise self.refusal(f"takes over {MAX_SECONDS} seconds to turn into a grammar: send less")
 
-    def _note_names(self, node: Json) -> Json:
-        for prefix, key in (("", "$id"), ("#", "$anchor")):
-            if isinstance(node.get(key), str):
-                self._named.setdefault(prefix + node[key], node)
-        return node
-
     def _target(self, reference: str) -> Any:
-        """Nothing is ever fetched."""
-        base, *steps = reference.replace("#/", "\0", 1).split("\0", 1)
-        node = self._named.get(base.removesuffix("#"))
-        for step in unquote(steps[0]).split("/") if steps else ():
-            children = {str(i): each for i, each in enumerate(node)} if isinstance(node, list) else node
-            step = step.replace("~1", "/").replace("~0", "~")
-            node = children.get(step) if isinstance(children, dict) else None
-        if node is None:
+        if (node := self._source.target(reference)) is None:
             self.pass_over("$ref", reference)
         return {} if node is None else node
 
