@@ -118,7 +118,12 @@ def test_json_that_holds_no_template_never_becomes_the_prompt(tmp_path, text):
         read_template(str(path))
 
 
-def test_a_template_in_another_encoding_is_refused_with_the_remedy(tmp_path):
+def test_a_template_in_utf_16_is_read(tmp_path):
     (path := tmp_path / "given.jinja").write_text(TEMPLATE, "utf-16")
+    assert read_template(str(path)) == {"default": TEMPLATE}
+
+
+def test_a_template_in_another_encoding_is_refused_with_the_remedy(tmp_path):
+    (path := tmp_path / "given.jinja").write_text(f"é{TEMPLATE}", "latin-1")
     with pytest.raises(StartupError, match="give a Jinja file in UTF-8"):
         read_template(str(path))

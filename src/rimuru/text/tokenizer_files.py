@@ -4,6 +4,8 @@ transformers is handed their contents and never the folder. It would open whatev
 and let the class that they name replace the rules in tokenizer.json.
 """
 
+import codecs
+import io
 import json
 import re
 from pathlib import Path
@@ -124,7 +126,10 @@ def given_templates(given: str) -> dict[str, str]:
 
 
 def _read_text(path: Path) -> str:
-    with path.open(encoding="utf-8-sig") as file:
+    """Windows PowerShell's `>` writes UTF-16."""
+    with path.open("rb") as start:
+        is_wide = start.peek(2)[:2] in (codecs.BOM_LE, codecs.BOM_BE)
+        file = io.TextIOWrapper(start, "utf-16" if is_wide else "utf-8-sig")
         return file.read(MAX_TEMPLATE_BYTES + 1)
 
 
