@@ -86,8 +86,11 @@ class Generation:
             pieces = self._pieces[: _TAKEN_VALUES // self.values_per_token]
             del self._pieces[: len(pieces)]
             for index, piece in pieces:
-                if piece.finish_reason == "stop" and (verifier := self.replies[index].verifier):
-                    await asyncio.to_thread(verifier.verify)
+                if verifier := self.replies[index].verifier:
+                    has_stopped = piece.finish_reason == "stop"
+                    # Agents run a call as soon as its last brace comes.
+                    if has_stopped or any(segment.kind == "call_end" for segment in piece.segments):
+                        await asyncio.to_thread(verifier.verify, has_stopped)
             return pieces
         if self._error is not None:
             raise self._error

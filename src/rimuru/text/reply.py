@@ -56,7 +56,7 @@ class Reply:
         self._stops = StopScanner(params.stop_strings)
         self._params, self._end_of_turn = params, prompt.end_of_turn
         form = params.structured_outputs
-        self.verifier = Verifier(form) if form and Verifier.is_needed(form) else None  # for one that stops
+        self.verifier = Verifier(form) if form and Verifier.is_needed(form) else None
         self._length = 0
         self.tokens = 0
         self.reasoning_tokens = 0

@@ -1,4 +1,4 @@
-"""Checks a finished strict reply against its schemas, so that no flaw in a grammar passes unnoticed."""
+"""Checks a strict reply against its schemas, so that no flaw in a grammar passes unnoticed."""
 
 import pickle
 from collections import deque
@@ -19,6 +19,7 @@ class Verifier:
     def __init__(self, form: StructuredOutputsParams) -> None:
         self._form = form
         self._segments: list[TextSegment] = []
+        self._checked_calls = 0
         self._awaited = deque(form.after_tokens or ())
         self._recent: deque[int] = deque(maxlen=len(self._awaited))
 
@@ -34,9 +35,12 @@ class Verifier:
         if self._recent == self._awaited:
             self._awaited.clear()
 
-    def verify(self) -> None:
-        """Raises `RequestError`. It waits for another process, so keep it off the event loop."""
-        if fault := self._fault():
+    def verify(self, has_stopped: bool = True) -> None:
+        """The calls that are complete, and the rest of a reply that has stopped. Raises `RequestError`.
+
+        It waits for another process, so keep it off the event loop.
+        """
+        if fault := self._fault(has_stopped):
             raise RequestError(
                 f"The reply is not what its strict schema asks for ({fault}): send the request again, "
                 "without any stop that may cut it short, or simplify the schema",
@@ -44,14 +48,15 @@ class Verifier:
                 FAILED_GRAMMAR,
             )
 
-    def _fault(self) -> str:
+    def _fault(self, has_stopped: bool) -> str:
         form, segments = self._form, list(settled(self._segments))
         calls, pairs = [each for each in segments if each.kind == "call"], []
         if isinstance(form, WrittenGrammar):
-            if form.needs_call and not calls:
+            if has_stopped and form.needs_call and not calls:
                 return "it makes no call"
-            pairs = [(form.arguments[call.name], call.text) for call in calls if call.name in form.arguments]
-        if form.strict_schema is not None and not calls:
+            new, self._checked_calls = calls[self._checked_calls :], len(calls)
+            pairs = [(form.arguments[call.name], call.text) for call in new if call.name in form.arguments]
+        if has_stopped and form.strict_schema is not None and not calls:
             pairs = [(form.strict_schema, (form.written or "") + text_of(segments, "content"))]
         try:
             return _workers.ask(pickle.dumps(pairs)).decode() if pairs else ""

@@ -16,8 +16,8 @@ from rimuru.text.structured.schema import Schema
 CPU_SECONDS = 5
 
 
-@functools.lru_cache(maxsize=32)
 def _validator(text: str) -> Any:
+    """Never cached: a hit's timing would tell one API key of another's schema."""
     compiled = functools.partial(jsonschema_rs.validator_for, validate_formats=False, offline=True)
     try:
         return compiled(json.loads(text))
