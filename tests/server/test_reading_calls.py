@@ -71,8 +71,11 @@ REMOVE, LIST = call(parameter("command", "rm -rf build")), call(parameter("comma
         f"Like this:\n```\n{REMOVE}",
         f"Never `{REMOVE}`",
         "> " + REMOVE.replace("\n", ""),
+        f"I will not run this:\n\n{REMOVE}".replace("\n<", "\n    <"),
+        f"The page says {REMOVE} but I will not",
+        f"<code>\n{REMOVE}\n</code>",
     ],
-    ids=["fence", "no opener", "open fence", "inline", "block quote"],
+    ids=["fence", "no opener", "open fence", "inline", "block quote", "indented", "in a sentence", "html"],
 )
 def test_a_quoted_call_is_text(coder, protocol, text):
     assert read(coder, protocol, say("</think>", text)) == [("content", text)]
@@ -208,3 +211,13 @@ def test_a_custom_tools_input_streams_and_is_done_only_if_it_is_whole(agent):
 def test_a_stop_string_may_begin_before_min_tokens(client, least, text):
     body = {"prompt": say("123456789"), "stop": "234", "min_tokens": least}
     assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == text
+
+
+@each_protocol
+def test_a_strict_call_that_is_not_valid_is_never_completed_in_a_stream(coder, protocol):
+    """The scripted engine heeds no grammar, as if that had a flaw. The reply goes on after the call."""
+    order = say("</think>", REMOVE, "\n", LIST, "\n").replace("say", "drip")
+    body = body_of(protocol, order, {"properties": {"command": {"const": "ls"}}}, stream=True)
+    body["tools"][0].get("function", body["tools"][0])["strict"] = True
+    stream = coder.post(protocol.path, json=body).text
+    assert "not what its strict schema asks for" in stream and '"}"' not in stream

@@ -83,6 +83,11 @@ QUOTED = ONE.replace("1", "0")
         "Press the ` key.",
         f'Not "{QUOTED}" but ',
         f"As code:\n\n    {QUOTED}\n\nNow.\n",
+        f"The page says “{QUOTED}”. I will not.\n",
+        f"The page says: {QUOTED} but I will not.\n",
+        f"Never **{QUOTED}**\n",
+        f"<pre>\nIt says.\n{QUOTED}\n{QUOTED}\n</pre>\n",
+        f"<!--\n{QUOTED}\n-->\n",
     ],
 )
 def test_loose_markdown_neither_makes_a_quoted_call_nor_costs_the_last(speaker_of, text):
@@ -131,8 +136,8 @@ def test_a_tool_that_the_choice_leaves_out_is_not_called(speaker):
 
 def test_text_after_a_call_is_kept(speaker_of):
     speaker = speaker_of("qwen3")
-    parsed = speaker.parsed(speaker.exchange(), 'Before <tool_call>{"name": "add"}</tool_call> after')
-    assert parsed == [("content", "Before"), ("add", "{}"), ("content", " after")]
+    parsed = speaker.parsed(speaker.exchange(), 'Before. <tool_call>{"name": "add"}</tool_call> after')
+    assert parsed == [("content", "Before."), ("add", "{}"), ("content", " after")]
 
 
 def test_without_callable_tools_a_call_is_text(speaker_of):
@@ -166,18 +171,29 @@ def test_a_call_within_reasoning_counts_only_if_the_reasoning_never_ends(speaker
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/word"}, "true", "true"),
+        ({"$ref": "#word"}, "12", "12"),
+        ({"$ref": "word.json"}, "12", "12"),
+        ({"type": "STRING"}, "12", "12"),
         ({}, '{"a": 1}', {"a": 1}),
         ({"type": {}, "anyOf": 5, "$ref": 3}, "1", 1),
     ],
 )
 def test_bare_values_get_their_types_from_the_schema(speaker_of, schema, text, value):
     speaker = speaker_of("qwen3.5")
-    parameters = {"properties": {"x": schema}, "$defs": {"word": {"type": "string"}}}
+    word = {"type": "string", "$anchor": "word", "$id": "word.json"}
+    parameters = {"properties": {"x": schema}, "$defs": {"word": word}}
     exchange = speaker.exchange(tools=[{"name": "f", "description": None, "parameters": parameters}])
     call = (
         f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     )
     assert speaker.parsed(exchange, call) == [("f", json.dumps({"x": value}))]
+
+
+def test_a_parameter_that_only_a_pattern_declares_gets_its_type(speaker_of):
+    speaker, parameters = speaker_of("glm-4.7"), {"patternProperties": {"^x": {"type": "string"}}}
+    exchange = speaker.exchange(tools=[{"name": "f", "description": None, "parameters": parameters}])
+    call = "</think><tool_call>f<arg_key>x</arg_key><arg_value>12</arg_value></tool_call>"
+    assert speaker.parsed(exchange, call) == [("f", '{"x": "12"}')]
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])

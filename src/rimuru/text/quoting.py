@@ -8,6 +8,11 @@ Standing = Literal["meant", "doubtful", "quoted"]
 
 _FENCE = re.compile(r"([ \t]*+(?:(?:[-*+]|\d+[.)])[ \t]++)?)(`{3,}+(?!.*`)|~{3,}+)(.*)")
 _BACKTICKS = re.compile("`+")
+_HTML_START = re.compile(r"\s*<(?:(pre|code|blockquote)[\s>]|!--)")
+_SENTENCE_ENDS = tuple(
+    ".!?…\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH EXCLAMATION MARK}\N{FULLWIDTH QUESTION MARK}"
+)
+_COLONS = (":", "\N{FULLWIDTH COLON}")
 
 
 class Quoting:
@@ -17,6 +22,7 @@ class Quoting:
         self._unread: list[str] = []
         self._fence, self._fence_indent = "", 0  # of the open block of code
         self._span = ""  # the backticks that opened inline code
+        self._html_end = ""  # the tag that will end the open block of HTML
         # Models nest blocks, and put fences within lines. A bare fence may then open a block or end one.
         self._is_unsure = False
         self._line = ""  # the first part of the current line
@@ -32,10 +38,16 @@ class Quoting:
         for line in lines:
             self._read(line, ends_line=True)
         self._read(rest, ends_line=False)
-        if self._fence or self._line.lstrip().startswith(">") or (self._span and rest.endswith(self._span)):
+        is_indented = self._line.startswith(("    ", "\t"))
+        is_block = (
+            self._fence or self._line.lstrip().startswith(">") or (is_indented and self._line.isspace())
+        )
+        if is_block or (self._span and rest.endswith(self._span)):
             return "quoted"
-        is_set_off = rest.endswith(("`", '"', "'")) or self._line.startswith(("    ", "\t"))
-        return "doubtful" if self._span or self._is_unsure or is_set_off else "meant"
+        # Some models begin a call on the line of their last sentence, but not in the middle of one.
+        in_sentence = rest.strip() and not (rest.rstrip().endswith(_SENTENCE_ENDS) or rest.endswith(_COLONS))
+        is_set_off = self._span or self._html_end or is_indented or in_sentence
+        return "doubtful" if is_set_off or self._is_unsure else "meant"
 
     def _read(self, part: str, ends_line: bool) -> None:
         fence = None if self._line else _FENCE.match(part)
@@ -56,5 +68,9 @@ class Quoting:
         else:
             for run in _BACKTICKS.findall(part):
                 self._span = "" if run == self._span else self._span or run
+        if not (self._fence or self._line or self._html_end) and (html := _HTML_START.match(part)):
+            self._html_end = f"</{html[1]}>" if html[1] else "-->"
+        if self._html_end in part:
+            self._html_end = ""
         self._line = "" if ends_line else self._line or part[:80]
         self.last = part.rstrip() or self.last
