@@ -90,6 +90,7 @@ class EngineConfig:
         description=f"use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}",
     )
     enforce_eager: bool = Field(default=False, description="use True or False")
+    enable_sleep_mode: bool = Field(default=False, description="use True or False")
     seed: int | None = _whole(-(1 << 63), (1 << 64) - 1)
 
     @field_validator("*", mode="wrap")
@@ -115,6 +116,11 @@ class EngineConfig:
             raise StartupError(
                 f"{cause} keeps no scores, so it learns nothing: "
                 "drop --save-expert-profile, or give --expert-cache adaptive"
+            )
+        if self.enable_sleep_mode and self.tensor_parallel_size > 1:
+            raise StartupError(
+                "A model on several GPUs cannot sleep: drop --enable-sleep-mode and --sleep-idle-seconds, "
+                "or --tensor-parallel-size"
             )
         if self.target_tpot_ms is not None and self.memory_policy != "auto":
             raise StartupError("--target-tpot-ms steers --memory-policy auto: drop one of the two")

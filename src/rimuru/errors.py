@@ -18,5 +18,9 @@ class RequestError(RimuruError, ValueError):
         self.code = code
 
 
+class SleepError(RimuruError):
+    """The engine could not sleep or wake, and is as it was."""
+
+
 class EngineError(RimuruError):
     """The engine failed while running, and serves nothing more."""

@@ -79,3 +79,4 @@ class EngineStats:
     # "bus" and "cpu": those lanes were busy, which overlaps the others.
     busy_seconds: dict[str, float]
     expert_map: ExpertMap | None = None  # only in answer to a peek
+    is_asleep: bool = False

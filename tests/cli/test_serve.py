@@ -43,6 +43,7 @@ def test_every_setting_has_a_flag():
         cpu_threads=0,
         kv_offloading_size=0.5,
         enforce_eager=True,
+        enable_sleep_mode=True,
         seed=-1,
     )
     flags = []

@@ -77,6 +77,7 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         model="m",
         model_names=("a", "b"),
         api_keys=("k1", "k2", "k3"),
+        api_key_file=Path("keys"),
         chat_template="t.jinja",
         default_chat_template_kwargs={"enable_thinking": False},
         generation_config="vllm",
@@ -84,6 +85,8 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         max_queued_requests=7,
         shutdown_timeout=0,
         health_timeout=1.5,
+        enable_sleep_mode=True,
+        sleep_idle_seconds=60,
         enable_log_requests=False,
         root_path="/llm",
         allowed_hosts=("a.example", "b", "c"),
@@ -97,7 +100,8 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         --default-chat-template-kwargs '{"enable_thinking": false}' --generation-config vllm
         --override-generation-config '{"top_k": 5}' --max-queued-requests 7 --shutdown-timeout 0
         --health-timeout 1.5 --disable-log-requests --allowed-origins '["*"]' --allowed-methods '["GET"]'
-        --allowed-headers [] --allow-credentials --root-path llm/ --allowed-hosts '["A.example"]' b,c"""
+        --allowed-headers [] --allow-credentials --root-path llm/ --allowed-hosts '["A.example"]' b,c
+        --enable-sleep-mode --sleep-idle-seconds 60 --api-key-file keys"""
     )
     defaults = dataclasses.asdict(launch("other")[1])
     assert settings == expected

@@ -5,6 +5,7 @@ from rimuru.experts.cache import ExpertCache
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import load_kernels
+from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.memory.allocator import Slot
 from rimuru.memory.geometry import PAGE_UNIT, choose_geometry
 from rimuru.pool.storage import Pool
@@ -20,7 +21,9 @@ def make_cache(offloadable=8):
     store = HostStore(LAYOUT, offloadable)
     for expert in store.experts:
         store.page(expert).fill_(expert)
-    return ExpertCache(LAYOUT, store, Pool(GEOMETRY, 8, torch.device("cpu")), load_kernels("reference"))
+    return ExpertCache(
+        LAYOUT, store, Pool(GEOMETRY, 8, DeviceMemory(torch.device("cpu"))), load_kernels("reference")
+    )
 
 
 def residents(cache):

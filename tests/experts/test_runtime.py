@@ -16,6 +16,7 @@ from rimuru.experts.runtime import MoEContext
 from rimuru.experts.store import HostStore
 from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
+from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.operands import Counters, CpuCosts, Lane
 from rimuru.kernels.reference.moe import apply_expert
@@ -53,7 +54,7 @@ def test_experts_beyond_512_gib_of_host_memory_are_served(monkeypatch, lane):
     for matrix in (matrix for expert in experts for matrix in expert[:2]):
         fill_randomly(matrix, None)
 
-    pool = Pool(choose_geometry([(vast.nbytes, 1), (small.nbytes, 1)], 256), 1, device)
+    pool = Pool(choose_geometry([(vast.nbytes, 1), (small.nbytes, 1)], 256), 1, DeviceMemory(device))
     cache, counters = ExpertCache(layout, store, pool, kernels), torch.zeros(Counters.SIZE, dtype=torch.int64)
     cache.grant([Slot(1, index * layout.class_bytes[1] // PAGE_UNIT) for index in range(4)])
     on_cpu = lane == Lane.CPU

@@ -39,6 +39,17 @@ def texts(results):
     return [result.outputs[0].text for result in results]
 
 
+def test_a_sleeping_llm_wakes_when_told_or_asked_to_generate(tmp_path, engines):
+    with LLM(save_tokenizer(tmp_path), enable_sleep_mode=True) as llm:
+        with pytest.raises(RequestError, match="level is 3"):
+            llm.sleep(3)
+        for wake in (llm.wake_up, partial(llm.generate, say("hi"))):
+            llm.sleep()
+            assert engines[0].is_asleep
+            wake()
+            assert not engines[0].is_asleep
+
+
 def test_importing_the_package_is_light():
     code = (
         "import sys; from rimuru import SamplingParams; print({'torch', 'transformers'} & set(sys.modules))"

@@ -16,6 +16,7 @@
 
 The last such order in a prompt counts. Files in the model's folder steer its start:
 `fail` holds the message of a `StartupError`, and loading lasts for as long as `loading` exists.
+While `taken` exists it cannot wake.
 With `remember`, a prompt's cached tokens are those that it shares with the prompt before.
 `keep_alive` holds the seconds between keep-alives, and `stall` those for which a client may stall.
 """
@@ -33,7 +34,7 @@ from pathlib import Path
 
 import httpx
 
-from rimuru.errors import RequestError, StartupError
+from rimuru.errors import RequestError, SleepError, StartupError
 from rimuru.records import HOLDERS, LANES, MODEL_FAULT, EngineStats, Limits, Logprobs, Refused, TokenEvent
 from rimuru.utils.progress import tracking
 from tests.support.serving import launched
@@ -162,7 +163,7 @@ class ScriptedEngine:
         self.waiting = set()
         self.paused = {}
         self.steps = 0
-        self.closed = False
+        self.closed = self.is_asleep = False
 
     def add(self, request_id, prompt, params):
         text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
@@ -192,7 +193,7 @@ class ScriptedEngine:
             target[request_id] = source.pop(request_id)
 
     def step(self, emit, on_admission=None):
-        if not self.running:
+        if self.is_asleep or not self.running:
             return False
         self.steps += 1
         emitted = [event for script in self.running.values() if (event := next(script))]
@@ -208,6 +209,15 @@ class ScriptedEngine:
     def peek(self):
         """It has no experts."""
 
+    def sleep(self, level, emit):
+        assert self.config.enable_sleep_mode
+        self.is_asleep = True
+
+    def wake_up(self):
+        if self.is_asleep and (self.folder / "taken").exists():
+            raise SleepError("its memory is taken")
+        self.is_asleep = False
+
     def stats(self):
         return EngineStats(
             running=len(self.running),
@@ -219,6 +229,7 @@ class ScriptedEngine:
             preemptions=3,
             expert_uses={lane: 10 * index for index, lane in enumerate(LANES)},
             busy_seconds={"step": 1.5},
+            is_asleep=self.is_asleep,
         )
 
     def close(self):

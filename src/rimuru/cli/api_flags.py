@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-queued-requests", int, "N", "the most replies that run or wait; more get status 429"),
         ("--shutdown-timeout", float, "SECONDS", "how long open requests may go on after SIGTERM"),
         ("--health-timeout", float, "SECONDS", "the longest step before /health gives 503"),
+        ("--sleep-idle-seconds", float, "SECONDS", "give the GPU back after this long, until a request"),
         ("--root-path", _root_path, "PATH", "the prefix under which a proxy serves the routes"),
         ("--allowed-origins", _json_strings, "JSON", "the pages that may call the API (default: none)"),
         ("--allowed-methods", _json_strings, "JSON", "the methods that those may use (default: all)"),
@@ -64,6 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     api.add_argument(
         "--allow-credentials", action=argparse.BooleanOptionalAction, help="let those pages send cookies"
+    )
+    api.add_argument(
+        "--enable-sleep-mode",
+        action=argparse.BooleanOptionalAction,
+        help="let POST /sleep give the GPU's memory back until POST /wake_up",
     )
     api.add_argument(
         "--enable-log-requests",

@@ -172,9 +172,9 @@ REFUSED = (
         "the server speaks plain HTTP on a port, and leaves the rest to a reverse proxy",
     ),
     Foreign(
-        """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph --enable-nccl-comm-suspend
+        """--sleep-mode-backend= --sleep-mode-offload-cudagraph --enable-nccl-comm-suspend
         --sleep-preserve-parameter-names+ --checkpoint-prepare-on-startup --weight-transfer-config=""",
-        "there are no routes for sleeping or for new weights",
+        "sleep has one way of working, and there are no routes for new weights",
     ),
     Foreign(
         """--headless --headless-client-handshake-address= --kv-transfer-config= --kv-events-config=

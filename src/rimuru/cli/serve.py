@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import os
 import resource
@@ -54,6 +55,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config, settings = engine_config(args), api_flags.server_settings(args)
+    if settings.sleep_idle_seconds is not None:
+        config = dataclasses.replace(config, enable_sleep_mode=True)
 
     from rimuru.distributed import torchrun
     from rimuru.engine.ranks import follower

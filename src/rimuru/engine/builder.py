@@ -1,6 +1,7 @@
 """From a model's name to a runner and a scheduler: load, measure, warm up and fill the pool."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from rimuru.engine.ranks.checks import report_buses, require_same_routers, requi
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner.graphs import batch_sizes
 from rimuru.engine.runner.inputs import Shape
-from rimuru.engine.runner.loading import load_dense, load_experts
+from rimuru.engine.runner.loading import load_dense, load_experts, place_dense
 from rimuru.engine.runner.runner import Runner
 from rimuru.engine.runner.warmup import SAMPLERS, dummy_run
 from rimuru.engine.sizing import budget
@@ -29,6 +30,7 @@ from rimuru.engine.sizing.governing import make_governor
 from rimuru.engine.sizing.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.sizing.plan import MemoryPlan
 from rimuru.engine.sizing.reserve import Reservation, reserve
+from rimuru.engine.sleep import DeviceSleep, DeviceWeights
 from rimuru.errors import StartupError
 from rimuru.experts.cache import ExpertCache
 from rimuru.experts.lanes.cpu import CpuLane
@@ -41,6 +43,8 @@ from rimuru.kernels import native
 from rimuru.kernels.backend import Kernels, load_kernels
 from rimuru.kernels.cpu import cpu_kernels
 from rimuru.kernels.device import CardMemory, choose_device, with_cap_in_bytes
+from rimuru.kernels.device_memory import DeviceMemory, ReleasableMemory
+from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Counters
 from rimuru.kernels.pinned import HostBuffer
 from rimuru.kernels.scratch import Scratch
@@ -70,6 +74,7 @@ class Assembly:
     vocab_size: int
     max_model_len: int
     profiles: Profiles
+    sleep: DeviceSleep | None
 
 
 class _InitialLayout(NamedTuple):
@@ -93,6 +98,8 @@ class _Parts:
     needs: Needs
     max_rows: int
     ranks: Ranks
+    memory: DeviceMemory
+    dense: dict[str, Dense]
     model: Decoder
     layout: ExpertLayout
     store: HostStore
@@ -103,7 +110,7 @@ class _Parts:
     lane: CpuLane | None = None
 
     def moe_context(self, huge_pages: int) -> MoEContext:
-        pool = Pool(self.needs.geometry, huge_pages, self.counters.device)
+        pool = Pool(self.needs.geometry, huge_pages, self.memory)
         cache = ExpertCache(self.layout, self.store, pool, self.kernels, self.profile)
         return MoEContext(cache, self.kernels, self.scratch, self.counters)
 
@@ -112,6 +119,10 @@ class _Parts:
         return kind(
             self.model, context, self.lane, self.config, self.max_rows, max_pages, tier, self.ranks.peers
         )
+
+    def for_probes(self) -> Self:
+        """Their pools are gone once nothing refers to them."""
+        return replace(self, memory=DeviceMemory(self.memory.device))
 
     def decode_sizes(self, max_running: int) -> list[int]:
         return batch_sizes(min(max_running, self.config.max_num_seqs or max_running), self.max_rows)
@@ -162,11 +173,12 @@ def _assemble(
             torch.cuda.empty_cache()
         huge_pages = budget.huge_pages(needs, pool_bytes)
         governor = make_governor(spec, needs, config, rates, on_gpu=card is not None)
-        scheduler = _make_scheduler(host.plan, huge_pages, governor)
+        allocator = Allocator(needs.geometry, huge_pages)
+        scheduler = _make_scheduler(host.plan, allocator, governor)
         initial = ranks.first(_InitialLayout.of(scheduler))
         runner = parts.runner(_serving_runner(ranks), huge_pages, initial.max_step_pages, host.tier.bytes)
         resources.callback(runner.release_graphs)
-        _fill_pool(parts, runner.cache, initial, weights)
+        permanent = _fill_pool(parts, runner.cache, initial, weights)
     ranks.links.gather(None)  # a collective would time out on a rank that is slow to load
     if card is not None and not config.enforce_eager:
         may_be_complete = len(initial.initial_slots) == needs.experts.offloadable
@@ -182,8 +194,13 @@ def _assemble(
         needs.experts.total,
         min(scheduler.pool_tokens, needs.max_model_len),
     )
+    sleep = None
+    if isinstance(memory := parts.memory, ReleasableMemory):
+        ram = math.inf if card is None else host.machine.ram_room(config) - host.plan.pinned_bytes
+        on_device = _device_weights(source, parts, memory, permanent)
+        sleep = DeviceSleep(memory, on_device, runner.cache, allocator, card, ram)
     return Assembly(
-        runner, scheduler, parts.lane, parts.counters, spec.vocab_size, needs.max_model_len, profiles
+        runner, scheduler, parts.lane, parts.counters, spec.vocab_size, needs.max_model_len, profiles, sleep
     )
 
 
@@ -245,12 +262,28 @@ def _load(
     layout, scratch = _expert_layout(spec, needs), Scratch(device)
     kernels = _choose_kernels(device, layout, plan.pass_tokens, ranks, resources)
     embedding = host.embedding.bytes if needs.host_embedding_bytes else None
-    dense = load_dense(weights, spec, needs.dtype, device, embedding, ranks)
-    model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch))
+    memory = DeviceMemory(device)
+    if plan.config.enable_sleep_mode:
+        memory = resources.enter_context(closing(ReleasableMemory(device)))
+    dense = place_dense(weights, spec, needs.dtype, memory, embedding)
+    load_dense(weights, spec, dense, ranks)
+    model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch), memory)
     load_experts(weights, spec, layout, store.experts, store.page, ranks)
     counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=device)
     return _Parts(
-        plan.config, needs, plan.pass_tokens, ranks, model, layout, store, profile, kernels, scratch, counters
+        plan.config,
+        needs,
+        plan.pass_tokens,
+        ranks,
+        memory,
+        dense,
+        model,
+        layout,
+        store,
+        profile,
+        kernels,
+        scratch,
+        counters,
     )
 
 
@@ -258,7 +291,7 @@ def _start_lane(parts: _Parts, threads: int, resources: ExitStack) -> CpuLane:
     tokens = max(min(parts.max_rows, CPU_LANE_TOKENS), PROBE_TOKENS)
     lane = CpuLane(parts.layout, parts.store, threads, tokens, parts.kernels, parts.counters)
     resources.enter_context(closing(lane))
-    lane.costs = measure_costs(lane, parts.moe_context(huge_pages=1))
+    lane.costs = measure_costs(lane, parts.for_probes().moe_context(huge_pages=1))
     return lane
 
 
@@ -266,7 +299,7 @@ def _measure_rates(parts: _Parts) -> Rates:
     ranks, bus = parts.ranks, CPU_RATES.bus  # which nothing crosses, if every expert is permanent
     if parts.store.experts:
         ranks.links.gather(None)  # cards behind one switch share its rate
-        bus = measure_bus(parts.moe_context(huge_pages=1))
+        bus = measure_bus(parts.for_probes().moe_context(huge_pages=1))
         if ranks.peers is not None:
             report_buses(ranks, bus)
     slowest_bus = ranks.least(round(bus))
@@ -281,11 +314,11 @@ def _warm_up(parts: _Parts, host: Reservation, card: CardMemory) -> int:
     logger.info("Warming up; the first start also compiles the kernels")
     announce(Stage("Warming up and compiling kernels"))
     needs, most = parts.needs, host.plan.pool_bytes
-    probe = parts.runner(Runner, 1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes)
+    probe = parts.for_probes().runner(Runner, 1, MAX_SHARED_STEP_PAGES, HostBuffer(0).bytes)
     sizes = parts.decode_sizes(needs.most_requests(most))
     dummy_run(probe, sizes, parts.max_rows)
     torch.cuda.empty_cache()
-    parts.scratch.reserve_peak()
+    parts.scratch.reserve_peak(parts.memory)
     try:
         if not parts.config.enforce_eager:
             probe.capture(sizes, may_be_complete=most >= needs.shares.total_bytes)
@@ -297,11 +330,11 @@ def _warm_up(parts: _Parts, host: Reservation, card: CardMemory) -> int:
         probe.release_graphs()
 
 
-def _make_scheduler(plan: MemoryPlan, huge_pages: int, governor: Governor) -> Scheduler:
+def _make_scheduler(plan: MemoryPlan, allocator: Allocator, governor: Governor) -> Scheduler:
     needs, config = plan.needs, plan.config
     host_pages = plan.tier_bytes // needs.geometry.huge_bytes
     return Scheduler(
-        Allocator(needs.geometry, huge_pages),
+        allocator,
         needs.experts,
         make_adjuster(config, needs.experts),
         BatchLimits(needs.max_model_len, plan.pass_tokens, config.max_num_seqs),
@@ -318,9 +351,29 @@ def _serving_runner(ranks: Ranks) -> Callable[..., Runner]:
     return partial(LeadingRunner if ranks.leads else FollowingRunner, ranks.links)
 
 
-def _fill_pool(parts: _Parts, cache: ExpertCache, initial: _InitialLayout, weights: Weights) -> None:
+def _fill_pool(
+    parts: _Parts, cache: ExpertCache, initial: _InitialLayout, weights: Weights
+) -> dict[int, Tensor]:
+    """Returns the pages of the permanent experts."""
     pages = cache.fix(initial.permanent_pages)
     load_experts(weights, parts.model.spec, parts.layout, list(pages), pages.__getitem__, parts.ranks)
     if initial.initial_slots:
         cache.grant(initial.initial_slots)
         cache.fill_empty()
+    return pages
+
+
+def _device_weights(
+    source: ModelSource, parts: _Parts, memory: ReleasableMemory, permanent: dict[int, Tensor]
+) -> DeviceWeights:
+    spec, layout, ranks, dense = parts.model.spec, parts.layout, parts.ranks, dict(parts.dense)
+    if parts.needs.host_embedding_bytes:
+        del dense["embedding"]
+    (block,) = memory.taken["dense weights"]
+    return DeviceWeights(
+        source,
+        block,
+        permanent,
+        lambda weights: load_dense(weights, spec, dense, ranks),
+        lambda weights, experts: load_experts(weights, spec, layout, experts, permanent.__getitem__, ranks),
+    )

@@ -18,6 +18,7 @@ from rimuru.engine.runner.runner import QueuedStep
 from rimuru.engine.sample.grammars import Compiler
 from rimuru.engine.sample.sampler import Extras
 from rimuru.engine.step_stats import StepStats
+from rimuru.errors import SleepError
 from rimuru.kernels.operands import Counters
 from rimuru.kernels.streams import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
@@ -48,7 +49,7 @@ class Engine:
             compiler = resources.enter_context(closing(Compiler(source, parts.vocab_size, end_tokens)))
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
-        self.profiles = parts.profiles
+        self.profiles, self._sleep = parts.profiles, parts.sleep
         self.limits = Limits(
             parts.vocab_size,
             parts.max_model_len,
@@ -76,8 +77,32 @@ class Engine:
 
     def step(self, emit: Emit, on_admission: Callable[[], None] | None = None) -> bool:
         """Runs one step, or a moment's housekeeping. Returns False once there is nothing left to do."""
+        if self.is_asleep:
+            return False
         with self._on_device():
             return self._step(emit, on_admission)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._sleep is not None and self._sleep.is_asleep
+
+    def sleep(self, level: int, emit: Emit) -> None:
+        if self._sleep is None:
+            raise SleepError("This engine cannot sleep: start it with enable_sleep_mode=True")
+        if self.is_asleep:
+            return
+        with self._on_device():
+            self._finish(emit)
+            Marker(self._runner.cache.pool.device).wait()  # pages may be on the move with no step behind them
+            if self._cpu_lane is not None:
+                self._cpu_lane.workers.sleep()
+            if not self._sleep.sleep(copies_weights=level == 1):
+                self._requests.start_over()
+
+    def wake_up(self) -> None:
+        if self._sleep is not None and self.is_asleep:
+            with self._on_device():
+                self._sleep.wake_up()
 
     def peek(self) -> None:
         if self._peeked is None:
@@ -109,6 +134,7 @@ class Engine:
                 "cpu": self._cpu_seconds() - self._cpu_seconds_at_start,
             },
             expert_map=self._expert_map(),
+            is_asleep=self.is_asleep,
         )
 
     def close(self) -> None:
@@ -121,7 +147,7 @@ class Engine:
                 self.profiles.save()
             finally:
                 self._resources.close()
-                self._in_flight = self._cpu_lane = self.profiles.counter = None
+                self._in_flight = self._cpu_lane = self._sleep = self.profiles.counter = None
                 del self._runner, self._step_stats
                 torch.cuda.empty_cache()
 

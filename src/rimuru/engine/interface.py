@@ -32,6 +32,14 @@ class SteppingEngine(Protocol):
     def peek(self) -> None:
         """Asks that `stats` soon show, once, which experts are resident."""
 
+    def sleep(self, level: int, emit: Emit) -> None:
+        """Gives the device's memory back. Requests wait, with all that they have, until `wake_up`.
+
+        At level 2 no weights are copied to RAM. After a `SleepError` from either, the engine is as it was.
+        """
+
+    def wake_up(self) -> None: ...
+
     def stats(self) -> EngineStats: ...
 
     def close(self) -> None: ...

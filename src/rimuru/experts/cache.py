@@ -88,6 +88,12 @@ class ExpertCache:
             each.revoke(addresses)
         self.maybe_empty = min(self.maybe_empty, self.slots)
 
+    def vacate(self) -> None:
+        """Empties every slot. The scores stay, so `fill_empty` brings the same experts back, or better."""
+        for each in self.classes:
+            each.vacate()
+        self.maybe_empty = self.slots
+
     def fill_empty(self, most_bytes: int | None = None) -> None:
         """Brings the best missing experts into empty slots: at least one of each class, if it has any."""
         count = self.maybe_empty
@@ -160,6 +166,11 @@ class ClassSlots:
         scores, order = tables.scores[leaving].sort(descending=True, stable=True)
         hotter = scores > tables.victim_scores[: len(pages)]
         self._overwrite_coldest(leaving[order], hotter, self._pool.bytes, tables.address(pages[order]))
+
+    def vacate(self) -> None:
+        occupants = self.tables.occupants
+        self.tables.table.index_fill_(0, occupants.long(), -1)
+        occupants.masked_fill_(occupants != self._no_slot, self.empty)
 
     def fill_empty(self, count: int) -> None:
         self.rank()

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from rimuru.kernels.device_memory import DeviceMemory
+
 _ALIGNMENT = 512
 
 
@@ -39,6 +41,6 @@ class Scratch:
         finally:
             self._used = used
 
-    def reserve_peak(self) -> None:
+    def reserve_peak(self, memory: DeviceMemory) -> None:
         """Makes room for the most that was ever taken at once. Call before any graph is captured."""
-        self._storage = self._storage.new_empty(self._peak)
+        self._storage = memory.take(self._peak, "activations")

@@ -110,6 +110,18 @@ class LLM:
         """transformers' tokenizer."""
         return self._tokenizer.pretrained
 
+    def sleep(self, level: int = 1) -> None:
+        """Gives the GPU's memory back until `wake_up` or the next request. Needs `enable_sleep_mode`."""
+        if level not in (1, 2):
+            raise RequestError(f"level is {level!r}: use 1, or 2 to keep no weights in RAM", param="level")
+        with self._turn, _own_torch_state(), _interrupt_deferred():
+            self._open_engine().sleep(level, lambda _: None)  # no request is open between calls
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Weights and caches share one pool, so all of it wakes whatever the `tags`."""
+        with self._turn, _own_torch_state(), _interrupt_deferred():
+            self._open_engine().wake_up()
+
     def close(self) -> None:
         """Gives back the model's memory."""
         with self._turn:
@@ -123,10 +135,14 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _open_engine(self) -> SteppingEngine:
+        if self._engine is None:
+            raise EngineError("This LLM is closed, or its engine has failed: make a new one")
+        return self._engine
+
     def _run(self, prompts: list[Prompt], given: ParamsInput, use_tqdm: bool) -> list[RequestOutput]:
         with self._turn, _own_torch_state():
-            if self._engine is None:
-                raise EngineError("This LLM is closed, or its engine has failed: make a new one")
+            self.wake_up()
             given = self.get_default_sampling_params() if given is None else given
             choices: dict[str, list[_Request]] = {}
             for prompt, params in zip(prompts, _params_for_each(given, len(prompts)), strict=True):
@@ -137,7 +153,7 @@ class LLM:
                 ]
             requests = {f"{key}.{i}": each for key in choices for i, each in enumerate(choices[key])}
             with tqdm(total=len(requests), desc="Generating", unit="reply", disable=not use_tqdm) as progress:
-                self._complete(self._engine, requests, progress)
+                self._complete(self._open_engine(), requests, progress)
         return [self._output(request_id, each) for request_id, each in choices.items()]
 
     def _complete(self, engine: SteppingEngine, requests: dict[str, _Request], progress: tqdm) -> None:

@@ -13,6 +13,7 @@ from rimuru.blocks.caches import PagedCache, StateCache
 from rimuru.blocks.mlp import MlpBlock
 from rimuru.blocks.moe import MoEBlock
 from rimuru.blocks.recurrent import GatedDeltaBlock, Mamba2Block
+from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.layers.attention import Attention
 from rimuru.layers.batch import Batch
@@ -52,7 +53,12 @@ def _build_layers(
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, weights: Mapping[str, Any], max_positions: int, linear: Linear
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Any],
+        max_positions: int,
+        linear: Linear,
+        memory: DeviceMemory,
     ) -> None:
         """`weights` are those of `spec.weights`: tensors, but for matrices, which are `Dense`."""
         self.spec, self.linear = spec, linear
@@ -60,7 +66,7 @@ class Decoder:
         self._head = weights["embedding" if spec.tied_head else "head"]
         table, self.device = self._embedding, weights["final_norm"].device
         self.dtype = table.dtype if isinstance(table, Tensor) else getattr(torch, table[0].layout.dtype)
-        angles = cache(lambda rope: rotary_table(max_positions, *rope).to(self.device))
+        angles = cache(lambda rope: memory.table(rotary_table(max_positions, *rope)))
         self._layers = list(_build_layers(spec, weights, angles))
         self._norms = [*(layer.norm for layer in self._layers), Norm(weights["final_norm"], spec.norm_eps)]
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rimuru.blocks.caches import CacheLayout
 from rimuru.kernels.backend import Kernels
+from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.operands import KVLayer
 from rimuru.kernels.recurrent_operands import StateLayer
 from rimuru.kernels.streams import upload
@@ -16,10 +17,10 @@ from rimuru.scheduler.plan import Copies
 class Pool:
     """Never cleared: a page's bytes mean nothing until its present owner has written them."""
 
-    def __init__(self, geometry: Geometry, huge_pages: int, device: torch.device) -> None:
+    def __init__(self, geometry: Geometry, huge_pages: int, memory: DeviceMemory) -> None:
         self.geometry = geometry
-        self.device = device
-        self.bytes = torch.empty(huge_pages * geometry.huge_bytes, dtype=torch.uint8, device=device)
+        self.memory, self.device = memory, memory.device
+        self.bytes = memory.take(huge_pages * geometry.huge_bytes, "pool")
 
     def kv_layers(self, caches: CacheLayout, dtype: torch.dtype) -> list[KVLayer]:
         """One for each paged cache. `dtype` is the model's."""

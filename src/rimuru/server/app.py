@@ -30,6 +30,7 @@ from rimuru.server.protocols.responses_request import ResponsesRequest
 from rimuru.server.protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
 from rimuru.server.protocols.writer import to_json
 from rimuru.server.settings import ServerSettings
+from rimuru.server.sleep_routes import add_sleep_routes
 from rimuru.server.traffic import RequestIds, Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
 from rimuru.text.prompts import PromptTooLong
@@ -116,6 +117,7 @@ def create_app(service: Service) -> FastAPI:
         _add_generating_route(app, service, path, generating)
     for path, query in _QUERIES.items():
         _add_query_route(app, service, path, query)
+    add_sleep_routes(app, service.settings, lambda: service.running().dispatcher.sleep)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -175,7 +177,7 @@ def create_app(service: Service) -> FastAPI:
     async def dashboard_data() -> Response:
         loaded = service.loaded
         figures = await loaded.metrics.feed.read(loaded.dispatcher.peek) if loaded else service.loading()
-        problem = service.problem()
+        problem = service.problem() or ("Asleep" if loaded and loaded.dispatcher.sleep.is_asleep else None)
         return JSONResponse(
             {"model": service.settings.model_name, "problem": problem and str(problem), **figures}
         )

@@ -9,12 +9,13 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from rimuru.engine.ipc.process import EngineProcess
-from rimuru.engine.ipc.wire import Abort, Add, Command, Pause, Peek
+from rimuru.engine.ipc.wire import Abort, Add, Command, Pause, Peek, SleepOutcome
 from rimuru.errors import EngineError, RequestError, RimuruError
 from rimuru.records import MODEL_FAULT, EngineStats, Refused, TokenEvent
 from rimuru.server.errors import QueueFull, Unavailable
 from rimuru.server.generation import Generation
 from rimuru.server.metrics import Metrics, Progress
+from rimuru.server.sleep import SleepControl
 from rimuru.server.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Dispatcher:
         self._runs: dict[Generation, _Run] = {}  # also those that only wait for their client
         self._unchecked = 0
         self._closed_by: RimuruError | None = None
+        self.sleep = SleepControl(self._send, self.count_open, self._end_open)
 
     def count_open(self) -> int:
         return len(self._open)
@@ -65,6 +67,7 @@ class Dispatcher:
     def run_for(self, generation: Generation, arrived: float, is_streamed: bool) -> Iterator[None]:
         """Whatever has not finished when the block ends is aborted."""
         self.check_open()
+        self.sleep.admit()
         params = generation.params
         ids: list[str] = []
         self._runs[generation] = _Run(ids, is_streamed)
@@ -99,15 +102,25 @@ class Dispatcher:
                         if update.code == MODEL_FAULT
                         else RequestError(update.message, update.param, update.code)
                     )
+            elif isinstance(update, SleepOutcome):
+                self.sleep.note(update)
             else:
                 self._note(update)
 
     def close(self, error: RimuruError) -> None:
         """Fails the open requests and refuses new ones. The first cause stands."""
         self._closed_by = self._closed_by or error
+        self.sleep.close(error)
+        self._fail_open(error)
+        self._open.clear()
+
+    def _fail_open(self, error: RimuruError) -> None:
         for choice in self._open.values():
             choice.generation.fail(type(error)(str(error)))  # a shared error would gather every traceback
-        self._open.clear()
+
+    def _end_open(self, error: RimuruError) -> None:
+        self._fail_open(error)
+        self._abort(list(self._open))
 
     def _send(self, command: Command) -> None:
         self._watchdog.expect()
@@ -146,7 +159,9 @@ class Dispatcher:
 
     def _note(self, stats: EngineStats) -> None:
         is_idle = not (stats.running or stats.waiting)
-        if is_idle or stats.steps != self._metrics.feed.stats.steps:
+        if stats.is_asleep:
+            self._watchdog.note_progress(is_done=not self.sleep.is_changing)
+        elif is_idle or stats.steps != self._metrics.feed.stats.steps:
             self._watchdog.note_progress(is_done=is_idle and self._open.keys() <= self._paused)
         self._metrics.feed.update(stats)
 

@@ -135,5 +135,9 @@ class Metrics(Collector):
             for key, amount in values.items():
                 family.add_metric([key], amount)
             yield family
+        family = gauge("vllm:engine_sleep_state", "1 for its state.", labels=(*_LABELS, "sleep_state"))
+        family.add_metric((*self._labels, "awake"), not stats.is_asleep)
+        family.add_metric((*self._labels, "weights_offloaded"), stats.is_asleep)
+        yield family
         yield gauge("rimuru:host_tier_bytes", "The part of the host tier in use.", stats.host_tier_bytes)
         yield counter("rimuru:steps", "Steps that the engine has run.", stats.steps)

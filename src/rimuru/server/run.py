@@ -165,8 +165,11 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) 
     service.loaded = LoadedModel(model, dispatcher, metrics, tokenizer)
     calm_collector()  # or each full collection walks everything that was imported, and every stream waits
     logger.info("Ready: serving %s at %s", settings.model_name, url)
+    stage_listeners.append(lambda _: watchdog.note_progress(is_done=False))  # waking may read weights again
+    idle = settings.sleep_idle_seconds
+    dozing = [] if idle is None else [dispatcher.sleep.sleep_when_idle(idle)]
     try:
-        await _first_of(dispatcher.run(), watchdog.run())
+        await _first_of(dispatcher.run(), watchdog.run(), *dozing)
     except RimuruError as error:
         dispatcher.close(error)
         raise

@@ -28,6 +28,8 @@ class ServerSettings:
     max_queued_requests: int = 4096  # replies running or waiting; more get 429
     shutdown_timeout: float = 30  # seconds that open requests get after SIGTERM
     health_timeout: float = 60  # seconds without a finished step, after which /health gives 503
+    enable_sleep_mode: bool = False  # whether callers may put the engine to sleep
+    sleep_idle_seconds: float | None = None  # without a request, after which it sleeps until the next
     enable_log_requests: bool = True
     root_path: str = ""  # under which a proxy serves the routes
     allowed_hosts: tuple[str, ...] = ()  # besides addresses and localhost
@@ -54,8 +56,9 @@ class ServerSettings:
         for flag, seconds, least in (
             ("--shutdown-timeout", self.shutdown_timeout, 0),
             ("--health-timeout", self.health_timeout, 0.1),
+            ("--sleep-idle-seconds", self.sleep_idle_seconds, 0.1),
         ):
-            if not least <= seconds <= MAX_SECONDS:
+            if seconds is not None and not least <= seconds <= MAX_SECONDS:
                 raise StartupError(f"{flag} is {seconds:g}: give {least} to {MAX_SECONDS} seconds")
         if not re.fullmatch(r"(/[\w.~%@:+-]+)*", self.root_path, re.ASCII):
             raise StartupError(f"--root-path is {self.root_path[:100]!r}: give a path such as /llm")

@@ -50,15 +50,30 @@ class Peek:
     """Asks which experts are resident."""
 
 
+class Sleep(NamedTuple):
+    level: int
+
+
+class WakeUp:
+    pass
+
+
+class SleepOutcome(NamedTuple):
+    """Answers each `Sleep` and each `WakeUp`."""
+
+    is_asleep: bool
+    problem: str | None
+
+
 class Ready(NamedTuple):
     limits: Limits
     stats: EngineStats
 
 
-Command = Add | Abort | Pause | Peek
-# The engine sends the tokenizer's folder, then `Ready`, then updates. Stages come at any time before `Ready`.
+Command = Add | Abort | Pause | Peek | Sleep | WakeUp
+# The engine sends the tokenizer's folder, then `Ready`, then updates. Stages come whenever it loads weights.
 # An error is its last message.
-Update = list[TokenEvent] | EngineStats | Refused
+Update = list[TokenEvent] | EngineStats | Refused | SleepOutcome
 Report = Stage | Path | Ready | Update | RimuruError
 
 

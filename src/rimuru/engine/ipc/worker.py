@@ -10,8 +10,21 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from rimuru.engine.interface import SteppingEngine
-from rimuru.engine.ipc.wire import Abort, Channel, Command, Launch, Pause, Peek, Ready, Refused, ServerGone
-from rimuru.errors import EngineError, RequestError, RimuruError
+from rimuru.engine.ipc.wire import (
+    Abort,
+    Channel,
+    Command,
+    Launch,
+    Pause,
+    Peek,
+    Ready,
+    Refused,
+    ServerGone,
+    Sleep,
+    SleepOutcome,
+    WakeUp,
+)
+from rimuru.errors import EngineError, RequestError, RimuruError, SleepError
 from rimuru.utils.children import depend_on_parent, responses_to_failure
 from rimuru.utils.gc import calm_collector
 from rimuru.utils.logs import log_to_stderr
@@ -70,6 +83,19 @@ def _serve(engine: SteppingEngine, channel: Channel) -> None:
         send_stats()
 
 
+def _sleep_or_wake(command: Sleep | WakeUp, engine: SteppingEngine, channel: Channel) -> None:
+    problem = None
+    try:
+        if isinstance(command, Sleep):
+            engine.sleep(command.level, channel.send)
+        else:
+            engine.wake_up()
+    except SleepError as error:
+        problem = str(error)
+    channel.send(stats := engine.stats())
+    channel.send(SleepOutcome(stats.is_asleep, problem))
+
+
 def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
     if isinstance(command, Abort):
         engine.abort(command.request_id)
@@ -79,6 +105,9 @@ def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
         return
     if isinstance(command, Peek):
         engine.peek()
+        return
+    if isinstance(command, Sleep | WakeUp):
+        _sleep_or_wake(command, engine, channel)
         return
     try:
         engine.add(command.request_id, command.prompt, command.params)

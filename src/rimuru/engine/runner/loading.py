@@ -11,6 +11,7 @@ from torch import Tensor
 from rimuru.checkpoint.source import Weights
 from rimuru.distributed.group import Ranks
 from rimuru.experts.layout import ExpertLayout
+from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.matrices import Dense, Expert, Matrix
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN, MatrixLayout
@@ -42,13 +43,8 @@ def _count_once(bias: Tensor | None, ranks: Ranks) -> None:
         bias.zero_()
 
 
-def load_dense(
-    weights: Weights,
-    spec: ModelSpec,
-    dtype: str,
-    device: torch.device,
-    host_embedding: Tensor | None,
-    ranks: Ranks,
+def place_dense(
+    weights: Weights, spec: ModelSpec, dtype: str, memory: DeviceMemory, host_embedding: Tensor | None
 ) -> dict[str, Dense]:
     """One allocation holds them all, since torch would round each up. `host_embedding` is bytes."""
     shapes = spec.dense_shapes()
@@ -63,11 +59,14 @@ def load_dense(
         for name, shape in shapes.items()
     }
     sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for parts in layouts.values() for part in parts]
-    pieces = iter(torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes))
+    pieces = iter(memory.take(sum(sizes), "dense weights").split(sizes))
     for name, parts in layouts.items():
         matrices = tuple(Matrix(part, next(pieces)[: part.nbytes]) for part in parts)
         targets[name] = matrices if quantised[name] else matrices[0].values.view(shapes[name])
+    return targets
 
+
+def load_dense(weights: Weights, spec: ModelSpec, targets: dict[str, Dense], ranks: Ranks) -> None:
     def read(name: str) -> None:
         if isinstance(target := targets[name], Tensor):
             weights.read_dense(name, target)
@@ -77,7 +76,6 @@ def load_dense(
             weights.read_parts(name, target)
 
     _read_all("dense weights", list(targets), read, ranks.cores)
-    return targets
 
 
 def load_experts(

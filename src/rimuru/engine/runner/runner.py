@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from rimuru.config import EngineConfig
@@ -66,7 +65,8 @@ class Runner:
         )
         self._sampler = Sampler(model, max_rows, context.scratch)
         # What a pass hands to the sampler.
-        self._hidden = torch.empty(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
+        hidden = pool.memory.take(max_rows * spec.hidden_size * model.dtype.itemsize, "activations")
+        self._hidden = hidden.view(model.dtype).view(max_rows, spec.hidden_size)
         self.lanes = ExpertRuntime(context), DemandRuntime(context, cpu_lane), StreamRuntime(context)
         self._resident, self._demand, self._stream = self.lanes
         self._graphs: dict[ExpertRuntime, DecodeGraphs] = {}
