@@ -259,6 +259,32 @@ def test_a_trial_that_is_killed_is_no_verdict_on_its_grammar(llm):
     assert complete(llm, shaped(choice=["twice"])).text == "twice"
 
 
+def test_only_requests_with_one_salt_share_a_compiled_grammar(llm):
+    """The server gives each API key its own salts."""
+    counts = []
+    with mock.patch.object(grammars, "_compile", wraps=grammars._compile) as compiler:
+        for salt in ("alice", "bob", None, "alice"):
+            complete(llm, dataclasses.replace(shaped(choice=["4711"]), cache_salt=salt))
+            counts.append(compiler.call_count)
+    assert counts == [1, 2, 3, 3]
+
+
+def test_a_count_of_optional_properties_is_held_or_passed_over_with_a_notice(llm, caplog):
+    closed = object_of(a={"const": 1}, b={"const": 2}, c={"const": 3})
+    brief = {ord("}"): 100} | dict.fromkeys(b" \n\r\t", -100)
+
+    def reply(schema, strict=False):
+        params = shaped(json=schema, strict=strict)
+        return json.loads(complete(llm, dataclasses.replace(params, logit_bias=brief)).text)
+
+    assert len(reply(closed | {"minProperties": 1})) == 1 and "passed over" not in caplog.text
+    assert reply(closed | {"minProperties": 2}) == {} and "passed over: minProperties: 2" in caplog.text
+    reply({"allOf": [{"type": "object", "properties": closed["properties"]}, {"maxProperties": 2}]})
+    assert "passed over: min/maxProperties" in caplog.text
+    with pytest.raises(RequestError, match="min/maxProperties"):
+        reply(closed | {"minProperties": 2}, strict=True)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_is_told_that_it_can_compile_no_grammar(llm):
     complete(llm, shaped(choice=["parent"]))

@@ -83,7 +83,8 @@ class Requests:
         if params.structured_outputs is None:
             self._schedule(request_id, arrival, None)
         else:
-            self._compiling[request_id] = arrival, self._compiler.submit(params.structured_outputs)
+            grammar = self._compiler.submit(params.structured_outputs, params.cache_salt)
+            self._compiling[request_id] = arrival, grammar
         self._live.add(request_id)
 
     def abort(self, request_id: str) -> None:

@@ -1,6 +1,7 @@
 """Structured outputs: llguidance's grammars, compiled beside the step loop, and followed token by token."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -22,6 +23,8 @@ from rimuru.records import FAILED_GRAMMAR, INVALID_GRAMMAR
 from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
 from rimuru.text.structured.lark import lark_of
 from rimuru.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _THREADS = 4
 _CACHED = 32
@@ -110,15 +113,18 @@ class Compiler:
             )
         return self._tokenizer
 
-    def submit(self, form: StructuredOutputsParams) -> Future[GrammarState]:
-        """The future raises `RequestError` if the grammar does not compile."""
+    def submit(self, form: StructuredOutputsParams, salt: str | None) -> Future[GrammarState]:
+        """The future raises `RequestError` if the grammar does not compile.
+
+        Only requests with one `salt` share a compilation, since a hit shows in a reply's timing.
+        """
         self._owner = self._owner or os.getpid()
         if self._owner != os.getpid():
             raise EngineError(
                 "This process was forked after its LLM had compiled a grammar, and lacks the threads for "
                 "another: make the LLM after the fork, or start processes with the method 'spawn'"
             )
-        compilation = self._compilation(self.tokenizer("structured_outputs"), form)
+        compilation = self._compilation(self.tokenizer("structured_outputs"), form, salt)
         compilation.requests += 1
         grammar: Future[GrammarState] = Future()
         grammar.add_done_callback(compilation.leave)
@@ -135,8 +141,10 @@ class Compiler:
             threads.shutdown(wait=False, cancel_futures=True)
         self._compilations.clear()
 
-    def _compilation(self, tokenizer: LLTokenizer, form: StructuredOutputsParams) -> _Compilation:
-        key = repr((form.json, form.regex, form.choice, form.grammar, form.strict, form.written))
+    def _compilation(
+        self, tokenizer: LLTokenizer, form: StructuredOutputsParams, salt: str | None
+    ) -> _Compilation:
+        key = repr((salt, form.json, form.regex, form.choice, form.grammar, form.strict, form.written))
         compilation = self._compilations.pop(key, None)
         if compilation is None or compilation.is_lost():
             compilation = _Compilation(self._threads.submit(_compile, tokenizer, form))
@@ -177,6 +185,8 @@ def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher
         raise OSError(f"the compiler's process ended with status {status}, so try again before you change it")
     limits = _WIDE_LIMITS if form.json or isinstance(form, WrittenGrammar) else _LIMITS
     matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
+    for warning in matcher.get_grammar_warnings():
+        logger.warning("A grammar is compiled with a rule passed over: %s", warning[:200])
     written = tokenizer.greedy_tokenize(form.written or "")
     if not matcher.is_error() and matcher.try_consume_tokens(written) < len(written):
         return "the message to be continued does not begin in that form"

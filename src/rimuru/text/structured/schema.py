@@ -125,6 +125,8 @@ class Schema:
         if len(keys) > MAX_PROPERTIES or len(keys - part.get("required", ())) > MAX_OPTIONAL:
             limits = f"{MAX_PROPERTIES} properties, or over {MAX_OPTIONAL} optional ones"
             raise self.refusal(f"has an object with over {limits}: declare fewer")
+        for key in () if self.strict else _unheld_counts(part):
+            self.pass_over(key, part.pop(key))
         if "oneOf" in part:
             self._unions.append(part)
         _include_ends(part)
@@ -241,6 +243,18 @@ def _in_todays_draft(source: Json) -> Json:
         if isinstance(source.get(flag), bool) and source.pop(flag) and key in source:
             source[flag] = source.pop(key)
     return source
+
+
+def _unheld_counts(part: Json) -> list[str]:
+    """llguidance counts optional properties only up to one, in a closed object.
+
+    Elsewhere it refuses a strict schema, and for a lax one it would count only undeclared properties.
+    """
+    required = part.get("required", ())
+    counts = {key: part[key] - len(required) for key in ("minProperties", "maxProperties") if key in part}
+    is_closed = part.get("additionalProperties") == {"enum": []} and "patternProperties" not in part
+    is_held = is_closed and all(count <= 1 for count in counts.values())
+    return [*counts] if part.get("properties", {}).keys() - required and not is_held else []
 
 
 def _include_ends(part: Json) -> None:
