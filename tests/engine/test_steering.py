@@ -162,6 +162,14 @@ def test_in_llm_a_budget_closes_reasoning_too(llm):
     assert llm.chat(user("hi"), params, use_tqdm=False)[0].outputs[0].text == "aaa</think>aa"
 
 
+def test_in_llm_a_bound_chat_reply_is_the_answer_unless_it_awaits_the_end_of_reasoning(llm):
+    closer = llm.get_tokenizer().convert_tokens_to_ids("</think>")
+    waiting = dataclasses.replace(shaped(choice=["yes"], after_tokens=[closer]), logit_bias={closer: 100})
+    bound, free = llm.chat([user("hi")] * 2, [shaped(choice=["yes"]), waiting], use_tqdm=False)
+    assert bound.prompt.endswith("</think>\n\n") and bound.outputs[0].text == "yes"
+    assert free.prompt.endswith("<think>\n") and free.outputs[0].text == "</think>yes"
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
 def test_a_tool_that_is_shown_but_excluded_is_not_called(puppet_of, name):
     puppet, tools = puppet_of(name), [Tool("add", None, None), Tool("other", None, None)]

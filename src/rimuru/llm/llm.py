@@ -84,7 +84,7 @@ class LLM:
         checked = _check_each(
             "Prompt", lambda each: self._prompter.completion(_unwrap(each)), split_batch(prompts)
         )
-        return self._run(checked, sampling_params, use_tqdm)
+        return self._run(checked, self._params(sampling_params, len(checked)), use_tqdm)
 
     def chat(
         self,
@@ -97,10 +97,13 @@ class LLM:
         """One result for each conversation, in order."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        checked = _check_each(
-            "Conversation", lambda each: self._prompter.chat(each, chat_template_kwargs or {}), conversations
-        )
-        return self._run(checked, sampling_params, use_tqdm)
+        params = self._params(sampling_params, len(conversations))
+
+        def prompt(index: int) -> Prompt:
+            form = params[index].structured_outputs
+            return self._prompter.chat(conversations[index], chat_template_kwargs or {}, form)
+
+        return self._run(_check_each("Conversation", prompt, range(len(params))), params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's, which apply to a call that gives none."""
@@ -140,12 +143,14 @@ class LLM:
             raise EngineError("This LLM is closed, or its engine has failed: make a new one")
         return self._engine
 
-    def _run(self, prompts: list[Prompt], given: ParamsInput, use_tqdm: bool) -> list[RequestOutput]:
+    def _params(self, given: ParamsInput, count: int) -> list[SamplingParams]:
+        return _params_for_each(self.get_default_sampling_params() if given is None else given, count)
+
+    def _run(self, prompts: list[Prompt], given: list[SamplingParams], use_tqdm: bool) -> list[RequestOutput]:
         with self._turn, _own_torch_state():
             self.wake_up()
-            given = self.get_default_sampling_params() if given is None else given
             choices: dict[str, list[_Request]] = {}
-            for prompt, params in zip(prompts, _params_for_each(given, len(prompts)), strict=True):
+            for prompt, params in zip(prompts, given, strict=True):
                 self._prompter.check(params)
                 choices[next(self._ids)] = [
                     _Request(prompt, choice, Reply(self._tokenizer.vocabulary, prompt, choice))

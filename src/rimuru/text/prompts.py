@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rimuru.errors import RequestError
 from rimuru.records import Limits
-from rimuru.sampling import SamplingParams, refusal
+from rimuru.sampling import SamplingParams, StructuredOutputsParams, refusal
 from rimuru.scheduler.request import check_length, check_prompt
 from rimuru.text.chat import Chat
 from rimuru.text.detection import detect_dialect
@@ -99,8 +99,16 @@ class Prompter:
         markers = [ids[name] for name in self._infill_tokens.known(ids)]
         return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *markers])
 
-    def chat(self, messages: object, template_variables: Mapping[str, Any]) -> Prompt:
+    def chat(
+        self,
+        messages: object,
+        template_variables: Mapping[str, Any],
+        form: StructuredOutputsParams | None = None,
+    ) -> Prompt:
         """For `LLM`, whose replies hold their reasoning, without the opener where the prompt had that."""
+        # Such a form has no room for reasoning, which a regex or a grammar may spell out.
+        if form and (form.json or form.json_object or form.choice) and not form.after_tokens:
+            template_variables = {"enable_thinking": False, **template_variables}
         turns = read_turns(messages)
         for turn in turns:
             reasoning, closer, _ = turn.text.partition(f"\n{END_THINK}\n\n")
