@@ -213,7 +213,7 @@ class Engine:
 
     def _extras(self, spans: list[Span], emit: Emit) -> Extras:
         """Penalties and grammars depend on the last token. It is awaited while the next pass is queued."""
-        if self._requests.are_steered(spans):
+        if self._requests.need_last_token(spans):
             self._finish(emit)
         return self._requests.extras(spans)
 

@@ -125,7 +125,7 @@ class Requests:
             if (opening := self._openings.get(span.request_id)) and opening.started is None:
                 opening.started = time.monotonic()
 
-    def are_steered(self, spans: list[Span]) -> bool:
+    def need_last_token(self, spans: list[Span]) -> bool:
         """If so, the step before must be committed before `extras` is asked for these spans."""
         return bool(self._processors) and any(s.samples and s.request_id in self._processors for s in spans)
 
