@@ -108,7 +108,7 @@ def test_logits_are_right_after_a_hundred_cycles_under_load(tiny, even_split, fa
             if engine.stats().running:
                 nap(engine, level=2 if next(cycles) % 25 == 5 else 1, emit=emit)
 
-        replies = run(engine, prompts, 36, cycle)
+        replies = run(engine, prompts, 44, cycle)
         assert engine.stats().expert_uses["cpu" if settings.get("cpu_threads") else "fetch"] > 0
     assert next(cycles) >= 100
     assert_exact(oracle, prompts, replies)

@@ -164,6 +164,19 @@ def test_an_idle_server_sleeps_until_the_next_request(tmp_path, threads):
         eventually(lambda: is_sleeping(client))
 
 
+def test_a_server_that_stops_answers_a_sleep_that_still_waits(tmp_path, threads):
+    with (
+        launched_scripted(save_tokenizer(tmp_path), "--enable-sleep-mode", "--shutdown-timeout", 0) as server,
+        client_of(server.wait_until_healthy()) as client,
+    ):
+        threads.submit(complete, client, "hold;")
+        eventually(lambda: held(server) == 1)
+        sleeping = threads.submit(client.post, "/sleep")
+        eventually(lambda: complete(client).status_code == 503)
+        server.process.terminate()
+        assert sleeping.result().status_code == 503 and "stopping" in sleeping.result().text
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -36,6 +36,7 @@ class SleepControl:
         self._sleep_was_asked_last = False
         self._unanswered: deque[asyncio.Future[str | None]] = deque()  # each gets the problem, if any
         self._last_used = time.monotonic()
+        self._closed_by: str | None = None
 
     @property
     def is_changing(self) -> bool:
@@ -58,7 +59,7 @@ class SleepControl:
             await asyncio.sleep(_POLL_SECONDS)
             if not self._sleep_was_asked_last:
                 raise Unavailable("The model stays awake: /wake_up came before its open requests had ended")
-        if problem := await self._order(Sleep(level)):
+        if problem := self._closed_by or await self._order(Sleep(level)):
             self.refuses_requests = False
             raise Unavailable(problem)
 
@@ -89,8 +90,9 @@ class SleepControl:
             self._end_open(Unavailable(problem))  # they were to wake it
 
     def close(self, error: RimuruError) -> None:
+        self._closed_by = str(error)
         for answer in self._unanswered:
-            _settle(answer, str(error))
+            _settle(answer, self._closed_by)
 
     def _order(self, command: Sleep | WakeUp) -> asyncio.Future[str | None]:
         self._send(command)
