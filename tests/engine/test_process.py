@@ -7,9 +7,8 @@ import pytest
 from rimuru import SamplingParams
 from rimuru.config import EngineConfig
 from rimuru.engine.ipc.process import engine_process
-from rimuru.engine.ipc.wire import Abort, Add, Channel, Launch, Refused, ServerGone
+from rimuru.engine.ipc.wire import Abort, Add, Channel, Launch, Refused, ServerGone, frame
 from rimuru.records import EngineStats
-from rimuru.utils.frames import frame
 from tests.support.scripted import LIMITS, ScriptedEngine, ScriptedSource
 
 

@@ -8,6 +8,7 @@ A thread reads each link, so that a rank's end is noticed even while the main th
 
 import json
 import socket
+import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +21,8 @@ import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
 from rimuru.errors import EngineError, RimuruError, StartupError
-from rimuru.utils.frames import HEADER
+
+_HEADER = struct.Struct("!I")  # a message's length
 
 OnFailure = Callable[[RimuruError], None]
 
@@ -53,7 +55,7 @@ def _from_json(fields: dict[str, Any]) -> object:
 
 def _frame(kind: str, body: object = None) -> bytes:
     data = json.dumps([kind, body], default=_to_json, separators=(",", ":")).encode()
-    return HEADER.pack(len(data)) + data
+    return _HEADER.pack(len(data)) + data
 
 
 def _last_frame(error: RimuruError | None) -> bytes:
@@ -63,7 +65,7 @@ def _last_frame(error: RimuruError | None) -> bytes:
 
 
 def _read_frame(stream: BinaryIO) -> Any:
-    (size,) = HEADER.unpack(stream.read(HEADER.size))
+    (size,) = _HEADER.unpack(stream.read(_HEADER.size))
     kind, body = json.loads(stream.read(size), object_hook=_from_json)
     if kind == "message":
         return body

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.engine.ipc import worker
-from rimuru.engine.ipc.wire import Command, Launch, Ready, Update
+from rimuru.engine.ipc.wire import HEADER, Command, Launch, Ready, Update, frame
 from rimuru.errors import EngineError, RimuruError
 from rimuru.utils.children import start_sheltered
-from rimuru.utils.frames import HEADER, frame
 from rimuru.utils.progress import Stage, announce
 
 _EXIT_SECONDS = 5

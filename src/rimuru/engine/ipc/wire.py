@@ -6,6 +6,7 @@ Only these two processes hold the socket.
 import pickle
 import select
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +18,14 @@ from rimuru.engine.interface import SteppingEngine
 from rimuru.errors import RimuruError
 from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
-from rimuru.utils.frames import HEADER, frame
 from rimuru.utils.progress import Stage
+
+HEADER = struct.Struct("!I")
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
 
 
 class Launch(NamedTuple):
