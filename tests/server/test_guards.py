@@ -21,7 +21,7 @@ def test_every_route_but_health_and_the_empty_page_needs_a_key(agent, agent_serv
         for path, methods in {**paths, "/openapi.json": ["get"], "/health/": ["get"]}.items():
             for method in methods:
                 status = stranger.request(method, path).status_code
-                assert status == (200 if path in ("/health", "/") else 401)
+                assert status == (200 if path in ("/health", "/live", "/") else 401)
         assert stranger.post(MESSAGES.path).json()["error"]["type"] == "authentication_error"
         assert stranger.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
 
