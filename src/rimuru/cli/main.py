@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rimuru.cli import bench, chat, doctor, plan, profile, serve, vllm_flags
+from rimuru.cli import bench, chat, doctor, plan, profile, run_batch, serve, vllm_flags
 from rimuru.cli.values import ExactParser
 from rimuru.errors import RimuruError
 from rimuru.utils.version import own_version
@@ -14,6 +14,7 @@ from rimuru.utils.version import own_version
 _COMMANDS = {
     "serve": (serve, "serve a model through OpenAI's API"),
     "chat": (chat, "talk to a model, or to a running server"),
+    "run-batch": (run_batch, "answer a file of requests in OpenAI's batch format"),
     "bench": (bench, "measure speed"),
     "plan": (plan, "say which models fit and how fast they would run"),
     "profile": (profile, "record which experts a dataset uses"),

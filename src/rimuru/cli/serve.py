@@ -10,8 +10,9 @@ import sys
 
 from rimuru.cli import api_flags, vllm_flags
 from rimuru.cli.engine_flags import add_engine_values, add_model_arguments, engine_config, open_source
-from rimuru.config import flag
+from rimuru.config import EngineConfig, flag
 from rimuru.engine.factory import lead_torchrun, open_engine
+from rimuru.engine.ipc.wire import Launch
 from rimuru.utils.logs import log_to_stderr
 
 DEFAULT_HOST = "127.0.0.1"
@@ -57,7 +58,18 @@ def run(args: argparse.Namespace) -> int:
     config, settings = engine_config(args), api_flags.server_settings(args)
     if settings.sleep_idle_seconds is not None:
         config = dataclasses.replace(config, enable_sleep_mode=True)
+    if (launch := lead_or_follow(args, config)) is None:
+        return 0
+    allow_many_connections()
 
+    from rimuru.server.run import serve
+
+    serve(launch, settings, args.host, args.port)
+    return 0
+
+
+def lead_or_follow(args: argparse.Namespace, config: EngineConfig) -> Launch | None:
+    """How to start the engine. Any rank of torchrun but the first does its part here, and gets None."""
     from rimuru.distributed import torchrun
     from rimuru.engine.ranks import follower
 
@@ -66,17 +78,9 @@ def run(args: argparse.Namespace) -> int:
     source = functools.partial(open_source, args.model, args.revision, args.hf_overrides)
     if rank:
         follower.run_under_torchrun(rank, source, config)
-        return 0
+        return None
     keep_torch_out()
-    allow_many_connections()
-
-    from rimuru.engine.ipc.wire import Launch
-    from rimuru.server.run import serve
-
-    serve(
-        Launch(source, open_engine if rank is None else lead_torchrun, config), settings, args.host, args.port
-    )
-    return 0
+    return Launch(source, open_engine if rank is None else lead_torchrun, config)
 
 
 def keep_torch_out() -> None:

@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -82,6 +82,33 @@ def serve_on(listener: socket.socket, launch: Launch, settings: ServerSettings) 
     asyncio.run(_serve(launch, Service(settings), listener))
 
 
+def serve_within(
+    launch: Launch, settings: ServerSettings, work: Callable[[Service], Awaitable[None]]
+) -> None:
+    """Opens no port: `work` gets the loaded service, for as long as it runs. Raises as `serve` does."""
+    service = Service(settings)
+
+    async def work_when_loaded() -> None:
+        while service.loaded is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        await work(service)
+
+    async def load_and_work() -> None:
+        async with engine_process(launch) as engine:
+            await _first_of(_load_and_dispatch(engine, service, "with no port"), work_when_loaded())
+
+    logger.info("Loading %s", settings.model_name)
+    try:
+        asyncio.run(load_and_work())
+    finally:
+        _tidy_downloads(service)
+
+
+def _tidy_downloads(service: Service) -> None:
+    if service.loaded is None and service.folder is not None:
+        discard_partial_downloads(service.folder)
+
+
 async def _serve(launch: Launch, service: Service, listener: socket.socket) -> None:
     config = uvicorn.Config(
         create_app(service),
@@ -98,7 +125,7 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
 
     async with engine_process(launch) as engine:
         answering = asyncio.create_task(http.serve([listener]))
-        working = asyncio.create_task(_load_and_dispatch(engine, service, url))
+        working = asyncio.create_task(_load_and_dispatch(engine, service, f"at {url}"))
         following = [service.keyring.follow_file()] if service.settings.api_key_file else []
         stopping = asyncio.create_task(
             _first_of(_drain_when_asked(service, http, signals), signals.at_once.wait(), *following)
@@ -115,8 +142,7 @@ async def _serve(launch: Launch, service: Service, listener: socket.socket) -> N
         await asyncio.wait([answering], timeout=_LAST_WORDS_SECONDS)
         http.cut_connections()
         await answering
-    if service.loaded is None and service.folder is not None:
-        discard_partial_downloads(service.folder)
+    _tidy_downloads(service)
     if failure is not None:
         raise failure
     logger.info("Stopped")
@@ -149,7 +175,7 @@ async def _drain_when_asked(service: Service, http: _HttpServer, signals: _Signa
         logger.warning("Ending the requests that outlasted --shutdown-timeout. Open: %d", traffic.open)
 
 
-async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) -> None:
+async def _load_and_dispatch(engine: EngineProcess, service: Service, where: str) -> None:
     """Raises the error that ends the engine."""
     settings = service.settings
     stage_listeners.append(service.note_stage)
@@ -164,7 +190,7 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, url: str) 
     model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
     service.loaded = LoadedModel(model, dispatcher, metrics, tokenizer)
     calm_collector()  # or each full collection walks everything that was imported, and every stream waits
-    logger.info("Ready: serving %s at %s", settings.model_name, url)
+    logger.info("Ready: serving %s %s", settings.model_name, where)
     stage_listeners.append(lambda _: watchdog.note_progress(is_done=False))  # waking may read weights again
     idle = settings.sleep_idle_seconds
     dozing = [] if idle is None else [dispatcher.sleep.sleep_when_idle(idle)]

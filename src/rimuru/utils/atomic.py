@@ -5,6 +5,7 @@ import os
 import secrets
 import stat
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -13,7 +14,7 @@ def check_folder(path: Path) -> None:
     tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
 
 
-def atomic_write(path: Path, data: bytes) -> None:
+def atomic_write(path: Path, data: bytes | Iterable[bytes]) -> None:
     """An existing file keeps its mode, and a link stays a link."""
     path = Path(os.path.realpath(path))
     prefix = f".{path.name[:50]}.rimuru-"
@@ -25,7 +26,7 @@ def atomic_write(path: Path, data: bytes) -> None:
         with open(descriptor, "wb") as file:
             if path.exists():
                 os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(descriptor)
             if not is_named:

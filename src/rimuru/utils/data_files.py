@@ -31,8 +31,8 @@ def damaged(path: Path, place: Place, problem: str) -> DataFileError:
     return DataFileError(f"{path}, {place}: {problem}")
 
 
-def read_text(path: Path) -> str:
-    """Every line ends in a line feed alone."""
+def read_text(path: Path, keeps_bad_bytes: bool = False) -> str:
+    """Every line ends in a line feed alone. Bad bytes that are kept become lone surrogates."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -41,7 +41,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise DataFileError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}: give a part of it")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data), "surrogateescape" if keeps_bad_bytes else "strict")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise damaged(
