@@ -1,17 +1,12 @@
 """Models by hub name, through the real hub client and a stand-in hub on loopback."""
 
-import hashlib
-import json
 import os
 import pickle
 import resource
 import shutil
 import signal
-import threading
-from contextlib import closing, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
@@ -24,9 +19,9 @@ from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
 from tests.support.checkpoints import END_TOKEN
-from tests.support.serving import eventually, launched
+from tests.support.hub import REPO, running_hub, serving_from
+from tests.support.serving import eventually
 
-REPO = "owner/tiny"
 INDEX = "model.safetensors.index.json"
 SHARDS = {"dense.safetensors", "experts[1].safetensors"}
 SMALL = {
@@ -36,78 +31,6 @@ SMALL = {
     "tokenizer_config.json",
     "chat_template.jinja",
 }
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.commits = {}  # files by revision
-        self.requests = []
-        self.downloads = set()
-        self.gated = False
-        self.outage = None
-        self.stalls_in = None  # a file whose download never ends
-        self.answering = threading.Event()
-        self.answering.set()
-
-    def publish(self, folder):
-        self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = {path.name: path.read_bytes() for path in folder.iterdir()}
-        return self.main
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        if not hub.answering.is_set():
-            return hub.answering.wait()
-        if hub.outage:
-            return self.reply(503, b"", {}) if hub.outage == "answers 503" else None
-        _, known, rest = path.partition(f"/{REPO}")
-        if not known:
-            return self.refuse(401, "RepoNotFound")
-        action, revision, *name = (rest or "/revision/main").strip("/").split("/")
-        commit = hub.main if revision == "main" else revision
-        if commit not in hub.commits:
-            return self.refuse(404, "RevisionNotFound")
-        files = hub.commits[commit]
-        digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-        if action == "resolve":
-            if hub.gated:
-                return self.refuse(401, "GatedRepo")
-            if self.headers.get("Range", "").startswith("bytes=0-"):  # as a mirror that knows no ranges
-                return self.reply(200, files[name[0]], {})
-            if self.command == "GET":
-                hub.downloads.add(name[0])
-            if self.command == "GET" and name[0] == hub.stalls_in:
-                hub.answering.clear()
-                return hub.answering.wait()
-            return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": f'"{digests[name[0]]}"'})
-        entries = [
-            {"type": "file", "path": file, "size": len(content), "oid": digests[file]}
-            | {"lfs": {"size": len(content), "oid": digests[file], "sha256": digests[file], "pointerSize": 1}}
-            for file, content in files.items()
-        ]
-        listing = entries if action == "tree" else {"id": REPO, "sha": commit}
-        return self.reply(200, json.dumps(listing).encode(), {})
-
-    do_HEAD = do_GET
-
-    def refuse(self, status, code):
-        self.reply(status, b"", {"X-Error-Code": code})
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):  # a reader of headers hangs up early
-                self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
@@ -124,23 +47,9 @@ def published(saved):
 
 @pytest.fixture
 def hub(published, monkeypatch, tmp_path):
-    with Hub() as server:
+    with running_hub(monkeypatch, tmp_path / "cache") as server:
         server.publish(published.folder)
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        settings = {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.answering.set()
-        server.shutdown()
 
 
 def final_norm(checkpoint):
@@ -237,16 +146,6 @@ def test_too_little_disk_stops_the_download(hub, published, monkeypatch):
     unchanged = Checkpoint(REPO, hub.publish(published.folder))
     disk.free = 0
     unchanged.open().close()
-
-
-def serving_from(cache, **options):
-    settings = {
-        "HF_ENDPOINT": constants.ENDPOINT,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-        "HF_HUB_OFFLINE": "0",
-    }
-    env = os.environ | settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
-    return launched(REPO, "--download-dir", cache, "--device", "cpu", env=env, **options)
 
 
 def test_a_stop_while_downloading_leaves_no_part_of_a_file(hub, tmp_path):
@@ -384,10 +283,3 @@ def test_a_cache_that_cannot_be_written_is_explained(hub, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     with pytest.raises(StartupError, match="check that HF_HUB_CACHE is writable"):
         Checkpoint(REPO)
-
-
-def test_a_gguf_release_is_refused_before_any_download(hub):
-    hub.commits[hub.main] = {"config.json": b"{}", "tiny-Q4_K_M.gguf": b"GGUF"}
-    with pytest.raises(StartupError, match=f"{REPO} is in the GGUF format"):
-        Checkpoint(REPO)
-    assert not hub.downloads

@@ -76,7 +76,7 @@ def formats(source, name):
     ],
 )
 def test_every_weight_is_what_transformers_holds(tmp_path, monkeypatch, family, layout, quantised, options):
-    monkeypatch.setattr(reader, "_PIECE_VALUES", 1900)
+    monkeypatch.setattr(reader, "PIECE_VALUES", 1900)
     expected = oracle(save_quantised(family, tmp_path, layout, quantised, num_hidden_layers=2, **options))
     torch.testing.assert_close(read_all(str(tmp_path)), expected, rtol=1e-6, atol=1e-6)
 
@@ -295,13 +295,6 @@ def test_slices_of_gpt_oss_are_whole_groups_and_count_each_column_once(packed, w
 def test_ranks_that_cannot_keep_the_scales_are_refused(packed, layout, width, cause):
     with pytest.raises(StartupError, match=f"is 2, but .*{cause}.*: use one of 1$"):
         Checkpoint(packed(layout, moe_intermediate_size=width)).open(Shard(0, 2))
-
-
-@pytest.mark.parametrize("model", ["{}", "{}/Model-Q4_K_M.GGUF", "owner/Model-GGUF:Q4_K_M"])
-def test_gguf_is_refused_by_name(tmp_path, model):
-    (tmp_path / "Model-Q4_K_M.GGUF").write_bytes(b"GGUF")
-    with pytest.raises(StartupError, match=r"is in the GGUF format, .* use the model's FP8, GPTQ"):
-        Checkpoint(model.format(tmp_path))
 
 
 def test_nvfp4_is_refused_by_the_file_that_declares_it(saved):

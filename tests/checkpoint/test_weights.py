@@ -34,7 +34,7 @@ def assert_reads_as_saved(checkpoint, dtype=torch.float32, device="cpu"):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Tiny tensors then take several pieces, of which the last is short."""
-    monkeypatch.setattr(reader, "_PIECE_VALUES", 900)
+    monkeypatch.setattr(reader, "PIECE_VALUES", 900)
 
 
 @pytest.mark.parametrize("fused", [False, True])

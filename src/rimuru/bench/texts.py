@@ -11,6 +11,8 @@ from tokenizers import Tokenizer
 from rimuru.bench.errors import BenchError
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.traces import Arrival
+from rimuru.checkpoint.gguf.files import find_gguf
+from rimuru.checkpoint.gguf.source import GgufModel
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.standin.source import word
 from rimuru.errors import StartupError
@@ -25,11 +27,13 @@ class DrawnPrompt(NamedTuple):
 
 
 def load_tokenizer(name: str, revision: str | None) -> Tokenizer:
-    """`name` is a tokenizer.json, its folder or a model on the hub."""
+    """`name` is a tokenizer.json, its folder, a GGUF file or a model on the hub."""
     remedy = "give --tokenizer a tokenizer.json, its folder or a name on the hub"
     try:
         path = Path(os.path.expanduser(name))
-        if not os.path.exists(path):
+        if files := find_gguf(name, revision):
+            path = GgufModel(name, files).tokenizer_folder()
+        elif not os.path.exists(path):
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.lower().endswith(".json"):
                 raise StartupError("there is no such file or folder")
             path = Snapshot.find(name, revision).folder

@@ -26,10 +26,16 @@ class Llama3Scaling(NamedTuple):
     high: float
 
 
+class PairFactors(NamedTuple):
+    """How much each pair is slowed, which is how GGUF files state Llama 3's scaling."""
+
+    factors: tuple[float, ...]
+
+
 class Rope(NamedTuple):
     rotated: int  # values at the start of each head
     theta: float
-    scaling: Yarn | Llama3Scaling | None = None
+    scaling: Yarn | Llama3Scaling | PairFactors | None = None
 
 
 NO_ROPE = Rope(0, 1.0)

@@ -14,7 +14,6 @@ from rimuru.checkpoint.file_names import (
     VOCABULARIES,
     has_vocabulary,
     no_config,
-    refuse_gguf,
 )
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import read_object
@@ -48,7 +47,6 @@ class Checkpoint:
             if revision is not None:
                 raise StartupError(f"{model} is a folder, which has no revisions: leave the revision out")
             self._folder = Path(folder).absolute()
-            refuse_gguf(model, (path.name for path in self._folder.glob("*")))
         else:
             _check_hub_name(model)
             snapshot = Snapshot.find(model, revision)
@@ -104,11 +102,9 @@ class Checkpoint:
 
 
 def _check_hub_name(model: str) -> None:
-    if "gguf" in model.lower() and (model.lower().endswith(".gguf") or ":" in model):  # or OWNER/X-GGUF:Q4_0
-        raise unsupported(f"{model} is in the GGUF format")
     if os.path.isfile(os.path.expanduser(model)):
         raise StartupError(
-            f"{model} is a file: give the folder that holds {CONFIG} and the safetensors files"
+            f"{model} is a file: give the folder that holds {CONFIG} and the weights, or a GGUF file"
         )
     try:
         validate_repo_id(model)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rimuru.errors import StartupError
-from rimuru.models.schemes import unsupported
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -44,14 +43,11 @@ def has_vocabulary(folder: Path) -> bool:
     return any(os.path.isfile(folder / name) for name in VOCABULARIES)
 
 
-def refuse_gguf(model: str, files: Iterable[str]) -> None:
-    """`files` are the names of those that `model` consists of."""
+def has_only_gguf(files: Iterable[str]) -> bool:
+    """`files` are the names of those that a model consists of. Safetensors go first where it has both."""
     endings = {os.path.splitext(name)[1].lower() for name in files}
-    if ".gguf" in endings and ".safetensors" not in endings:
-        raise unsupported(f"{model} is in the GGUF format")
+    return ".gguf" in endings and ".safetensors" not in endings
 
 
 def no_config(model: str) -> StartupError:
-    return StartupError(
-        f"{model} has no {CONFIG}: give a model as transformers saves it, with safetensors weights"
-    )
+    return StartupError(f"{model} has no {CONFIG}: give a model as transformers saves it, or a GGUF file")

@@ -2,14 +2,26 @@
 
 import glob
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import HfApi, errors, get_session, hf_hub_url, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_session,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -21,9 +33,9 @@ from rimuru.checkpoint.file_names import (
     TEMPLATE,
     TEMPLATE_JSON,
     TOKENIZER_CONFIG,
+    has_only_gguf,
     has_vocabulary,
     no_config,
-    refuse_gguf,
 )
 from rimuru.checkpoint.json_files import MAX_JSON_BYTES, read_object
 from rimuru.checkpoint.partial_downloads import discard_partial_downloads
@@ -37,6 +49,10 @@ _ANSWER_SECONDS = 20
 _HEADERS_AT_ONCE = 8
 # httpx's or httpx2's, whichever this version of the hub's client is built on.
 _NetworkError = errors.HTTPError
+
+
+class OnlyGguf(StartupError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -60,26 +76,54 @@ class Snapshot:
                 logger.warning("Going on with the cached files, though some may be missing: %s", error)
         return snapshot
 
+    @classmethod
+    def cached(cls, repo: str, revision: str | None) -> "Snapshot | None":
+        """Where the cache has the revision. It asks nothing of the hub."""
+        root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+        with _explained(repo, revision):
+            ref = root / "refs" / (name := revision or constants.DEFAULT_REVISION)
+            folder = root / "snapshots" / (ref.read_text().strip() if os.path.isfile(ref) else name)
+        return cls(repo, folder) if os.path.isdir(folder) else None
+
+    @classmethod
+    def newest(cls, repo: str, revision: str | None) -> "Snapshot":
+        """Notes in the cache which commit the revision is now, and downloads no file."""
+        with _explained(repo, revision):
+            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
+            folder.mkdir(parents=True, exist_ok=True)
+        return cls(repo, folder)
+
     @property
     def commit(self) -> str:
         return self.folder.name
 
     def file_sizes(self) -> dict[str, int]:
-        with _explained(self.repo, self.commit):
-            return {name: file.size for name, file in _list_files(self.repo, self.commit).items()}
+        return list_sizes(self.repo, self.commit)
+
+    def cached_listing(self) -> dict[str, int]:
+        """As `file_sizes`, if the cache holds the commit's list of files."""
+        files = read_object(self._tree).get("files", {})
+        return {name: file["size"] for name, file in files.items()}
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        """Part of a file, which is not cached."""
+        with self._stream(name, offset, offset + length) as response:
+            skipped = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + length:
+                    break
+        return bytes(data[skipped : skipped + length])
 
     def openings(self, names: Sequence[str]) -> list[bytes]:
         """The start of each safetensors file, to the end of its header."""
 
         def read(name: str) -> bytes:
-            # Streamed, so that a mirror which knows no ranges does not send the whole file.
-            url = hf_hub_url(self.repo, name, revision=self.commit)
-            headers = build_hf_headers() | {"Range": f"bytes=0-{2 * MAX_JSON_BYTES}"}
-            with get_session().stream("GET", url, headers=headers, timeout=_ANSWER_SECONDS) as response:
-                hf_raise_for_status(response)
+            with self._stream(name, 0, 2 * MAX_JSON_BYTES) as response:
                 return take_opening(response.iter_bytes())
 
-        with _explained(self.repo, self.commit), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
+        with ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
             return list(threads.map(read, names))
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -96,6 +140,22 @@ class Snapshot:
                     tqdm_class=HiddenBar,
                 )
 
+    @property
+    def _tree(self) -> Path:
+        return self.folder.parents[1] / "trees" / f"{self.commit}.json"
+
+    @contextmanager
+    def _stream(self, name: str, start: int, stop: int) -> Iterator[Any]:
+        """Streamed, so that a mirror which knows no ranges does not send the whole file."""
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        with (
+            _explained(self.repo, self.commit),
+            get_session().stream("GET", url, headers=headers, timeout=_ANSWER_SECONDS) as response,
+        ):
+            hf_raise_for_status(response)
+            yield response
+
     def _has_small_files(self) -> bool:
         try:
             snapshot_download(
@@ -103,7 +163,7 @@ class Snapshot:
             )
         except errors.LocalEntryNotFoundError:
             return False
-        if (self.folder.parents[1] / "trees" / f"{self.commit}.json").is_file():
+        if self._tree.is_file():
             return True  # that check was exact, since the cache holds the commit's list of files
         # Other tools may store none, and fetch only what they need. A file that is known to be absent counts.
         settled = [
@@ -131,6 +191,11 @@ class Snapshot:
         return needed
 
 
+def list_sizes(repo: str, revision: str | None) -> dict[str, int]:
+    with _explained(repo, revision):
+        return {name: file.size for name, file in _list_files(repo, revision).items()}
+
+
 def _list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
     hub = HfApi()
     # Of the requests that begin a download, only this one takes a time-out. Mirrors leave its sizes out.
@@ -141,7 +206,8 @@ def _list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
 
 def _download_small_files(repo: str, revision: str | None) -> Path:
     with _explained(repo, revision):
-        refuse_gguf(repo, files := _list_files(repo, revision))
+        if has_only_gguf(files := _list_files(repo, revision)):
+            raise OnlyGguf(f"{repo} has only GGUF files: give it with a tag, as in {repo}:Q4_K_M")
         if CONFIG not in files:
             raise no_config(repo)
         return Path(

@@ -20,7 +20,7 @@ def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
     spec = source.spec()
     formats = {format for own in spec.expert_formats for format in own}
     stored = next((format for format in formats if format.quantised), None)
-    if stored and name == stored.code and (spec.some_experts_plain or len(formats) > 1):
+    if stored and name == stored.code and name in ROUNDINGS and (spec.some_experts_plain or len(formats) > 1):
         return _QuantisingSource(source, stored)
     if stored and spec.some_experts_plain:
         raise StartupError(

@@ -10,10 +10,13 @@ from rimuru.cli import vllm_flags
 from rimuru.cli.values import MergeObjects, byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
 from rimuru.errors import StartupError
+from rimuru.quant.codecs import ROUNDINGS
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a GGUF file"
+    )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
         "--hf-overrides",
@@ -28,7 +31,7 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
     for field, parse, metavar, text in (
         ("device", str, "DEVICE", "auto (the default), cpu, cuda or cuda:N"),
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
-        ("quantization", str, "FORMAT", "quantise the routed experts while loading: int8, fp8 or int4"),
+        ("quantization", str, "FORMAT", f"quantise the routed experts while loading: {', '.join(ROUNDINGS)}"),
         ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
         ("host_memory", byte_size, "SIZE", "plan as if the machine had this much RAM"),
         ("device_memory", byte_size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
@@ -61,9 +64,9 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
 
 def open_source(model: str, revision: str | None, overrides: dict[str, Any] | None = None) -> ModelSource:
     if not model.startswith("standin:"):
-        from rimuru.checkpoint.checkpoint import Checkpoint
+        from rimuru.checkpoint.opening import open_model
 
-        return Checkpoint(model, revision, overrides)
+        return open_model(model, revision, overrides)
     if revision is not None:
         raise StartupError("A stand-in model has no revisions: drop --revision")
     if overrides:

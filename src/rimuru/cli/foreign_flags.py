@@ -124,8 +124,8 @@ REFUSED = (
     Foreign("--tokenizer-mode=", "the model's own tokenizer is used", "auto hf slow"),
     Foreign(
         "--load-format=",
-        "weights are read from safetensors",
-        "auto safetensors hf fastsafetensors instanttensor runai_streamer",
+        "weights are read from safetensors or GGUF files",
+        "auto safetensors gguf hf fastsafetensors instanttensor runai_streamer",
     ),
     Foreign("--config-format= --hf-config-path=", "the model is described by its config.json", "auto hf"),
     Foreign("--rope-scaling= --rope-theta= --disable-sliding-window", "--hf-overrides sets this"),

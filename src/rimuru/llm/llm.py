@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
 from rimuru.config import EngineConfig
 from rimuru.engine.factory import open_engine
@@ -61,7 +61,7 @@ class LLM:
     ) -> None:
         """`settings` are the fields of `EngineConfig`. A size is bytes, or a string such as "24GiB"."""
         config = _config(settings)
-        source = Checkpoint(os.fspath(model), revision, hf_overrides)
+        source = open_model(os.fspath(model), revision, hf_overrides)
         self._tokenizer = Tokenizer(source.tokenizer_folder())
         self._defaults = read_sampling_defaults(source.tokenizer_folder()).fields
         with _own_torch_state():

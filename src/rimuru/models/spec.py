@@ -1,7 +1,7 @@
 """A model as a list of blocks, and what follows from them. No tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -43,6 +43,8 @@ class ModelSpec:
     # The config lets projections be stored thus. Only the tensors can say which are, so this bounds their
     # size from below.
     dense_format: Format = PLAIN
+    # Or, where the files have said: by a matrix's name, the format of each of its pieces.
+    piece_formats: Mapping[str, tuple[Format, ...]] = field(default_factory=dict, hash=False)
     embedding_format: Format = PLAIN
     quant_method: str | None = None  # the checkpoint's own scheme, as its config names it
     some_experts_plain: bool = False  # beside quantised ones of the same layer, so they load only if rounded
@@ -82,15 +84,19 @@ class ModelSpec:
 
     def dense_bytes(self, dtype: str) -> dict[str, int]:
         """If all that may be quantised is."""
-        formats = {"embedding": self.embedding_format}
-        return {
-            name: MatrixLayout(
-                formats.get(name, self.dense_format), each.shape[0], each.shape[1], dtype
-            ).nbytes
-            if each.role == "projection" or name in formats
-            else each.size * DTYPE_BYTES[each.dtype(dtype)]
-            for name, each in self.weights.items()
-        }
+        return {name: self._stored_bytes(name, each, dtype) for name, each in self.weights.items()}
+
+    def _stored_bytes(self, name: str, each: WeightSpec, dtype: str) -> int:
+        if name in self.piece_formats:
+            pieces, columns = zip(self.piece_formats[name], each.pieces, strict=True), each.shape[1]
+            return sum(
+                MatrixLayout(own.sliced(columns), piece.rows.length, columns, dtype).nbytes
+                for own, piece in pieces
+            )
+        if name == "embedding" or each.role == "projection":
+            format = self.embedding_format if name == "embedding" else self.dense_format
+            return MatrixLayout(format, each.shape[0], each.shape[1], dtype).nbytes
+        return each.size * DTYPE_BYTES[each.dtype(dtype)]
 
     def caches(self, dtype: str, kv_cache_dtype: str = "auto") -> CacheLayout:
         return CacheLayout.of((block.caches() for _, block in self.blocks()), dtype, kv_cache_dtype)

@@ -99,7 +99,9 @@ def smaller_editions(model: str, stored: ModelSpec, served: ModelSpec) -> list[E
     editions = next((each for each in known if model.lower() in [one.model.lower() for one in each]), None)
     if editions is None and stored.total_experts:
         plain = replace(stored.with_expert_format(PLAIN), dense_format=PLAIN)
-        editions = _rounded("ITS-UNQUANTISED-RELEASE" if stored.quant_method else model, plain)
+        plain = replace(plain, piece_formats={}, embedding_format=PLAIN)
+        is_quantised = any(formats.quantised for formats in stored.expert_formats)
+        editions = _rounded("ITS-UNQUANTISED-RELEASE" if is_quantised else model, plain)
     # Two formats of one width differ only by their scales.
     return [each for each in editions or () if expert_bytes(each.spec) < 0.9 * expert_bytes(served)]
 

@@ -82,7 +82,7 @@ class WeightFiles:
         if not files:
             raise StartupError(
                 f"{self.model} has neither {SINGLE_FILE} nor shards of it: use a release with safetensors "
-                "weights, since pickled (.bin, .pt) and GGUF files are never read"
+                "or GGUF weights, since pickled files (.bin, .pt) are never read"
             )
         return files
 

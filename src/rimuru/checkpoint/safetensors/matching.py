@@ -22,15 +22,19 @@ def require_match(wanted: Iterable[Wanted], stored: Mapping[str, StoredTensor], 
             faults["of the wrong shape"].append(f"{name!r} is {list(found.shape)} instead of {list(shape)}")
         if found.dtype not in types:
             faults[f"of a type other than {', '.join(types)}"].append(f"{name!r} is {found.dtype!r}")
-    lines = [
+    if any(faults.values()):
+        raise StartupError(
+            f"the checkpoint's {len(stored)} tensors do not match the {len(expected)} that its config.json "
+            f"({family}) calls for:\n{list_faults(faults)}\n"
+            "Use a complete checkpoint, with the config.json that was saved with it."
+        )
+
+
+def list_faults(faults: Mapping[str, list[str]]) -> str:
+    """A line for each kind of fault, with its first cases."""
+    return "\n".join(
         f"  {len(cases)} {fault}: {', '.join(cases[:_NAMES_SHOWN])}"
         + (f" and {len(cases) - _NAMES_SHOWN} more" if len(cases) > _NAMES_SHOWN else "")
         for fault, cases in faults.items()
         if cases
-    ]
-    if lines:
-        raise StartupError(
-            f"the checkpoint's {len(stored)} tensors do not match the {len(expected)} that its config.json "
-            f"({family}) calls for:\n" + "\n".join(lines) + "\n"
-            "Use a complete checkpoint, with the config.json that was saved with it."
-        )
+    )

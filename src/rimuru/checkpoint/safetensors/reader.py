@@ -1,29 +1,21 @@
-"""Copies weights from their files into the caller's tensors.
+"""Copies weights from their files into the caller's tensors."""
 
-Files are read and never mapped, so their pages stay in the page cache and out of this process.
-"""
-
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import cache
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from rimuru.checkpoint.json_files import damaged, unreadable
+from rimuru.checkpoint.reading import PIECE_VALUES, OpenFiles, converted
 from rimuru.checkpoint.rounding import Rounder
 from rimuru.checkpoint.safetensors.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.safetensors.layout import Layout, Rectangle, Weight, shifted
-from rimuru.checkpoint.safetensors.unpacking import Unpacker, beyond_float16
+from rimuru.checkpoint.safetensors.unpacking import Unpacker
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.quant.formats import PLAIN, MatrixLayout
-
-# As stored and as converted, a piece takes at most 16 MiB. It is no smaller than the widest row allowed.
-_PIECE_VALUES = 1 << 21
 
 
 class FileWeights:
@@ -33,14 +25,7 @@ class FileWeights:
         self._tensors = tensors
         self._layout = layout
         self._rounder = Rounder()  # for what a quantised release leaves plain, if that is asked for
-        with ExitStack() as stack:
-            self._files = {}
-            for path in {tensor.path for tensor in tensors.values()}:
-                try:
-                    self._files[path] = stack.enter_context(path.open("rb", buffering=0))
-                except OSError as error:
-                    raise unreadable(path, error) from None
-            self._open_files = stack.pop_all()
+        self._files = OpenFiles(tensor.path for tensor in tensors.values())
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         weight = self._layout.dense[name]
@@ -60,7 +45,7 @@ class FileWeights:
             return
         matrix = Matrix.empty(self._matrix_layout(weight, "float32"))
         self._read_matrix(weight, matrix)
-        out.copy_(_convert(dequantised(matrix), out.dtype, weight.rectangles[0].tensor))
+        out.copy_(converted(dequantised(matrix), out.dtype, weight.rectangles[0].tensor))
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         rounded = [
@@ -74,7 +59,7 @@ class FileWeights:
 
     def close(self) -> None:
         self._rounder.close()
-        self._open_files.close()
+        self._files.close()
 
     def _read_expert(self, layer: int, expert: int, out: Expert) -> None:
         weights = self._layout.experts[layer, expert]
@@ -117,7 +102,7 @@ class FileWeights:
 
     def _repack(self, weight: Weight, out: Matrix) -> None:
         unpackers, top, order = self._unpackers(), 0, None
-        step = max(1, _PIECE_VALUES // weight.rectangles[0].row_length)
+        step = max(1, PIECE_VALUES // weight.rectangles[0].row_length)
         for part in weight.rectangles:
             packed = self._layout.packed[part.tensor]
             index = part.rows.start // packed.rows
@@ -157,14 +142,14 @@ class FileWeights:
                 continue
             for first, piece in self._pieces(part):
                 # Converted on the host, so that the device needs no memory beyond the target.
-                target[first : first + len(piece)].copy_(_convert(piece, target.dtype, part.tensor))
+                target[first : first + len(piece)].copy_(converted(piece, target.dtype, part.tensor))
         if weight.add_one:
             out.detach().add_(1)
 
     def _pieces(self, part: Rectangle) -> Iterator[tuple[int, Tensor]]:
         """Yields (first row, values), each valid until the next."""
         rows = len(part.rows)
-        step = min(rows, _PIECE_VALUES // part.row_length)
+        step = min(rows, PIECE_VALUES // part.row_length)
         buffer = torch.empty(step, part.row_length, dtype=self._dtype(part.tensor), device="cpu")
         for first in range(0, rows, step):
             piece = buffer[: rows - first]
@@ -180,23 +165,7 @@ class FileWeights:
 
     def _fill(self, name: str, first: int, out: Tensor) -> None:
         tensor = self._tensors[name]
-        offset = tensor.start + first * out.element_size()
-        unfilled = out.view(-1).view(torch.uint8).numpy().data
-        while unfilled:  # one call may read less than it is asked for, and never more than 2 GiB
-            try:
-                count = os.preadv(self._files[tensor.path].fileno(), [unfilled], offset)
-            except OSError as error:
-                raise unreadable(tensor.path, error) from None
-            if count == 0:
-                raise damaged(tensor.path, f"was truncated while {tensor.name!r} was being read")
-            offset, unfilled = offset + count, unfilled[count:]
+        self._files.fill(tensor.path, tensor.start + first * out.element_size(), out, name)
 
     def _dtype(self, name: str) -> torch.dtype:
         return getattr(torch, READ_TYPES[self._tensors[name].dtype])
-
-
-def _convert(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    converted = values.to(dtype).contiguous()
-    if dtype == torch.float16 != values.dtype and any(bound.isinf() for bound in converted.aminmax()):
-        raise beyond_float16(float(values.abs().max()), name)
-    return converted

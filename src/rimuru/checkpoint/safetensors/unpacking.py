@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.reading import beyond_float16
 from rimuru.checkpoint.safetensors.packing import Packed, Wanted
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Matrix
@@ -132,13 +133,6 @@ class Unpacker:
         return StartupError(
             f"{tensor.name!r} {cause}: use an intact copy of the model, with the config.json saved with it"
         )
-
-
-def beyond_float16(magnitude: float, name: str) -> StartupError:
-    return StartupError(
-        f"{name!r} gives a value of magnitude {magnitude:g}, and float16 ends at "
-        f"{torch.finfo(torch.float16).max:g}: use --dtype bfloat16 or float32"
-    )
 
 
 def _bytes(words: Tensor) -> Tensor:

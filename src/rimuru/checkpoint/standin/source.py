@@ -1,21 +1,23 @@
 """Stand-in models: a real model's shapes, with weights that are built in memory and route as its own do."""
 
-import os
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from rimuru.checkpoint.cached_folders import cached_folder
+from rimuru.checkpoint.file_names import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
-from rimuru.checkpoint.standin.specs import FITTED, SPECS
+from rimuru.checkpoint.standin.specs import CONFIGS, FITTED, SPECS
 from rimuru.errors import StartupError
+from rimuru.models.registry import FAMILIES
 from rimuru.models.spec import ModelSpec
 
 PREFIX = "standin:"
 
 _TOKENIZER_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
-_CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 _TOKENIZER_VERSION = 1  # part of the cached folder's name: raise it when the files change
 
 
@@ -42,32 +44,25 @@ class StandIn:
             )
         self.name = name
         self.routing_is_fitted = match[1].startswith(FITTED)
+        self._shapes = match[1]
         self._spec = replace(full, layers=full.layers[:layers])
 
     def spec(self) -> ModelSpec:
         return self._spec
 
+    def config(self) -> dict[str, Any]:
+        """The config.json of the published model whose shapes it has."""
+        own = {"num_hidden_layers": self._spec.num_layers, "dtype": self._spec.dtype}
+        return {**FAMILIES[self._spec.family].DEFAULTS, **CONFIGS[self._shapes], **own}
+
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
 
     def tokenizer_folder(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rimuru"
-        folder = cache / f"standin-tokenizer-v{_TOKENIZER_VERSION}-{self._spec.vocab_size}"
-        if folder.is_dir():
-            return folder
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                draft = Path(scratch, "tokenizer")
-                _write_tokenizer(draft, self._spec.vocab_size)
-                draft.rename(folder)
-        except OSError as error:
-            if not folder.is_dir():  # else another process finished first
-                raise StartupError(
-                    f"Cannot write the stand-in's tokenizer under {cache} ({error}): "
-                    "set XDG_CACHE_HOME to a folder that you can write to"
-                ) from error
-        return folder
+        size = self._spec.vocab_size
+        return cached_folder(
+            f"standin-tokenizer-v{_TOKENIZER_VERSION}-{size}", lambda: _tokenizer_files(size)
+        )
 
     def open(self, shard: Shard = WHOLE) -> Weights:
         from rimuru.checkpoint.standin.weights import StandInWeights  # imports torch
@@ -75,13 +70,10 @@ class StandIn:
         return StandInWeights(slice_spec(self._spec, shard.size), shard)
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def _tokenizer_files(vocab_size: int) -> dict[str, str]:
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     # Any other word reads as token 0. No token is special, so that decoding never skips one.
     tokenizer = Tokenizer(models.WordLevel({word(t): t for t in range(vocab_size)}, unk_token=word(0)))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    folder.mkdir()
-    (folder / "tokenizer.json").write_text(tokenizer.to_str())
-    (folder / "tokenizer_config.json").write_text(_TOKENIZER_CONFIG)
-    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
+    return {TOKENIZER: tokenizer.to_str(), TOKENIZER_CONFIG: _TOKENIZER_CONFIG, TEMPLATE: CHAT_TEMPLATE}

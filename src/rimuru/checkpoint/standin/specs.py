@@ -1,9 +1,13 @@
 """The shapes that stand-ins have: those of published models, and tiny ones."""
 
+from dataclasses import replace
 from typing import Any
 
 from rimuru.models.registry import read_spec
+from rimuru.models.spec import ModelSpec
+from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.formats import ExpertFormats
 
 # Each config has the keys in which the model differs from its family's defaults.
 _QWEN3: dict[str, Any] = {
@@ -63,7 +67,24 @@ SPECS = {name: read_spec(config | {"dtype": "bfloat16"}) for name, config in CON
 
 # INT4 as in Qwen's GPTQ releases, and INT8 as --quantization makes it.
 _INT4, _INT8 = Int4(group=128), Int8()
-SPECS |= {
-    f"{name}-{experts.code}": SPECS[name].with_expert_format(experts)
-    for name, experts in ((FITTED, _INT8), (FITTED, _INT4), ("qwen3.5-122b-a10b", _INT4), ("tiny", _INT4))
-}
+for _name, _experts in (FITTED, _INT8), (FITTED, _INT4), ("qwen3.5-122b-a10b", _INT4), ("tiny", _INT4):
+    CONFIGS[f"{_name}-{_experts.code}"] = CONFIGS[_name]
+    SPECS[f"{_name}-{_experts.code}"] = SPECS[_name].with_expert_format(_experts)
+
+
+def _in_q4_k_m(spec: ModelSpec) -> ModelSpec:
+    """llama.cpp's mix for Qwen3: Q6_K for the head, and for down and V in half of the layers."""
+    four, six, count = GGML_FORMATS["Q4_K"], GGML_FORMATS["Q6_K"], spec.num_layers
+    wider = [
+        six if not count // 8 <= layer < 7 * count // 8 or (layer - count // 8) % 3 == 2 else four
+        for layer in range(count)
+    ]
+    dense = {"head": (six,)} | {f"layers.{layer}.attention_out": (four,) for layer in range(count)}
+    values = {f"layers.{layer}.qkv": (four, four, own) for layer, own in enumerate(wider)}
+    spec = spec.with_expert_formats([ExpertFormats(four, own) for own in wider])
+    return replace(spec, piece_formats={**dense, **values})
+
+
+for _name, _config in (FITTED, _QWEN3), ("tiny", _TINY | {"head_dim": 128, "moe_intermediate_size": 256}):
+    CONFIGS[f"{_name}-q4_k_m"] = _config
+    SPECS[f"{_name}-q4_k_m"] = _in_q4_k_m(read_spec(_config | {"dtype": "bfloat16"}))

@@ -6,6 +6,9 @@ read the topic, which drifts slowly from token to token, and take their biases f
 
 import math
 import threading
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.kernels.reference.codecs import REFERENCES, write_ggml
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import MatrixLayout
 from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
@@ -31,6 +34,7 @@ _CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
 
 _TOPIC_ROWS = 128  # tokens made at a time
 _CODE_ROWS = 4096
+_SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)[:, None]  # of the high bits of four codes in a byte of Q6_K
 _WINDOW = 1 << 22  # values copied from a block at a time; small enough to stay in the CPU's cache
 _WINDOW_STRIDE = 136  # between two tensors' windows; above the number of windows that any tensor takes
 
@@ -65,10 +69,37 @@ class StandInWeights:
         self._lock = threading.Lock()
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
-        return ()
+        weight = self._spec.weights[name]
+        runs = groupby(
+            zip(self._spec.piece_formats.get(name, ()), weight.pieces, strict=False), itemgetter(0)
+        )
+        columns = weight.shape[-1]
+        return tuple(
+            MatrixLayout(format.sliced(columns), sum(piece.rows.length for _, piece in run), columns, dtype)
+            for format, run in runs
+        )
 
+    @torch.inference_mode()
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
-        raise ValueError(f"A stand-in's dense weights are plain, {name} too")
+        if name == "head":
+            for index, blocks in enumerate(self.head_blocks()):
+                write_ggml(out[0], index * _CODE_ROWS, "Q6_K", blocks)
+            return
+        for matrix in out:
+            exponent = _EXPONENTS.get(name.rpartition(".")[2], _INPUT_EXPONENT)
+            self._fill_matrix(matrix, self._dense_numbers[name], exponent)
+
+    def head_blocks(self) -> Iterator[Tensor]:
+        """The head in Q6_K, which holds it exactly: the codes 16, 32 and 48 stand for -1, 0 and 1."""
+        head = torch.zeros(self._spec.vocab_size, self._spec.hidden_size, dtype=torch.int8, device="cpu")
+        self._write_codes(head, shift=1)
+        for rows in head.split(_CODE_ROWS):
+            high = (rows.numpy() + 2).view(np.uint8).reshape(-1, 2, 4, 32) << _SHIFTS
+            blocks = np.zeros((len(high), 210), np.uint8)
+            blocks[:, 128:192] = np.bitwise_or.reduce(high, axis=2).reshape(-1, 64)
+            blocks[:, 192:208] = 1
+            blocks[:, 208:].view(np.float16)[:] = 1 / 16
+            yield torch.from_numpy(blocks).view(len(rows), -1)
 
     @torch.inference_mode()
     def read_dense(self, name: str, out: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Writes stand-in models to disk."""

@@ -1,0 +1,160 @@
+"""What llama.cpp's converter does to each family: the names that it gives, and the rows that it moves.
+
+To add a family, give it a line in `ARCHITECTURES`, and add any new keys to `KEYS` and modules to `NAMES`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Architecture(NamedTuple):
+    family: str
+    implied: Mapping[str, Any] = {}  # keys of the config that no file states
+    keys: Mapping[str, str] = {}  # beside `KEYS`
+    defaults: Mapping[str, Any] = {}  # of the file's keys
+    paired: bool = False  # in each head of Q and K, row i of either half lies at 2i or 2i + 1
+    tiled: bool = False  # of K key heads with r value heads each, value head kr + j lies at jK + k
+    dense_family: str | None = None  # of a file without experts
+    pre_tokenizer: str | None = None  # whatever the file says
+
+
+_RENORMALISED = {"norm_topk_prob": True}
+_GRANITE_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+_MAMBA_KEYS = {
+    "mamba_n_heads": "ssm.time_step_rank",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_d_conv": "ssm.conv_kernel",
+}
+_DELTA_KEYS = {
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+}
+_SIGMOID_KEYS = {
+    "n_shared_experts": "expert_shared_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "norm_topk_prob": "expert_weights_norm",
+    "routed_scaling_factor": "expert_weights_scale",
+}
+_GPT_OSS = Architecture(
+    "gpt_oss",
+    keys={"sliding_window": "attention.sliding_window"},
+    defaults={"rope.scaling.type": "yarn", "rope.scaling.yarn_truncate": False},
+)
+
+# By `general.architecture`.
+ARCHITECTURES = {
+    "qwen3moe": Architecture("qwen3_moe", _RENORMALISED),
+    "qwen2moe": Architecture("qwen2_moe"),
+    "llama": Architecture("mixtral", paired=True, dense_family="llama"),
+    "granitemoe": Architecture("granitemoe", keys=_GRANITE_KEYS, paired=True),
+    "qwen35moe": Architecture("qwen3_5_moe", keys=_DELTA_KEYS, tiled=True),
+    "qwen3next": Architecture("qwen3_next", _RENORMALISED, _DELTA_KEYS),
+    "granitehybrid": Architecture("granitemoehybrid", keys=_GRANITE_KEYS | _MAMBA_KEYS, paired=True),
+    "gpt-oss": _GPT_OSS,
+    "gptoss": _GPT_OSS._replace(pre_tokenizer="gpt-4o"),  # Ollama's
+    "glm4moe": Architecture("glm4_moe", keys=_SIGMOID_KEYS, defaults={"expert_gating_func": 2}),
+    "qwen3": Architecture("qwen3"),
+}
+
+# For each key of a config.json, the file's, which follows the architecture's name.
+KEYS = {
+    "hidden_size": "embedding_length",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+}
+YARN_KEYS = {
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+# What llama.cpp takes for keys that are absent.
+KEY_DEFAULTS = {
+    "rope.freq_base": 10_000.0,
+    "rope.scaling.finetuned": True,
+    "nextn_predict_layers": 0,
+    "expert_count": 0,
+    "expert_gating_func": 1,
+    "leading_dense_block_count": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_norm": False,
+    "expert_weights_scale": 1.0,
+    "embedding_scale": 1.0,
+    "residual_scale": 1.0,
+    "logit_scale": 1.0,
+}
+
+
+def _mlp(module: str, suffix: str = "") -> dict[str, str]:
+    return {f"{module}.{matrix}_proj": f"ffn_{matrix}{suffix}" for matrix in ("gate", "up", "down")}
+
+
+# For a module or tensor as blocks name it, the file's name. Several names are those of its runs of rows.
+NAMES: dict[str, str | tuple[str, ...]] = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
+    **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
+    "self_attn.o_proj": "attn_output",
+    "self_attn.sinks": "attn_sinks.weight",
+    **_mlp("mlp"),
+    **_mlp("mlp.shared_expert", "_shexp"),
+    **_mlp("mlp.shared_experts", "_shexp"),
+    "shared_mlp.input_linear": ("ffn_gate_shexp", "ffn_up_shexp"),
+    "shared_mlp.output_linear": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **dict.fromkeys(("mlp.gate", "mlp.router"), "ffn_gate_inp"),
+    **dict.fromkeys(("block_sparse_moe.gate", "block_sparse_moe.router.layer"), "ffn_gate_inp"),
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **dict.fromkeys(("linear_attn.A_log", "mamba.A_log"), "ssm_a"),
+    **dict.fromkeys(("linear_attn.dt_bias", "mamba.dt_bias"), "ssm_dt.bias"),
+    **dict.fromkeys(("linear_attn.conv1d", "mamba.conv1d"), "ssm_conv1d"),
+    **dict.fromkeys(("linear_attn.norm", "mamba.norm"), "ssm_norm"),
+    **dict.fromkeys(("linear_attn.out_proj", "mamba.out_proj"), "ssm_out"),
+    "linear_attn.in_proj_qkvz": ("attn_qkv", "attn_qkv", "attn_qkv", "attn_gate"),
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "mamba.in_proj": "ssm_in",
+    "mamba.D": "ssm_d",
+}
+# Names that some architectures, or Ollama, give in place of those.
+OTHER_NAMES = {
+    "ffn_norm.weight": "post_attention_norm.weight",
+    "attn_output.weight": "attn_out.weight",
+    "attn_output.bias": "attn_out.bias",
+    "attn_sinks.weight": "attn_sinks",
+    "ssm_dt.bias": "ssm_dt",
+}
+# Older files keep these modules as the checkpoint has them.
+UNSPLIT = {"linear_attn.in_proj_qkvz": "ssm_in"}
+# Tensors in which the converter may stack others.
+STACKS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}

@@ -1,0 +1,145 @@
+"""Turns a GGUF header into the config.json that the model had, so that its family can wire it."""
+
+import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rimuru.checkpoint.gguf.architectures import ARCHITECTURES, KEY_DEFAULTS, KEYS, YARN_KEYS, Architecture
+from rimuru.checkpoint.gguf.header import Header
+from rimuru.errors import StartupError
+from rimuru.models.config_values import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
+
+# Keys that would change the results, with the values that do not. An architecture that reads one is exempt.
+_NEUTRAL = {
+    "attention.causal": (True,),
+    "attention.scale": (0,),
+    "attention.rope_pattern": (),
+    "pooling_type": (-1, 0),
+    "hidden_activation": ("silu", "swish"),
+    "expert_weights_scale": (0, 1),
+    "rope.scale_linear": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
+
+
+def read_architecture(header: Header, model: str) -> Architecture:
+    metadata = header.metadata
+    name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
+    if kind != "model" or name == "clip":
+        raise StartupError(
+            f"{model} holds no language model, but {reprlib.repr(name if kind == 'model' else kind)}: "
+            "give the model's own file"
+        )
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise StartupError(
+            f"{model} has the architecture {reprlib.repr(name)}, which is not supported: "
+            f"use a GGUF file of one of {', '.join(ARCHITECTURES)}"
+        )
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise StartupError(f"{model} holds rotated weights (prism.hadamard): use another release")
+    if "blk.0.ffn_gate.0.weight" in header.tensors:
+        raise StartupError(
+            f"{model} has a tensor for each expert, as files had until April 2024: use a newer conversion"
+        )
+    architecture = ARCHITECTURES[name]
+    reordered = metadata.get(f"{name}.ssm.v_head_reordered", architecture.tiled)  # Ollama's key
+    return architecture._replace(tiled=reordered is True)
+
+
+def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
+    """It has the keys of every family. Widths and switches come from the tensors, as files omit them."""
+    prefix = f"{header.metadata['general.architecture']}."
+    own = {
+        key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)
+    }
+    values = ConfigValues(_one_for_all_layers(own), architecture.defaults, KEY_DEFAULTS)
+    _require_neutral(values, architecture)
+    hidden = values.count("embedding_length", MAX_WIDTH)
+    values = values.over({"attention.key_length": hidden // values.count("attention.head_count", MAX_HEADS)})
+    values = values.over({"attention.head_count_kv": values.get("attention.head_count")})
+    head_size = values.count("attention.key_length", MAX_WIDTH)
+    values = values.over({"rope.dimension_count": head_size, "attention.scale": head_size**-0.5})
+    blocks = values.count("block_count", MAX_LAYERS)
+    layers = range(blocks - values.count("nextn_predict_layers", blocks - 1, least=0))
+
+    def has(name: str) -> list[bool]:
+        return [f"blk.{layer}.{name}" in header.tensors for layer in layers]
+
+    def width(name: str) -> int | None:
+        found = (header.tensors.get(f"blk.{layer}.{name}.weight") for layer in layers)
+        return next((tensor.shape[-1] for tensor in found if tensor), None)
+
+    embedding = header.tensors.get("token_embd.weight")
+    dense = values.get("expert_count") == 0 and architecture.dense_family
+    config = {key: values.get(name) for key, name in (KEYS | dict(architecture.keys)).items()} | {
+        "model_type": dense or architecture.family,
+        "dtype": _dtype(header),
+        "num_hidden_layers": len(layers),
+        "num_nextn_predict_layers": blocks - len(layers),
+        "vocab_size": embedding and embedding.shape[0],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        **dict.fromkeys(("attention_bias", "qkv_bias"), any(has("attn_q.bias") + has("attn_qkv.bias"))),
+        "use_qk_norm": any(has("attn_q_norm.weight")),
+        "partial_rotary_factor": values.count("rope.dimension_count", head_size) / head_size,
+        "rope_parameters": {"rope_type": "default"},
+        "rope_scaling": _rope_scaling(values),
+        "intermediate_size": width("ffn_down") or width("ffn_down_exps"),
+        "moe_intermediate_size": width("ffn_down_exps"),
+        "shared_intermediate_size": width("ffn_down_shexp"),
+        "shared_expert_intermediate_size": width("ffn_down_shexp"),
+        "mlp_only_layers": [layer for layer, plain in enumerate(has("ffn_down.weight")) if plain],
+    }
+    if any(recurrent := has("ssm_a")):
+        inner = values.count("ssm.inner_size", MAX_WIDTH)
+        config |= {
+            "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+            "linear_value_head_dim": inner // values.count("ssm.time_step_rank", MAX_HEADS),
+            "mamba_expand": inner // hidden,
+            "mamba_conv_bias": any(has("ssm_conv1d.bias")),
+            "position_embedding_type": "rope" if values.switch("rope.scaling.finetuned") else "nope",
+        }
+    return config | dict(architecture.implied)
+
+
+@contextmanager
+def in_header_terms(model: str, architecture: Architecture) -> Iterator[None]:
+    """Rewords errors that speak of a config.json."""
+    names = KEYS | YARN_KEYS | dict(architecture.keys)
+    try:
+        yield
+    except StartupError as error:
+        text = re.sub(r"(\w+)(?= in config\.json)", lambda key: names.get(key[1], key[1]), str(error))
+        raise StartupError(text.replace("in config.json", f"in {model}")) from None
+
+
+def _one_for_all_layers(own: dict[str, Any]) -> dict[str, Any]:
+    """Hybrids list their heads by layer, with 0 for recurrent ones."""
+    for key in ("attention.head_count", "attention.head_count_kv"):
+        if isinstance(own.get(key), list) and len(counts := set(own[key]) - {0}) == 1:
+            own[key] = counts.pop()
+    return own
+
+
+def _require_neutral(values: ConfigValues, architecture: Architecture) -> None:
+    gating = ConfigValues(architecture.defaults, KEY_DEFAULTS).get("expert_gating_func")
+    for key, neutral in (_NEUTRAL | {"expert_gating_func": (0, gating)}).items():
+        if values.is_set(key) and values.get(key) not in neutral and key not in architecture.keys.values():
+            raise values.invalid(key, "absent, since it is not supported for this architecture")
+
+
+def _rope_scaling(values: ConfigValues) -> dict[str, Any] | None:
+    kind = values.get("rope.scaling.type") or "linear"
+    if kind == "none" or (kind == "linear" and values.get("rope.scaling.factor") in (None, 0, 1)):
+        return None
+    return {"rope_type": kind} | {
+        key: values.get(name) for key, name in YARN_KEYS.items() if values.is_set(name)
+    }
+
+
+def _dtype(header: Header) -> str:
+    """llama.cpp keeps activations in float32, so a file in F16 may be of a model that overflows float16."""
+    return "float32" if all(tensor.type.name == "F32" for tensor in header.tensors.values()) else "bfloat16"

@@ -1,0 +1,125 @@
+"""A model in GGUF files. Only `GgufModel.open` imports torch."""
+
+import hashlib
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rimuru.blocks.attention import AttentionBlock, PairFactors
+from rimuru.blocks.moe import MoEBlock
+from rimuru.checkpoint.cached_folders import cached_folder
+from rimuru.checkpoint.gguf.config import in_header_terms, read_architecture, read_config
+from rimuru.checkpoint.gguf.files import GgufFiles
+from rimuru.checkpoint.gguf.layout import ROPE_FACTORS, GgufLayout
+from rimuru.checkpoint.gguf.vocabulary import GgufVocabulary
+from rimuru.checkpoint.json_files import damaged
+from rimuru.checkpoint.partial_downloads import ORIGIN
+from rimuru.checkpoint.shards import check_shard
+from rimuru.checkpoint.source import WHOLE, Shard, Weights
+from rimuru.errors import StartupError
+from rimuru.models.config_values import MAX_LAYERS, ConfigValues
+from rimuru.models.overrides import apply_overrides
+from rimuru.models.registry import read_spec
+from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import ExpertFormats
+
+logger = logging.getLogger(__name__)
+
+_SMALL_BLOCK = 32  # values
+
+
+class GgufModel:
+    """A `ModelSource`. Making one reads and checks the headers, so a refusal costs no download.
+
+    `overrides` are merged into the config that the header stands for.
+    """
+
+    def __init__(self, name: str, files: GgufFiles, overrides: dict[str, Any] | None = None) -> None:
+        self.name, self._files = name, files
+        if not name.endswith(first := next(iter(files.sizes))):
+            logger.info("%s stands for %s", name, first)
+        header = files.headers()
+        self._tensors, self._architecture = header.tensors, read_architecture(header, name)
+        with in_header_terms(name, self._architecture):
+            config = read_config(header, self._architecture)
+            spec = read_spec(config := apply_overrides(config, {} if overrides is None else overrides))
+            drafts = ConfigValues(config).count("num_nextn_predict_layers", MAX_LAYERS, least=0)
+        config.require_all_read()
+        # The converter has added the one to the gains.
+        spec = replace(spec, norms_add_one=False, draft_layers=drafts)
+        self._layout(spec).check(name)
+        self._spec = self._with_rope_factors(self._with_dense_formats(self._with_expert_formats(spec)))
+        self._vocabulary = GgufVocabulary(
+            header.metadata, name, spec.vocab_size, self._architecture.pre_tokenizer
+        )
+
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def end_tokens(self) -> frozenset[int]:
+        return self._vocabulary.end_tokens
+
+    def tokenizer_folder(self) -> Path:
+        files = self._vocabulary.files()
+        if self._files.snapshot:
+            files[ORIGIN] = str(self._files.folder)
+        digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()
+        return cached_folder(f"gguf-tokenizer-{digest[:32]}", lambda: files)
+
+    def open(self, shard: Shard = WHOLE) -> Weights:
+        from rimuru.checkpoint.gguf.reader import GgufWeights
+
+        check_shard(self._spec, shard)
+        self._files.download()
+        return GgufWeights(self._layout(self._spec, shard))
+
+    def _layout(self, spec: ModelSpec, shard: Shard = WHOLE) -> GgufLayout:
+        return GgufLayout(spec, self._architecture, self._tensors, shard)
+
+    def _with_expert_formats(self, spec: ModelSpec) -> ModelSpec:
+        layout, formats, sizes = self._layout(spec), [], set()
+        for layer in spec.expert_layers:
+            (gate, up), (down,), *_ = layout.expert(layer, 0)
+            if layout.format(gate) != layout.format(up):
+                raise StartupError(
+                    f"{self.name} stores {gate.tensor!r} in {self._type(gate.tensor)} and {up.tensor!r} in "
+                    f"{self._type(up.tensor)}, but they must share a type: use another quantisation"
+                )
+            formats.append(ExpertFormats(layout.format(gate), layout.format(down)))
+            sizes.add(self._tensors[down.tensor].type.block_values)
+        spec = spec.with_expert_formats(formats)
+        # Ranks' slices may then overlap, since a block of zeros leaves out what another rank holds.
+        if max(sizes, default=0) != _SMALL_BLOCK:
+            return spec
+        return spec.with_blocks(MoEBlock, lambda _, block: replace(block, overlap_unit=_SMALL_BLOCK))
+
+    def _with_dense_formats(self, spec: ModelSpec) -> ModelSpec:
+        layout = self._layout(spec)
+        matrices = (name for name, weight in spec.weights.items() if weight.role in ("projection", "matrix"))
+        formats = {name: tuple(map(layout.format, layout.dense(name))) for name in matrices}
+        (embedding,) = formats["embedding"]
+        return replace(spec, piece_formats=formats, embedding_format=embedding, quant_method="gguf")
+
+    def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
+        """Llama 3's scaling is stored as a tensor."""
+        if (tensor := self._tensors.get(ROPE_FACTORS)) is None:
+            return spec
+        (rope,) = {block.rope for _, block in spec.blocks() if isinstance(block, AttentionBlock)}
+        if rope.scaling is not None or (tensor.type.name, tensor.shape) != ("F32", (rope.rotated // 2,)):
+            raise StartupError(
+                f"{self.name} has a {ROPE_FACTORS!r} that does not go with its other RoPE settings: "
+                "use another release, and add no scaling with --hf-overrides"
+            )
+        stored = self._files.file(tensor.path).read(tensor.start, tensor.end - tensor.start)
+        factors = np.frombuffer(stored, "<f4")
+        if not (np.isfinite(factors) & (factors > 0)).all():
+            raise damaged(tensor.path, f"has a value in {ROPE_FACTORS!r} that is no positive number")
+        rope = rope._replace(scaling=PairFactors(tuple(factors.tolist())))
+        return spec.with_blocks(AttentionBlock, lambda _, block: replace(block, rope=rope))
+
+    def _type(self, tensor: str) -> str:
+        return self._tensors[tensor].type.name
