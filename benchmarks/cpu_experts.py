@@ -1,6 +1,6 @@
 """Times the CPU expert kernel through its mailbox, on random weights that no cache holds.
 
-python benchmarks/cpu_experts.py [--threads N] [--hidden 2048] [--width 768] [--format int4 fp4 ...]
+python benchmarks/cpu_experts.py [--threads N] [--hidden 2048] [--width 768] [--format int4 q4_k ...]
 """
 
 import argparse
@@ -15,6 +15,7 @@ import torch
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unavailable_reason
 from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import PLAIN, ExpertFormats, PageLayout
@@ -34,6 +35,7 @@ FORMATS = {
     "int8": Int8(),
     "fp8": Fp8(128),
     "fp4": Fp4(32),
+    **{format.code: format for format in GGML_FORMATS.values()},
 }
 # (experts, tokens each)
 CASES = [
@@ -70,7 +72,7 @@ def fill(store: torch.Tensor, page: PageLayout) -> range:
         if not matrix.layout.format.quantised:
             matrix.values.normal_(std=0.02)
             continue
-        matrix.part("words").random_(-(2**15), 2**15)
+        matrix.bytes.random_(256)
         REFERENCES[matrix.layout.format.code].scale_random(matrix, -6)
         if matrix.layout.format.ordered:
             matrix.order.copy_(torch.randperm(matrix.layout.columns))

@@ -21,6 +21,8 @@ from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.scratch import Scratch
+from rimuru.quant.codecs.blocks import Q8_0
+from rimuru.quant.codecs.grids import IQ3_S
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import ExpertFormats, MatrixLayout, PageLayout
@@ -57,7 +59,7 @@ def launch_quantised(dtype):
         quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype, Fp8()): 1 << power for power in range(14)
     }
     cases = [(tokens, Fp8(128)) for tokens in by_tiles.values()]
-    for tokens, format in [*cases, (1, Int4(128, True, True)), (1, Fp4(32))]:
+    for tokens, format in [*cases, (1, Int4(128, True, True)), (1, Fp4(32)), (1, Q8_0()), (512, IQ3_S())]:
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
         pages = o.ExpertPages(values, PageLayout(HIDDEN, WIDTH, name, ExpertFormats(format, format)))
         KERNELS.expert_mlp(

@@ -59,14 +59,28 @@ def _walk(layout: MatrixLayout, most_columns: int) -> GridWalk:
 
 
 @triton.jit
+def _look_up(pointers: tl.tensor) -> tl.tensor:
+    """Triton would copy its own load through shared memory, and lay all the weights out to suit it."""
+    if INTERPRETED:
+        values = tl.load(pointers)
+    else:
+        BITS: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth
+        PTX: tl.constexpr = f"ld.global.b{BITS} $0, [$1];"
+        KINDS: tl.constexpr = "=l,l" if BITS == 64 else "=r,l" if BITS == 32 else "=h,l"
+        values = tl.inline_asm_elementwise(
+            PTX, KINDS, [pointers.to(tl.int64)], pointers.dtype.element_ty, True, 1
+        )
+    return values
+
+
+@triton.jit
 def _point(
     grid: tl.tensor, indices: tl.tensor, extras: tl.tensor, N: tl.constexpr, WALK: tl.constexpr
 ) -> tl.tensor:
     index = (indices >> 8 * N).to(tl.int32) & 0xFF
     if WALK.high_bits:
         index |= (extras >> 8 + N * WALK.high_bits & (1 << WALK.high_bits) - 1) << 8
-    points = grid.to(tl.pointer_type(tl.int64 if WALK.entry == 8 else tl.int32))
-    return tl.load(points + index)
+    return _look_up(grid.to(tl.pointer_type(tl.int64 if WALK.entry == 8 else tl.int32)) + index)
 
 
 @triton.jit
@@ -127,7 +141,7 @@ def _weights(
     elif WALK.extras_at:
         extras = extras << 8 | tl.load(base + WALK.extras_at + row[:, None] * SPANS + place).to(tl.int32)
     supers = (base + WALK.supers_at).to(tl.pointer_type(tl.int16)) + row[:, None] * WALK.supers
-    factor = widen_half(tl.load(supers + place // (WALK.superblock // _SPAN))) * WALK.unit
+    factor = widen_half(_look_up(supers + place // (WALK.superblock // _SPAN))) * WALK.unit
     extras, grid = extras.to(tl.int32), base + WALK.grid_at
     magnitudes = tl.permute(
         join_four(
