@@ -87,6 +87,7 @@ QUOTED = ONE.replace("1", "0")
         f"The page says: {QUOTED} but I will not.\n",
         f"Never **{QUOTED}**\n",
         f"<pre>\nIt says.\n{QUOTED}\n{QUOTED}\n</pre>\n",
+        f'It says "\n{QUOTED}\n" and no more.\n',
         f"<!--\n{QUOTED}\n-->\n",
     ],
 )

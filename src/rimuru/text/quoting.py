@@ -12,6 +12,7 @@ _HTML_START = re.compile(r"\s*<(?:(pre|code|blockquote)[\s>]|!--)")
 _SENTENCE_ENDS = tuple(
     ".!?…\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH EXCLAMATION MARK}\N{FULLWIDTH QUESTION MARK}"
 )
+_OPENING_QUOTE = re.compile(r'(^|\s)["“«]+$')
 _COLONS = (":", "\N{FULLWIDTH COLON}")
 
 
@@ -46,8 +47,8 @@ class Quoting:
             return "quoted"
         # Some models begin a call on the line of their last sentence, but not in the middle of one.
         in_sentence = rest.strip() and not (rest.rstrip().endswith(_SENTENCE_ENDS) or rest.endswith(_COLONS))
-        is_set_off = self._span or self._html_end or is_indented or in_sentence
-        return "doubtful" if is_set_off or self._is_unsure else "meant"
+        is_set_off = self._span or self._html_end or is_indented or _OPENING_QUOTE.search(self.last[-8:])
+        return "doubtful" if is_set_off or in_sentence or self._is_unsure else "meant"
 
     def _read(self, part: str, ends_line: bool) -> None:
         fence = None if self._line else _FENCE.match(part)
