@@ -36,6 +36,7 @@ def test_plain_weights_are_the_stand_ins_own(tmp_path, target):
     [
         *((name, target) for name in ("tiny-int4:2", "small-oss") for target in ("m.gguf", "folder")),
         ("tiny-q4_k_m", "m.gguf"),
+        *(("tiny-hybrid-nvfp4", target) for target in ("m.gguf", "folder")),
     ],
 )
 def test_a_quantised_one_counts_on(tmp_path, name, target):

@@ -16,9 +16,11 @@ from rimuru.checkpoint.gguf.layout import GgufLayout
 from rimuru.checkpoint.standin.source import CHAT_TEMPLATE, word
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.minifloat import Fp8
 from tests.support.ggml_blocks import TYPES, random_blocks
 
-_TYPES = {format: name for name, format in GGML_FORMATS.items()} | {Int4(128): "Q4_0", Int8(): "Q8_0"}
+_TYPES = {format: name for name, format in GGML_FORMATS.items()}
+_TYPES |= {Int4(128): "Q4_0", Int8(): "Q8_0", Fp8(): "Q8_0"}
 _LATE_NORM = ("qwen35moe", "gpt-oss")
 _POOL_BLOCKS = 1 << 16
 
@@ -105,6 +107,9 @@ def _pool(kind, wanted):
 
     if kind == "MXFP4":
         (pool := blocks(1.0))[:, 0] = 127 + round(math.log2(wanted / 3))
+        return pool
+    if kind == "NVFP4":
+        (pool := blocks(1.0))[:, :4] = 1  # the least scale, 2 ** -9, which may be more than is wanted
         return pool
     return blocks(wanted / gguf.quants.dequantize(blocks(1.0)[:256], gguf.GGMLQuantizationType[kind]).std())
 

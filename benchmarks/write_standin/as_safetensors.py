@@ -9,21 +9,26 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.write_standin import modelopt
 from benchmarks.write_standin.values import dense_values, deviation, expert_values
 from rimuru.checkpoint.file_names import CONFIG, INDEX
+from rimuru.quant.codecs.blocks import Nvfp4
 from rimuru.quant.codecs.integer import Integer
 from rimuru.quant.codecs.minifloat import Fp4
+from rimuru.quant.formats import PLAIN
 
 
 def write_safetensors(source, weights, folder):
     spec, config = source.spec(), source.config()
     format, *others = {format for own in spec.expert_formats for format in own}
-    if others or spec.piece_formats or (format.quantised and not isinstance(format, Integer | Fp4)):
+    if others or (format.quantised and not isinstance(format, Integer | Fp4 | Nvfp4)):
         raise SystemExit(f"{source.name} is in types that only GGUF has: give a name that ends in .gguf")
     config["model_type"] += "_text" * (spec.family == "qwen3_5_moe")
     config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     if isinstance(format, Integer):
         config["quantization_config"] = _compressed_tensors(format)
+    if isinstance(format, Nvfp4):
+        config["quantization_config"] = modelopt.settings(spec)
     shutil.copytree(source.tokenizer_folder(), folder)
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     files = {}
@@ -44,9 +49,10 @@ def write_safetensors(source, weights, folder):
 
 
 def _dense(spec, weights, names):
-    tensors = {}
+    tensors, generator = {}, torch.Generator().manual_seed(list(spec.weights).index(names[0]))
     for name in names:
         weight, values = spec.weights[name], dense_values(spec, weights, name)
+        formats = spec.piece_formats.get(name, [PLAIN] * len(weight.pieces))
         if weight.role == "gain" and spec.norms_add_one:
             values = values - 1
         for piece, run in zip(
@@ -57,6 +63,11 @@ def _dense(spec, weights, names):
             heights = [each.length // piece.groups for each in piece.runs]
             target = tensors[piece.name].view(piece.groups, sum(heights), -1).split(heights, dim=1)[piece.run]
             target.copy_(run.view(target.shape))
+        for tensor, format in dict(zip((each.name for each in weight.pieces), formats, strict=True)).items():
+            if name == "head" and format.quantised:
+                tensors |= modelopt.head(tensor, torch.cat([*weights.head_blocks()]))
+            elif format.quantised:
+                tensors |= modelopt.random_matrix(tensor, tensors[tensor].shape, format, generator)
     return tensors
 
 
@@ -82,6 +93,9 @@ def _experts(spec, weights, layer, format):
             name, (rows, columns) = name.format(expert), values.shape
             if not format.quantised:
                 tensors[name] = values.clone()
+                continue
+            if isinstance(format, Nvfp4):
+                tensors |= modelopt.random_matrix(name, values.shape, format, generator)
                 continue
             groups, scale = -(-columns // (format.group or columns)), deviation(name) / 2 ** (format.bits - 2)
             tensors[f"{name}_packed"] = codes(rows, columns * format.bits // 8).view(torch.int32)

@@ -95,6 +95,33 @@ def test_compressed_tensors(tmp_path, preset):
     check(tmp_path, CompressedTensors(preset))
 
 
+class CompressedFp4(CompressedTensors):
+    def pack(self, name, weight, seed):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        settings, plain = self.scheme.weights, {"weight": weight}
+        groups = weight.view(len(weight), -1, settings.group_size)
+        if settings.strategy == "tensor_group":
+            plain["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+        plain["weight_scale"], _ = calculate_qparams(
+            groups.amin(-1), groups.amax(-1), settings, plain.get("weight_global_scale")
+        )
+        compressor = BaseCompressor.get_value_from_registry(self.stored)
+        tensors = compressor.compress(plain, self.scheme)
+        values = compressor.decompress(tensors, self.scheme)["weight"].float()
+        return {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}, values
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16", "MXFP4A16"])
+def test_fp4_is_within_a_step_of_bfloat16_of_compressed_tensors(tmp_path, preset):
+    pytest.importorskip("compressed_tensors")
+    expected = oracle(save_quantised("qwen3_moe", tmp_path, CompressedFp4(preset), PROJECTIONS, **SIZES))
+    torch.testing.assert_close(
+        read_all(str(tmp_path)), expected, rtol=torch.finfo(torch.bfloat16).eps, atol=0
+    )
+
+
 @dataclass(frozen=True)
 class GptqModel(Gptq):
     def pack(self, name, weight, seed):

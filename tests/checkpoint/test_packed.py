@@ -295,10 +295,3 @@ def test_slices_of_gpt_oss_are_whole_groups_and_count_each_column_once(packed, w
 def test_ranks_that_cannot_keep_the_scales_are_refused(packed, layout, width, cause):
     with pytest.raises(StartupError, match=f"is 2, but .*{cause}.*: use one of 1$"):
         Checkpoint(packed(layout, moe_intermediate_size=width)).open(Shard(0, 2))
-
-
-def test_nvfp4_is_refused_by_the_file_that_declares_it(saved):
-    folder = saved().folder
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(StartupError, match=r"quantised with NVFP4 .* use the model's FP8, GPTQ"):
-        Checkpoint(str(folder))

@@ -34,6 +34,7 @@ from tests.support.quantised import (
     Fp8,
     Gptq,
     Mxfp4,
+    Nvfp4,
     PackQuantized,
     save_quantised,
 )
@@ -60,10 +61,11 @@ CASES = {
     "glm-fp8": ("glm4_moe", Fp8(), PROJECTIONS, QWEN),
     "embedding": ("qwen2_moe", PackQuantized(), EXPERTS + "|embed_tokens", SHARED),
     "tied": ("qwen2_moe", PackQuantized(), EXPERTS + "|embed_tokens", SHARED | {"tie_word_embeddings": True}),
+    "nvfp4": ("qwen2_moe", Nvfp4(), EVERYTHING, SHARED),
     "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
 }
-# Other cases have their experts' formats.
-ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert", "glm-fp8", "embedding", "tied"]
+# Other cases, or the tests of GGUF, have their experts' formats.
+ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert", "glm-fp8", "embedding", "tied", "nvfp4"]
 
 
 @pytest.fixture(scope="module")

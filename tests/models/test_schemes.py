@@ -10,7 +10,8 @@ from rimuru.quant.codecs.integer import Int4, Int8
 from tests.support.quantised import Awq, Fp8, Gptq, PackQuantized, compressed_config
 
 GPTQ, AWQ, FP8, W4A16 = Gptq().config(), Awq().config(), Fp8().config(), PackQuantized().config()
-W8A16_GROUP = PackQuantized(bits=8).config()["config_groups"]["group_0"]
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "extra_config": {"a": {"bits": 8}}}
+MODELOPT = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}}}
 
 
 def spec_of(settings, family="qwen3_moe", key="quantization_config"):
@@ -43,9 +44,14 @@ def test_a_scheme_gives_its_format(settings, expected, key):
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
         ({"load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": "gguf"}, "GGUF"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "NVIDIA ModelOpt"),
-        (compressed_config("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16), "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVIDIA ModelOpt's 'NVFP4_AWQ'"),
+        (
+            compressed_config("nvfp4-pack-quantized", type="float", num_bits=4, group_size=32),
+            "NVFP4 in groups of 32",
+        ),
+        (AUTO_ROUND | {"bits": 2}, "2-bit AutoRound"),
+        (AUTO_ROUND | {"data_type": "fp"}, "AutoRound's 4-bit 'fp'"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}, "Quark's 'int4'"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"bits": 4}, "an unnamed method"),
         ({"quant_method": "hqq"}, "'hqq'"),
@@ -54,7 +60,7 @@ def test_a_scheme_gives_its_format(settings, expected, key):
         (GPTQ | {"group_size": 16}, "GPTQ in groups of 16"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the 'marlin' format"),
         (GPTQ | {"is_marlin_format": True}, "GPTQ in the 'marlin' format"),
-        (GPTQ | {"dynamic": {"+:.*attn.*": {"bits": 8}}}, "GPTQ whose bits differs"),
+        (GPTQ | {"dynamic": {"+:.*attn.*": {"bits": 3}}}, "3-bit GPTQ"),
         (AWQ | {"version": "gemv"}, "AWQ in the 'gemv' format"),
         (AWQ | {"bits": 8}, "8-bit AWQ"),
         (FP8 | {"fmt": "e5m2"}, "FP8 of the type 'e5m2'"),
@@ -64,7 +70,6 @@ def test_a_scheme_gives_its_format(settings, expected, key):
         ),
         (W4A16 | {"transform_config": {"config_groups": {}}}, "compressed-tensors' rotations"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "compressed-tensors' sparse"),
-        (W4A16 | {"config_groups": W4A16["config_groups"] | {"more": W8A16_GROUP}}, "2 compressed-tensors"),
     ],
 )
 def test_another_scheme_is_refused_by_name_with_what_to_use(settings, name):
@@ -92,7 +97,9 @@ def _with(settings, path, value):
     return settings | {path[0]: _with(settings[path[0]], path[1:], value) if path[1:] else value}
 
 
-@pytest.mark.parametrize("settings", [GPTQ | {"dynamic": {}}, AWQ, FP8, W4A16, Fp8(compressed=True).config()])
+@pytest.mark.parametrize(
+    "settings", [GPTQ | {"dynamic": {}}, AWQ, FP8, W4A16, Fp8(compressed=True).config(), AUTO_ROUND, MODELOPT]
+)
 @given(data=st.data())
 def test_any_setting_gives_a_format_or_a_message(settings, data):
     changed = _with(settings, data.draw(st.sampled_from(list(_paths(settings)))), data.draw(VALUES))

@@ -13,15 +13,16 @@ from rimuru.quant.codecs import ROUNDINGS
 from rimuru.quant.formats import Format
 
 ROOT = Path(rimuru.__file__).parent
-# Which codec holds each published scheme, how its tensors come apart, stand-ins, and vLLM's names.
+# Which codec holds each scheme, how its tensors come apart, stand-ins, known releases and vLLM's names.
 SCHEMES = {
     "models/schemes.py",
     "checkpoint/safetensors/unpacking.py",
     "checkpoint/standin/specs.py",
+    "plan/known.py",
     "cli/vllm_flags.py",
 }
 # Here "fp8" is a type of KV cache, or a way to pack tensors in a file.
-OTHER_FP8 = {"config.py", "checkpoint/safetensors/packing.py"}
+OTHER_FP8 = {"config.py", "checkpoint/safetensors/mixing.py", "checkpoint/safetensors/packing.py"}
 
 
 def codecs(base=Format):
@@ -39,7 +40,11 @@ def mentions(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = (f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names)
-            yield from (name for name in names if re.search(r"\.codecs\.(?!read\.|dequantised$)[a-z]", name))
+            yield from (
+                name
+                for name in names
+                if re.search(r"\.codecs\.(?!read\.|dequantised$|write_ggml$)[a-z]", name)
+            )
         elif isinstance(node, ast.Constant) and node.value in CODES:
             yield node.value
 

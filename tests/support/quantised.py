@@ -172,15 +172,74 @@ class Mxfp4:
 
     def pack(self, name, weight, seed):
         """gpt-oss's plain experts are [expert, in, out]."""
-        magnitudes, grouped = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), _in_groups(weight.mT, 32)
-        exponents = (grouped.abs().amax(-1, keepdim=True) / 6).log2().ceil()
-        nearest = ((grouped.abs() / exponents.exp2())[..., None] - magnitudes).abs().argmin(-1)
-        codes = nearest + 8 * (grouped < 0)
-        tensors = {
-            name + "_blocks": (codes[..., ::2] + 16 * codes[..., 1::2]).byte(),
-            name + "_scales": (exponents[..., 0] + 127).byte(),
-        }
-        return tensors, (magnitudes[nearest] * grouped.sign() * exponents.exp2()).flatten(-2).mT
+        grouped = _in_groups(weight.mT, 32)
+        exponents = (grouped.abs().amax(-1) / 6).log2().ceil()
+        codes, values = _e2m1(grouped, exponents.exp2()[..., None])
+        return {
+            name + "_blocks": codes.unflatten(-1, (-1, 16)),
+            name + "_scales": (exponents + 127).byte(),
+        }, values.mT
+
+
+def _e2m1(grouped, scales):
+    """Gives the packed codes, and the weight that they stand for."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    nearest = ((grouped.abs() / scales)[..., None] - magnitudes).abs().argmin(-1)
+    codes = (nearest + 8 * (grouped < 0)).flatten(-2)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), (
+        magnitudes[nearest] * grouped.sign() * scales
+    ).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Nvfp4:
+    compressed: bool = False  # as compressed-tensors stores it, and not as ModelOpt does
+
+    def config(self):
+        if not self.compressed:
+            return {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        weights = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+        return compressed_config("nvfp4-pack-quantized", **weights)
+
+    def pack(self, name, weight, seed):
+        grouped, whole = _in_groups(weight, 16), weight.abs().amax((-2, -1)) / (6 * 440)
+        scales = (grouped.abs().amax(-1) / 6 / whole[..., None, None]).to(torch.float8_e4m3fn)
+        codes, values = _e2m1(grouped, (scales.float() * whole[..., None, None])[..., None])
+        module, one = name.removesuffix("weight"), torch.ones(())
+        if self.compressed:
+            own = {name + "_packed": codes, name + "_global_scale": 1 / whole.view(-1)}
+        else:
+            own = {name: codes, name + "_scale_2": whole}
+        spare = {module + ("input_global_scale" if self.compressed else "input_scale"): one}
+        return own | {name + "_scale": scales} | (spare if module != name else {}), values
+
+
+class QuarkMxfp4:
+    def config(self):
+        weight = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
+        return {"quant_method": "quark", "global_quant_config": {"weight": weight}, "layer_quant_config": {}}
+
+    def pack(self, name, weight, seed):
+        grouped = _in_groups(weight, 32)
+        exponents = (grouped.abs().amax(-1) / 6).log2().ceil()
+        codes, values = _e2m1(grouped, exponents.exp2()[..., None])
+        return {name: codes, name + "_scale": (exponents + 127).byte()}, values
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A matrix takes the layout of the first pattern that its name has."""
+
+    settings: dict
+    layouts: dict
+
+    def config(self):
+        return self.settings
+
+    def pack(self, name, weight, seed):
+        return next(own for pattern, own in self.layouts.items() if re.search(pattern, name)).pack(
+            name, weight, seed
+        )
 
 
 def _order_seed(name):

@@ -27,7 +27,7 @@ from rimuru.errors import StartupError
 from rimuru.models.config_values import ConfigValues
 from rimuru.models.overrides import apply_overrides
 from rimuru.models.registry import read_spec
-from rimuru.models.schemes import read_scheme, scheme_title, unsupported
+from rimuru.models.schemes import read_scheme, scheme_title
 from rimuru.models.spec import ModelSpec
 
 
@@ -53,10 +53,7 @@ class Checkpoint:
             self._folder = snapshot.folder
         if not os.path.lexists(self._folder / CONFIG):
             raise no_config(model)
-        config = apply_overrides(read_object(self._folder / CONFIG), {} if overrides is None else overrides)
-        if modelopt := ConfigValues(read_object(self._folder / MODELOPT_CONFIG)).get("quantization"):
-            title = scheme_title(modelopt if isinstance(modelopt, dict) else {})
-            raise unsupported(f"the checkpoint is quantised with {title} (see its {MODELOPT_CONFIG})")
+        config = apply_overrides(_read_config(self._folder), {} if overrides is None else overrides)
         self._files = WeightFiles(model, self._folder, snapshot)
         names = self._files.tensor_names()
         stated = ConfigValues(config).mapping("quantization_config")
@@ -99,6 +96,15 @@ class Checkpoint:
             tensors = self._files.headers(files)
             layout = plan_layout(self._spec, self._scheme, shard, tensors)
         return FileWeights(tensors, layout)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """NVIDIA's releases may state their scheme, or part of it, in a file of its own."""
+    config = read_object(folder / CONFIG)
+    if beside := ConfigValues(read_object(folder / MODELOPT_CONFIG)).mapping("quantization"):
+        stated = ConfigValues(config).mapping("quantization_config")
+        config["quantization_config"] = {"quant_method": "modelopt"} | beside | stated
+    return config
 
 
 def _check_hub_name(model: str) -> None:

@@ -12,21 +12,26 @@ from rimuru.quant.codecs import ROUNDINGS
 from rimuru.quant.formats import Format
 
 # vLLM's scripts name a kernel for the checkpoint's scheme in this flag.
-_KERNEL_NAMES = {"gptq": ("gptq_marlin", "moe_wna16"), "awq": ("awq_marlin", "moe_wna16")}
+_KERNEL_NAMES = {
+    "gptq": ("gptq_marlin", "moe_wna16"),
+    "awq": ("awq_marlin", "moe_wna16"),
+    "modelopt": ("modelopt_fp4", "modelopt_mixed"),
+}
 
 
 def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
     """`source` itself, unless some of its experts are plain and `name` says how to quantise them."""
     spec = source.spec()
     formats = {format for own in spec.expert_formats for format in own}
-    stored = next((format for format in formats if format.quantised), None)
-    if stored and name == stored.code and name in ROUNDINGS and (spec.some_experts_plain or len(formats) > 1):
-        return _QuantisingSource(source, stored)
+    stored = sorted((format for format in formats if format.quantised), key=str)
+    roundable = len(stored) == 1 and stored[0].code in ROUNDINGS
+    if roundable and name == stored[0].code and (spec.some_experts_plain or len(formats) > 1):
+        return _QuantisingSource(source, stored[0])
     if stored and spec.some_experts_plain:
+        rounding = f"give --quantization {stored[0].code} to round those to the others' ({stored[0]}), or "
         raise StartupError(
             f"{source.name} leaves some routed experts unquantised beside others of the same layer, which "
-            f"must share one format: give --quantization {stored.code} to round those to the others' "
-            f"({stored}), or use a release that quantises whole layers"
+            f"must share one format: {rounding * roundable}use a release that quantises whole layers"
         )
     own = (spec.quant_method, *_KERNEL_NAMES.get(spec.quant_method, ())) if spec.quant_method else ()
     if name is None or name in own:
@@ -34,7 +39,8 @@ def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
     if stored:
         raise StartupError(
             f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are quantised already "
-            f"({stored}): leave the flag out" + (f", or give {' or '.join(own)}" if own else "")
+            f"({', '.join(map(str, stored))}): leave the flag out"
+            + (f", or give {' or '.join(own)}" if own else "")
         )
     if not formats:
         raise StartupError(

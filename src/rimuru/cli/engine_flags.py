@@ -31,7 +31,7 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
     for field, parse, metavar, text in (
         ("device", str, "DEVICE", "auto (the default), cpu, cuda or cuda:N"),
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
-        ("quantization", str, "FORMAT", f"quantise the routed experts while loading: {', '.join(ROUNDINGS)}"),
+        ("quantization", str, "FORMAT", f"round unquantised experts while loading: {', '.join(ROUNDINGS)}"),
         ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
         ("host_memory", byte_size, "SIZE", "plan as if the machine had this much RAM"),
         ("device_memory", byte_size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),

@@ -1,12 +1,13 @@
 """The ways in which published checkpoints are quantised, as their config.json describes them."""
 
 import reprlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_WIDTH, ConfigValues
+from rimuru.quant.codecs.blocks import Nvfp4
 from rimuru.quant.codecs.integer import Int4, Int8, Integer
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.codecs.planes import GROUP_MULTIPLE, Planes
@@ -17,12 +18,15 @@ _TITLES = {
     "bitsandbytes": "bitsandbytes",
     "gguf": "GGUF",
     "ggml": "GGUF",
-    "modelopt": "NVIDIA ModelOpt",
     "exl2": "EXL2",
     "exl3": "EXL3",
 }
 
-Packing = Literal["fp8", "mxfp4", "gptq", "awq", "pack-quantized"]
+_PATTERN_SIGNS = frozenset("*+?^$()[]{}|\\")
+
+# "mxfp4" is gpt-oss's. The FP4 packings with "packed" are those of compressed-tensors.
+Fp4Packing = Literal["nvfp4-modelopt", "nvfp4-packed", "mxfp4-packed", "mxfp4-quark"]
+Packing = Literal["fp8", "mxfp4", "gptq", "awq", "pack-quantized"] | Fp4Packing
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,12 @@ class Scheme:
 
     method: str  # as the config names it
     packing: Packing
-    format: Planes  # that it is converted to, with the same codes, scales and zeros
+    format: Planes | Nvfp4  # that it is converted to, with the same codes, scales and zeros
     block_rows: int = 1  # that share a scale
     zeros_less_one: bool = False
+    # If the release mixes schemes: each with a module's name, or "re:" and a pattern for the start of names.
+    # This scheme itself then serves the modules that none of them names.
+    by_module: tuple[tuple[str, "Scheme"], ...] = field(default=(), compare=False)
 
     @property
     def bits(self) -> int:
@@ -46,9 +53,9 @@ class Scheme:
 
 def unsupported(what: str) -> StartupError:
     return StartupError(
-        f"{what}, which is not supported: use the model's FP8, GPTQ, AWQ or compressed-tensors (W4A16, "
-        "W8A16, FP8) release, gpt-oss's own MXFP4, or the unquantised release with --quantization int8, fp8 "
-        "or int4"
+        f"{what}, which is not supported: use the model's FP8, NVFP4, MXFP4, AutoRound, GPTQ, AWQ or "
+        "compressed-tensors (W4A16, W8A16, FP8) release, a GGUF file, or the unquantised release with "
+        "--quantization int8, fp8 or int4"
     )
 
 
@@ -58,7 +65,7 @@ def read_scheme(config: ConfigValues) -> Scheme | None:
     if key is None:
         return None
     settings = ConfigValues(config.mapping(key))
-    method = _word(settings, "quant_method")
+    method = _word(settings, "quant_method", "modelopt" if settings.is_set("quant_algo") else "")
     if method not in _READERS:
         raise _refusal(scheme_title(config.mapping(key)), key)
     scheme = _READERS[method](settings)
@@ -71,12 +78,8 @@ def scheme_title(settings: dict[str, Any]) -> str:
     """What people call a scheme that is refused."""
     values = ConfigValues(settings)
     method = _word(values, "quant_method")
-    if "fp4" in _word(values, "quant_algo") or method in ("nvfp4", "modelopt_fp4"):
-        return "NVFP4"
     if "load_in_4bit" in settings or "load_in_8bit" in settings:
         return "bitsandbytes"
-    if "quant_algo" in settings:
-        return f"{_TITLES['modelopt']} ({reprlib.repr(settings['quant_algo'])})"
     if not method:
         return "MLX" if {"bits", "group_size"} <= settings.keys() else "an unnamed method"
     return _TITLES.get(method, reprlib.repr(method))
@@ -105,6 +108,20 @@ def _integers(title: str, bits: Any, group_size: Any, zeros: bool, ordered: bool
     return (Int4 if bits == 4 else Int8)(group, zeros, ordered and group > 0)
 
 
+def _mixed(by_module: Iterable[tuple[str, Scheme]], usual: Scheme | None = None) -> Scheme:
+    """Unless the config has a `usual` scheme, that of the experts stands for the release."""
+    rules = tuple(by_module)
+    usual = usual or next((scheme for name, scheme in rules if "experts" in name), rules[0][1])
+    return replace(usual, by_module=rules) if any(scheme != usual for _, scheme in rules) else usual
+
+
+def _fp4(method: str, packing: Fp4Packing, group_size: Any) -> Scheme:
+    format = Nvfp4() if packing.startswith("nvfp4") else Fp4(32)
+    if group_size not in (None, format.group):
+        raise _refusal(f"{packing[:5].upper()} in groups of {reprlib.repr(group_size)}")
+    return Scheme(method, packing, format)
+
+
 def _fp8_blocks(method: str, settings: ConfigValues, key: str) -> Scheme:
     match settings.get(key):
         case [int(rows), int(columns)] if 0 < rows <= MAX_WIDTH and columns > 0:
@@ -127,15 +144,18 @@ def _gptq(settings: ConfigValues) -> Scheme:
         stored = "marlin"
     if stored not in ("gptq", "gptq_v2"):
         raise _refusal(f"GPTQ in the {reprlib.repr(stored)} format")
-    for pattern, own in values.mapping("dynamic").items():
-        if pattern.startswith("-:") or not isinstance(own, dict):
-            continue  # these modules are left unquantised
-        for key in ("bits", "group_size", "sym", "desc_act"):
-            if own.get(key, values.get(key)) != values.get(key):
-                raise _refusal(f"GPTQ whose {key} differs for {reprlib.repr(pattern)}")
-    zeros, ordered = not values.switch("sym"), values.switch("desc_act")
-    format = _integers("GPTQ", values.get("bits"), values.get("group_size"), zeros, ordered)
-    return Scheme("gptq", "gptq", format, zeros_less_one=stored == "gptq")
+
+    def scheme(own: ConfigValues) -> Scheme:
+        zeros, ordered = not own.switch("sym"), own.switch("desc_act")
+        format = _integers("GPTQ", own.get("bits"), own.get("group_size"), zeros, ordered)
+        return Scheme("gptq", "gptq", format, zeros_less_one=stored == "gptq")
+
+    dynamic = (
+        ("re:" + pattern.removeprefix("+:"), scheme(values.under(own)))
+        for pattern, own in values.mapping("dynamic").items()
+        if isinstance(own, dict) and not pattern.startswith("-:")  # the others are left unquantised
+    )
+    return _mixed(dynamic, scheme(values))
 
 
 def _awq(settings: ConfigValues) -> Scheme:
@@ -153,25 +173,30 @@ def _compressed_tensors(settings: ConfigValues) -> Scheme | None:
         raise _refusal("compressed-tensors' rotations")
     if _word(ConfigValues(settings.mapping("sparsity_config")), "format", "dense") != "dense":
         raise _refusal("compressed-tensors' sparse storage")
-    groups, schemes = ConfigValues(settings.mapping("config_groups")), set()
+    groups, by_module, usual = ConfigValues(settings.mapping("config_groups")), [], None
     for name in settings.mapping("config_groups"):
         group = ConfigValues(groups.mapping(name))
         if group.mapping("weights"):
             stored = _word(group, "format") or _word(settings, "format")
-            schemes.add(_compressed_weights(stored, ConfigValues(group.mapping("weights"))))
-    if not schemes and settings.mapping("kv_cache_scheme"):
+            scheme = _compressed_weights(stored, ConfigValues(group.mapping("weights")))
+            targets = group.get("targets")
+            if not isinstance(targets, list) or not targets:
+                targets = ["Linear"]
+            by_module += [(str(target), scheme) for target in targets]
+            usual = usual or (scheme if "Linear" in targets else None)
+    if by_module:
+        return _mixed(by_module, usual)
+    if settings.mapping("kv_cache_scheme"):
         return None  # plain weights, with scales for an FP8 KV cache
-    if len(schemes) != 1:
-        raise _refusal(f"{len(schemes)} compressed-tensors schemes for its weights, instead of one")
-    return schemes.pop()
+    raise _refusal("compressed-tensors, but with no scheme for its weights")
 
 
 def _compressed_weights(stored: str, weights: ConfigValues) -> Scheme:
     method, values = "compressed-tensors", weights.over({"symmetric": True, "num_bits": 8})
     kind, strategy = (_word(values, "type", "int"), values.get("num_bits")), _word(values, "strategy")
     group_size = None if strategy in ("channel", "tensor") else values.get("group_size")
-    if stored.startswith("nvfp4"):
-        raise _refusal("NVFP4")
+    if stored in ("nvfp4-pack-quantized", "mxfp4-pack-quantized") and kind == ("float", 4):
+        return _fp4(method, "nvfp4-packed" if stored[0] == "n" else "mxfp4-packed", group_size)
     if stored == "pack-quantized" and kind[0] == "int" and strategy in ("", "group", "channel"):
         ordered = _word(values, "actorder") in ("group", "dynamic", "true")
         format = _integers(method, kind[1], group_size, not values.switch("symmetric"), ordered)
@@ -185,10 +210,65 @@ def _compressed_weights(stored: str, weights: ConfigValues) -> Scheme:
     raise _refusal(f"{method} in the {reprlib.repr(stored)} format, by {reprlib.repr(strategy or 'group')}")
 
 
+def _modelopt(settings: ConfigValues) -> Scheme | None:
+    def scheme(own: ConfigValues) -> Scheme:
+        algorithm = _word(own, "quant_algo")
+        if algorithm in ("nvfp4", "w4a16_nvfp4"):
+            return _fp4("modelopt", "nvfp4-modelopt", own.get("group_size"))
+        if algorithm == "fp8":
+            return Scheme("modelopt", "fp8", Fp8())
+        raise _refusal(f"NVIDIA ModelOpt's {reprlib.repr(own.get('quant_algo'))}")
+
+    if not settings.is_set("quant_algo") and settings.is_set("kv_cache_quant_algo"):
+        return None  # plain weights, with scales for an FP8 KV cache
+    layers = ConfigValues(settings.mapping("quantized_layers"))
+    names = [name for name in settings.mapping("quantized_layers") if "mtp." not in name]  # never loaded
+    if _word(settings, "quant_algo") == "mixed_precision" and names:
+        return _mixed((name, scheme(ConfigValues(layers.mapping(name)))) for name in names)
+    return scheme(settings)
+
+
+def _auto_round(settings: ConfigValues) -> Scheme:
+    values = settings.over({"sym": True, "data_type": "int"})
+    stored = _word(values, "packing_format", "auto_round:auto_gptq").removeprefix("auto_round").lstrip(":")
+
+    def scheme(own: ConfigValues) -> Scheme:
+        kind, bits, group_size = _word(own, "data_type"), own.get("bits"), own.get("group_size")
+        if stored == "llm_compressor" and kind[:5] in ("nv_fp", "mx_fp") and bits == 4:
+            return _fp4("auto-round", "nvfp4-packed" if kind[0] == "n" else "mxfp4-packed", group_size)
+        if kind == "int" and stored == "auto_awq" and bits == 4:
+            return Scheme("auto-round", "awq", _integers("AutoRound", bits, group_size, zeros=True))
+        if kind == "int" and stored in ("auto_gptq", "gptqmodel", ""):
+            format = _integers("AutoRound", bits, group_size, not own.switch("sym"))
+            return Scheme("auto-round", "gptq", format, zeros_less_one=stored == "auto_gptq")
+        raise _refusal(
+            f"AutoRound's {reprlib.repr(bits)}-bit {reprlib.repr(kind)} in the {reprlib.repr(stored)} format"
+        )
+
+    extras = (
+        ("re:.*?(?:" + name + ")" if _PATTERN_SIGNS.intersection(name) else name, scheme(values.under(own)))
+        for name, own in values.mapping("extra_config").items()
+        if isinstance(own, dict) and own.get("bits") not in (16, 32)  # the others are left unquantised
+    )
+    return _mixed(extras, scheme(values))
+
+
+def _quark(settings: ConfigValues) -> Scheme:
+    weights = ConfigValues(ConfigValues(settings.mapping("global_quant_config")).mapping("weight"))
+    if (_word(weights, "dtype"), _word(weights, "scale_format")) != ("fp4", "e8m0"):
+        raise _refusal(f"Quark's {reprlib.repr(weights.get('dtype'))}")
+    if settings.mapping("layer_quant_config") or settings.mapping("layer_type_quant_config"):
+        raise _refusal("Quark's schemes for single layers")
+    return _fp4("quark", "mxfp4-quark", weights.get("group_size"))
+
+
 _READERS: dict[str, Callable[[ConfigValues], Scheme | None]] = {
     "fp8": _fp8,
     "mxfp4": lambda settings: Scheme("mxfp4", "mxfp4", Fp4(32)),
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
+    **dict.fromkeys(("modelopt", "modelopt_fp4"), _modelopt),
+    "auto-round": _auto_round,
+    "quark": _quark,
 }

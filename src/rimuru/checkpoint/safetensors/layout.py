@@ -11,12 +11,14 @@ from rimuru.blocks.moe import ExpertNames, MoEBlock
 from rimuru.blocks.weights import StoredRows, WeightSpec
 from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.matching import require_match
-from rimuru.checkpoint.safetensors.packing import Packed, Wanted, is_spare, packed_matrix, quantised_names
+from rimuru.checkpoint.safetensors.mixing import is_spare, quantised_matrices
+from rimuru.checkpoint.safetensors.packing import Packed, Wanted, packed_matrix
 from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.models.schemes import Scheme
 from rimuru.models.spec import HEAD_TENSOR, ModelSpec
+from rimuru.quant.formats import PLAIN
 
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
 _PREFIX = re.compile(r"model\.(?:language_model\.)*")
@@ -76,15 +78,15 @@ def plan_layout(
     spec: ModelSpec, scheme: Scheme | None, shard: Shard, tensors: Mapping[str, StoredTensor]
 ) -> Layout:
     """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for."""
-    quantised = quantised_names(scheme, tensors)
-    planner = _Planner(spec, shard, tensors, quantised)
+    quantised = quantised_matrices(scheme, tensors)
+    planner = _Planner(spec, shard, tensors, set(quantised))
     layout, expected = planner.plan(), planner.expected
     never = ("conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
     wanted = []
     for name, shape in expected.items():
-        if scheme is not None and name in quantised and len(shape) > 1 and not name.endswith(never):
+        if name in quantised and len(shape) > 1 and not name.endswith(never):
             biased = name.removesuffix("weight") + "bias" in expected
-            layout.packed[name] = packed_matrix(scheme, name, shape, tensors, biased)
+            layout.packed[name] = packed_matrix(quantised[name], name, shape, tensors, biased)
             wanted += layout.packed[name].tensors
         else:
             wanted.append(Wanted(name, shape))
@@ -93,7 +95,7 @@ def plan_layout(
     require_match(wanted, used, spec.family)
     if scheme is not None:
         _check_expert_formats(layout, spec)
-        _check_groups(layout, scheme, shard)
+        _check_groups(layout, shard)
     return layout
 
 
@@ -111,16 +113,16 @@ def _check_expert_formats(layout: Layout, spec: ModelSpec) -> None:
                 )
 
 
-def _check_groups(layout: Layout, scheme: Scheme, shard: Shard) -> None:
+def _check_groups(layout: Layout, shard: Shard) -> None:
     """The spec has allowed the split, but a checkpoint may quantise more than its config says."""
     if shard.size == 1:
         return
     for part in (part for weight in layout.dense.values() for part in weight.rectangles):
-        cut = part.tensor in layout.packed and len(part.columns) < part.row_length
-        if cut and scheme.format.cut_obstacle(part.row_length, shard.size):
+        format = layout.packed[part.tensor].scheme.format if part.tensor in layout.packed else PLAIN
+        if len(part.columns) < part.row_length and format.cut_obstacle(part.row_length, shard.size):
             raise StartupError(
                 f"splitting {part.tensor!r} {shard.size} ways would cut through its groups of "
-                f"{scheme.format.column_unit} columns: use fewer ranks, or the unquantised release"
+                f"{format.column_unit} columns: use fewer ranks, or the unquantised release"
             )
 
 

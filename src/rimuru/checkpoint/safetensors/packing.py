@@ -8,20 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rimuru.checkpoint.safetensors.headers import FLOAT_TYPES, StoredTensor
+from rimuru.checkpoint.safetensors.mixing import quantised_matrices
+from rimuru.errors import StartupError
 from rimuru.models.schemes import Scheme
-from rimuru.models.spec import EMBEDDING_TENSOR, ModelSpec
-from rimuru.quant.formats import PLAIN, ExpertFormats
+from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
+from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout
 
-# The ending of a tensor that only a quantised matrix has, and the ending of the matrix's plain name.
-_MARKS = {
-    "fp8": (("_scale_inv", ""), ("_scale", "")),
-    "mxfp4": (("_blocks", ""),),
-    "gptq": ((".qweight", ".weight"),),
-    "awq": ((".qweight", ".weight"),),
-    "pack-quantized": (("_packed", ""),),
-}
 _IN_LAYER, _EXPERT_INDEX = re.compile(r"\.layers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\.experts\.)\d+")
-_SPARE = re.compile(r"(\.weight_shape|(\.input|\.output|activation|\.q|\.k|\.v|\.kv)_scale)\Z")
 _FLOATS, _WORDS, _BYTES = tuple(FLOAT_TYPES), ("I32",), ("U8",)
 
 
@@ -45,34 +38,33 @@ class Packed(NamedTuple):
     zeros: Wanted | None = None
     column_groups: Wanted | None = None  # `g_idx`: the group of each column
     idle_bias: Wanted | None = None  # AutoGPTQ saves a bias of zeros for a module that has none
+    global_scale: Wanted | None = None  # NVFP4's, one for the matrix
 
     @property
     def tensors(self) -> list[Wanted]:
         return [field for field in self if isinstance(field, Wanted)]
 
 
-def quantised_names(scheme: Scheme | None, stored: Iterable[str]) -> set[str]:
-    """The plain names of the matrices that are stored quantised."""
-    marks = () if scheme is None else _MARKS[scheme.packing]
-    return {
-        name.removesuffix(mark) + plain
-        for name in stored
-        for mark, plain in marks
-        if name.endswith(mark) and not is_spare(name)
-    }
-
-
 def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> ModelSpec:
     """A config says how matrices are quantised, and the names of the `stored` tensors say which are."""
-    quantised = quantised_names(scheme, stored)
-    # By layer and name within it, with `{}` for an expert's index: whether its matrices are quantised.
-    found: defaultdict[tuple[int, str], set[bool]] = defaultdict(set)
-    for name in quantised.union(stored):
+    formats = {name: own.format for name, own in quantised_matrices(scheme, stored).items()}
+    # By layer and name within it, with `{}` for an expert's index: the formats of its matrices.
+    found: defaultdict[tuple[int, str], set[Format]] = defaultdict(set)
+    for name in formats.keys() | stored:
         if within := _IN_LAYER.search(name):
-            found[int(within[1]), _EXPERT_INDEX.sub("{}", within[2])].add(name in quantised)
+            found[int(within[1]), _EXPERT_INDEX.sub("{}", within[2])].add(formats.get(name, PLAIN))
 
-    def take(layer: int, names: Iterable[str]) -> set[bool]:
-        return set().union(*(found.pop((layer, name), ()) for name in names))
+    def take(layer: int, names: Iterable[str]) -> set[Format]:
+        own: set[Format] = set().union(*(found.pop((layer, name), ()) for name in names))
+        if len(own - {PLAIN}) > 1:
+            raise StartupError(
+                f"layer {layer} has experts in {' and '.join(sorted(map(str, own - {PLAIN})))}, but all its "
+                "gates and ups must share one format, and all its downs one: use another release"
+            )
+        return own
+
+    def smallest(own: Iterable[Format]) -> Format:
+        return min(own, key=lambda each: MatrixLayout(each, 64, 4096, "float32").nbytes, default=PLAIN)
 
     kinds = [
         (
@@ -81,20 +73,15 @@ def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> 
         )
         for layer, block in spec.moe_blocks.items()
     ]
-    formats = [ExpertFormats(*(scheme.format if any(each) else PLAIN for each in own)) for own in kinds]
+    dense = smallest(set().union(*found.values()))
+    head = tuple(own for name, own in formats.items() if name.endswith(HEAD_TENSOR))[:1]
     return replace(
-        spec.with_expert_formats(formats),
+        spec.with_expert_formats([ExpertFormats(*map(smallest, own)) for own in kinds]),
         some_experts_plain=any(len(each) > 1 for own in kinds for each in own),
-        dense_format=spec.dense_format if any(map(any, found.values())) else PLAIN,
-        embedding_format=scheme.format
-        if any(name.endswith(EMBEDDING_TENSOR) for name in quantised)
-        else PLAIN,
+        dense_format=dense if spec.dense_format.quantised else PLAIN,
+        piece_formats={"head": head} if head else {},
+        embedding_format=smallest(own for name, own in formats.items() if name.endswith(EMBEDDING_TENSOR)),
     )
-
-
-def is_spare(name: str) -> bool:
-    """In a quantised checkpoint: a record of a shape, or a scale for activations, which are not quantised."""
-    return _SPARE.search(name) is not None
 
 
 def packed_matrix(
@@ -116,6 +103,15 @@ def packed_matrix(
     if scheme.packing == "mxfp4":
         blocks = Wanted(name + "_blocks", (*stack, rows, groups, 16), _BYTES)
         return packed(blocks, Wanted(name + "_scales", (*stack, rows, groups), _BYTES))
+    if scheme.packing.startswith(("nvfp4-", "mxfp4-")):
+        suffix = "_packed" if scheme.packing.endswith("packed") else ""
+        codes = Wanted(name + suffix, (*stack, rows, -(-columns // 2)), _BYTES)
+        if scheme.packing.startswith("mxfp4"):
+            return packed(codes, Wanted(name + "_scale", (*stack, rows, groups), (*_BYTES, "F8_E8M0")))
+        whole = stored[name + ("_global_scale" if suffix else "_scale_2")]
+        size = whole.shape if math.prod(whole.shape) == math.prod(stack) else tuple(stack)
+        by_group = Wanted(name + "_scale", (*stack, rows, groups), ("F8_E4M3",))
+        return packed(codes, by_group)._replace(global_scale=Wanted(whole.name, size))
     if scheme.packing == "fp8":
         scales = stored.get(name + "_scale_inv") or stored[name + "_scale"]
         grid = (*stack, -(-rows // scheme.block_rows), groups)

@@ -15,7 +15,7 @@ from rimuru.checkpoint.safetensors.unpacking import Unpacker
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import dequantised
-from rimuru.quant.formats import PLAIN, MatrixLayout
+from rimuru.quant.formats import PLAIN, Format, MatrixLayout
 
 
 class FileWeights:
@@ -83,12 +83,14 @@ class FileWeights:
         return cache(lambda name, index: Unpacker(self._layout.packed[name], index, self._values))
 
     def _runs(self, weight: Weight) -> list[Weight]:
-        """Neighbouring parts stay together if both are plain, or both quantised with one order."""
+        """Neighbouring parts stay together if both are plain, or both have one format and one order."""
         unpacker = self._unpackers()
 
-        def kind(part: Rectangle) -> tuple[bool, bytes]:
-            order = unpacker(part.tensor, 0).order if part.tensor in self._layout.packed else None
-            return part.tensor in self._layout.packed, b"" if order is None else order.numpy().tobytes()
+        def kind(part: Rectangle) -> tuple[Format, bytes]:
+            if part.tensor not in self._layout.packed:
+                return PLAIN, b""
+            format, order = self._layout.packed[part.tensor].scheme.format, unpacker(part.tensor, 0).order
+            return format, b"" if order is None else order.numpy().tobytes()
 
         runs = (tuple(parts) for _, parts in groupby(weight.rectangles, kind))
         return [Weight(run, (sum(part.height for part in run), weight.shape[1])) for run in runs]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from rimuru.checkpoint.safetensors.packing import Packed, Wanted
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.reference.codecs import REFERENCES
+from rimuru.kernels.reference.codecs.blocks import BlocksReference, Unpacked
 from rimuru.kernels.reference.codecs.planes import PlanesReference, pack
 from rimuru.quant.codecs.planes import Planes
 
@@ -34,6 +36,9 @@ class Unpacker:
     def write(self, out: Matrix, first_row: int, rows: range, columns: range, muted: int) -> None:
         """Some `rows` and `columns` into `out`, whose groups divide the stored ones. See `Block.muted`."""
         format, codec = out.layout.format, REFERENCES[out.layout.format.code]
+        if isinstance(codec, BlocksReference):
+            codec.write(out, first_row, self._nvfp4(rows, out.layout.dtype).cut(out.layout, columns.start))
+            return
         assert isinstance(format, Planes) and isinstance(codec, PlanesReference)
         bits, group, stored = format.bits, format.group, self._scheme.format.group or self._packed.columns
         octets = self._octets(rows)
@@ -70,6 +75,21 @@ class Unpacker:
             raise self._fault(tensor, "does not fit the group size and activation order in config.json")
         return order
 
+    def _nvfp4(self, rows: range, dtype: str) -> Unpacked:
+        packed, scales = self._packed, self._scales[rows.start : rows.stop : rows.step].numpy()
+        assert packed.global_scale is not None
+        whole = self._whole(packed.global_scale).float()
+        factor = float(whole.reciprocal() if self._scheme.packing == "nvfp4-packed" else whole)
+        if not math.isfinite(factor):
+            raise self._fault(packed.global_scale, "gives a scale that is not finite")
+        if (top := int(scales.max())) >= 0x7F:
+            raise self._fault(packed.scales, "holds a scale that is negative or not finite")
+        largest = 6 * abs(factor) * float(torch.tensor(top, dtype=torch.uint8).view(torch.float8_e4m3fn))
+        if dtype == "float16" and largest > torch.finfo(torch.float16).max:
+            raise beyond_float16(largest, packed.scales.name)
+        codes = _split(self._octets(rows), 4).numpy()
+        return Unpacked(codes, scales, np.full((len(rows), 1), factor, np.float32))
+
     def _octets(self, rows: range) -> Tensor:
         packed = self._packed
         if self._scheme.packing == "gptq":
@@ -90,10 +110,12 @@ class Unpacker:
     def _scales(self) -> Tensor:
         packed = self._packed
         scales = self._whole(packed.scales)
+        if packed.global_scale is not None:
+            return scales.view(packed.rows, -1)
         exponents = scales.dtype == torch.uint8
         if (scales == 0xFF).any() if exponents else not scales.isfinite().all():
             raise self._fault(packed.scales, "holds a scale that is not finite")
-        if exponents and self._scheme.packing != "mxfp4":
+        if exponents and self._scheme.packing == "fp8":
             scales = torch.exp2(scales.float() - 127)
         if len(scales) == 1:
             return scales.expand(packed.rows, 1)

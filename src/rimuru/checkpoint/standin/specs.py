@@ -6,8 +6,10 @@ from typing import Any
 from rimuru.models.registry import read_spec
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import GGML_FORMATS
+from rimuru.quant.codecs.blocks import Nvfp4
 from rimuru.quant.codecs.integer import Int4, Int8
-from rimuru.quant.formats import ExpertFormats
+from rimuru.quant.codecs.minifloat import Fp8
+from rimuru.quant.formats import PLAIN, ExpertFormats, Format
 
 # Each config has the keys in which the model differs from its family's defaults.
 _QWEN3: dict[str, Any] = {
@@ -88,3 +90,23 @@ def _in_q4_k_m(spec: ModelSpec) -> ModelSpec:
 for _name, _config in (FITTED, _QWEN3), ("tiny", _TINY | {"head_dim": 128, "moe_intermediate_size": 256}):
     CONFIGS[f"{_name}-q4_k_m"] = _config
     SPECS[f"{_name}-q4_k_m"] = _in_q4_k_m(read_spec(_config | {"dtype": "bfloat16"}))
+
+
+def _in_nvfp4(spec: ModelSpec) -> ModelSpec:
+    """NVIDIA's mix for Qwen3.6: NVFP4 for all experts and the head, and FP8 for other wide projections."""
+
+    def format_of(name: str) -> Format:
+        if name.endswith(("gate.weight", "in_proj_a.weight", "in_proj_b.weight")):
+            return PLAIN
+        return Nvfp4() if name.startswith(("mlp.", "lm_head.")) else Fp8()
+
+    formats = {
+        name: tuple(format_of(piece.name) for piece in weight.pieces)
+        for name, weight in spec.weights.items()
+        if weight.role == "projection" or name == "head"
+    }
+    return replace(spec.with_expert_format(Nvfp4()), piece_formats=formats)
+
+
+for _name, _shapes in ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b"), ("tiny-hybrid-nvfp4", "tiny-hybrid"):
+    CONFIGS[_name], SPECS[_name] = CONFIGS[_shapes], _in_nvfp4(SPECS[_shapes])

@@ -59,6 +59,24 @@ def _random_block(size: int, exponent: int | None) -> Tensor:
     return torch.from_numpy(bits).view(torch.bfloat16)
 
 
+def _as_q6_k(signs: np.ndarray) -> np.ndarray:
+    """The codes 16, 32 and 48 stand for -1, 0 and 1."""
+    high = (signs + 2).view(np.uint8).reshape(-1, 2, 4, 32) << _SHIFTS
+    blocks = np.zeros((len(high), 210), np.uint8)
+    blocks[:, 128:192] = np.bitwise_or.reduce(high, axis=2).reshape(-1, 64)
+    blocks[:, 192:208] = 1
+    blocks[:, 208:].view(np.float16)[:] = 1 / 16
+    return blocks
+
+
+def _as_nvfp4(signs: np.ndarray) -> np.ndarray:
+    """The codes 10, 0 and 2 stand for -1, 0 and 1, and the scale 0x38 for 1."""
+    codes = (signs & 8 | (signs & 1) << 1).view(np.uint8).reshape(-1, 4, 2, 8)
+    blocks = np.full((len(codes), 36), 0x38, np.uint8)
+    blocks[:, 4:] = (codes[:, :, 0] | codes[:, :, 1] << 4).reshape(-1, 32)
+    return blocks
+
+
 class StandInWeights:
     def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
         """`spec` is the rank's own. Ranks have the same embedding, routers and head, and differ elsewhere."""
@@ -83,23 +101,19 @@ class StandInWeights:
     def read_parts(self, name: str, out: tuple[Matrix, ...]) -> None:
         if name == "head":
             for index, blocks in enumerate(self.head_blocks()):
-                write_ggml(out[0], index * _CODE_ROWS, "Q6_K", blocks)
+                write_ggml(out[0], index * _CODE_ROWS, str(out[0].layout.format), blocks)
             return
         for matrix in out:
             exponent = _EXPONENTS.get(name.rpartition(".")[2], _INPUT_EXPONENT)
             self._fill_matrix(matrix, self._dense_numbers[name], exponent)
 
     def head_blocks(self) -> Iterator[Tensor]:
-        """The head in Q6_K, which holds it exactly: the codes 16, 32 and 48 stand for -1, 0 and 1."""
+        """The head in ggml's blocks of its format, which hold it exactly."""
         head = torch.zeros(self._spec.vocab_size, self._spec.hidden_size, dtype=torch.int8, device="cpu")
         self._write_codes(head, shift=1)
+        as_blocks = {"Q6_K": _as_q6_k, "NVFP4": _as_nvfp4}[str(self._spec.piece_formats["head"][0])]
         for rows in head.split(_CODE_ROWS):
-            high = (rows.numpy() + 2).view(np.uint8).reshape(-1, 2, 4, 32) << _SHIFTS
-            blocks = np.zeros((len(high), 210), np.uint8)
-            blocks[:, 128:192] = np.bitwise_or.reduce(high, axis=2).reshape(-1, 64)
-            blocks[:, 192:208] = 1
-            blocks[:, 208:].view(np.float16)[:] = 1 / 16
-            yield torch.from_numpy(blocks).view(len(rows), -1)
+            yield torch.from_numpy(as_blocks(rows.numpy())).view(len(rows), -1)
 
     @torch.inference_mode()
     def read_dense(self, name: str, out: Tensor) -> None:
