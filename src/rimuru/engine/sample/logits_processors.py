@@ -16,6 +16,8 @@ from rimuru.records import FAILED_GRAMMAR
 from rimuru.sampling import SamplingParams
 
 EDITS_AT_ONCE = 1 << 15
+# [byte of a mask, bit]: the most that the token's logit may be.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
 
 class LogitChanges(NamedTuple):
@@ -166,8 +168,7 @@ def apply(logits: Tensor, changes: list[LogitChanges]) -> None:
     if any(each.mask is not None for each in changes):
         everything = np.full(mask_bytes(vocab), 0xFF, np.uint8)
         masks = upload(np.stack([everything if s.mask is None else s.mask for s in changes]), device)
-        bits = masks[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8), device)
-        logits.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)
+        logits.clamp_(max=torch.embedding(upload(_CEILINGS, device), masks.int()).flatten(1)[:, :vocab])
     if any(each.margin < math.inf for each in changes):
         margins = upload(np.array([[each.margin] for each in changes], np.float32), device)
         logits.masked_fill_(logits < logits.amax(dim=1, keepdim=True) - margins, -math.inf)

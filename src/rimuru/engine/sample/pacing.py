@@ -1,12 +1,21 @@
 """Keeps slow grammars off the step loop: their requests sit out steps while a thread makes their masks."""
 
 import itertools
+import os
+import sys
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rimuru.engine.sample.logits_processors import LogitChanges, LogitsProcessor
 
 # What the masks of all requests together may add to a step.
 _STEP_SHARE, _LEAST_SECONDS = 1 / 4, 0.0005
+_NICENESS = 10
+
+
+def _give_way() -> None:
+    """A step's threads wait for each other, so a thread that takes one's core holds up all of them."""
+    if sys.platform == "linux":  # elsewhere the whole process would give way
+        os.nice(_NICENESS)
 
 
 class Pacer:
@@ -17,7 +26,7 @@ class Pacer:
         self._sampling: set[str] = set()  # their next tokens are on the way
         self._lagging: set[str] = set()
         self._accepting: dict[str, Future[None]] = {}
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar", initializer=_give_way)
 
     def failures(self) -> list[tuple[str, BaseException]]:
         """Of the masks that the thread has finished since the last call."""
