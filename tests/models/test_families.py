@@ -203,7 +203,7 @@ def test_granites_multipliers():
         attention_multiplier=0.5,
         logits_scaling=8,
     )
-    scales = (spec.embedding_scale, spec.residual_scale, first(spec).scale, spec.logit_scale)
+    scales = (spec.embedding_scale, spec.residual.scale, first(spec).scale, spec.logit_scale)
     assert scales == (12.0, 0.22, 0.5, 0.125)
 
 

@@ -43,6 +43,8 @@ NO_ROPE = Rope(0, 1.0)
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBlock(Block):
+    part = "attention"
+
     heads: int
     kv_heads: int
     head_size: int
@@ -68,7 +70,6 @@ class AttentionBlock(Block):
             return [query, key, value, *gate]
 
         own = {
-            "attention_norm": gain("input_layernorm.weight", hidden),
             "qkv": weight("projection", *qkv("weight", residual)),
             "attention_out": weight("projection", stored("self_attn.o_proj.weight", residual, heads)),
         }

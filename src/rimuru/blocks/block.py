@@ -1,7 +1,7 @@
 """What every block's description tells."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from rimuru.blocks.caches import Cache
 from rimuru.blocks.weights import WeightSpec
@@ -18,9 +18,11 @@ class BlockCost(NamedTuple):
 class Block(ABC):
     """Reads the normalised residual, which is `hidden` wide, and adds to it."""
 
+    part: ClassVar[str]  # of its layer, "attention" or "mlp", by which the residual scheme names its weights
+
     @abstractmethod
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
-        """All but routed experts, by names that are unique within a layer."""
+        """All but routed experts and the residual scheme's, by names that are unique within a layer."""
 
     @abstractmethod
     def sliced(self, ranks: int) -> Self:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from rimuru.blocks.block import Block
-from rimuru.blocks.weights import Axis, WeightSpec, gain, pieces, stored, weight
+from rimuru.blocks.weights import Axis, WeightSpec, pieces, stored, weight
 
 
 class MlpNames(NamedTuple):
@@ -16,19 +16,14 @@ def mlp_names(module: str, gate: str = "gate_proj", up: str = "up_proj", down: s
     return MlpNames((f"{module}.{gate}.weight", f"{module}.{up}.weight"), f"{module}.{down}.weight")
 
 
-def mlp_norm(hidden: int) -> dict[str, WeightSpec]:
-    return {"mlp_norm": gain("post_attention_layernorm.weight", hidden)}
-
-
 @dataclass(frozen=True)
 class MlpBlock(Block):
+    part = "mlp"
+
     width: int
     names: MlpNames = mlp_names("mlp")  # noqa: RUF009 (a tuple)
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
-        return mlp_norm(hidden) | self.matrices(hidden)
-
-    def matrices(self, hidden: int) -> dict[str, WeightSpec]:
         residual, inner = Axis(hidden), Axis(self.width, split="MLP columns")
         runs = [inner] * (2 // len(self.names.gate_up))
         halves = (half for name in self.names.gate_up for half in pieces(name, runs, residual))

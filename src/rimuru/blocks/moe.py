@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from rimuru.blocks.block import Block
-from rimuru.blocks.mlp import MlpBlock, MlpNames, mlp_names, mlp_norm
+from rimuru.blocks.mlp import MlpBlock, MlpNames, mlp_names
 from rimuru.blocks.weights import Axis, WeightSpec, stored, weight
 from rimuru.quant.formats import SILU, Activation, ExpertFormats, PageLayout
 
@@ -64,6 +64,8 @@ class SigmoidRouting:
 
 @dataclass(frozen=True, kw_only=True)
 class MoEBlock(Block):
+    part = "mlp"
+
     experts: int
     top_k: int
     width: int
@@ -79,10 +81,10 @@ class MoEBlock(Block):
     shared_gate: str | None = None  # the stored row whose sigmoid scales the shared expert's output
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
-        own = mlp_norm(hidden) | self.routing.weights(self.experts, hidden)
+        own = self.routing.weights(self.experts, hidden)
         if self.shared_gate is not None:
             own["shared_gate"] = weight("values", stored(self.shared_gate, Axis(1), Axis(hidden)))
-        return own | ({} if self.shared is None else self.shared.matrices(hidden))
+        return own | ({} if self.shared is None else self.shared.weights(hidden))
 
     def slice_width(self, ranks: int) -> int:
         unit = self.overlap_unit or 1

@@ -5,7 +5,7 @@ from typing import Self
 
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import Cache, StateCache
-from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, gain, pieces, stored, weight
+from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, pieces, stored, weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,8 @@ class RecurrentBlock(Block):
     The conv's channels are queries, keys and values, and its last tap meets the newest token. `recurrent_in`
     stacks the rows of those channels, the output gate z, the step and any write strength.
     """
+
+    part = "attention"
 
     key_heads: int
     value_heads: int
@@ -51,7 +53,6 @@ class RecurrentBlock(Block):
     def _common(self, module: str, hidden: int) -> dict[str, WeightSpec]:
         _, values, scalars = self._axes
         return {
-            "attention_norm": gain("input_layernorm.weight", hidden),
             "decay_log": weight("float32", stored(f"{module}.A_log", scalars)),
             "step_bias": weight("float32", stored(f"{module}.dt_bias", scalars)),
             "recurrent_out": weight("projection", stored(f"{module}.out_proj.weight", Axis(hidden), values)),

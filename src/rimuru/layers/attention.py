@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rimuru.blocks.attention import AttentionBlock
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Norm, Rotary, Window
+from rimuru.kernels.operands import Rotary, Window
 from rimuru.layers.batch import Batch
-from rimuru.layers.residual import PreNorm
+from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,6 @@ class KVScales(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    norm: Norm
     layer: int  # in `Batch.states` with a window, and otherwise in `Batch.kv`
     num_heads: int
     num_kv_heads: int
@@ -57,7 +56,6 @@ class Attention:
         own = site.weights
         q_norm, k_norm = (site.norm(name) if block.qk_norm else None for name in ("q_norm", "k_norm"))
         return cls(
-            norm=site.norm("attention_norm"),
             layer=site.kv_index if block.window is None else site.state_index,
             num_heads=block.heads,
             num_kv_heads=block.kv_heads,
@@ -74,7 +72,7 @@ class Attention:
             out_bias=own.get("attention_out_bias"),
         )
 
-    def __call__(self, batch: Batch, residual: PreNorm) -> None:
+    def __call__(self, batch: Batch, residual: Residuals) -> None:
         rows = len(residual.normed)
         attended = batch.scratch.take(residual.normed.dtype, rows, self.num_heads, self.head_size)
         with batch.scratch.scope():

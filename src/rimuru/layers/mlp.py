@@ -7,10 +7,9 @@ from torch import Tensor
 
 from rimuru.blocks.mlp import MlpBlock
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Norm
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import shape_of
-from rimuru.layers.residual import PreNorm
+from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 
 
@@ -34,12 +33,11 @@ class SwiGLU:
 
 @dataclass(frozen=True, kw_only=True)
 class PlainMLP:
-    norm: Norm
     mlp: SwiGLU
 
     @classmethod
     def build(cls, block: MlpBlock, site: Site) -> Self:
-        return cls(norm=site.norm("mlp_norm"), mlp=SwiGLU.build(site))
+        return cls(mlp=SwiGLU.build(site))
 
-    def __call__(self, batch: Batch, residual: PreNorm) -> None:
+    def __call__(self, batch: Batch, residual: Residuals) -> None:
         residual.add(self.mlp(batch, residual.normed))

@@ -4,17 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from rimuru.blocks.moe import MoEBlock
-from rimuru.kernels.operands import Norm
 from rimuru.layers.batch import Batch
 from rimuru.layers.mlp import SwiGLU
-from rimuru.layers.residual import PreNorm
+from rimuru.layers.residual import Residuals
 from rimuru.layers.router import Router, build_router
 from rimuru.layers.site import Site
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoE:
-    norm: Norm
     expert_layer: int  # counting only the layers that have experts
     router: Router
     shared: SwiGLU | None
@@ -22,13 +20,12 @@ class MoE:
     @classmethod
     def build(cls, block: MoEBlock, site: Site) -> Self:
         return cls(
-            norm=site.norm("mlp_norm"),
             expert_layer=site.expert_layer,
             router=build_router(block.routing, site),
             shared=None if block.shared is None else SwiGLU.build(site),
         )
 
-    def __call__(self, batch: Batch, residual: PreNorm) -> None:
+    def __call__(self, batch: Batch, residual: Residuals) -> None:
         x, layer = residual.normed, self.expert_layer
         shared = None if self.shared is None else self.shared(batch, x)
         logits = self.router.logits(batch, x)

@@ -8,17 +8,15 @@ from torch import Tensor
 
 from rimuru.blocks.recurrent import GatedDeltaBlock, RecurrentBlock
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Norm
 from rimuru.kernels.recurrent_operands import Heads, Recurrence, Round
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import shape_of
-from rimuru.layers.residual import PreNorm
+from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent:
-    norm: Norm
     layer: int  # in `Batch.states`
     recurrence: Recurrence
     project: Dense
@@ -41,14 +39,13 @@ class Recurrent:
             norm=site.norm("recurrent_norm"),
         )
         return cls(
-            norm=site.norm("attention_norm"),
             layer=site.state_index,
             recurrence=recurrence,
             project=own["recurrent_in"],
             out=own["recurrent_out"],
         )
 
-    def __call__(self, batch: Batch, residual: PreNorm) -> None:
+    def __call__(self, batch: Batch, residual: Residuals) -> None:
         gated = batch.scratch.take(residual.normed.dtype, len(residual.normed), shape_of(self.out)[1])
         with batch.scratch.scope():
             self.mix(batch, batch.linear(residual.normed, self.project), gated)

@@ -1,31 +1,55 @@
-"""The residual scheme: how a block gets its input, and what becomes of its output."""
+"""How a block gets its input, and what becomes of its output."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Protocol
 
 from torch import Tensor
 
+from rimuru.blocks.block import Block
+from rimuru.blocks.residual import PreNormResidual
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.layers.batch import Batch
+from rimuru.layers.site import Site
 
 
-class PreNorm:
-    """`residual += scale * block(norm(residual))`. A sum and the norm that follows it are one kernel.
+class Residuals(Protocol):
+    """Those of one pass. Each block reads `normed`, and then either calls `add` or enters `mixing`, once."""
 
-    Each block reads `normed`, and then either calls `add` or enters `mixing`, once.
-    """
-
-    def __init__(self, batch: Batch, residual: Residual, next_norms: Iterator[Norm]) -> None:
-        self.normed = residual.normed
-        self._batch, self._residual, self._next_norms = batch, residual, next_norms
+    normed: Tensor  # [T, hidden]. After the last block it holds the head's input
 
     def add(self, output: Tensor) -> None:
         """`output` is this rank's part of the block's, and may be overwritten."""
+
+    def mixing(self) -> AbstractContextManager[tuple[Residual, Norm]]:
+        """What `combine` adds the experts' outputs to."""
+
+
+Embed = Callable[[Residual, Norm], None]  # writes the tokens' embeddings and their norm
+# Begins a pass, given what is to be `normed`. A scheme's `build` makes it from each block's site and the head's.
+Start = Callable[[Batch, Tensor, Embed], Residuals]
+
+
+class PreNorm:
+    """A sum and the norm that follows it are one kernel."""
+
+    @classmethod
+    def build(cls, scheme: PreNormResidual, blocks: Sequence[tuple[Block, Site]], head: Site) -> Start:
+        norms = [site.norm(f"{block.part}_norm") for block, site in blocks]
+        return partial(cls, [*norms, head.norm("final_norm")], scheme.scale)
+
+    def __init__(self, norms: list[Norm], scale: float, batch: Batch, normed: Tensor, embed: Embed) -> None:
+        self.normed, self._batch, self._next_norms = normed, batch, iter(norms)
+        self._residual = Residual(batch.scratch.take(normed.dtype, *normed.shape), normed, scale)
+        embed(self._residual, next(self._next_norms))
+
+    def add(self, output: Tensor) -> None:
         self._add(output, next(self._next_norms))
 
     @contextmanager
     def mixing(self) -> Iterator[tuple[Residual, Norm]]:
-        """What `combine` adds the experts' outputs to. On one rank it is the residual itself."""
+        """On one rank the experts add to the residual itself."""
         norm = next(self._next_norms)
         if self._batch.peers is None:
             yield self._residual, norm

@@ -1,7 +1,7 @@
 """Builds a spec's blocks into layers over their weights, and runs them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from rimuru.blocks.caches import PagedCache, StateCache
 from rimuru.blocks.mlp import MlpBlock
 from rimuru.blocks.moe import MoEBlock
 from rimuru.blocks.recurrent import GatedDeltaBlock, Mamba2Block
+from rimuru.blocks.residual import PreNormResidual, ResidualScheme
 from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.layers.attention import Attention
@@ -21,7 +22,7 @@ from rimuru.layers.linear import Linear
 from rimuru.layers.mlp import PlainMLP
 from rimuru.layers.moe import MoE
 from rimuru.layers.recurrent import Recurrent
-from rimuru.layers.residual import PreNorm
+from rimuru.layers.residual import PreNorm, Start
 from rimuru.layers.site import Site
 from rimuru.models.rotary import rotary_table
 from rimuru.models.spec import ModelSpec
@@ -35,16 +36,18 @@ _BUILDERS: dict[type[Block], Callable[[Any, Site], Layer]] = {
     MlpBlock: PlainMLP.build,
     MoEBlock: MoE.build,
 }
+_SCHEMES: dict[type[ResidualScheme], Callable[[Any, list[tuple[Block, Site]], Site], Start]] = {
+    PreNormResidual: PreNorm.build,
+}
 
 
-def _build_layers(
+def _sites(
     spec: ModelSpec, weights: Mapping[str, Any], angles: Callable[[Rope], Tensor]
-) -> Iterator[Layer]:
+) -> Iterator[tuple[Block, Site]]:
     kv_index = state_index = expert_layer = 0
     for number, block in spec.blocks():
-        own = {name: weights[f"layers.{number}.{name}"] for name in block.weights(spec.hidden_size)}
-        site = Site(own, spec.norm_eps, angles, kv_index, state_index, expert_layer)
-        yield _BUILDERS[type(block)](block, site)
+        own = {name: weights[f"layers.{number}.{name}"] for name in spec.weights_of(number, block)}
+        yield block, Site(own, spec.norm_eps, angles, kv_index, state_index, expert_layer)
         kinds = [type(each) for each in block.caches()]
         kv_index += kinds.count(PagedCache)
         state_index += StateCache in kinds
@@ -67,15 +70,13 @@ class Decoder:
         table, self.device = self._embedding, weights["final_norm"].device
         self.dtype = table.dtype if isinstance(table, Tensor) else getattr(torch, table[0].layout.dtype)
         angles = cache(lambda rope: memory.table(rotary_table(max_positions, *rope)))
-        self._layers = list(_build_layers(spec, weights, angles))
-        self._norms = [*(layer.norm for layer in self._layers), Norm(weights["final_norm"], spec.norm_eps)]
+        sites, head = list(_sites(spec, weights, angles)), Site(weights, spec.norm_eps, angles, 0, 0, 0)
+        self._layers = [_BUILDERS[type(block)](block, site) for block, site in sites]
+        self._start = _SCHEMES[type(spec.residual)](spec.residual, sites, head)
 
     def forward(self, batch: Batch, out: Tensor) -> None:
         """Leaves the final, normalised hidden states in `out` [T, hidden]."""
-        spec, norms = self.spec, iter(self._norms)
-        start = Residual(batch.scratch.take(out.dtype, *out.shape), out, spec.residual_scale)
-        self._embed(batch, start, next(norms))
-        residual = PreNorm(batch, start, norms)
+        residual = self._start(batch, out, partial(self._embed, batch))
         for layer in self._layers:
             with batch.scratch.scope():
                 layer(batch, residual)

@@ -9,7 +9,8 @@ from rimuru.blocks.attention import AttentionBlock
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import CacheLayout, PagedCache
 from rimuru.blocks.moe import MoEBlock
-from rimuru.blocks.weights import Axis, WeightSpec, gain, stored, weight
+from rimuru.blocks.residual import PreNormResidual, ResidualScheme
+from rimuru.blocks.weights import Axis, WeightSpec, stored, weight
 from rimuru.config import DTYPE_BYTES
 from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout, PageLayout
 
@@ -20,7 +21,7 @@ _Kind = TypeVar("_Kind", bound=Block)
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """A pre-norm decoder: an embedding, blocks that each add to the residual, a final norm and a head.
+    """A decoder: an embedding, blocks that each add to the residual, a final norm and a head.
 
     A layer has at most one `MoEBlock`, and all of those have the same number and width of experts.
     """
@@ -37,7 +38,7 @@ class ModelSpec:
     norm_eps: float
     norms_add_one: bool = False  # a gain is 1 + the stored weight
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies each block's output
+    residual: ResidualScheme = field(default_factory=PreNormResidual)
     logit_scale: float = 1.0
 
     # The config lets projections be stored thus. Only the tensors can say which are, so this bounds their
@@ -69,15 +70,18 @@ class ModelSpec:
     def weights(self) -> dict[str, WeightSpec]:
         """All but the routed experts."""
         table = Axis(self.vocab_size), Axis(self.hidden_size)
-        own = {
-            "embedding": weight("matrix", stored(EMBEDDING_TENSOR, *table)),
-            "final_norm": gain("norm.weight", self.hidden_size),
-        }
+        own = {"embedding": weight("matrix", stored(EMBEDDING_TENSOR, *table))}
+        own |= self.residual.final(self.hidden_size)
         if not self.tied_head:
             own["head"] = weight("matrix", stored(HEAD_TENSOR, *table))
         for number, block in self.blocks():
-            own |= {f"layers.{number}.{name}": each for name, each in block.weights(self.hidden_size).items()}
+            own |= {f"layers.{number}.{name}": each for name, each in self.weights_of(number, block).items()}
         return own
+
+    def weights_of(self, number: int, block: Block) -> dict[str, WeightSpec]:
+        """A block's own and the residual scheme's around it, by their names within layer `number`."""
+        around = self.residual.around(block, block is self.layers[number][-1], self.hidden_size)
+        return around | block.weights(self.hidden_size)
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: each.shape for name, each in self.weights.items()}

@@ -60,7 +60,7 @@ class GgufLayout:
         self._blocks = {
             f"layers.{number}.{name}": block
             for number, block in spec.blocks()
-            for name in block.weights(spec.hidden_size)
+            for name in spec.weights_of(number, block)
         }
 
     def dense(self, name: str) -> list[Selection]:

@@ -5,6 +5,7 @@ from typing import Any
 from rimuru.blocks.attention import AttentionBlock
 from rimuru.blocks.mlp import MlpBlock, MlpNames
 from rimuru.blocks.moe import ExpertNames, MoEBlock, SoftmaxRouting, separate, stacked
+from rimuru.blocks.residual import PreNormResidual
 from rimuru.models import positions, wiring
 from rimuru.models.config_values import ConfigValues
 from rimuru.models.spec import ModelSpec
@@ -46,7 +47,7 @@ def moe(config: ConfigValues, shared: MlpBlock | None = None) -> MoEBlock:
 def multipliers(config: ConfigValues) -> dict[str, Any]:
     return {
         "embedding_scale": config.scale("embedding_multiplier"),
-        "residual_scale": config.scale("residual_multiplier"),
+        "residual": PreNormResidual(config.scale("residual_multiplier")),
         "logit_scale": 1 / config.scale("logits_scaling"),
     }
 
