@@ -37,6 +37,21 @@ def test_state_pages_fit_the_block_that_keeps_most_and_fp8_leaves_them_alone():
     )
 
 
+def test_small_states_share_pages_without_overlap():
+    delta = StateCache("ssm", 2048), StateCache("conv", 256)
+    ngrams, pooling = (StateCache("ssm", 1500), StateCache("conv", 4)), (StateCache("ssm", 200),)
+    layout = CacheLayout.of([delta, ngrams, delta, pooling, pooling, pooling], "float16", "auto")
+    assert layout.state_layers == 4
+    assert layout.states == (
+        (0, 0, 4096, 512),
+        (1, 0, 3072, 256),
+        (2, 0, 4096, 512),
+        (1, 3072, 512, 0),
+        (1, 3584, 512, 0),
+        (3, 0, 512, 0),
+    )
+
+
 def test_gpt_oss_keeps_rings_in_its_sliding_layers_and_pages_in_the_others():
     layout, ring = SPECS["gpt-oss-20b"].caches("bfloat16"), 128 * 8 * 64 * 2
     assert layout.paged == (PagedCache(2, 8, 64),) * 12

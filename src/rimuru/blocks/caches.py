@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 from rimuru.config import DTYPE_BYTES
+from rimuru.memory.geometry import padded
 
 
 class PagedCache(NamedTuple):
@@ -25,7 +26,7 @@ class PagedCache(NamedTuple):
 
 
 class StateCache(NamedTuple):
-    """Of a fixed size. A block with any has a page of each kind, which they fill in the order declared.
+    """Of a fixed size. A block's fill its part of a page of each kind, in the order declared.
 
     An SSM page may be of any size. A conv page is cut from an expert's page, so it should be small.
     """
@@ -38,13 +39,40 @@ class StateCache(NamedTuple):
 Cache = PagedCache | StateCache
 
 
+class StatePlace(NamedTuple):
+    """A block's part of one pair of a request's state pages. Sizes are in bytes, and padded as pages are."""
+
+    layer: int  # which pair
+    start: int  # in both pages
+    ssm_bytes: int
+    conv_bytes: int
+
+
+def _place_states(sizes: list[tuple[int, int]], pages: tuple[int, int]) -> tuple[StatePlace, ...]:
+    """Each in the first pair of pages with room, so that small states take no large page each."""
+    places = []
+    ends: list[list[int]] = [[0, 0] for _ in sizes]  # of what each pair holds
+    for own in sizes:
+        kinds = [kind for kind, size in enumerate(own) if size]
+        starts = (max(pair[kind] for kind in kinds) for pair in ends)
+        layer, start = next(
+            (layer, start)
+            for layer, start in enumerate(starts)
+            if all(start + own[kind] <= pages[kind] for kind in kinds)
+        )
+        for kind in kinds:
+            ends[layer][kind] = padded(start + own[kind])
+        places.append(StatePlace(layer, start, *map(padded, own)))
+    return tuple(places)
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """A KV page holds every paged cache's entries for its tokens, one cache after another."""
 
     paged: tuple[PagedCache, ...]
     kv_value_bytes: int
-    state_layers: int  # blocks with a cache of a fixed size
+    states: tuple[StatePlace, ...]  # of the blocks with a cache of a fixed size
     ssm_bytes: int  # the most that one of them keeps in each of its pages
     conv_bytes: int
 
@@ -59,11 +87,15 @@ class CacheLayout:
                 if isinstance(cache, StateCache):
                     sizes[cache.page] += cache.values * DTYPE_BYTES[cache.dtype or dtype]
             if any(sizes.values()):
-                states.append(sizes)
-        ssm, conv = (max((sizes[page] for sizes in states), default=0) for page in ("ssm", "conv"))
-        return cls(
-            tuple(paged), DTYPE_BYTES[dtype] if kv_cache_dtype == "auto" else 1, len(states), ssm, conv
-        )
+                states.append((sizes["ssm"], sizes["conv"]))
+        ssm, conv = (max((own[kind] for own in states), default=0) for kind in (0, 1))
+        value_bytes = DTYPE_BYTES[dtype] if kv_cache_dtype == "auto" else 1
+        return cls(tuple(paged), value_bytes, _place_states(states, (ssm, conv)), ssm, conv)
+
+    @property
+    def state_layers(self) -> int:
+        """A request has this many SSM pages, and as many conv pages."""
+        return len({place.layer for place in self.states})
 
     @property
     def token_bytes(self) -> int:

@@ -53,7 +53,7 @@ class StateLayer(NamedTuple):
     A conv page is [taps - 1, channel] in the model's type: the conv's latest inputs, oldest first.
     """
 
-    pool: Tensor  # bytes
+    pool: Tensor  # bytes, from which a page's address leads to the block's part of that page
     ssm_index: int  # among a request's state pages
     conv_index: int
     ssm_bytes: int

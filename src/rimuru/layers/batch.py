@@ -31,4 +31,5 @@ class Batch:
         """Once the layer has run the round."""
         if round_.snapshots is not None:
             for index, size in ((state.ssm_index, state.ssm_bytes), (state.conv_index, state.conv_bytes)):
-                self.kernels.copy_pages(state.pool, state.pool, round_.snapshots[index], size)
+                if size:
+                    self.kernels.copy_pages(state.pool, state.pool, round_.snapshots[index], size)

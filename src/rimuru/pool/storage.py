@@ -31,9 +31,12 @@ class Pool:
             for cache, offset in zip(caches.paged, caches.offsets(tokens), strict=True)
         ]
 
-    def state_layers(self, layers: int) -> list[StateLayer]:
-        sizes = (self.geometry.ssm_bytes, self.geometry.conv_bytes)
-        return [StateLayer(self.bytes, layer, layers + layer, *sizes) for layer in range(layers)]
+    def state_layers(self, caches: CacheLayout) -> list[StateLayer]:
+        """One for each block with a state."""
+        return [
+            StateLayer(self.bytes[start:], layer, caches.state_layers + layer, ssm_bytes, conv_bytes)
+            for layer, start, ssm_bytes, conv_bytes in caches.states
+        ]
 
     def copy(self, source: Tensor, target: Tensor, copies: Copies, kernels: Kernels) -> None:
         """Each of `source` and `target` is this pool's bytes or the host tier's."""

@@ -59,9 +59,9 @@ class Runner:
         self._adaptive = config.keeps_scores
         spec, pool = model.spec, context.cache.pool
         caches = spec.caches(str(model.dtype).removeprefix("torch."), config.kv_cache_dtype)
-        self._kv, self._states = pool.kv_layers(caches, model.dtype), pool.state_layers(caches.state_layers)
+        self._kv, self._states = pool.kv_layers(caches, model.dtype), pool.state_layers(caches)
         self._inputs = StepInputs(
-            max_rows, max_pages, pool.geometry.kv_tokens, 2 * len(self._states), self._adaptive, pool.device
+            max_rows, max_pages, pool.geometry.kv_tokens, 2 * caches.state_layers, self._adaptive, pool.device
         )
         self._sampler = Sampler(model, max_rows, context.scratch)
         # What a pass hands to the sampler.
