@@ -27,7 +27,7 @@ class Residuals(Protocol):
 
 
 Embed = Callable[[Residual, Norm], None]  # writes the tokens' embeddings and their norm
-# Begins a pass, given what is to be `normed`. A scheme's `build` makes it from each block's site and the head's.
+# Begins a pass, given what is to be `normed`. A scheme builds it from the sites of all blocks and the head.
 Start = Callable[[Batch, Tensor, Embed], Residuals]
 
 
