@@ -94,8 +94,15 @@ def _contents(layout, weights, part, group):
         elif part == "head":
             yield torch.cat([*weights.head_blocks()]).numpy()
         else:
-            pool, count = _pool(kind, deviation(name)), math.prod(shape) // TYPES[kind].block_values
-            yield pool.take(np.random.default_rng([*name.encode()]).integers(len(pool), size=count), axis=0)
+            count = math.prod(shape) // TYPES[kind].block_values
+            first = np.random.default_rng([*name.encode()]).integers(_POOL_BLOCKS)
+            yield _drawn(kind, deviation(name), count + _POOL_BLOCKS)[first : first + count]
+
+
+@cache
+def _drawn(kind, wanted, count):
+    """Tensors of one size are windows on the same blocks, so that writing waits for the disk alone."""
+    return _pool(kind, wanted).take(np.random.default_rng(count).integers(_POOL_BLOCKS, size=count), axis=0)
 
 
 @cache
