@@ -27,6 +27,9 @@ def small_gpt_oss(monkeypatch, tmp_path):
 def test_plain_weights_are_the_stand_ins_own(tmp_path, target):
     main(["standin:tiny-hybrid", path := str(tmp_path / target)])
     ours, theirs = (read_all(each) for each in (open_model(path), StandIn("standin:tiny-hybrid")))
+    for name in "embedding", "head":
+        ours[name], pieces = ours[name].tensor_split([len(theirs[name])])
+        assert not pieces.any()
     torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0.01)  # BF16 holds the embedding and the decays
     assert torch.equal(ours[3, 15, "down"], theirs[3, 15, "down"])
 
@@ -42,9 +45,10 @@ def test_plain_weights_are_the_stand_ins_own(tmp_path, target):
 def test_a_quantised_one_counts_on(tmp_path, name, target):
     main([f"standin:{name}", str(tmp_path / target)])
     assert all(formats.quantised for formats in open_model(str(tmp_path / target)).spec().expert_formats)
+    last = StandIn(f"standin:{name}").spec().vocab_size - 1
     with LLM(tmp_path / target, pool_memory="32MiB", max_model_len=64) as llm:
-        (reply,) = llm.generate("t97 t98", SamplingParams(temperature=0, max_tokens=3))
-    assert reply.outputs[0].text.split() == ["t99", "t100", "t101"]
+        (reply,) = llm.generate(f"t97 t{last - 1}", SamplingParams(temperature=0, max_tokens=3))
+    assert reply.outputs[0].text.split() == [f"t{last}", "t0", "t1"]
 
 
 @llama_cpp.needs_llama_cpp

@@ -1,6 +1,7 @@
 """A stand-in as llama.cpp's converter and quantiser would store it."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import gguf
@@ -23,16 +24,17 @@ _TYPES = {format: name for name, format in GGML_FORMATS.items()}
 _TYPES |= {Int4(128): "Q4_0", Int8(): "Q8_0", Fp8(): "Q8_0"}
 _LATE_NORM = ("qwen35moe", "gpt-oss")
 _POOL_BLOCKS = 1 << 16
+_PIECES = 384  # ids after the words, with rows of zeros. Kernels want the rows to stay a multiple of 128
 
 
 def write_gguf(source, weights, path):
-    spec = source.spec()
+    spec = replace(source.spec(), vocab_size=source.spec().vocab_size + _PIECES)
     name, architecture = next(pair for pair in ARCHITECTURES.items() if pair[1].family == spec.family)
     norms = [f"blk.{layer}.post_attention_norm.weight" for layer in range(spec.num_layers)]
     layout = GgufLayout(spec, architecture, dict.fromkeys(norms * (name in _LATE_NORM)))
     writer = gguf.GGUFWriter(path, name)
     metadata = {f"{name}.{key}": value for key, value in _settings(source, architecture).items()}
-    for key, value in (metadata | _vocabulary(spec.vocab_size)).items():
+    for key, value in (metadata | _vocabulary(source.spec().vocab_size)).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     groups = {part: _tensors(layout, part) for part in (*spec.weights, *spec.expert_layers)}
@@ -43,7 +45,7 @@ def write_gguf(source, weights, path):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for part, group in tqdm(groups.items(), "Writing"):
-        for data in _contents(layout, weights, part, group):
+        for data in _contents(source.spec(), layout, weights, part, group):
             writer.write_tensor_data(data)
     writer.close()
 
@@ -65,8 +67,7 @@ def _tensors(layout, part):
     return {each.tensor: (shape, kind) for each, shape, kind in zip(selections, shapes, kinds, strict=False)}
 
 
-def _contents(layout, weights, part, group):
-    spec = layout.spec
+def _contents(spec, layout, weights, part, group):
     real = {
         name: torch.empty(shape, dtype=torch.float32 if kind == "F32" else torch.bfloat16)
         for name, (shape, kind) in group.items()
@@ -81,6 +82,7 @@ def _contents(layout, weights, part, group):
 
     if real and isinstance(part, str):
         values = dense_values(spec, weights, part)
+        values = _with_pieces(values) if part in ("embedding", "head") else values
         place(layout.dense(part), -values.exp() if part.endswith("decay_log") else values)
     elif real:
         for expert in range(spec.num_experts):
@@ -92,11 +94,15 @@ def _contents(layout, weights, part, group):
         if name in real:
             yield real[name].view(torch.uint8).numpy()
         elif part == "head":
-            yield torch.cat([*weights.head_blocks()]).numpy()
+            yield _with_pieces(*weights.head_blocks()).numpy()
         else:
             count = math.prod(shape) // TYPES[kind].block_values
             first = np.random.default_rng([*name.encode()]).integers(_POOL_BLOCKS)
             yield _drawn(kind, deviation(name), count + _POOL_BLOCKS)[first : first + count]
+
+
+def _with_pieces(*rows):
+    return torch.cat([*rows, rows[0].new_zeros(_PIECES, rows[0].shape[1])])
 
 
 @cache
@@ -144,16 +150,16 @@ def _settings(source, architecture):
     return own
 
 
-def _vocabulary(size):
-    """SentencePiece builds each word digit by digit. The pieces that it needs take the last ids."""
+def _vocabulary(words):
+    """SentencePiece builds each word digit by digit, from pieces that no prompt of ids or reply has."""
     pieces = {"<unk>": 2, "</s>": 3, **dict.fromkeys((*"▁t0123456789", "▁t"), 1)}
     pieces |= {f"<0x{byte:02X}>": 6 for byte in range(256)}
-    words = size - len(pieces)
+    pieces |= {f"[PAD{number}]": 5 for number in range(len(pieces), _PIECES)}
     own = {
         "model": "llama",
         "tokens": [*(f"▁{word(token)}" for token in range(words)), *pieces],
         "token_type": [*[1] * words, *pieces.values()],
-        "scores": [-float(token) for token in range(size)],
+        "scores": [-float(token) for token in range(words + _PIECES)],
         "unknown_token_id": words,
         "bos_token_id": words + 1,
         "eos_token_id": words + 1,
