@@ -8,7 +8,9 @@ import torch
 from rimuru.kernels import native
 from rimuru.sampling import StructuredOutputsParams
 from rimuru.scheduler.prefix import snapshots
+from tests.support import gguf_mixes
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.gguf_files import convert
 from tests.support.ranks import group_of, largest_difference
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
@@ -90,6 +92,21 @@ def test_every_family_format_and_lane(group, model, name, lane, settings):
     with group.engine(folder, **sized(group, folder, 2000, **settings)) as engine:
         assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
     assert all(account.uses[lane] > 0 for account in group.accounts)
+    assert_in_step(group)
+
+
+def test_a_gguf_file_whose_blocks_the_ranks_cut(group, tiny, tmp_path):
+    heads = {
+        "num_attention_heads": 8,
+        "head_dim": 32,
+        "linear_num_value_heads": 16,
+        "linear_num_key_heads": 8,
+    }
+    draft = convert(*tiny("qwen3_5_moe", **gguf_mixes.WIDE | heads))
+    path, expected = gguf_mixes.mixed_file(draft, tmp_path)
+    with group.engine(path, pool_memory=32 << 20, **gguf_mixes.LIMITS) as engine:
+        found = run(engine, gguf_mixes.PROMPTS, gguf_mixes.REPLIES)
+    assert largest_difference(found, expected) < 2 * TOLERANCE
     assert_in_step(group)
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from transformers import DynamicCache
 
-from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import EngineConfig
 from rimuru.engine import builder
@@ -29,7 +29,7 @@ def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):
     A hybrid's also holds `states` requests' states.
     """
     config = EngineConfig(**settings)
-    spec = slice_spec(Checkpoint(str(folder)).spec(), config.tensor_parallel_size)
+    spec = slice_spec(open_model(str(folder)).spec(), config.tensor_parallel_size)
     needs = assess(spec, config, on_gpu=False)
     geometry = needs.geometry
     wanted = max((slots or needs.least_experts) - needs.experts.permanent, 0)
@@ -52,7 +52,7 @@ def harsh_engine(folder, restless=True, ranks=None, **settings):
     adjuster = (lambda *arguments: Restless(make_adjuster(*arguments), seed=0)) if restless else make_adjuster
     allocator = partial(Allocator, highest_first=True)
     with mock.patch.multiple(builder, Pool=PoisonedPool, Allocator=allocator, make_adjuster=adjuster):
-        engine = Engine(Checkpoint(str(folder)), harsh_config(**settings), ranks=ranks)
+        engine = Engine(open_model(str(folder)), harsh_config(**settings), ranks=ranks)
     with closing(engine), poisoned(engine._runner, engine._scheduler.check):
         yield engine
 

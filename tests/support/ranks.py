@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.opening import open_model
 from rimuru.config import EngineConfig
 from rimuru.engine.ranks import launcher
 from tests.support import rank_follower
@@ -27,7 +27,7 @@ class Group:
             harsh_config(**settings | (last_rank or {}))
         ]
         links = self.ranks.links
-        links.send(pickle.dumps((Checkpoint(str(folder)), configs, conditions)).hex())
+        links.send(pickle.dumps((open_model(str(folder)), configs, conditions)).hex())
         runner = None
         try:
             with (

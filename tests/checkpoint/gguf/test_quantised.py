@@ -3,7 +3,6 @@
 from contextlib import closing
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -13,41 +12,10 @@ from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.shards import slice_spec, valid_sizes
 from rimuru.checkpoint.source import Shard
-from rimuru.engine.engine import Engine
 from rimuru.errors import StartupError
-from tests.support.engines import full_logprobs, harsh_config, logprob_table, random_prompts, run
-from tests.support.ggml_blocks import TYPES, random_blocks
 from tests.support.gguf_files import Draft, convert
+from tests.support.gguf_mixes import MIXED, WIDE, store_random
 from tests.support.weights import read_all
-
-WIDE = {"hidden_size": 256, "num_hidden_layers": 2, "head_dim": 64, "num_key_value_heads": 4}
-WIDE |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 256)
-WIDE |= {"num_attention_heads": 4, "num_local_experts": 2, "num_experts": 2}
-WIDE |= {"linear_value_head_dim": 128, "linear_num_value_heads": 8, "linear_num_key_heads": 4}
-MIXED = {
-    "attn_v": "Q6_K",
-    "attn_k": "Q8_0",
-    "1.ffn_down": "Q6_K",
-    "output": "Q5_K",
-    "gate_inp": None,
-    "": "Q4_K",
-}
-
-
-def store_random(draft, kinds):
-    """A matrix takes the type of the first key that is in its name."""
-    for seed, (name, values) in enumerate(draft.tensors.items()):
-        kind = next((kind for part, kind in kinds.items() if part in name), None)
-        if (
-            kind
-            and values.ndim > 1
-            and values.shape[-1] % TYPES[kind].block_values == 0
-            and "bias" not in name
-        ):
-            blocks = random_blocks(
-                kind, values.size // values.shape[-1], values.shape[-1], 1e-4, seed
-            ).numpy()
-            draft.store(name, gguf.GGMLQuantizationType[kind], blocks.reshape(*values.shape[:-1], -1))
 
 
 def with_copy(draft, folder):
@@ -92,16 +60,6 @@ def test_the_weights_take_what_they_do_in_the_file(tiny, tmp_path):
     assert experts + sum(spec.dense_bytes(spec.dtype).values()) == pytest.approx(
         Path(path).stat().st_size, rel=0.05
     )
-
-
-def test_the_engine_gives_the_logits_of_the_f32_copy(tiny, tmp_path):
-    """On a machine with a GPU this runs on it."""
-    store_random(draft := convert(*tiny("qwen3_5_moe", **WIDE)), MIXED)
-    tables = []
-    for source in with_copy(draft, tmp_path):
-        with closing(Engine(source, harsh_config(dtype="float32", pool_memory=64 << 20))) as engine:
-            tables.append(logprob_table(run(engine, random_prompts([40]), full_logprobs(3))[0]))
-    torch.testing.assert_close(*tables, atol=2e-3, rtol=0)
 
 
 def test_ranks_that_overlap_count_each_column_once(tiny, tmp_path):
