@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rimuru.errors import RequestError
 
@@ -27,6 +27,17 @@ MAX_SALT_LENGTH = 1024
 
 _INT32_MAX = (1 << 31) - 1
 _INT64_MAX = (1 << 63) - 1
+
+
+class Origin(NamedTuple):
+    """Whose request it is. The engine is shared between keys, then between their users, then batches."""
+
+    key: str = ""  # its name
+    user: str = ""
+    batch: int = 0  # tells apart the HTTP requests that ask for many replies
+
+
+_NO_ORIGIN = Origin()
 
 
 @dataclass(kw_only=True)
@@ -121,6 +132,8 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None  # no other token is drawn, not even an end token
     thinking_token_budget: int | None = None  # reasoning is closed after this many tokens; -1 is read as None
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    priority: int = 0  # among the requests of one key, the lower goes first
+    origin: Origin = _NO_ORIGIN  # the server sets it
 
     def __post_init__(self) -> None:
         self.n = whole_number("n", self.n, 1, MAX_CHOICES)
@@ -158,6 +171,9 @@ class SamplingParams:
         if self.thinking_token_budget is not None:
             budget = whole_number("thinking_token_budget", self.thinking_token_budget, -1, _INT64_MAX)
             self.thinking_token_budget = None if budget < 0 else budget
+        self.priority = whole_number("priority", self.priority, -_INT64_MAX - 1, _INT64_MAX)
+        if not isinstance(self.origin, Origin):
+            raise refusal("origin", self.origin, "its default")
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and 1 <= len(salt) <= MAX_SALT_LENGTH):
             raise refusal("cache_salt", salt, f"a string of 1 to {MAX_SALT_LENGTH} characters")

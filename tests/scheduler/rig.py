@@ -91,14 +91,14 @@ class Rig:
         self._contexts = []  # by seed: the prompt and the whole reply
         self._ends = []  # by seed: the length that a request may not run up to
 
-    def add(self, request_id, prompt, max_tokens, end_tokens=(), salt=None):
+    def add(self, request_id, prompt, max_tokens, end_tokens=(), salt=None, **fields):
         """`prompt` is tokens, or a count of tokens that no other prompt begins with."""
         seed = len(self._ends)
         context = [VOCAB_SIZE + seed, *range(prompt)][:prompt] if isinstance(prompt, int) else list(prompt)
         self.scheduler.add(
             request_id,
             context,
-            SamplingParams(max_tokens=max_tokens, cache_salt=salt),
+            SamplingParams(max_tokens=max_tokens, cache_salt=salt, **fields),
             seed,
             frozenset(end_tokens),
         )

@@ -5,6 +5,7 @@ import pytest
 
 from rimuru.config import MEMORY_POLICIES
 from rimuru.memory.shares import ExpertCounts
+from rimuru.sampling import Origin
 from rimuru.scheduler import cache_manager, scheduler
 from tests.scheduler.fake_device import VOCAB_SIZE
 from tests.scheduler.rig import Rig
@@ -62,7 +63,12 @@ def random_rig(random, policy, hybrid, caching):
     )
 
 
-def run_random_load(rig, random):
+def random_sender(random):
+    origin = Origin(random.choice("aaabc"), random.choice("xxy"), random.choice([0, 0, 1]))
+    return {"origin": origin, "priority": random.choice([0, 0, 0, -1, 1])}
+
+
+def run_random_load(rig, random, shared):
     """The replies of the requests that were not aborted. Ids are reused as soon as they are free.
 
     A prompt is part or all of an earlier prompt and its reply, and then some new tokens.
@@ -76,7 +82,9 @@ def run_random_load(rig, random):
             new = random.choices(range(VOCAB_SIZE), k=random.randint(0, random.choice([3, 10, 40])))
             prompt = (earlier[: random.choice([None, random.randint(0, 60)])] + new)[: rig.longest - 1] or [0]
             end_tokens = random.sample(range(VOCAB_SIZE), random.choice([0, 0, 1, 4]))
-            latest[request_id] = rig.add(request_id, prompt, random.choice([1, 2, 9, 25, None]), end_tokens)
+            fields = random_sender(random) if shared else {}
+            max_tokens = random.choice([1, 2, 9, 25, None])
+            latest[request_id] = rig.add(request_id, prompt, max_tokens, end_tokens, **fields)
             replies.append(latest[request_id])
             conversations.append(prompt + [token for token, _ in latest[request_id].expected])
             del conversations[-1][random.choice([8, rig.longest - 5, 99]) :]
@@ -109,7 +117,7 @@ def test_every_request_ends_with_the_reply_that_it_gives_alone(
         monkeypatch.setattr(cache_manager, "MAX_SAVE_BYTES", random.choice([1, 1 << 30]))
         monkeypatch.setattr(scheduler, "MAX_SHARED_STEP_PAGES", random.choice([1, 1 << 22]))
         rig = random_rig(random, policy, hybrid, caching)
-        replies = run_random_load(rig, random)
+        replies = run_random_load(rig, random, shared=seed % 2)
         assert all(reply.complete for reply in replies)
         held = rig.scheduler.pool_bytes()
         assert held["kv"] == held["ssm"] == held["conv"] == rig.scheduler.kv_usage == 0

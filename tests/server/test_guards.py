@@ -1,6 +1,7 @@
 """Keys, the queue's limit, and clients that leave from behind the guard."""
 
 import functools
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -66,17 +67,28 @@ def test_only_a_listed_origin_may_call_from_a_browser(agent_server, client):
     assert allowed(client, ORIGIN) == (405, None)
 
 
-def test_a_full_queue_asks_clients_to_come_back(agent, agent_server):
+def test_a_full_queue_asks_those_who_filled_it_to_come_back(agent, agent_server):
     path = "/v1/completions"
-    with open_request(agent_server, path, {"prompt": ["queue;"] * (QUEUE - 1)}):
+    with ExitStack() as stack:
+        for _ in range(QUEUE - 1):
+            stack.enter_context(open_request(agent_server, path, {"prompt": "queue;"}, key=KEYS[0]))
         eventually(lambda: held(agent_server) == QUEUE - 1)
         assert agent.post(path, json={"prompt": say("a"), "n": 2}).status_code == 429
         assert agent.post(path, json={"prompt": say("a")}).status_code == 200
-        with open_request(agent_server, path, {"prompt": "queue;"}):
-            eventually(lambda: held(agent_server) == QUEUE)
-            for protocol in PROTOCOLS:
-                response = agent.post(protocol.path, json=protocol.body(say("a"), stream=True))
-                assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-                assert response.json()["error"]["type"] == "rate_limit_error"
+        stack.enter_context(open_request(agent_server, path, {"prompt": "queue;"}, key=KEYS[0]))
+        eventually(lambda: held(agent_server) == QUEUE)
+        for protocol in PROTOCOLS:
+            response = agent.post(protocol.path, json=protocol.body(say("a"), stream=True))
+            assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+            assert response.json()["error"]["type"] == "rate_limit_error"
+        body = {"prompt": say("a")}
+        assert agent.post(path, json=body, headers={"authorization": f"Bearer {KEYS[1]}"}).status_code == 200
+        for named in ({"user": "ann"}, {"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}):
+            assert agent.post(path, json=body | named).status_code == 200
+    eventually(lambda: held(agent_server) == 0)
+    with open_request(agent_server, path, {"prompt": ["queue;"] * QUEUE}, key=KEYS[0]):
+        eventually(lambda: held(agent_server) == QUEUE)
+        assert agent.post(path, json=body).status_code == 200
+        assert agent.post(path, json={"prompt": ["a"] * QUEUE}).status_code == 429
     eventually(lambda: held(agent_server) == 0)
     assert agent.post(path, json={"prompt": ["a"] * (QUEUE + 1)}).status_code == 400

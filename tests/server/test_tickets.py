@@ -43,7 +43,7 @@ def test_large_bodies_go_one_by_one_within_the_budget_and_small_ones_pass_them(m
         await asyncio.gather(first.task, Call(room, 2 << 20, lambda *_: Response()).task)
 
     asyncio.run(run())
-    assert (len(begun), room.held_bytes, room.preparing) == (1, 0, 0)
+    assert (len(begun), room.ram.held, room.places.held) == (1, 0, 0)
 
 
 def test_a_list_is_tokenised_no_further_once_its_client_has_left():

@@ -27,6 +27,8 @@ from rimuru.scheduler.plan import Span, StepPlan
 
 logger = logging.getLogger(__name__)
 
+_SLOW_STEP_SECONDS = 0.25  # beside which planning ahead saves next to nothing
+
 
 class Engine:
     """Use it from one thread at a time."""
@@ -159,6 +161,9 @@ class Engine:
         requests = self._requests
         if self._counters[Counters.CPU_STALLED]:
             self._start_over(emit)
+        if self._in_flight and self._last_seconds > _SLOW_STEP_SECONDS and self._scheduler.is_shared:
+            self._finish(emit)  # so that whoever arrives meanwhile is in the very next step
+            return True
         self.profiles.save_if_due()
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)

@@ -40,8 +40,9 @@ class CacheManager:
         self._layers = layers
         sizes = allocator.total_bytes, store.tier.allocator.total_bytes
         self.tier_shortfall, self._trusted_bytes = tier_shortfall(*sizes), trusted_prefix_bytes(*sizes)
+        self._sheltered_bytes = 0
         self.set_quota(earned=0, trust=1, busy=False)
-        self._scattered = False  # whether pages were refused that moving stragglers would have given
+        self.is_scattered = False  # whether pages were refused that moving stragglers would have given
 
     def fits(self, kv: int, states: int = 0) -> bool:
         """Whether there is room for so much more, once experts and cached prefixes have yielded."""
@@ -63,7 +64,16 @@ class CacheManager:
         """Prefixes keep the bytes that they have `earned`, or else a part of those first trusted."""
         pool_bytes = self._allocator.total_bytes
         least = max(trust * self._trusted_bytes, 0 if busy else _SHARE_AT_REST * pool_bytes)
-        self._quota = int(min(max(earned, least), _MOST_SHARE * pool_bytes))
+        self._earned_bytes = int(min(max(earned, least), _MOST_SHARE * pool_bytes))
+        self._quota = max(self._earned_bytes, self._sheltered_bytes)
+
+    def shelter(self, key: str) -> int:
+        """KV pages that this key must leave to other keys' prefixes, which the host tier would lose."""
+        if not (self._trusted_bytes and self._store.holders.are_several):
+            return 0
+        self._sheltered_bytes = min(self._store.idle_bytes_beside(key), self._trusted_bytes)
+        self._quota = max(self._earned_bytes, self._sheltered_bytes)
+        return -(-self._sheltered_bytes // self._allocator.geometry.kv_bytes)
 
     def take(self, kv: int, states: int, plan: StepPlan) -> Pages | None:
         """Pages that fit. `None` if the free ones are too scattered: `tidy` then gathers them."""
@@ -73,7 +83,7 @@ class CacheManager:
         while self._room(kv, states) < slots.least:
             store.evict(save=True)
         pages = slots.yield_pages(kv, states, plan)
-        self._scattered |= pages is None
+        self.is_scattered |= pages is None
         return pages
 
     def excess(self, more_states: int = 0) -> int:
@@ -103,8 +113,8 @@ class CacheManager:
         if plan.moves or plan.restores:
             return  # their pages must stay where they are
         allocator = self._allocator
-        if self._scattered:
-            plan.moves, self._scattered = allocator.move_stragglers(allocator.huge_pages, inf), False
+        if self.is_scattered:
+            plan.moves, self.is_scattered = allocator.move_stragglers(allocator.huge_pages, inf), False
         elif not plan.revoked and wanted_slots > len(self._slots.slots):
             plan.moves = allocator.move_stragglers(self._slots.lacking(wanted_slots), MAX_MOVES)
         if moved := dict(pair for pairs in plan.moves.values() for pair in pairs):

@@ -9,6 +9,7 @@ from rimuru.records import FinishReason, Limits
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
 from rimuru.scheduler.prefix.entries import Entry
+from rimuru.scheduler.prefix.holders import Holder
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -30,6 +31,7 @@ class Request:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     state: "array[int] | None" = None  # a running hybrid's, as in `Span`, and likewise never changed
     root: Entry  # of the cached prefixes that it may use
+    holder: Holder[Entry]  # of those that it leaves
     # The entries for its first pages. While it runs it pins them. While it waits, they may be evicted.
     path: list[Entry] = field(default_factory=list)
     written: list[Entry] = field(default_factory=list)  # the entries whose pages it computed
@@ -41,7 +43,7 @@ class Request:
     last_snapshot: int = 0  # the position of the latest that it used or left
     remainder: int = 0  # tokens that it would compute if admitted, as last estimated
     sample_index: int = 0  # among the sampling spans of the last step that sampled for it
-    overtaken: int = 0  # tokens of younger requests that were admitted while it led the queue
+    overtaken: int = 0  # tokens of other requests that were admitted while it led the queue
 
     @property
     def is_waiting(self) -> bool:

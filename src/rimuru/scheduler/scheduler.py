@@ -16,15 +16,18 @@ from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.cache_manager import CacheManager
 from rimuru.scheduler.plan import Sampled, StepPlan
 from rimuru.scheduler.policy.governor import BatchStats, Governor
-from rimuru.scheduler.prefix.cache import PrefixCache
+from rimuru.scheduler.prefix import snapshots
+from rimuru.scheduler.prefix.cache import Hit, PrefixCache
 from rimuru.scheduler.prefix.entries import EntryStore
 from rimuru.scheduler.prefix.host_tier import HostTier
 from rimuru.scheduler.request import Request, check_length
+from rimuru.scheduler.shares import Shares
 from rimuru.scheduler.slots import ExpertSlots
 from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
 _MAX_DEFERRED = 256  # in one step, so that no step scans a long queue
+_MAX_PROMPTS = 4  # of one key that are read side by side
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,18 @@ class _Batch:
     tokens_left: int
     singles: list[Request] = field(default_factory=list)  # each runs one token
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # each runs that many
+    prefilling: list[Request] = field(default_factory=list)  # running, and yet to be given tokens
     deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
 
-    def run(self, request: Request) -> None:
-        tokens = min(request.num_tokens - request.num_computed_tokens, self.tokens_left)
+    def run_prefilling(self) -> None:
+        """They get equal parts, and what a short one leaves goes to the longer ones."""
+        self.prefilling.sort(key=lambda request: request.num_computed_tokens - request.num_tokens)
+        while self.prefilling:
+            parts = len(self.prefilling)
+            self.run(self.prefilling.pop(), parts)
+
+    def run(self, request: Request, parts: int = 1) -> None:
+        tokens = min(request.num_tokens - request.num_computed_tokens, self.tokens_left // parts)
         self.tokens_left -= tokens
         if tokens == 1:
             self.singles.append(request)
@@ -55,7 +66,7 @@ class _Batch:
 class Scheduler:
     """A running request advances in every step unless it lags, and holds the pages for all its known tokens.
 
-    Unless it is paused, the oldest request is never preempted. It fits the pool alone, so every request ends.
+    Unless it is paused, the oldest of them is never preempted. It fits the pool alone, so every request ends.
     """
 
     def __init__(
@@ -77,13 +88,16 @@ class Scheduler:
         self._layers = layers = recurrent_layers
         self._page_tokens = allocator.geometry.kv_tokens
         self._slots = ExpertSlots(allocator, experts, adjuster, layers)
-        self._store = EntryStore(allocator, HostTier(host or Allocator(allocator.geometry, 0)), layers)
+        most = min(self._slots.max_requests, limits.max_num_batched_tokens)
+        self.max_running = min(most, limits.max_num_seqs or most)
+        self._shares = Shares(self._slots.max_kv_pages, self.max_running)
+        tier = HostTier(host or Allocator(allocator.geometry, 0))
+        self._store = EntryStore(allocator, tier, layers, self._shares.pages_of)
         self._manager = CacheManager(allocator, self._slots, self._store, layers)
         self._prefixes = PrefixCache(allocator, self._store, self._manager, layers > 0, prefix_caching)
         self._requests: dict[str, Request] = {}  # the unfinished ones
         self._running: list[Request] = []  # oldest first
-        self._listed_pages = 0  # the total length of their `pages`
-        self._waiting = WaitingQueue()
+        self._waiting = WaitingQueue(self._shares)
         self._paused: set[Request] = set()  # these leave the device at the next step, and the queue at once
         self._uncommitted: deque[tuple[StepPlan, list[Request]]] = deque()  # with those they sample for
         self._arrivals = count()
@@ -92,8 +106,6 @@ class Scheduler:
         self.max_kv_pages = self._slots.max_kv_pages
         self.pool_tokens = self.max_kv_pages * self._page_tokens
         self.cached_page_tokens = self._page_tokens if prefix_caching else 0
-        most = min(self._slots.max_requests, limits.max_num_batched_tokens)
-        self.max_running = min(most, limits.max_num_seqs or most)
         self.max_step_pages = self.max_kv_pages
         if prefix_caching:
             longest = -(-min(limits.max_model_len, self.pool_tokens) // self._page_tokens)
@@ -104,6 +116,11 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return len(self._requests) > len(self._paused) or bool(self._running)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether requests have ever come from several origins."""
+        return self._store.holders.are_several
 
     @property
     def num_running(self) -> int:
@@ -160,10 +177,12 @@ class Scheduler:
             prompt_length=len(prompt),
             num_tokens=len(prompt),
             root=self._prefixes.root(params.cache_salt),
+            holder=self._store.holders.of(params.origin),
         )
         if params.prompt_logprobs is not None:
             request.skippable = 0
         self._requests[request_id] = request
+        self._shares.join(request.arrival, params)
         self._enqueue(request)
 
     def abort(self, request_id: str) -> None:
@@ -195,7 +214,7 @@ class Scheduler:
             self._preempt(request)
         self._heed_governor()
         self._grow_running(plan)
-        batch = self._choose_tokens(plan, lagging, admit=self.preemptions == preemptions and not plan.moves)
+        batch = self._choose_tokens(plan, lagging, preemptions)
         self._manager.trim()
         slots = self._manager.wanted_slots(plan, busy=bool(self._running))
         self._manager.tidy(slots, self._running, plan)
@@ -266,12 +285,13 @@ class Scheduler:
         require(sorted(pages) == sorted(held), "a page belongs to one request or one cached entry")
         require(self._manager.fits(0), "requests stay within the policy's share")
         listed = sum(len(request.pages) for request in self._running)
-        require(listed == self._listed_pages <= self.max_step_pages, "page lists stay within their bound")
+        require(listed <= self.max_step_pages, "page lists stay within their bound")
         unfinished = sorted(self._requests.values(), key=by_age)
         running = [request for request in unfinished if request.pages]
         waiting = [request for request in unfinished if request.is_waiting and request not in self._paused]
         require(running == self._running, "a request is running if it holds pages")
         require(waiting == list(self._waiting), "any other that has tokens to run is waiting")
+        self._shares.check(list(map(by_age, waiting)), {each.arrival: len(each.pages) for each in running})
         for request in unfinished:
             require(
                 request.num_computed_tokens <= len(request.pages) * self._page_tokens,
@@ -295,6 +315,7 @@ class Scheduler:
         self._prefixes.discard(request.written)
         if shared:
             self._requests[request.request_id] = again = request.restarted()
+            self._shares.join(again.arrival, again.params)
             self._enqueue(again)
             self.pause(again.request_id, paused)
         return shared
@@ -304,8 +325,14 @@ class Scheduler:
         if (governor := self.governor) is None or not governor.rations:
             return
         self._manager.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
-        if len(self._running) > 1 and not governor.keeps(self._batch_stats(self._running[-1])):
-            self._preempt(self._running[-1])
+        if len(self._running) > 1 and not governor.keeps(self._batch_stats(victim := self._victim())):
+            self._preempt(victim)
+
+    def _victim(self) -> Request:
+        return self._find_running(self._shares.victim())
+
+    def _find_running(self, arrival: int) -> Request:
+        return self._running[bisect_left(self._running, arrival, key=by_age)]
 
     def _batch_stats(self, request: Request) -> BatchStats:
         """The running requests, with this one whether it runs or not."""
@@ -316,7 +343,7 @@ class Scheduler:
         slots = manager.slots_beside(*more)
         return BatchStats(
             requests=len(self._running) + joins,
-            tokens=(self._listed_pages + more[0]) * self._page_tokens,
+            tokens=(self._shares.root.pages + more[0]) * self._page_tokens,
             slots=slots,
             taken=(manager.request_bytes() + manager.size(*more)) / slot_bytes,
             taken_by_one=manager.size(*own) / slot_bytes,
@@ -336,10 +363,14 @@ class Scheduler:
         growing = [
             request for request in self._running if request.num_tokens > len(request.pages) * page_tokens
         ]
-        while growing and not (self._manager.fits(len(growing)) and self._may_list(len(growing))):
-            if growing[-1] is self._running[-1]:
-                growing.pop()
-            self._preempt(self._running[-1])
+        spare = self._manager.shelter(self._shares.busiest_key()) if self.is_shared else 0
+        while growing and not (
+            self._manager.fits(len(growing) + spare * (len(self._running) > 1))
+            and self._may_list(len(growing))
+        ):
+            if (victim := self._victim()) in growing:
+                growing.remove(victim)
+            self._preempt(victim)
         if not growing:
             return
         if (fresh := self._manager.take(len(growing), 0, plan)) is None:
@@ -348,38 +379,93 @@ class Scheduler:
         assert fresh is not None
         for request, page in zip(growing, fresh.kv, strict=True):
             request.pages = request.pages + array("i", [page])
-        self._listed_pages += len(growing)
+        self._shares.grow(list(map(by_age, growing)))
 
     def _may_list(self, pages: int) -> bool:
-        return self._listed_pages + pages <= self.max_step_pages
+        return self._shares.root.pages + pages <= self.max_step_pages
 
-    def _choose_tokens(self, plan: StepPlan, lagging: Container[str], admit: bool) -> _Batch:
-        """Decoding requests first, then short prompts within their share, then prompts by age.
+    def _choose_tokens(self, plan: StepPlan, lagging: Container[str], preemptions: int) -> _Batch:
+        """Decoding requests first, then claims, then short prompts within their share, then prompts by turn.
 
-        A request is admitted only into a step with a token to spare, and only the step's last prompt is cut.
-        So no more requests run than a step has tokens, and at most one is part of the way through its prompt.
+        A request is admitted only into a step with a token to spare, so no more run than a step has tokens.
+        Only claims are admitted once the count of `preemptions` has grown.
         """
-        batch, prefilling = _Batch(self._limits.max_num_batched_tokens), []
+        batch = _Batch(self._limits.max_num_batched_tokens)
+        singles, prefilling = batch.singles, batch.prefilling
         for request in self._running:
             if request.num_tokens - request.num_computed_tokens == 1:
-                batch.singles.append(request)
+                singles.append(request)
             else:
                 prefilling.append(request)
-        batch.tokens_left -= len(batch.singles)
+        batch.tokens_left -= len(singles)
+        if admit := not plan.moves:
+            self._serve_claims(batch, plan)
+            admit = self.preemptions == preemptions
         if lagging:
-            batch.singles = [request for request in batch.singles if request.request_id not in lagging]
-        reserved = batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE
+            batch.singles = [request for request in singles if request.request_id not in lagging]
+        reserved = max(batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE, len(prefilling))
         while admit and (short := self._waiting.overtaker(batch.tokens_left - reserved)):
             if not self._admit_or_backfill(short, batch, plan, batch.tokens_left - reserved):
                 break
-        for request in prefilling:
-            batch.run(request)
+        batch.run_prefilling()
         while admit and batch.tokens_left and self._waiting:
-            if not self._admit_or_backfill(oldest := self._waiting.oldest, batch, plan, oldest.num_tokens):
+            if not self._admit_or_backfill(head := self._waiting.head, batch, plan, head.num_tokens):
                 break
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
         return batch
+
+    def _serve_claims(self, batch: _Batch, plan: StepPlan) -> None:
+        """A request whose share is behind another's waits neither for that one's prompts nor for its replies.
+
+        Once one has found no room, only those that may take another's row pass it, or it could starve.
+        """
+        shares, is_blocked = self._shares, False
+        admitted: list[Request] = []  # their pages are in the plan, so they cannot give way
+        for arrival in shares.claimants():
+            request = self._waiting.by_arrival[arrival]
+            origin, reading = request.params.origin, [each.params.origin for each in batch.prefilling]
+            if (
+                origin in reading
+                or sum(each.key == origin.key for each in reading) >= _MAX_PROMPTS
+                or (is_blocked and shares.victim_for_row(arrival) is None)
+                or self._prefixes.awaits(request, self._prefixes.match(request), batch.prefilling)
+            ):
+                continue
+            if self._claim(request, batch, plan, admitted):
+                admitted.append(request)
+                batch.prefilling.append(request)
+            else:
+                is_blocked = True
+
+    def _claim(self, request: Request, batch: _Batch, plan: StepPlan, admitted: list[Request]) -> bool:
+        """Taking another's row leaves the step as large as it was, so the governor is not asked again."""
+        shares, arrival, pages = self._shares, request.arrival, -(-request.num_tokens // self._page_tokens)
+        has_row = batch.tokens_left > len(batch.prefilling) and self._has_row(request)
+        if not (has_row or self._displace(shares.victim_for_row(arrival), batch, admitted)):
+            return False
+        # A hybrid's next turn needs the snapshot that this one leaves, which a full pool would go without.
+        snapshot = -(-self._store.state_bytes // self._allocator.geometry.kv_bytes)
+        if not (self.cached_page_tokens and request.num_tokens >= snapshots.MIN_TOKENS):
+            snapshot = 0
+        while True:
+            victim = shares.victim_for_pages(arrival, pages, lambda each: len(self._find_running(each).pages))
+            hit, spare = self._prefixes.match(request), 0 if victim is None else snapshot
+            if self._may_list(pages + len(self._running)) and self._start(request, hit, plan, spare):
+                return True
+            if self._manager.is_scattered or not self._displace(victim, batch, admitted):
+                return False
+
+    def _displace(self, arrival: int | None, batch: _Batch, admitted: list[Request]) -> bool:
+        if arrival is None or (victim := self._find_running(arrival)) in admitted:
+            return False
+        if victim in batch.prefilling:
+            batch.prefilling.remove(victim)
+        else:
+            batch.singles.remove(victim)
+            batch.tokens_left += 1
+        self._preempt(victim)
+        return True
 
     def _admit_or_backfill(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
         if self._admit(request, batch, plan, max_remainder):
@@ -390,10 +476,7 @@ class Scheduler:
     def _admit(self, request: Request, batch: _Batch, plan: StepPlan, max_remainder: int) -> bool:
         """Takes a request out of the queue, to run or to be deferred. Returns False if it stays there."""
         running, pages = len(self._running), -(-request.num_tokens // self._page_tokens)
-        if running == self.max_running or not self._may_list(pages + running):
-            return False
-        governor, resuming = self.governor, request.cached_tokens is not None
-        if governor is not None and running and not governor.admits(self._batch_stats(request), resuming):
+        if not (self._may_list(pages + running) and self._has_row(request)):
             return False
         hit = self._prefixes.match(request)
         if (remainder := request.num_tokens - hit.tokens) != request.remainder:
@@ -405,14 +488,29 @@ class Scheduler:
             self._waiting.remove(request)
             batch.deferred.append(request)
             return True
-        if not self._prefixes.acquire(request, hit, running, plan):
+        spare = self._manager.shelter(request.params.origin.key)
+        if not self._start(request, hit, plan, spare if running else 0):
             return False
-        if governor is not None and not resuming:
-            self._note_reuse(governor, request)
+        batch.run(request)
+        return True
+
+    def _has_row(self, request: Request) -> bool:
+        if len(self._running) == self.max_running:
+            return False
+        if self.governor is None or not self._running:
+            return True
+        return self.governor.admits(self._batch_stats(request), request.cached_tokens is not None)
+
+    def _start(self, request: Request, hit: Hit, plan: StepPlan, spare: int) -> bool:
+        """Gives a waiting request its pages, if that leaves so many to `spare`."""
+        is_new = request.cached_tokens is None
+        if not self._prefixes.acquire(request, hit, len(self._running) + spare, plan):
+            return False
+        if self.governor is not None and is_new:
+            self._note_reuse(self.governor, request)
         self._waiting.admit(request)
         insort(self._running, request, key=by_age)
-        self._listed_pages += pages
-        batch.run(request)
+        self._shares.start(request.arrival, len(request.pages))
         return True
 
     def _note_reuse(self, governor: Governor, request: Request) -> None:
@@ -436,7 +534,7 @@ class Scheduler:
 
     def _release(self, request: Request, preempted: bool = False) -> None:
         del self._running[bisect_left(self._running, request.arrival, key=by_age)]
-        self._listed_pages -= len(request.pages)
+        self._shares.stop(request.arrival, len(request.pages))
         self._prefixes.release(request, preempted)
 
     def _finish(self, request: Request) -> None:
@@ -446,4 +544,5 @@ class Scheduler:
         elif request.is_waiting and request not in self._paused:
             self._waiting.remove(request)
         self._paused.discard(request)
+        self._shares.leave(request.arrival)
         self._prefixes.forget(request)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from rimuru.scheduler.request import Request
+from rimuru.scheduler.shares import Shares
 
 # Overtakers get one part in this many: of a pass, and of the length of the waiting request that they pass.
 OVERTAKING_SHARE = 4
@@ -15,61 +16,69 @@ _by_size = attrgetter("num_tokens", "arrival")
 
 
 class WaitingQueue:
-    """Kept sorted three ways, so that no step scans it.
+    """Kept sorted by turn, by length and by size, so that no step scans it.
 
     A request's length counts only the tokens that are not cached. Its size counts all, as its memory does.
     """
 
-    def __init__(self) -> None:
-        self._oldest_first: list[Request] = []
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self.by_arrival: dict[int, Request] = {}
         self._shortest_first: list[Request] = []
         self._smallest_first: list[Request] = []
 
     def __len__(self) -> int:
-        return len(self._oldest_first)
+        return len(self.by_arrival)
 
     def __iter__(self) -> Iterator[Request]:
-        return iter(self._oldest_first)
+        """The oldest first."""
+        return map(self.by_arrival.__getitem__, self._shares.root.waiting)
 
     @property
-    def oldest(self) -> Request:
-        return self._oldest_first[0]
+    def head(self) -> Request:
+        """The request whose turn it is. Among those of one share, that is the oldest."""
+        return self.by_arrival[self._shares.next()]
 
     def push(self, request: Request, remainder: int) -> None:
         request.remainder = remainder
-        insort(self._oldest_first, request, key=by_age)
+        self.by_arrival[request.arrival] = request
+        self._shares.enqueue(request.arrival)
         insort(self._shortest_first, request, key=_by_length)
         insort(self._smallest_first, request, key=_by_size)
 
     def remove(self, request: Request) -> None:
-        del self._oldest_first[bisect_left(self._oldest_first, request.arrival, key=by_age)]
+        del self.by_arrival[request.arrival]
+        self._shares.dequeue(request.arrival)
         del self._shortest_first[bisect_left(self._shortest_first, _by_length(request), key=_by_length)]
         del self._smallest_first[bisect_left(self._smallest_first, _by_size(request), key=_by_size)]
 
     def admit(self, request: Request) -> None:
-        if request is not self.oldest:
-            self.oldest.overtaken += request.remainder
+        if request is not (head := self.head):
+            head.overtaken += request.remainder
         self.remove(request)
 
     def overtaker(self, max_tokens: int) -> Request | None:
-        """A request of at most `max_tokens` that may go next: the shortest, or else the oldest.
+        """A request of at most `max_tokens` that may go next: the shortest, or else the head.
 
-        The oldest is passed only so often, or short requests could keep memory from it for ever.
+        The head is passed only so often, or short requests could keep memory from it for ever.
         """
-        if not self._oldest_first:
+        if not self.by_arrival or (shortest := self._shortest_first[0]).remainder > max_tokens:
             return None
-        oldest, shortest = self.oldest, self._shortest_first[0]
-        may_pass = oldest.overtaken + shortest.remainder <= oldest.remainder // OVERTAKING_SHARE
-        request = shortest if may_pass else oldest
+        head = self.head
+        may_pass = head.overtaken + shortest.remainder <= head.remainder // OVERTAKING_SHARE
+        request = shortest if may_pass else head
         return request if request.remainder <= max_tokens else None
 
     def backfill(self, running: list[Request]) -> Request | None:
         """The smallest request, if it may use memory that is too little for another. `running` is by age.
 
-        Those that run ahead of the oldest hold only a share of its size at a time. And they stop coming once
+        Those that run ahead of the head hold only a share of its size at a time. And they stop coming once
         no older request runs, so it never waits for them alone for long.
         """
-        oldest, smallest = self.oldest, self._smallest_first[0]
-        older = bisect_left(running, oldest.arrival, key=by_age)
+        head, smallest = self.head, self._smallest_first[0]
+        most = head.num_tokens // OVERTAKING_SHARE
+        if smallest.arrival < head.arrival or smallest.num_tokens > most:
+            return None
+        older = bisect_left(running, head.arrival, key=by_age)
         ahead = sum(request.num_tokens for request in (smallest, *running[older:]))
-        return smallest if older and ahead <= oldest.num_tokens // OVERTAKING_SHARE else None
+        return smallest if older and ahead <= most else None

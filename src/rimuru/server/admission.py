@@ -1,17 +1,23 @@
 """The one way in for a request with a body: room is checked before parsing, and work ends with its client."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from rimuru.errors import RequestError
+from rimuru.sampling import Origin
 from rimuru.server.body import MAX_BODY_BYTES, body_parts, parse_body
 from rimuru.server.errors import QueueFull
+from rimuru.server.room import Room
 from rimuru.text.fields import Json
 from rimuru.utils.units import GIB, KIB, MIB, format_size
 
@@ -19,47 +25,54 @@ MAX_HELD_BYTES = GIB  # by the bodies and prompts of all open requests
 # Threads, by the most bytes that a job may have. Parsing takes many times a body's size in RAM, so large
 # bodies go one by one, and a small one never waits behind them.
 _THREADS = {128 * KIB: 4, MIB: 2, MAX_BODY_BYTES: 1}
+MAX_PLAIN_REPLIES = 16  # a request for more is a batch, with a share of the engine to itself
 
 _Result = TypeVar("_Result")
 
 
 class Admission:
-    """What all tickets draw on. The event loop alone changes its counts."""
+    """What all tickets draw on."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity  # of replies in the engine and requests being prepared, together
-        self.preparing = 0
-        self.held_bytes = 0
+        self.places = Room(capacity)  # for replies in the engine and requests being prepared, together
+        self.ram = Room(MAX_HELD_BYTES)
+        self.lock = threading.RLock()  # over both
+        self.numbers = itertools.count(1)
         self._pools = {most: ThreadPoolExecutor(threads) for most, threads in _THREADS.items()}
+        self._turns: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
-    def work(self, size: int, job: Callable[[], _Result]) -> Awaitable[_Result]:
-        """Runs a job on `size` bytes off the event loop. If it is cancelled in the queue, it never starts."""
+    async def work(self, key: str, size: int, job: Callable[[], _Result]) -> _Result:
+        """Runs a job on `size` bytes off the event loop. If it is cancelled in the queue, it never starts.
+
+        A key has few jobs in the threads' own queue, so another key's does not wait for its thousands.
+        """
         most = next((most for most in self._pools if size <= most), MAX_BODY_BYTES)
-        return asyncio.get_running_loop().run_in_executor(self._pools[most], job)
+        async with self._turns.setdefault((key, most), asyncio.Semaphore(2 * _THREADS[most])):
+            return await asyncio.get_running_loop().run_in_executor(self._pools[most], job)
 
 
 class Ticket(Response):
     """One request, from the first byte of its body to the last of its answer.
 
-    `prepare` gets the body's fields on a thread, and returns the answer. `in_engine` counts the replies
-    that this request must find room beside.
+    `prepare` gets the body's fields on a thread, and returns the answer. Requests that are not parsed yet, or
+    that generate nothing, count together as one more user of their key.
     """
 
     def __init__(
-        self,
-        admission: Admission,
-        prepare: Callable[[Json, "Ticket"], Response],
-        in_engine: Callable[[], int] = lambda: 0,
+        self, admission: Admission, prepare: Callable[[Json, "Ticket"], Response], generates: bool = False
     ) -> None:
         super().__init__()
-        self.admission, self._prepare, self._in_engine = admission, prepare, in_engine
+        self._admission, self._prepare, self._generates = admission, prepare, generates
+        self._key, self._number = "", next(admission.numbers)
+        self._user: str | None = None
         self._body = bytearray()
-        self._held_bytes = 0
+        self._places = self._held_bytes = 0
         self._is_over = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._key = scope.get("state", {}).get("owner", "")
         try:
-            self.check_room(1, self.admission.preparing)
+            self.check_room(1)
             async for part in body_parts(Request(scope, receive)):
                 self.hold(2 * len(part))  # its text outlives it, in the prompt and the request's fields
                 self._body += part
@@ -74,11 +87,12 @@ class Ticket(Response):
                 answer.result()
         finally:
             self._is_over, self._body = True, bytearray()
-            self.admission.held_bytes -= self._held_bytes
+            with self._admission.lock:
+                self._add(-self._places, -self._held_bytes)
 
-    def check_room(self, replies: int, preparing: int = 0) -> None:
+    def check_room(self, replies: int) -> None:
         """For any thread. A long job calls it between its parts, to stop once it could not be served."""
-        capacity = self.admission.capacity
+        capacity = self._admission.places.limit
         if self._is_over:
             raise ClientDisconnect
         if replies > capacity:
@@ -87,33 +101,71 @@ class Ticket(Response):
                 "ask for fewer, or raise --max-queued-requests",
                 param="n",
             )
-        if self._in_engine() + preparing + replies > capacity:
-            raise QueueFull(f"The server holds its limit of {capacity} requests: try again shortly")
+        with self._admission.lock:
+            if not self._admission.places.has(self._path, replies - self._places):
+                raise QueueFull(f"The server holds its limit of {capacity} requests: try again shortly")
+
+    def enter(self, replies: int) -> Origin:
+        """Takes a place for each reply, and says whose they are."""
+        self.check_room(replies)
+        self._add(places=replies - self._places)
+        return Origin(self._key, self._user or "", self._number if replies > MAX_PLAIN_REPLIES else 0)
+
+    def end_reply(self) -> None:
+        if self._places:
+            self._add(places=-1)
 
     def hold(self, size: int, may_refuse: bool = True) -> None:
         """Counts bytes of RAM until the request ends."""
-        if may_refuse and self.admission.held_bytes + size > MAX_HELD_BYTES:
-            raise QueueFull(
-                f"Open requests hold the server's limit of {format_size(MAX_HELD_BYTES)}: try again shortly"
-            )
-        self._held_bytes += size
-        self.admission.held_bytes += size
+        with self._admission.lock:
+            if may_refuse and not self._admission.ram.has(self._path, size):
+                limit = format_size(self._admission.ram.limit)
+                raise QueueFull(f"Open requests hold the server's limit of {limit}: try again shortly")
+            self._add(size=size)
+
+    async def work(self, size: int, job: Callable[[], _Result]) -> _Result:
+        return await self._admission.work(self._key, size, job)
+
+    @property
+    def _path(self) -> tuple[str, str | None, int]:
+        return self._key, self._user, self._number
+
+    def _add(self, places: int = 0, size: int = 0) -> None:
+        with self._admission.lock:
+            self._places += places
+            self._held_bytes += size
+            self._admission.places.add(self._path, places)
+            self._admission.ram.add(self._path, size)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The place is taken only once the body is whole, so that a client who stalls holds none."""
-        admission = self.admission
-        self.check_room(1, admission.preparing)
-        admission.preparing += 1
-        try:
-            response = await admission.work(len(self._body), self._parse_and_prepare)
-        finally:
-            admission.preparing -= 1
+        self.enter(1)
+        response = await self.work(len(self._body), self._parse_and_prepare)
+        if not self._generates:
+            self.end_reply()
         await response(scope, receive, send)
 
     def _parse_and_prepare(self) -> Response:
         fields, self._body = parse_body(self._body), bytearray()
+        if self._generates:
+            self._move_to(_user_of(fields))
         self.check_room(1)
         return self._prepare(fields, self)
+
+    def _move_to(self, user: str) -> None:
+        with self._admission.lock:
+            places, size = self._places, self._held_bytes
+            self._add(-places, -size)
+            self._user = user
+            self._add(places, size)
+
+
+def _user_of(fields: Json) -> str:
+    """By OpenAI's two names for it or by Anthropic's. It may be long, and is sent on with every choice."""
+    metadata = fields.get("metadata")
+    user = fields.get("user") or fields.get("safety_identifier")
+    user = user or (isinstance(metadata, dict) and metadata.get("user_id"))
+    return hashlib.blake2b(str(user).encode(errors="replace"), digest_size=8).hexdigest() if user else ""
 
 
 async def _disconnection(receive: Receive) -> None:

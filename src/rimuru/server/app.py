@@ -241,7 +241,7 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
             running = loaded.dispatcher.run_for(generation, visit.arrived, body.stream)
             return Delivery(ticket, running, writer, body.stream)
 
-        return Ticket(service.admission, prepare, loaded.dispatcher.count_open)
+        return Ticket(service.admission, prepare, generates=True)
 
 
 def _add_query_route(app: FastAPI, service: Service, path: str, kind: type[Query]) -> None:

@@ -40,7 +40,8 @@ class Delivery(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._ticket.check_room(self._generation.size)
+        self._generation.params.origin = self._ticket.enter(self._generation.size)
+        self._generation.on_reply_end = self._ticket.end_reply
         self._ticket.hold(self._generation.prompt_bytes())
         with self._running:
             await (self._send_chunks(send) if self._stream else self._send_whole(send))
@@ -68,7 +69,7 @@ class Delivery(Response):
                     param="stream",
                 )
         size = _VALUE_BYTES * (generation.backlog + generation.num_prompt_logprobs)
-        return await self._ticket.admission.work(size, partial(self._writer.whole, replies))
+        return await self._ticket.work(size, partial(self._writer.whole, replies))
 
     async def _send_chunks(self, send: Send) -> None:
         """The status waits for the first token or keep-alive, so that an error before it gets its own."""

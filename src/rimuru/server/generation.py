@@ -44,6 +44,7 @@ class Generation:
         self.values_per_token = 1 if params.logprobs is None else 2 + params.logprobs
         self.backlog = 0  # tokens and logprobs that have come and are not yet sent
         self.resume: Callable[[], None] | None = None  # set while the engine has paused the replies
+        self.on_reply_end: Callable[[], None] = lambda: None
         self._cached_tokens = [0] * len(prompts)
         page = cached_page_tokens
         self._cacheable_tokens = [page and len(prompt.tokens) // page * page for prompt in prompts]
@@ -117,6 +118,7 @@ class Generation:
         self.first_token = self.first_token or time.monotonic()
         if piece.finish_reason is not None:
             self._unfinished -= 1
+            self.on_reply_end()
             self.finish_reasons.add(piece.finish_reason)
         if self.has_pieces():
             self.wake()

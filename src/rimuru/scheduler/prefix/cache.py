@@ -163,7 +163,7 @@ class PrefixCache:
         elif request.state:
             bundles.free(self._allocator, request.state)
         self._allocator.free("kv", own)
-        self._store.unpin(request.path)
+        self._store.unpin(request.path, request.holder)
         if preempted:
             self._await(request, [*request.path, snapshot] if snapshot else [*request.path])
         request.skippable = max(request.skippable, request.num_computed_tokens)
@@ -221,7 +221,7 @@ class PrefixCache:
         for index in range(len(path), min(request.num_computed_tokens, len(tokens)) // size):
             key = tokens[index * size : (index + 1) * size].tobytes()
             if (entry := parent.children.get(key)) is None:
-                request.written.append(entry := self._store.add(parent, key, (pages[index],)))
+                request.written.append(entry := self._store.add(parent, key, (pages[index],), request.holder))
             else:
                 self._store.pin([entry])
                 if entry.pool:
@@ -247,7 +247,7 @@ class PrefixCache:
             if (fresh := self._manager.take(0, 1, plan)) is None:
                 return
             state = (*fresh.ssm, *fresh.conv)
-            self._written.append(snapshot := self._store.add(parent, b"", state))
+            self._written.append(snapshot := self._store.add(parent, b"", state, request.holder))
             request.written.append(snapshot)
             span.snapshots += ((position, array("i", state)),)
         request.last_snapshot = position
@@ -262,7 +262,8 @@ class PrefixCache:
         if not (preempted or is_worthwhile(position, request.last_snapshot, self._manager.excess() > 0)):
             return None
         assert request.state is not None
-        snapshot = self._store.add(parent, key, (*request.pages[depth : depth + bool(key)], *request.state))
+        pages = (*request.pages[depth : depth + bool(key)], *request.state)
+        snapshot = self._store.add(parent, key, pages, request.holder)
         snapshot.parked = preempted
         request.written.append(snapshot)
         self._store.unpin([snapshot])

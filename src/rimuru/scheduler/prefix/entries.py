@@ -1,16 +1,18 @@
 """Cached prefixes as a tree of entries, each in the pool, the host tier or both, and their eviction."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from operator import attrgetter
 
 from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.memory.levels import require
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.prefix import bundles
 from rimuru.scheduler.prefix.bundles import Bundle
+from rimuru.scheduler.prefix.holders import Holder, Holders
 from rimuru.scheduler.prefix.host_tier import HostTier
+
+_NOBODY: "Holder[Entry]" = Holder()  # holds the roots
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
@@ -20,6 +22,7 @@ class Entry:
     parent: "Entry | None" = None  # none for a root, and once it is removed
     key: bytes = b""  # the tokens that it adds to its parent's, in full, so that no hit is ever wrong
     children: "dict[bytes, Entry]" = field(default_factory=dict)
+    holder: "Holder[Entry]" = _NOBODY
     pool: Bundle = ()
     host: Bundle = ()
     pins: int = 0
@@ -34,55 +37,40 @@ class Entry:
             yield entry
 
 
-class _HostCopies:
-    """The entries whose host copy may be dropped: the oldest first, and awaited ones after all others."""
-
-    def __init__(self) -> None:
-        self._queues: tuple[OrderedDict[Entry, None], ...] = OrderedDict(), OrderedDict()
-
-    def __iter__(self) -> Iterator[Entry]:
-        return chain(*self._queues)
-
-    def push(self, entry: Entry) -> None:
-        self.discard(entry)
-        self._queues[entry.awaited][entry] = None
-
-    def discard(self, entry: Entry) -> bool:
-        """Whether it was here."""
-        for queue in self._queues:
-            if entry in queue:
-                del queue[entry]
-                return True
-        return False
-
-
 class EntryStore:
     """An entry is pinned only if its parent is, and in the pool only if its parent is.
 
-    Both tiers evict what was used longest ago. Children are queued before their parents, so a prefix loses
-    its end and never its head.
+    Both tiers evict what the chosen holder used longest ago. Children are queued before their parents, and a
+    parent that outlasts its holder's children passes to another's, so a prefix loses its end first.
     """
 
-    def __init__(self, allocator: Allocator, tier: HostTier, layers: int) -> None:
+    def __init__(
+        self, allocator: Allocator, tier: HostTier, layers: int, running_pages: Callable[[str], int]
+    ) -> None:
         self.tier = tier
+        self.holders: Holders[Entry] = Holders(running_pages)
         self.state_bytes = layers * (allocator.geometry.ssm_bytes + allocator.geometry.conv_bytes)
         self.idle_kv = self.idle_states = 0  # in the pool, and not pinned
         self._allocator = allocator
         self._hybrid = layers > 0
-        self._idle: OrderedDict[Entry, None] = OrderedDict()
-        self._saved = _HostCopies()
         self._owners: dict[int, Entry] = {}  # by page of the pool
+        self._copied: set[Entry] = set()  # nothing else need keep these alive: roots and holders are weak
         # Of the step being planned:
-        self._restoring: list[Entry] = []  # kept out of `_saved`, or a save could overwrite them first
+        self._restoring: list[Entry] = []  # kept out of `saved`, or a save could overwrite them first
         self._moved_from: dict[int, int] = {}  # saves run before moves, so they read the old address
 
     @property
     def idle_bytes(self) -> int:
         return self.idle_kv * self._allocator.geometry.kv_bytes + self.idle_states * self.state_bytes
 
-    def add(self, parent: Entry, key: bytes, pages: Bundle) -> Entry:
+    def idle_bytes_beside(self, key: str) -> int:
+        """Of other keys that have been here lately, counting a KV page with each snapshot."""
+        kv_bytes, holders = self._allocator.geometry.kv_bytes, self.holders.fresh_beside(key)
+        return sum(len(each.idle) * kv_bytes + each.idle_states * self.state_bytes for each in holders)
+
+    def add(self, parent: Entry, key: bytes, pages: Bundle, holder: Holder[Entry]) -> Entry:
         """A new entry, pinned, that owns these pages of the pool."""
-        parent.children[key] = entry = Entry(parent, key, pins=1)
+        parent.children[key] = entry = Entry(parent, key, {}, holder, pins=1)
         self.place(entry, pages)
         return entry
 
@@ -97,24 +85,31 @@ class EntryStore:
             entry.pins += 1
             if entry.pool:
                 self._leave_idle(entry)
-            elif self._saved.discard(entry):
+            elif _unqueue_copy(entry):
                 self._restoring.append(entry)
 
-    def unpin(self, path: Sequence[Entry]) -> None:
+    def unpin(self, path: Sequence[Entry], holder: Holder[Entry] | None = None) -> None:
+        """`holder` has used them."""
+        if holder is not None:
+            holder.last_used = self.holders.step
         for entry in reversed(path):
             entry.pins -= 1
             if self._is_useless(entry):
                 self.remove(entry)
             elif entry.pool and not entry.pins:
-                self._idle[entry] = None
+                if holder is not None and holder is not entry.holder:
+                    self._pass_on(entry, holder)
+                entry.holder.idle[entry] = None
                 self.idle_kv += bundles.kv_pages(entry.pool)
-                self.idle_states += bundles.states(entry.pool)
+                if bundles.states(entry.pool):
+                    self.idle_states += 1
+                    entry.holder.idle_states += 1
 
     def set_awaited(self, path: Sequence[Entry], awaited: bool) -> None:
         for entry in reversed(path):
-            entry.awaited = awaited
-            if self._saved.discard(entry):
-                self._saved.push(entry)
+            is_queued, entry.awaited = _unqueue_copy(entry), awaited
+            if is_queued:
+                _queue_copy(entry)
 
     def take_over(self, snapshot: Entry) -> Bundle:
         """Removes a snapshot, and leaves its pages of the pool to the caller."""
@@ -123,14 +118,17 @@ class EntryStore:
         return pages
 
     def evict(self, save: bool) -> int:
-        """Takes the oldest idle entry out of the pool. Returns the bytes that this copies to the host."""
-        entry, copied = next(iter(self._idle)), 0
+        """Takes an idle entry out of the pool. Returns the bytes that this copies to the host."""
+        entry, copied = self.holders.next_idle(), 0
+        while self.holders.are_several and (heir := _heir(entry, attrgetter("pool"))):
+            self._pass_on(entry, heir)
+            entry = self.holders.next_idle()
         if save and not entry.host and self._save(entry):
             kv_bytes = self._allocator.geometry.kv_bytes
             copied = bundles.kv_pages(entry.pool) * kv_bytes + bundles.states(entry.pool) * self.state_bytes
         if entry.host:
             bundles.free(self._allocator, self._disown(entry))
-            self._saved.push(entry)
+            _queue_copy(entry)
         elif entry.parent is not None:
             self.remove(entry)
         return copied
@@ -157,16 +155,23 @@ class EntryStore:
         plan.saves = self.tier.take_saves()
         for entry in reversed(self._restoring):
             if entry.host:
-                self._saved.push(entry)
+                _queue_copy(entry)
         self._restoring, self._moved_from = [], {}
+        self.holders.finish_step()
 
     def check(self, roots: Iterable[Entry], pins: dict[Entry, int]) -> list[Entry]:
         """Raises `AssertionError` unless the trees, the queues and the tier agree. Returns the entries."""
         entries = [entry for root in roots for entry in root.descendants()]
         require(pins == {entry: entry.pins for entry in entries if entry.pins}, "pins are running requests'")
         idle = {entry for entry in entries if entry.pool and not entry.pins}
-        require(idle == self._idle.keys(), "an entry that is not pinned can be evicted")
-        require({entry for entry in entries if entry.host} == set(self._saved), "so can every host copy")
+        holders = list(self.holders)
+        queued = {(entry, holder) for holder in holders for entry in holder.idle}
+        require({(entry, entry.holder) for entry in idle} == queued, "an unpinned entry can be evicted")
+        saved = {(entry, holder) for holder in holders for queue in holder.saved for entry in queue}
+        require({(entry, entry.holder) for entry in entries if entry.host} == saved, "so can every host copy")
+        for holder in holders:
+            states = sum(bundles.states(entry.pool) for entry in holder.idle)
+            require(holder.idle_states == states, "a holder's snapshots are counted")
         require(self.idle_kv == sum(bundles.kv_pages(entry.pool) for entry in idle), "idle KV is counted")
         require(self.idle_states == sum(bundles.states(entry.pool) for entry in idle), "so are snapshots")
         require(self._owners == {page: entry for entry in entries for page in entry.pool}, "owners are known")
@@ -192,18 +197,23 @@ class EntryStore:
         source = tuple(self._moved_from.get(page, page) for page in entry.pool)
         while entry.parent is not None:  # making room may drop the last snapshot that it serves
             entry.host = self.tier.save(source)
-            oldest = None if entry.host else next(iter(self._saved), None)
-            if oldest is None or oldest.awaited > entry.awaited:
+            oldest = None if entry.host else self.holders.next_saved()
+            if oldest is None or (oldest.awaited > entry.awaited and oldest.holder.key == entry.holder.key):
                 break
             if oldest.pool:
                 self._drop_copy(oldest)
+            elif oldest.children and (heir := _heir(oldest, _has_fewer_copies)):
+                self._pass_on(oldest, heir)
             else:
                 self.remove(oldest)
+        if entry.host:
+            self._copied.add(entry)
         return bool(entry.host)
 
     def _drop_copy(self, entry: Entry) -> None:
         if entry.host:
-            self._saved.discard(entry)
+            _unqueue_copy(entry)
+            self._copied.remove(entry)
             self.tier.drop(entry.host)
             entry.host = ()
 
@@ -215,7 +225,40 @@ class EntryStore:
         return pages
 
     def _leave_idle(self, entry: Entry) -> None:
-        if entry in self._idle:
-            del self._idle[entry]
+        if entry in entry.holder.idle:
+            del entry.holder.idle[entry]
             self.idle_kv -= bundles.kv_pages(entry.pool)
-            self.idle_states -= bundles.states(entry.pool)
+            if bundles.states(entry.pool):
+                self.idle_states -= 1
+                entry.holder.idle_states -= 1
+
+    def _pass_on(self, entry: Entry, heir: Holder[Entry]) -> None:
+        """It goes to the end of the queues that it is in. A snapshot must not be idle."""
+        is_queued = _unqueue_copy(entry)
+        if entry in entry.holder.idle:
+            del entry.holder.idle[entry]
+            heir.idle[entry] = None
+        entry.holder = heir
+        if is_queued:
+            _queue_copy(entry)
+
+
+def _heir(entry: Entry, qualifies: Callable[[Entry], object]) -> Holder[Entry] | None:
+    return next((child.holder for child in entry.children.values() if qualifies(child)), None)
+
+
+def _has_fewer_copies(child: Entry) -> bool:
+    """Than its parent's holder would keep, so that no entry is passed back and forth."""
+    assert child.parent is not None
+    return sum(map(len, child.holder.saved)) + 1 < sum(map(len, child.parent.holder.saved))
+
+
+def _queue_copy(entry: Entry) -> None:
+    queue = entry.holder.saved[entry.awaited]
+    queue[entry] = None
+    queue.move_to_end(entry)
+
+
+def _unqueue_copy(entry: Entry) -> bool:
+    """Whether it was queued."""
+    return entry.holder.saved[entry.awaited].pop(entry, False) is None

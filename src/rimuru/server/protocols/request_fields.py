@@ -108,6 +108,7 @@ class ReplyFields(Fields):
     stream: bool = False
     truncate_prompt_tokens: Whole = None
     cache_salt: SkipValidation[str | None] = None
+    priority: Whole = None
 
     temperature: Number = None
     top_p: Number = None
