@@ -2,12 +2,23 @@
 
 from typing import TYPE_CHECKING
 
+from rimuru.inputs import PromptType, TextPrompt, TokensPrompt
+from rimuru.outputs import CompletionOutput, RequestOutput
 from rimuru.sampling import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from rimuru.llm.llm import LLM
 
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "PromptType",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
 
 
 def __getattr__(name: str) -> "type[LLM]":

@@ -5,7 +5,7 @@ import hashlib
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -134,8 +134,23 @@ class SamplingParams:
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # among the requests of one key, the lower goes first
     origin: Origin = _NO_ORIGIN  # the server sets it
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps the prompt's end; -1 keeps what fits beside the reply
+    # vLLM's. They are taken only where they would change no token.
+    best_of: InitVar[int | None] = None
+    bad_words: InitVar[list[str] | None] = None
+    detokenize: InitVar[bool] = True
+    spaces_between_special_tokens: InitVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def __post_init__(
+        self, best_of: object, bad_words: object, detokenize: object, spaces_between_special_tokens: object
+    ) -> None:
+        if best_of not in (None, 1, self.n):
+            raise refusal("best_of", best_of, "the value of n, or leave it out")
+        if bad_words:
+            raise refusal("bad_words", bad_words, "logit_bias or structured_outputs to keep words out")
+        self.truncate_prompt_tokens = check_truncation(self.truncate_prompt_tokens)
         self.n = whole_number("n", self.n, 1, MAX_CHOICES)
         self.temperature = _number("temperature", self.temperature, 0, MAX_TEMPERATURE)
         self.top_p = _number("top_p", self.top_p, 0, 1, above=True)
@@ -159,8 +174,9 @@ class SamplingParams:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 raise refusal("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
             self.structured_outputs = replace(self.structured_outputs)  # checks what was assigned since
-        if not isinstance(self.ignore_eos, bool):
-            raise refusal("ignore_eos", self.ignore_eos, "true or false")
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise refusal(name, getattr(self, name), "true or false")
         if self.stop_token_ids is not None:
             self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS)
         if self.allowed_token_ids is not None:
@@ -243,6 +259,12 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
 
 def check_max_tokens(name: str, value: object) -> int:
     return whole_number(name, value, 1, _INT64_MAX)
+
+
+def check_truncation(value: object) -> int | None:
+    if value is None:
+        return None
+    return -1 if value == -1 else whole_number("truncate_prompt_tokens", value, 1, 1 << 62)
 
 
 def _number(name: str, value: Any, low: float, high: float, above: bool = False) -> float:

@@ -12,7 +12,7 @@ TUNED = "{% for message in messages %}{{ message.content }}<|im_end|>\n{% endfor
 
 @pytest.fixture
 def llm(tmp_path, monkeypatch):
-    monkeypatch.setattr("rimuru.llm.llm.Checkpoint", ScriptedSource)
+    monkeypatch.setattr("rimuru.llm.llm.open_model", ScriptedSource)
     monkeypatch.setattr("rimuru.llm.llm.open_engine", ScriptedEngine)
     defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
     (tmp_path / "generation_config.json").write_text(json.dumps(defaults))

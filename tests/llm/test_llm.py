@@ -10,7 +10,7 @@ import torch
 
 from rimuru import LLM, SamplingParams
 from rimuru.errors import EngineError, RequestError, StartupError
-from rimuru.llm.outputs import Logprob
+from rimuru.outputs import Logprob
 from rimuru.utils.units import GIB
 from tests.support.scripted import BOS, EOS, ScriptedEngine, ScriptedSource, save_tokenizer, say, user
 
@@ -24,7 +24,7 @@ def engines(monkeypatch):
         made.append(ScriptedEngine(source, config))
         return made[-1]
 
-    monkeypatch.setattr("rimuru.llm.llm.Checkpoint", ScriptedSource)
+    monkeypatch.setattr("rimuru.llm.llm.open_model", ScriptedSource)
     monkeypatch.setattr("rimuru.llm.llm.open_engine", open_engine)
     return made
 
@@ -63,7 +63,7 @@ def test_sizes_are_text_or_bytes(llm, engines):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"swap_space": 4}, "no setting 'swap_space'"), ({"pool_memory": "24"}, "not a size")],
+    [({"swap": 4}, "no setting 'swap'"), ({"pool_memory": "24"}, "not a size")],
 )
 def test_a_bad_setting_is_named(tmp_path, settings, cause):
     with pytest.raises(StartupError, match=cause):

@@ -19,7 +19,7 @@ SCHEMES = {
     "checkpoint/safetensors/unpacking.py",
     "checkpoint/standin/specs.py",
     "plan/known.py",
-    "cli/vllm_flags.py",
+    "vllm_settings.py",
 }
 # Here "fp8" is a type of KV cache, or a way to pack tensors in a file.
 OTHER_FP8 = {"config.py", "checkpoint/safetensors/mixing.py", "checkpoint/safetensors/packing.py"}

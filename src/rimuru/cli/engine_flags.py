@@ -6,11 +6,10 @@ from collections.abc import Container
 from typing import Any
 
 from rimuru.checkpoint.source import ModelSource
-from rimuru.cli import vllm_flags
 from rimuru.cli.values import MergeObjects, byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
-from rimuru.errors import StartupError
 from rimuru.quant.codecs import ROUNDINGS
+from rimuru.vllm_settings import with_own_values
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,19 +57,11 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
     fields = (field.name for field in dataclasses.fields(EngineConfig))
-    values = vllm_flags.engine_values(args)
+    values = with_own_values(vars(args))
     return EngineConfig(**{name: values[name] for name in fields if name in values})
 
 
 def open_source(model: str, revision: str | None, overrides: dict[str, Any] | None = None) -> ModelSource:
-    if not model.startswith("standin:"):
-        from rimuru.checkpoint.opening import open_model
+    from rimuru.checkpoint.opening import open_model  # which takes seconds
 
-        return open_model(model, revision, overrides)
-    if revision is not None:
-        raise StartupError("A stand-in model has no revisions: drop --revision")
-    if overrides:
-        raise StartupError("A stand-in model has no config.json: drop --hf-overrides")
-    from rimuru.checkpoint.standin.source import StandIn
-
-    return StandIn(model)
+    return open_model(model, revision, overrides)

@@ -2,13 +2,9 @@
 
 import argparse
 import json
-import re
-from decimal import Decimal
 from typing import Any
 
-from rimuru.utils.units import parse_size
-
-_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
+from rimuru.utils.units import parse_count, parse_size
 
 
 class ExactParser(argparse.ArgumentParser):
@@ -48,9 +44,7 @@ def byte_size(text: str) -> int:
 
 
 def token_count(text: str) -> int | None:
-    """As vLLM reads it: 32k is 32,000 and 32K is 32,768. `None` leaves the choice to the engine."""
-    if text.lower() in ("auto", "-1"):
-        return None
-    if not (match := re.fullmatch(r"(\d{1,20})|(\d{1,9}(?:\.\d{1,3})?)([kKmM])", text, re.ASCII)):
-        raise argparse.ArgumentTypeError(f"{text[:100]!r} is not a count: give one such as 8192, 32K or auto")
-    return int(match[1] or Decimal(match[2]) * _MULTIPLES[match[3]])
+    try:
+        return parse_count(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -2,41 +2,26 @@
 
 import argparse
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from rimuru import config
-from rimuru.cli.foreign_flags import IGNORED, REFUSED, Foreign
 from rimuru.errors import StartupError
+from rimuru.foreign_flags import IGNORED, REFUSED
+from rimuru.vllm_settings import HUB_VARIABLES, ForeignSetting, judge
 
-logger = logging.getLogger(__name__)
-
-# The hub's client reads these when the engine's process imports it.
-_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
-_VALUES = {
-    "dtype": {"half": "float16", "float": "float32"},
-    "quantization": {
-        "auto_awq": "awq",
-        "auto_gptq": "gptq",
-        "gpt_oss_mxfp4": "mxfp4",
-        "experts_int8": "int8",
-    },
-}
 _FLAG = re.compile(r"(?P<name>--?[a-zA-Z][\w-]*)(?:\.(?P<keys>[\w.-]+\+?))?(?:=(?P<value>.*))?", re.DOTALL)
-
-
-class _Given(NamedTuple):
-    spelling: str
-    values: list[str]
-    entry: Foreign
 
 
 class _Note(argparse.Action):
     def __call__(self, parser: Any, args: argparse.Namespace, values: Any, spelling: Any = None) -> None:
-        vars(args).setdefault(self.dest, []).append(_Given(spelling, values, self.const))
+        if len(values) != 1:
+            value = values or not spelling.startswith("--no-")
+        else:
+            value = keys if isinstance(keys := _json_or_text(values[0]), dict) else values[0]
+        vars(args).setdefault(self.dest, []).append(ForeignSetting(spelling, value, self.const))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,34 +64,14 @@ def respell(arguments: Iterable[str]) -> Iterator[str]:
         yield from [name] if value is None else [name, value] if name == "--model" else [f"{name}={value}"]
 
 
-def engine_values(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments, with our names for vLLM's values."""
-    given = vars(args)
-    return given | {name: ours[given[name]] for name, ours in _VALUES.items() if given.get(name) in ours}
-
-
 def apply(args: argparse.Namespace) -> None:
-    """Names every refused flag at once, so that a script is mended in one go."""
-    given: list[_Given] = vars(args).get("foreign_flags", [])
-    if refused := [flag for flag in given if not _is_harmless(flag, args)]:
-        raise StartupError("; ".join(map(_refusal, refused)))
-    for spelling, reason in {flag.spelling: flag.entry.reason for flag in given}.items():
-        logger.warning("Ignoring %s: %s", spelling, reason)
-    for name, variable in _VARIABLES.items():
+    judge(vars(args).get("foreign_flags", []), args.model, args.revision)
+    # The hub's client reads these when the engine's process imports it.
+    for name, variable in HUB_VARIABLES.items():
         if (value := getattr(args, name, None)) is not None:  # a bare --hf-token asks for the stored one
             if not value:
                 raise StartupError(f"{config.flag(name)} is empty: give a value, or drop it")
             os.environ[variable] = value
-
-
-def _is_harmless(flag: _Given, args: argparse.Namespace) -> bool:
-    if flag.entry in IGNORED or flag.spelling.startswith("--no-"):
-        return True
-    own = {"--tokenizer": args.model, "--tokenizer-revision": args.revision or "main"}.get(flag.spelling)
-    if len(flag.values) != 1:
-        return False
-    asked = keys if isinstance(keys := _json_or_text(flag.values[0]), dict) else [flag.values[0].lower()]
-    return flag.values == [own] or set(asked) <= set(flag.entry.harmless.split())
 
 
 def _json_or_text(text: str) -> Any:
@@ -114,9 +79,3 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
-
-
-def _refusal(flag: _Given) -> str:
-    harmless = flag.entry.harmless.split() if flag.values else []
-    others = f", or give {' or '.join(harmless)}" if harmless else ""
-    return f"{flag.spelling} is refused, since {flag.entry.reason}: {flag.entry.remedy}{others}"

@@ -9,30 +9,33 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from functools import partial
+from typing import Any, Literal, Self
 
 import torch
 from tqdm import tqdm
 
 from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.sampling_defaults import read_sampling_defaults
-from rimuru.config import EngineConfig
 from rimuru.engine.factory import open_engine
 from rimuru.engine.interface import SteppingEngine
 from rimuru.errors import EngineError, RequestError, StartupError
-from rimuru.llm.outputs import CompletionOutput, RequestOutput, prompt_tables
+from rimuru.inputs import PromptType
+from rimuru.llm.outputs import completion_output, prompt_tables
+from rimuru.llm.settings import read_arguments
+from rimuru.outputs import RequestOutput
 from rimuru.records import INVALID_GRAMMAR, Logprobs, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
+from rimuru.text.messages import Toolbox
 from rimuru.text.prompts import Prompt, Prompter, split_batch
-from rimuru.text.reply import Piece, Reply
-from rimuru.text.tokenizer import Tokenizer
-from rimuru.utils.units import parse_size
+from rimuru.text.reply import Piece, Reading, Reply
+from rimuru.text.tokenizer import Tokenizer, read_template
 
 logger = logging.getLogger(__name__)
 
-PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
+ProgressBar = bool | Callable[..., tqdm]
 
 
 @dataclasses.dataclass
@@ -59,55 +62,99 @@ class LLM:
         hf_overrides: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are the fields of `EngineConfig`. A size is bytes, or a string such as "24GiB"."""
-        config = _config(settings)
-        source = open_model(os.fspath(model), revision, hf_overrides)
-        self._tokenizer = Tokenizer(source.tokenizer_folder())
-        self._defaults = read_sampling_defaults(source.tokenizer_folder()).fields
-        with _own_torch_state():
-            engine = open_engine(source, config)
+        """`settings` are the flags of `rimuru serve`. A size is bytes, or a string such as "24GiB"."""
+        config, own = read_arguments(os.fspath(model), revision, settings)
+        with own.hub_access():
+            source = open_model(os.fspath(model), revision, hf_overrides)
+            self._folder = folder = source.tokenizer_folder()
+            template = own.chat_template
+            self._tokenizer = Tokenizer(folder, None if template is None else read_template(str(template)))
+            self._template_defaults = own.default_chat_template_kwargs
+            try:
+                self._tokenizer.check_variables(self._template_defaults)
+            except RequestError as error:
+                raise StartupError(f"default_chat_template_kwargs is refused: {error}") from None
+            self._defaults = read_sampling_defaults(
+                folder, str(own.generation_config), own.override_generation_config
+            )
+            with _own_torch_state():
+                engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
         if config.tensor_parallel_size > 1:
             weakref.finalize(self, engine.close)  # the other ranks must not outlive an LLM that is dropped
-        self._prompter = Prompter(self._tokenizer, engine.limits)
+        self._limits = engine.limits
+        self._prompter = Prompter(self._tokenizer, engine.limits, self._template_defaults)
+        self._last_template: tuple[str, Prompter] | None = None  # that a call brought
         self._ids = map(str, itertools.count())
         self._turn = threading.RLock()
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: ParamsInput = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: ProgressBar = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any is run."""
-        checked = _check_each(
-            "Prompt", lambda each: self._prompter.completion(_unwrap(each)), split_batch(prompts)
-        )
-        return self._run(checked, self._params(sampling_params, len(checked)), use_tqdm)
+        _refuse_adapters(lora_request)
+        options = _tokenization(tokenization_kwargs, "truncate_prompt_tokens", "add_special_tokens")
+        adds_special = bool(options.pop("add_special_tokens", True))
+
+        def read(given: object, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
+            fields = _prompt_fields(given)
+            content = fields.get("prompt_token_ids", fields.get("prompt"))
+            prompt = self._prompter.completion(content, adds_special, self._kept_tokens(params))
+            if "prompt" in fields and "prompt_token_ids" in fields:
+                prompt = prompt._replace(text=fields["prompt"])
+            return prompt, dataclasses.replace(params, cache_salt=fields.get("cache_salt", params.cache_salt))
+
+        batch = split_batch(prompts)
+        each = self._params_for_each(sampling_params, len(batch), priority, options)
+        return self._run(_check_each("Prompt", read, batch, each), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsInput = None,
+        use_tqdm: ProgressBar = True,
         *,
-        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One result for each conversation, in order."""
+        """One result for each conversation, in order. Calls and reasoning stay in its text."""
+        _refuse_adapters(lora_request)
+        if chat_template_content_format not in ("auto", "string"):
+            raise refusal("chat_template_content_format", chat_template_content_format, "auto or string")
+        ending = _ending(add_generation_prompt, continue_final_message)
+        declared = Toolbox.parse(
+            {"tools": list(tools) if isinstance(tools, tuple) else tools}
+        ).declared_tools()
+        shown = [tool._replace(strict=False) for tool in declared]  # only `structured_outputs` binds a reply
+        prompter = self._prompter if chat_template is None else self._prompter_for(chat_template)
+
+        def read(given: object, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
+            form, keep = params.structured_outputs, self._kept_tokens(params)
+            return prompter.chat(given, chat_template_kwargs or {}, form, shown, ending, keep), params
+
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[object] = messages if is_batch else [messages]
-        params = self._params(sampling_params, len(conversations))
-
-        def prompt(index: int) -> Prompt:
-            form = params[index].structured_outputs
-            return self._prompter.chat(conversations[index], chat_template_kwargs or {}, form)
-
-        return self._run(_check_each("Conversation", prompt, range(len(params))), params, use_tqdm)
+        batch: Sequence[object] = messages if is_batch else [messages]
+        options = _tokenization(tokenization_kwargs, "truncate_prompt_tokens")
+        each = self._params_for_each(sampling_params, len(batch), priority, options)
+        return self._run(_check_each("Conversation", read, batch, each), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's, which apply to a call that gives none."""
-        return SamplingParams(**self._defaults)
+        return SamplingParams(**self._defaults.fields)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer."""
@@ -143,21 +190,57 @@ class LLM:
             raise EngineError("This LLM is closed, or its engine has failed: make a new one")
         return self._engine
 
-    def _params(self, given: ParamsInput, count: int) -> list[SamplingParams]:
-        return _params_for_each(self.get_default_sampling_params() if given is None else given, count)
+    def _prompter_for(self, template: str) -> Prompter:
+        with self._turn:
+            if self._last_template is None or self._last_template[0] != template:
+                try:
+                    tokenizer = Tokenizer(self._folder, read_template(template))
+                except StartupError as error:
+                    raise RequestError(str(error), param="chat_template") from None
+                self._last_template = template, Prompter(tokenizer, self._limits, self._template_defaults)
+            return self._last_template[1]
 
-    def _run(self, prompts: list[Prompt], given: list[SamplingParams], use_tqdm: bool) -> list[RequestOutput]:
+    def _kept_tokens(self, params: SamplingParams) -> int | None:
+        return self._prompter.kept_tokens(params.truncate_prompt_tokens, params.max_tokens)
+
+    def _params_for_each(
+        self, given: ParamsInput, count: int, priority: object, changes: Mapping[str, Any]
+    ) -> list[SamplingParams]:
+        """Copies, which checks again any field that was assigned after construction."""
+        each = _for_each(
+            "sampling_params", self.get_default_sampling_params() if given is None else given, count
+        )
+        if not all(isinstance(params, SamplingParams) for params in each):
+            raise refusal("sampling_params", given, "one SamplingParams, or a list with one for each prompt")
+        copies = []
+        for params, rank in zip(each, _for_each("priority", priority, count), strict=True):
+            params = dataclasses.replace(params, **changes, **({} if rank is None else {"priority": rank}))
+            if ceiling := self._defaults.ceiling:
+                params = dataclasses.replace(params, max_tokens=min(params.max_tokens or ceiling, ceiling))
+            copies.append(params)
+        return copies
+
+    def _reply(self, prompt: Prompt, params: SamplingParams) -> Reply:
+        vocabulary = self._tokenizer.vocabulary
+        shown = frozenset() if params.skip_special_tokens else vocabulary.special
+        reading = Reading(shown_tokens=shown, include_stop=params.include_stop_str_in_output)
+        return Reply(vocabulary, prompt, params, reading)
+
+    def _run(
+        self, checked: list[tuple[Prompt, SamplingParams]], use_tqdm: ProgressBar
+    ) -> list[RequestOutput]:
         with self._turn, _own_torch_state():
             self.wake_up()
             choices: dict[str, list[_Request]] = {}
-            for prompt, params in zip(prompts, given, strict=True):
+            for prompt, params in checked:
                 self._prompter.check(params)
                 choices[next(self._ids)] = [
-                    _Request(prompt, choice, Reply(self._tokenizer.vocabulary, prompt, choice))
+                    _Request(prompt, choice, self._reply(prompt, choice))
                     for choice in map(prompt.ending(params).for_choice, range(params.n))
                 ]
             requests = {f"{key}.{i}": each for key in choices for i, each in enumerate(choices[key])}
-            with tqdm(total=len(requests), desc="Generating", unit="reply", disable=not use_tqdm) as progress:
+            bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+            with bar(total=len(requests), desc="Generating", unit="reply") as progress:
                 self._complete(self._open_engine(), requests, progress)
         return [self._output(request_id, each) for request_id, each in choices.items()]
 
@@ -200,7 +283,7 @@ class LLM:
             first.prompt.text,
             first.prompt.tokens,
             [
-                CompletionOutput.from_pieces(index, choice.pieces, _stop_reason(choice), vocabulary)
+                completion_output(index, choice.pieces, _stop_reason(choice), vocabulary)
                 for index, choice in enumerate(choices)
             ],
             num_cached_tokens=first.cached_tokens,
@@ -243,49 +326,53 @@ def _take(event: TokenEvent | Refused, request: _Request, engine: SteppingEngine
     return piece.finish_reason is not None
 
 
-def _config(settings: dict[str, Any]) -> EngineConfig:
-    known = [field.name for field in dataclasses.fields(EngineConfig)]
-    for name, value in settings.items():
-        if name not in known:
-            raise StartupError(
-                f"LLM has no setting {name!r}: it takes revision, hf_overrides, {', '.join(known)}"
-            )
-        if name.endswith("_memory") and isinstance(value, str):
-            try:
-                settings[name] = parse_size(value)
-            except ValueError as error:
-                raise StartupError(f"{name}: {error}") from None
-    return EngineConfig(**settings)
-
-
-def _check_each(noun: str, check: Callable[[Any], Prompt], inputs: Sequence[object]) -> list[Prompt]:
-    prompts: list[Prompt] = []
+def _check_each(
+    noun: str,
+    read: Callable[[object, SamplingParams], tuple[Prompt, SamplingParams]],
+    inputs: Sequence[object],
+    each: list[SamplingParams],
+) -> list[tuple[Prompt, SamplingParams]]:
+    checked: list[tuple[Prompt, SamplingParams]] = []
     try:
-        for each in inputs:
-            prompts.append(check(each))
+        for given, params in zip(inputs, each, strict=True):
+            checked.append(read(given, params))
     except RequestError as error:
         if len(inputs) > 1:
-            error.args = (f"{noun} at index {len(prompts)}: {error}",)
+            error.args = (f"{noun} at index {len(checked)}: {error}",)
         raise
-    return prompts
+    return checked
 
 
-def _unwrap(prompt: object) -> object:
+def _prompt_fields(prompt: object) -> Mapping[str, Any]:
     if not isinstance(prompt, Mapping):
-        return prompt
-    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+        return {"prompt": prompt}
+    if not set() < set(prompt) - {"cache_salt"} <= {"prompt", "prompt_token_ids"}:
         raise refusal("prompt", prompt, 'either {"prompt": text} or {"prompt_token_ids": ids}')
-    return next(iter(prompt.values()))
+    return prompt
 
 
-def _params_for_each(given: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:
-    """Copies, which checks again any field that was assigned after construction."""
+def _for_each(name: str, given: object, count: int) -> list[Any]:
     each = list(given) if isinstance(given, Sequence) else [given] * count
-    if len(each) != count or not all(isinstance(params, SamplingParams) for params in each):
-        raise refusal(
-            "sampling_params", given, f"one SamplingParams, or a list of {count}, one for each prompt"
-        )
-    return [dataclasses.replace(params) for params in each]
+    if len(each) != count:
+        raise refusal(name, given, f"one for all, or a list of {count}, one for each prompt")
+    return each
+
+
+def _tokenization(given: Mapping[str, Any] | None, *known: str) -> dict[str, Any]:
+    if not set(given or ()) <= set(known):
+        raise refusal("tokenization_kwargs", given, f"only {' and '.join(known)}")
+    return dict(given or {})
+
+
+def _ending(adds_prompt: bool | None, continues: bool) -> Literal["ask", "continue", "none"]:
+    if adds_prompt and continues:
+        raise refusal("add_generation_prompt", adds_prompt, "False, since continue_final_message is set")
+    return "continue" if continues else "ask" if adds_prompt or adds_prompt is None else "none"
+
+
+def _refuse_adapters(lora_request: object) -> None:
+    if lora_request is not None:
+        raise refusal("lora_request", lora_request, "None, and a model into which the adapter is merged")
 
 
 @contextmanager

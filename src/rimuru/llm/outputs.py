@@ -1,56 +1,25 @@
-"""What `LLM` returns, under vLLM's names."""
+"""Makes `LLM`'s results from the pieces of replies."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
-
-from rimuru.records import FinishReason, Logprobs
+from rimuru.outputs import CompletionOutput, Logprob
+from rimuru.records import Logprobs
 from rimuru.text.reply import Piece
 from rimuru.text.vocabulary import Vocabulary
 
 
-@dataclass
-class Logprob:
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-@dataclass
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]
-    cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
-    finish_reason: FinishReason | Literal["error"] | None
-    stop_reason: str | int | None  # the stop string or stop token that ended it, or the error's message
-
-    @classmethod
-    def from_pieces(
-        cls, index: int, pieces: list[Piece], stop_reason: str | int | None, vocabulary: Vocabulary
-    ) -> Self:
-        """Pieces that come to no end were cut short by an error."""
-        scored = [(piece.token, piece.logprobs) for piece in pieces if piece.logprobs is not None]
-        return cls(
-            index=index,
-            text="".join(piece.text for piece in pieces),
-            token_ids=[piece.token for piece in pieces],
-            cumulative_logprob=sum(logprobs.chosen for _, logprobs in scored) if scored else None,
-            logprobs=[_by_token(token, logprobs, vocabulary) for token, logprobs in scored] or None,
-            finish_reason=(pieces[-1].finish_reason if pieces else None) or "error",
-            stop_reason=stop_reason,
-        )
-
-
-@dataclass
-class RequestOutput:
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]
-    finished: bool = True
-    num_cached_tokens: int = 0  # of the prompt
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+def completion_output(
+    index: int, pieces: list[Piece], stop_reason: str | int | None, vocabulary: Vocabulary
+) -> CompletionOutput:
+    """Pieces that come to no end were cut short by an error."""
+    scored = [(piece.token, piece.logprobs) for piece in pieces if piece.logprobs is not None]
+    return CompletionOutput(
+        index=index,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[piece.token for piece in pieces],
+        cumulative_logprob=sum(logprobs.chosen for _, logprobs in scored) if scored else None,
+        logprobs=[_by_token(token, logprobs, vocabulary) for token, logprobs in scored] or None,
+        finish_reason=(pieces[-1].finish_reason if pieces else None) or "error",
+        stop_reason=stop_reason,
+    )
 
 
 def prompt_tables(

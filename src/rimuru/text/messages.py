@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rimuru.errors import RequestError
-from rimuru.text.chat import MAX_MESSAGES, Call, Media, Role, Turn, decode_arguments, joined
+from rimuru.text.chat import MAX_MESSAGES, Call, Media, Role, Tool, Turn, decode_arguments, joined
 from rimuru.text.fields import ByType, Fields, Items, Json
 from rimuru.text.files import file_part
 
@@ -146,6 +146,28 @@ class Conversation(Fields):
 
     def turns(self) -> list[Turn]:
         return [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
+
+
+class Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class FunctionTool(Fields):
+    LABELS: ClassVar = ("cache_control",)
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Toolbox(Fields):
+    tools: Items[FunctionTool] = []
+
+    def declared_tools(self) -> list[Tool]:
+        functions = (tool.function for tool in self.tools)
+        return [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
 
 
 def read_turns(messages: Any) -> list[Turn]:

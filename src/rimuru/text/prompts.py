@@ -1,15 +1,15 @@
 """Turns what a user sends into prompts that the engine is known to accept."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rimuru.errors import RequestError
 from rimuru.records import Limits
-from rimuru.sampling import SamplingParams, StructuredOutputsParams, refusal
+from rimuru.sampling import SamplingParams, StructuredOutputsParams, check_truncation, refusal
 from rimuru.scheduler.request import check_length, check_prompt
-from rimuru.text.chat import Chat
+from rimuru.text.chat import Chat, Tool
 from rimuru.text.detection import detect_dialect
 from rimuru.text.dialects import Exchange
 from rimuru.text.escaping import END_THINK, THINK
@@ -104,6 +104,9 @@ class Prompter:
         messages: object,
         template_variables: Mapping[str, Any],
         form: StructuredOutputsParams | None = None,
+        tools: Sequence[Tool] = (),
+        ending: Literal["ask", "continue", "none"] = "ask",
+        keep: int | None = None,
     ) -> Prompt:
         """For `LLM`, whose replies hold their reasoning, without the opener where the prompt had that."""
         # Such a form has no room for reasoning, which a regex or a grammar may spell out.
@@ -115,7 +118,10 @@ class Prompter:
             is_own = turn.role == "assistant" and closer and not (turn.reasoning or "think>" in reasoning)
             if is_own and self._dialect.habits.opens_reasoning:
                 turn.parts = [f"{THINK}\n{turn.text}"]
-        return self.converse(Chat(turns=turns, variables=template_variables))[0]
+        if ending == "continue" and turns[-1].role != "assistant":
+            raise RequestError("continue_final_message needs the assistant's message last", "messages")
+        chat = Chat(turns=turns, tools=list(tools), variables=template_variables, ending=ending)
+        return self.converse(chat, keep)[0]
 
     def converse(self, chat: Chat, keep: int | None = None) -> tuple[Prompt, Exchange]:
         exchange = self.exchange(chat)
@@ -133,6 +139,12 @@ class Prompter:
     def check(self, params: SamplingParams) -> None:
         """The checks that depend on the model."""
         params.check_tokens(self._limits.vocab_size)
+
+    def kept_tokens(self, truncation: object, room: int | None) -> int | None:
+        """How many tokens of a prompt's end are kept, if not all. `room` is what the reply asks for."""
+        if (keep := check_truncation(truncation)) != -1:
+            return keep
+        return self.token_limit - (room if room and room < self.token_limit else 1)
 
     def encode(self, text: str, add_special_tokens: bool, keep: int | None = None) -> list[int]:
         """The result may be too long for a prompt, but not by far. With `keep`, only so many last tokens."""

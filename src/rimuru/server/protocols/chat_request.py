@@ -1,29 +1,15 @@
 """`POST /v1/chat/completions`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from rimuru.errors import RequestError
 from rimuru.sampling import MAX_LOGPROBS, whole_number
 from rimuru.server.protocols.choices_writer import ChatWriter
 from rimuru.server.protocols.request import ChoicesRequest, ConversationRequest, ServedModel
 from rimuru.server.protocols.request_fields import Whole
-from rimuru.text.chat import Chat, Tool, ToolChoice
-from rimuru.text.fields import ByType, Fields, Items, Json
-from rimuru.text.messages import Conversation
-
-
-class Function(Fields):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-
-
-class FunctionTool(Fields):
-    LABELS: ClassVar = ("cache_control",)
-
-    type: Literal["function"] = "function"
-    function: Function
+from rimuru.text.chat import Chat, ToolChoice
+from rimuru.text.fields import ByType, Fields, Items
+from rimuru.text.messages import Conversation, FunctionTool, Toolbox
 
 
 class Allowed(Fields):
@@ -36,8 +22,7 @@ class AllowedTools(Fields):
     allowed_tools: Allowed
 
 
-class ChatRequest(ChoicesRequest, ConversationRequest, Conversation):
-    tools: Items[FunctionTool] = []
+class ChatRequest(ChoicesRequest, ConversationRequest, Conversation, Toolbox):
     tool_choice: Literal["none", "auto", "required"] | Annotated[FunctionTool | AllowedTools, ByType()] = (
         "auto"
     )
@@ -59,9 +44,7 @@ class ChatRequest(ChoicesRequest, ConversationRequest, Conversation):
         )
 
     def chat(self) -> Chat:
-        functions = (tool.function for tool in self.tools)
-        tools = [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
-        return self._chat(self.turns(), tools, self._choice())
+        return self._chat(self.turns(), self.declared_tools(), self._choice())
 
     def _choice(self) -> ToolChoice:
         choice = self.tool_choice

@@ -113,13 +113,7 @@ class GenerationRequest(RouteFields, ReplyFields):
         return Reading(shown_tokens=shown, include_stop=self.include_stop_str_in_output)
 
     def _keep(self, model: ServedModel, room: int | None = None) -> int | None:
-        """How many tokens of a prompt's end are kept, if not all. `room` is what the reply asks for."""
-        if self.truncate_prompt_tokens == -1:
-            limit = model.prompter.token_limit
-            return limit - (room if room and room < limit else 1)
-        if self.truncate_prompt_tokens is None:
-            return None
-        return whole_number("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, 1 << 62)
+        return model.prompter.kept_tokens(self.truncate_prompt_tokens, room)
 
 
 class StreamOptions(Fields):
