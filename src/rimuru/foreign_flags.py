@@ -97,13 +97,17 @@ IGNORED = (
         "only the language model is served",
     ),
     Foreign(
-        "--enable-prompt-tokens-details --enable-server-load-tracking --enable-tokenizer-info-endpoint",
-        "cached tokens, /load and /tokenizer_info are always there",
+        """--enable-prompt-tokens-details --enable-server-load-tracking --enable-tokenizer-info-endpoint
+        --enable-request-id-headers""",
+        "cached tokens, /load, /tokenizer_info and X-Request-Id are always there",
+    ),
+    Foreign(
+        "--scheduling-policy=", "keys get fair shares, and a request's priority always acts within its key"
     ),
     Foreign(
         """--api-server-count/-asc= --renderer-num-workers= --stream-interval= --sse-keep-alive-interval=
         --h11-max-incomplete-event-size= --h11-max-header-count= --max-tokenize-tokens= --fingerprint-mode=
-        --fingerprint-value= --enable-request-id-headers --disable-fastapi-docs --enable-offline-docs
+        --fingerprint-value= --disable-fastapi-docs --enable-offline-docs
         --endpoint-plugin-stop-timeout= --cohere-is-reasoning-model --cohere-format=""",
         "the HTTP server has no such setting",
     ),
@@ -157,7 +161,6 @@ REFUSED = (
     Foreign("--structured-outputs-config=", "each request decides", "backend reasoning_parser"),
     Foreign("--logprobs-mode=", "logprobs are the model's own", "raw_logprobs"),
     Foreign("--max-logprobs=", "a request may ask for up to 20", "20"),
-    Foreign("--scheduling-policy=", "requests have no priorities", "fcfs"),
     Foreign("--chat-template-content-format=", "templates get content as a string", "auto string"),
     Foreign("--response-role=", "replies are the assistant's", "assistant"),
     Foreign(
@@ -189,7 +192,6 @@ REFUSED = (
         "a server works alone",
         "0",
     ),
-    Foreign("--config=", "settings are given as flags"),
     Foreign(
         "-n=",
         "it counts nodes in vLLM and tokens in llama.cpp",

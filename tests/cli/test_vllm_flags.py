@@ -3,7 +3,6 @@ import ast
 import dataclasses
 import os
 import re
-import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,23 +16,6 @@ from rimuru.kernels import device
 from rimuru.server.settings import ServerSettings
 from rimuru.utils.units import GIB
 from tests.support.serving import ROOT
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    """Runs a command line up to where the server would start, and gives what it would start with."""
-    started = []
-    monkeypatch.setattr("rimuru.server.run.serve", lambda *arguments: started.append(arguments))
-    monkeypatch.setattr(serve, "keep_torch_out", lambda: None)
-    monkeypatch.setattr(os, "environ", {})
-
-    def launch(line):
-        if main(["serve", *shlex.split(line)]) != 0:
-            return None
-        engine, settings, _, _ = started.pop()
-        return engine.config, settings
-
-    return launch
 
 
 @pytest.mark.parametrize("name", ["glm45", "glm47"])

@@ -47,7 +47,7 @@ def test_every_flag_of_serve_is_an_argument():
     serve.add_arguments(parser := argparse.ArgumentParser())
     flags = (action.option_strings for action in parser._actions if action.option_strings)
     names = {spellings[0][2:].replace("-", "_") for spellings in flags if re.match("--(?!no-)", spellings[0])}
-    assert config(**dict.fromkeys(names - {"model", "revision", "hf_overrides"})) == config()
+    assert config(**dict.fromkeys(names - {"model", "revision", "hf_overrides", "config"})) == config()
 
 
 def test_harmless_arguments_get_a_notice_and_values_are_vllm_s(caplog):

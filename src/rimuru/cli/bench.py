@@ -11,6 +11,7 @@ from pathlib import Path
 from rimuru.bench.errors import BenchError
 from rimuru.cli import engine_flags, serve
 from rimuru.cli.api_flags import KEY_VARIABLE
+from rimuru.cli.config_file import ConfigFileParser
 from rimuru.cli.values import ExactParser
 from rimuru.config import EngineConfig
 
@@ -120,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_serve_flags(args: argparse.Namespace, flags: list[str]) -> tuple[argparse.Namespace, EngineConfig]:
-    parser = ExactParser(prog="rimuru serve")
+    parser = ConfigFileParser(prog="rimuru serve")
     serve.add_arguments(parser)
     parser.set_defaults(host=None, port=None)
     server = parser.parse_args([args.model, *flags])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from rimuru.cli import bench, chat, doctor, plan, profile, run_batch, serve, vllm_flags
-from rimuru.cli.values import ExactParser
+from rimuru.cli.config_file import ConfigFileParser
 from rimuru.errors import RimuruError
 from rimuru.utils.version import own_version
 
@@ -28,7 +28,7 @@ _WRITE_REMEDIES = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = ExactParser(
+    parser = ConfigFileParser(
         prog="rimuru", description="Serves Mixture-of-Experts models on GPUs that are too small for them."
     )
     parser.add_argument("--version", "-v", action="version", version=f"rimuru {own_version()}")

@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 
-from rimuru.cli import api_flags, vllm_flags
+from rimuru.cli import api_flags, config_file, vllm_flags
 from rimuru.cli.engine_flags import add_engine_values, add_model_arguments, engine_config, open_source
 from rimuru.config import EngineConfig, flag
 from rimuru.engine.factory import lead_torchrun, open_engine
@@ -21,6 +21,7 @@ DEFAULT_PORT = 8000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    parser.add_argument(config_file.FLAG, metavar="FILE", help="these flags in YAML; typed ones come first")
     parser.add_argument(
         "--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)"
     )

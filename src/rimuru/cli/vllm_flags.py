@@ -12,6 +12,7 @@ from rimuru.errors import StartupError
 from rimuru.foreign_flags import IGNORED, REFUSED
 from rimuru.vllm_settings import HUB_VARIABLES, ForeignSetting, judge
 
+FOREIGN_DEST = "foreign_flags"
 _FLAG = re.compile(r"(?P<name>--?[a-zA-Z][\w-]*)(?:\.(?P<keys>[\w.-]+\+?))?(?:=(?P<value>.*))?", re.DOTALL)
 
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 action=_Note,
                 nargs=0 if is_switch else "+" if flag.endswith("+") else 1,
                 const=entry,
-                dest="foreign_flags",
+                dest=FOREIGN_DEST,
                 help=argparse.SUPPRESS,
             )
 
@@ -65,7 +66,7 @@ def respell(arguments: Iterable[str]) -> Iterator[str]:
 
 
 def apply(args: argparse.Namespace) -> None:
-    judge(vars(args).get("foreign_flags", []), args.model, args.revision)
+    judge(vars(args).get(FOREIGN_DEST, []), args.model, args.revision)
     # The hub's client reads these when the engine's process imports it.
     for name, variable in HUB_VARIABLES.items():
         if (value := getattr(args, name, None)) is not None:  # a bare --hf-token asks for the stored one
