@@ -29,7 +29,10 @@ class Fickle:
     def admits(self, *_):
         return self._random.random() < self._yes
 
-    keeps = streams = note_hit = admits
+    def most_shared_tokens(self, tokens, _):
+        return self._random.randint(min(tokens, 1), tokens)
+
+    keeps = streams = is_long = note_hit = admits
 
 
 def random_rig(random, policy, hybrid, caching):

@@ -1,14 +1,21 @@
 """Keys, users and batches share steps, the pool and the prefix cache."""
 
 import gc
-from itertools import count
+from itertools import count, islice
 
 import pytest
 
 from benchmarks.scheduling import Load, Server
+from rimuru.checkpoint.standin.source import StandIn
+from rimuru.config import EngineConfig
+from rimuru.plan.fit import fit
+from rimuru.plan.machines import Machine
+from rimuru.plan.simulation import Simulation
+from rimuru.plan.speed import Speeds
 from rimuru.sampling import Origin, SamplingParams
 from rimuru.scheduler.prefix import holders
 from rimuru.scheduler.shares import MAX_PASSES
+from rimuru.utils.units import GIB
 from tests.scheduler.rig import Rig
 
 ANN, BOB = Origin("ann"), Origin("bob")
@@ -60,6 +67,36 @@ def test_a_cached_turn_passes_a_thousand_requests_of_another_key(model, most_run
     print(f"The batch keeps {beside / alone:.1%}; turns: {turns}")
     assert len(turns) == 8 and all(steps <= 4 and uncached < 400 for steps, uncached in turns)
     assert beside > 0.9 * alone
+
+
+@pytest.mark.parametrize(("prompt", "reply"), [(256, 64), (1000, 128)], ids=["every row", "every page"])
+def test_by_the_cost_model_no_turn_waits_two_seconds_on_an_h100_under_32_gib(prompt, reply):
+    """Each comes at the worst moment, just as a step begins. A full step takes 0.7 to 1.3 s."""
+    machine, names = Machine(), count(1)
+    fitted = fit(StandIn("standin:qwen3-30b-a3b").spec(), EngineConfig(device_memory=32 * GIB), machine.card)
+    simulation = Simulation(fitted, Speeds(fitted, machine.rates(14)))
+    scheduler, history, waits = simulation.scheduler, [0] * 4000, []
+
+    def add(name, tokens, most, origin):
+        scheduler.add(name, tokens, SamplingParams(max_tokens=most, origin=origin), 0, frozenset())
+
+    def step():
+        simulation._take_time(plan := scheduler.schedule())
+        return [each.request_id for each in scheduler.commit(plan, [0] * sum(s.samples for s in plan.spans))]
+
+    add("history", history, 1, BOB)
+    step()
+    for _ in range(16):
+        for _ in range(2):
+            for name in islice(names, 1000 - scheduler.num_running - scheduler.num_waiting):
+                add(str(name), [name] * prompt, 1 + name * 37 % (2 * reply), ANN)
+            sent = simulation._now
+            step()
+        add("turn", history := history + [1] * 100, 1, BOB)
+        assert "turn" in step()
+        waits.append(simulation._now - sent)
+    print("Seconds:", [round(wait, 2) for wait in waits])
+    assert max(waits) < 2
 
 
 def first_token_steps(rig, reply):

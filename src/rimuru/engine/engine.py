@@ -161,7 +161,11 @@ class Engine:
         requests = self._requests
         if self._counters[Counters.CPU_STALLED]:
             self._start_over(emit)
-        if self._in_flight and self._last_seconds > _SLOW_STEP_SECONDS and self._scheduler.is_shared:
+        if (
+            (running := self._in_flight)
+            and self._scheduler.is_shared
+            and (running.plan.streams or self._last_seconds > _SLOW_STEP_SECONDS)
+        ):
             self._finish(emit)  # so that whoever arrives meanwhile is in the very next step
             return True
         self.profiles.save_if_due()

@@ -46,6 +46,10 @@ class Request:
     overtaken: int = 0  # tokens of other requests that were admitted while it led the queue
 
     @property
+    def num_uncomputed(self) -> int:
+        return self.num_tokens - self.num_computed_tokens
+
+    @property
     def is_waiting(self) -> bool:
         """It has tokens to run, and no pages."""
         return not self.pages and self.num_tokens < self.limit

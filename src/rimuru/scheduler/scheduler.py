@@ -28,6 +28,7 @@ from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
 _MAX_DEFERRED = 256  # in one step, so that no step scans a long queue
 _MAX_PROMPTS = 4  # of one key that are read side by side
+_TURN_SHARE = 8  # a turn has at most one part in this many of a step's tokens to compute
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,17 @@ class _Batch:
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # each runs that many
     prefilling: list[Request] = field(default_factory=list)  # running, and yet to be given tokens
     deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
+    snapshots: int = 0  # for which room is kept
 
     def run_prefilling(self) -> None:
         """They get equal parts, and what a short one leaves goes to the longer ones."""
-        self.prefilling.sort(key=lambda request: request.num_computed_tokens - request.num_tokens)
+        self.prefilling.sort(key=lambda request: -request.num_uncomputed)
         while self.prefilling:
             parts = len(self.prefilling)
             self.run(self.prefilling.pop(), parts)
 
     def run(self, request: Request, parts: int = 1) -> None:
-        tokens = min(request.num_tokens - request.num_computed_tokens, self.tokens_left // parts)
+        tokens = min(request.num_uncomputed, self.tokens_left // parts)
         self.tokens_left -= tokens
         if tokens == 1:
             self.singles.append(request)
@@ -101,6 +103,7 @@ class Scheduler:
         self._paused: set[Request] = set()  # these leave the device at the next step, and the queue at once
         self._uncommitted: deque[tuple[StepPlan, list[Request]]] = deque()  # with those they sample for
         self._arrivals = count()
+        self._was_short = False  # whether the last step was cut short for a turn
         self.permanent_pages = list(self._slots.permanent)
         self.initial_slots = list(self._slots.slots)
         self.max_kv_pages = self._slots.max_kv_pages
@@ -291,6 +294,7 @@ class Scheduler:
         waiting = [request for request in unfinished if request.is_waiting and request not in self._paused]
         require(running == self._running, "a request is running if it holds pages")
         require(waiting == list(self._waiting), "any other that has tokens to run is waiting")
+        require(self._waiting.tokens == sum(each.remainder for each in waiting), "its tokens are counted")
         self._shares.check(list(map(by_age, waiting)), {each.arrival: len(each.pages) for each in running})
         for request in unfinished:
             require(
@@ -398,9 +402,15 @@ class Scheduler:
             else:
                 prefilling.append(request)
         batch.tokens_left -= len(singles)
+        if self.governor is not None and self.is_shared and singles:
+            coming = min(batch.tokens_left, self._waiting.tokens) // self._page_tokens
+            slots = min(self.slot_count, self._manager.slots_beside(coming, 0))
+            batch.tokens_left = max(
+                self.governor.most_shared_tokens(batch.tokens_left, slots), len(prefilling)
+            )
         if admit := not plan.moves:
-            self._serve_claims(batch, plan)
-            admit = self.preemptions == preemptions
+            self._was_short = self._shorten(batch, self._serve_claims(batch, plan))
+            admit = self.preemptions == preemptions and not self._was_short
         if lagging:
             batch.singles = [request for request in singles if request.request_id not in lagging]
         reserved = max(batch.tokens_left - batch.tokens_left // OVERTAKING_SHARE, len(prefilling))
@@ -415,7 +425,7 @@ class Scheduler:
             self._waiting.push(request, request.remainder)
         return batch
 
-    def _serve_claims(self, batch: _Batch, plan: StepPlan) -> None:
+    def _serve_claims(self, batch: _Batch, plan: StepPlan) -> list[Request]:
         """A request whose share is behind another's waits neither for that one's prompts nor for its replies.
 
         Once one has found no room, only those that may take another's row pass it, or it could starve.
@@ -437,6 +447,23 @@ class Scheduler:
                 batch.prefilling.append(request)
             else:
                 is_blocked = True
+        return admitted
+
+    def _shorten(self, batch: _Batch, claims: list[Request]) -> bool:
+        """Gives no prompt more tokens than a turn needs, where a full step would be long. Returns whether.
+
+        It never does so twice running, so the other prompts keep at least every second step.
+        """
+        most = self._limits.max_num_batched_tokens // _TURN_SHARE
+        left = (each.num_uncomputed for each in claims if self._shares.is_turn(each.arrival))
+        turn = max((tokens for tokens in left if tokens <= most), default=0)
+        if self._was_short or not turn or self.governor is None:
+            return False
+        wanted = self._waiting.tokens + sum(each.num_uncomputed for each in batch.prefilling)
+        if not self.governor.is_long(len(batch.singles), min(wanted, batch.tokens_left), self.slot_count):
+            return False
+        batch.tokens_left = min(batch.tokens_left, turn * len(batch.prefilling))
+        return True
 
     def _claim(self, request: Request, batch: _Batch, plan: StepPlan, admitted: list[Request]) -> bool:
         """Taking another's row leaves the step as large as it was, so the governor is not asked again."""
@@ -445,16 +472,22 @@ class Scheduler:
         if not (has_row or self._displace(shares.victim_for_row(arrival), batch, admitted)):
             return False
         # A hybrid's next turn needs the snapshot that this one leaves, which a full pool would go without.
-        snapshot = -(-self._store.state_bytes // self._allocator.geometry.kv_bytes)
-        if not (self.cached_page_tokens and request.num_tokens >= snapshots.MIN_TOKENS):
-            snapshot = 0
+        if self._layers and self.cached_page_tokens and request.num_tokens >= snapshots.MIN_TOKENS:
+            batch.snapshots += shares.is_turn(arrival)
         while True:
             victim = shares.victim_for_pages(arrival, pages, lambda each: len(self._find_running(each).pages))
-            hit, spare = self._prefixes.match(request), 0 if victim is None else snapshot
-            if self._may_list(pages + len(self._running)) and self._start(request, hit, plan, spare):
+            if (
+                self._may_list(pages + len(self._running))
+                and (victim is None or self._leaves_snapshots(batch, pages))
+                and self._start(request, self._prefixes.match(request), plan, spare=0)
+            ):
                 return True
             if self._manager.is_scattered or not self._displace(victim, batch, admitted):
                 return False
+
+    def _leaves_snapshots(self, batch: _Batch, pages: int) -> bool:
+        """Whether those of this step's turns would fit beside one more request."""
+        return not batch.snapshots or self._manager.fits(pages + len(self._running) + 1, batch.snapshots + 1)
 
     def _displace(self, arrival: int | None, batch: _Batch, admitted: list[Request]) -> bool:
         if arrival is None or (victim := self._find_running(arrival)) in admitted:
@@ -477,6 +510,8 @@ class Scheduler:
         """Takes a request out of the queue, to run or to be deferred. Returns False if it stays there."""
         running, pages = len(self._running), -(-request.num_tokens // self._page_tokens)
         if not (self._may_list(pages + running) and self._has_row(request)):
+            return False
+        if running and not self._leaves_snapshots(batch, pages):
             return False
         hit = self._prefixes.match(request)
         if (remainder := request.num_tokens - hit.tokens) != request.remainder:

@@ -11,6 +11,7 @@ from rimuru.sampling import SamplingParams
 
 MAX_PASSES = 16  # of a key's oldest request, by more urgent ones
 MAX_CLAIMS = 8  # in one step
+_MAX_TURNS = 4  # an agent sends side requests, such as for a title
 _KEY_LEVEL = 1  # whose children are priorities, and not equals
 
 
@@ -87,6 +88,10 @@ class Shares:
         for arrival in arrivals:
             for share in paths[arrival]:
                 share.pages += 1
+
+    def is_turn(self, arrival: int) -> bool:
+        """Whether its share has as few requests as a conversation does."""
+        return self._paths[arrival][-1].members <= _MAX_TURNS
 
     def pages_of(self, key: str) -> int:
         return self.root.children[key].pages if key in self.root.children else 0

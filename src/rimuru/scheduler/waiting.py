@@ -24,6 +24,7 @@ class WaitingQueue:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self.by_arrival: dict[int, Request] = {}
+        self.tokens = 0  # their lengths together
         self._shortest_first: list[Request] = []
         self._smallest_first: list[Request] = []
 
@@ -41,6 +42,7 @@ class WaitingQueue:
 
     def push(self, request: Request, remainder: int) -> None:
         request.remainder = remainder
+        self.tokens += remainder
         self.by_arrival[request.arrival] = request
         self._shares.enqueue(request.arrival)
         insort(self._shortest_first, request, key=_by_length)
@@ -48,6 +50,7 @@ class WaitingQueue:
 
     def remove(self, request: Request) -> None:
         del self.by_arrival[request.arrival]
+        self.tokens -= request.remainder
         self._shares.dequeue(request.arrival)
         del self._shortest_first[bisect_left(self._shortest_first, _by_length(request), key=_by_length)]
         del self._smallest_first[bisect_left(self._smallest_first, _by_size(request), key=_by_size)]

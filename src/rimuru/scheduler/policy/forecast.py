@@ -79,9 +79,14 @@ class Forecast:
         rows = decoding + prompt_tokens
         if not streamed:
             traffic = self.popularity.traffic(decoding, prompt_tokens, slots)
-        elif (traffic := self.streamed_traffic(slots)).missed > slots / 2:
+        elif self.can_stream(slots):
+            traffic = self.streamed_traffic(slots)
+        else:
             return math.inf
         return self.costs.prompt_seconds(rows, 0, traffic, streamed)
+
+    def can_stream(self, slots: int) -> bool:
+        return self.streamed_traffic(slots).missed <= slots / 2
 
     def streamed_traffic(self, slots: int) -> LayerTraffic:
         """The two loading buffers are slots, so their experts are missing too."""

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from rimuru.scheduler.plan import StepPlan
+from rimuru.scheduler.policy.costs import CPU_LANE_TOKENS
 from rimuru.scheduler.policy.forecast import Forecast
 
 logger = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 RESUMING, STARTING, STAYING = 0.7, 1.4, 1.5
 
 _LEAST_STREAMED_TOKENS_PER_EXPERT = 16  # below this too many experts go unused for streaming ever to pay
+_LONG_PASS_SECONDS = 0.75  # a turn that waits for two such passes feels slow
 _WORTH_HALF_LIFE = 120.0  # seconds of work
 _MOST_SAVED_STEPS = 32  # of the target's time, that streams may save up for later prompts
 _SLOW_STEPS_BEFORE_WARNING = 256
@@ -63,6 +65,15 @@ class Governor:
             self.forecast.pass_seconds(decoding, prompt_tokens, slots, lanes) for lanes in (True, False)
         )
         return streamed < on_demand
+
+    def is_long(self, decoding: int, prompt_tokens: int, slots: int) -> bool:
+        """Whether a pass would keep a short prompt that is part of it waiting too long."""
+        times = (self.forecast.pass_seconds(decoding, prompt_tokens, slots, lanes) for lanes in (True, False))
+        return min(times) > _LONG_PASS_SECONDS
+
+    def most_shared_tokens(self, tokens: int, slots: int) -> int:
+        """Of prompts in a step that others wait for. A large one that cannot stream has no quick lane."""
+        return tokens if self.forecast.can_stream(slots) else min(tokens, CPU_LANE_TOKENS // 2)
 
     def note_hit(self, tokens: int, size: int, slots: int, lost_share: float) -> None:
         """A prefix was reused. Outside the pool, `lost_share` of it would be gone, and the rest in RAM."""
