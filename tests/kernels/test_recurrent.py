@@ -50,7 +50,7 @@ class Layer:
             skip=None if delta else random(heads),
             norm=Norm(random(value_size if delta else self.width), 1e-6),
         )
-        self.block = Recurrent(norm=None, layer=0, recurrence=recurrence, project=None, out=None)
+        self.block = Recurrent(layer=0, recurrence=recurrence, project=None, out=None)
         self.sizes = (4 * self.width * key_size, dtype.itemsize * (taps - 1) * channels)
         self.units = [-(-size // PAGE_UNIT) for size in self.sizes]
         self.pool = far_pool(states * sum(self.units) * PAGE_UNIT)
