@@ -43,6 +43,9 @@ class CodecReference(ABC):
     def scale_random(self, matrix: Matrix, exponent: int) -> None:
         """The first part holds random bits. Makes them weights of about 2 ** `exponent`, for a stand-in."""
 
+    def write_shared(self, matrix: Matrix) -> None:  # noqa: B027
+        """Fills the parts that all rows share, if the codec has any."""
+
     def round_into(self, matrix: Matrix, first_row: int, rows: Tensor) -> bool:
         """Writes the nearest weights, if `--quantization` offers the codec. False unless all are finite."""
         raise NotImplementedError

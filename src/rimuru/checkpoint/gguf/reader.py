@@ -11,7 +11,8 @@ from torch import Tensor
 from rimuru.checkpoint.gguf.layout import PLAIN_TYPES, GgufLayout, Selection
 from rimuru.checkpoint.reading import PIECE_VALUES, OpenFiles, converted
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.kernels.reference.codecs import dequantised, write_ggml
+from rimuru.kernels.native.repacking import write_ggml
+from rimuru.kernels.reference.codecs import dequantised
 from rimuru.models.config_values import MAX_HEAD_SIZE
 from rimuru.quant.formats import PLAIN, Format, MatrixLayout
 
@@ -47,8 +48,8 @@ class GgufWeights:
     @torch.inference_mode()
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         gate_up, down, *biases = self._layout.expert(layer, expert)
-        self._read_matrix(gate_up, out.gate_up)
-        self._read_matrix(down, out.down)
+        self._read_expert_matrix(gate_up, out.gate_up)
+        self._read_expert_matrix(down, out.down)
         for selections, bias in zip(biases, [bias for bias in out[2:] if bias is not None], strict=True):
             self._read_values(selections, bias)
 
@@ -93,11 +94,26 @@ class GgufWeights:
                 blocks = (
                     _taken(blocks.view(len(blocks), -1, kind.block_bytes), 1, wanted).flatten(1).contiguous()
                 )
-                blocks[:, : kind.nbytes(selection.muted)] = 0
                 write_ggml(
                     out, top, kind.name, blocks, int(columns[0] % kind.block_values), self._scale(selection)
                 )
                 top += len(blocks)
+
+    def _read_expert_matrix(self, selections: list[Selection], out: Matrix) -> None:
+        """Its rows and columns are runs. Every call of torch or NumPy would make threads wait for the GIL."""
+        if not out.layout.format.quantised:
+            self._read_values(selections, out.values)
+            return
+        top = 0
+        for selection in selections:
+            kind, rows, left = self._tensors[selection.tensor].type, selection.rows, int(selection.columns[0])
+            step, scale = max(1, PIECE_VALUES // selection.row_length), self._scale(selection)
+            for first in range(0, len(rows), step):
+                blocks = self._stored_rows(selection, int(rows[first]), min(step, len(rows) - first))
+                if selection.muted:
+                    blocks[:, : kind.nbytes(left + selection.muted)] = 0
+                write_ggml(out, top + first, kind.name, blocks, left, scale)
+            top += len(rows)
 
     def _read_values(self, selections: list[Selection], out: Tensor) -> None:
         targets = out.detach().view(len(out), -1).split([len(each.rows) for each in selections])
@@ -132,15 +148,19 @@ class GgufWeights:
     def _pieces(self, selection: Selection) -> Iterator[Tensor]:
         """The bytes of whole rows, in the selection's order. Rows that lie near each other take one read."""
         rows, step = selection.rows, max(1, PIECE_VALUES // selection.row_length)
-        row_bytes = self._tensors[selection.tensor].type.nbytes(selection.row_length)
         jumps = np.flatnonzero(abs(np.diff(rows)) > MAX_HEAD_SIZE) + 1
         for start, stop in pairwise((0, *jumps, len(rows))):
             for first in range(start, stop, step):
                 wanted = rows[first : min(first + step, stop)]
                 lowest = int(wanted.min())
-                span = torch.empty(int(wanted.max()) + 1 - lowest, row_bytes, dtype=torch.uint8, device="cpu")
-                self._read_rows(selection, lowest, span)
+                span = self._stored_rows(selection, lowest, int(wanted.max()) + 1 - lowest)
                 yield _taken(span, 0, wanted - lowest)
+
+    def _stored_rows(self, selection: Selection, first: int, count: int) -> Tensor:
+        row_bytes = self._tensors[selection.tensor].type.nbytes(selection.row_length)
+        rows = torch.empty(count, row_bytes, dtype=torch.uint8, device="cpu")
+        self._read_rows(selection, first, rows)
+        return rows
 
     def _read_rows(self, selection: Selection, first: int, out: Tensor) -> None:
         tensor = self._tensors[selection.tensor]

@@ -55,8 +55,11 @@ class GridReference(CodecReference):
         values = matrix.part("grid").view(-1, format.entry)[indices].view(layout.rows, -1, format.group)
         return ((values * scales[..., None]).flatten(1) * (1 - 2 * negative.flatten(1)))[:, : layout.columns]
 
-    def scale_random(self, matrix: Matrix, exponent: int) -> None:
+    def write_shared(self, matrix: Matrix) -> None:
         matrix.part("grid").copy_(self._grid)
+
+    def scale_random(self, matrix: Matrix, exponent: int) -> None:
+        self.write_shared(matrix)
         matrix.part("supers").fill_(2.0**exponent / (16 * self._format.unit * self._grid.float().mean()))
         if self._format.extra_bytes:  # the indices' high bits must be random too
             extras = matrix.part("extras")
@@ -74,4 +77,4 @@ class GridReference(CodecReference):
         supers = cut_supers(rows.supers, layout, first_column, 2)
         write_rows(matrix, first_row, codes=codes, supers=supers, **extras)
         if first_row == 0:
-            matrix.part("grid").copy_(self._grid)
+            self.write_shared(matrix)
