@@ -36,7 +36,7 @@ wheels:
 	$(PYTHON) -m pip download -q -d wheels --only-binary=:all: --python-version $(or $(TARGET_PYTHON),3.12) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
 		fastapi uvicorn llguidance jsonschema-rs
-	$(PYTHON) -m pip download -q -d wheels --no-deps fla-core==0.6.0 einops
+	$(PYTHON) -m pip download -q -d wheels --no-deps fla-core==0.6.0 einops gguf
 
 gpu-check:
 	scripts/gpu_check.sh $(PARTS)

@@ -44,7 +44,7 @@ IGNORED = (
         --offload-num-in-group= --offload-prefetch-step= --kv-cache-memory-bytes= --block-size= --watermark=
         --num-gpu-blocks-override= --enable-extensible-kv-cache --disable-hybrid-kv-cache-manager
         --enable-cumem-allocator --n-gpu-layers/--gpu-layers/-ngl= --cpu-moe/-cmoe --n-cpu-moe/-ncmoe=
-        --override-tensor/-ot=""",
+        --override-tensor/-ot= --moe-cache-mib= --moe-cache-cpu-share= --load-mode/-lm= --mmap --mlock""",
         "experts and requests share one pool, which --device-memory bounds",
     ),
     Foreign("--swap-space= --kv-offloading-backend=", "--kv-offloading-size sets the host RAM for requests"),
@@ -61,14 +61,15 @@ IGNORED = (
         """--attention-backend= --attention-config/-ac= --moe-backend= --linear-backend= --kernel-config=
         --sparse-indexer-topk-backend= --gdn-prefill-backend= --kda-prefill-backend= --kda-decode-backend=
         --compilation-config/-cc= --optimization-level/-O= --performance-mode= --ir-op-priority= --monokernel
-        --enable-flashinfer-autotune --cudagraph-capture-sizes+ --max-cudagraph-capture-size=
-        --cuda-graph-sizes+ --max-seq-len-to-capture= --mamba-backend= --mamba-prefill-backend=
-        --mamba-ssu-algorithm= --mamba-cache-mode= --mamba-cache-dtype= --mamba-ssm-cache-dtype=
-        --mamba-block-size= --mamba-cache-philox-rounds= --enable-mamba-cache-stochastic-rounding
-        --enable-mamba-shared-prefix-checkpoint --use-replayssm --replayssm-buffer-len= --prefix-match-unit=
-        --prefix-caching-hash-algo= --prefix-cache-retention-interval= --kv-sharing-fast-prefill
-        --swa-bounded-replay --guided-decoding-backend= --use-fp64-gumbel --model-impl= --engram-config=
-        --additional-config= --numa-bind --numa-bind-nodes+ --numa-bind-cpus+""",
+        --enable-flashinfer-autotune --cudagraph-capture-sizes+ --flash-attn/-fa=
+        --max-cudagraph-capture-size= --cuda-graph-sizes+ --max-seq-len-to-capture= --mamba-backend=
+        --mamba-prefill-backend= --mamba-ssu-algorithm= --mamba-cache-mode= --mamba-cache-dtype=
+        --mamba-ssm-cache-dtype= --mamba-block-size= --mamba-cache-philox-rounds=
+        --enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --use-replayssm
+        --replayssm-buffer-len= --prefix-match-unit= --prefix-caching-hash-algo=
+        --prefix-cache-retention-interval= --kv-sharing-fast-prefill --swa-bounded-replay
+        --guided-decoding-backend= --use-fp64-gumbel --model-impl= --engram-config= --additional-config=
+        --numa-bind --numa-bind-nodes+ --numa-bind-cpus+""",
         "the engine has one way of doing this",
     ),
     Foreign(

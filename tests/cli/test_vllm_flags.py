@@ -135,8 +135,14 @@ def test_a_flag_of_llama_cpp_names_ours(launch, capsys, flag, ours):
     assert ours in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("model", ["-m a/b:Q4_K_M", "-hf a/b:Q4_K_M", "--hf-repo=a/b:Q4_K_M"])
+def test_a_line_for_llama_server_starts(launch, caplog, model):
+    assert launch(f"-fa on {model} -cmoe --moe-cache-mib 9000 --no-mmap") == launch("a/b:Q4_K_M")
+    assert len(caplog.messages) == 4
+
+
 @pytest.mark.parametrize(
-    "line", ["serve m -d 2", "serve m -hf a/b", "serve m -ts 1", "plan m -t 2", "bench m -e"]
+    "line", ["serve m -d 2", "serve m -hff a", "serve m -ts 1", "plan m -t 2", "bench m -e"]
 )
 def test_no_flag_is_read_as_another(launch, capsys, line):
     with pytest.raises(SystemExit, match="2"):

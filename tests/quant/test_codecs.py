@@ -79,7 +79,7 @@ def test_a_mention_is_found_however_it_is_spelt(source):
 
 def test_no_cpp_names_a_codec_but_its_own():
     sources = outside_codecs("kernels/native/csrc/**/*.[hc]*")
-    names = re.compile(rf"(?<!u)({'|'.join(CODES)})(?!_t)|codecs/(?!registry)", re.IGNORECASE)
+    names = re.compile(rf"(?<!u)({'|'.join(CODES)})(?!_t)|codecs/(?!registry|ggml_types)", re.IGNORECASE)
     assert len(sources) > 20
     assert [path for path, source in sources.items() if names.search(source)] == []
 

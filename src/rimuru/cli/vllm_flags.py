@@ -13,6 +13,7 @@ from rimuru.foreign_flags import IGNORED, REFUSED
 from rimuru.vllm_settings import HUB_VARIABLES, ForeignSetting, judge
 
 FOREIGN_DEST = "foreign_flags"
+_MODEL_FLAGS = ("--model", "-m", "--hf-repo", "-hf")  # all but the first are llama.cpp's alone
 _FLAG = re.compile(r"(?P<name>--?[a-zA-Z][\w-]*)(?:\.(?P<keys>[\w.-]+\+?))?(?:=(?P<value>.*))?", re.DOTALL)
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--download-dir", metavar="FOLDER", help="the hub's cache (default: $HF_HUB_CACHE)")
     group.add_argument("--hf-token", nargs="?", metavar="TOKEN", help="for the hub (default: $HF_TOKEN)")
     # It takes no value, so the word after it is read as MODEL.
-    group.add_argument("--model", action="store_true", dest="model_is_flagged", help=argparse.SUPPRESS)
+    group.add_argument(*_MODEL_FLAGS, action="store_true", dest="model_is_flagged", help=argparse.SUPPRESS)
     for entry in (*IGNORED, *REFUSED):
         for flag in entry.flags.split():
             spellings, is_switch = flag.rstrip("=+").split("/"), not flag.endswith(("=", "+"))
@@ -62,7 +63,7 @@ def respell(arguments: Iterable[str]) -> Iterator[str]:
             for key in reversed(keys.removesuffix("+").split(".")):
                 parsed = {key: parsed}
             value = json.dumps(parsed)
-        yield from [name] if value is None else [name, value] if name == "--model" else [f"{name}={value}"]
+        yield from [name] if value is None else [name, value] if name in _MODEL_FLAGS else [f"{name}={value}"]
 
 
 def apply(args: argparse.Namespace) -> None:

@@ -6,10 +6,17 @@ from typing import Any, NamedTuple
 from rimuru.checkpoint.standin.specs import CONFIGS, FITTED
 from rimuru.models.registry import read_spec
 from rimuru.models.spec import ModelSpec
-from rimuru.quant.codecs import ROUNDINGS
-from rimuru.quant.formats import PLAIN
+from rimuru.quant.codecs import GGML_FORMATS, ROUNDINGS
+from rimuru.quant.formats import PLAIN, ExpertFormats
 
 _ROUNDINGS = ("int8", "int4")  # fp8 is as large as int8
+# The types that llama.cpp's recipes give most experts: for gate and up, and the wider of those for down.
+_GGUF_TAGS = {
+    "Q6_K": ("Q6_K", "Q6_K"),
+    "Q4_K_M": ("Q4_K", "Q6_K"),
+    "Q3_K_M": ("Q3_K", "Q4_K"),
+    "Q2_K": ("Q2_K", "Q3_K"),
+}
 
 _FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -97,7 +104,9 @@ def smaller_editions(model: str, stored: ModelSpec, served: ModelSpec) -> list[E
     """Of any model, with smaller experts than `served` has. The most exact first."""
     known = (known_editions(name) for name in KNOWN_CONFIGS if model.lower().startswith(name.lower()))
     editions = next((each for each in known if model.lower() in [one.model.lower() for one in each]), None)
-    if editions is None and stored.total_experts:
+    if stored.quant_method == "gguf":
+        editions = _gguf_editions(stored)
+    elif editions is None and stored.total_experts:
         plain = replace(stored.with_expert_format(PLAIN), dense_format=PLAIN)
         plain = replace(plain, piece_formats={}, embedding_format=PLAIN)
         is_quantised = any(formats.quantised for formats in stored.expert_formats)
@@ -108,6 +117,17 @@ def smaller_editions(model: str, stored: ModelSpec, served: ModelSpec) -> list[E
 
 def expert_bytes(spec: ModelSpec) -> int:
     return spec.num_experts * sum(page.nbytes for page in spec.page_layouts(spec.dtype))
+
+
+def _gguf_editions(spec: ModelSpec) -> list[Edition]:
+    """Dense matrices are left as they are. Rows that K-quants do not divide are stored in larger types."""
+    editions = []
+    for tag, names in _GGUF_TAGS.items():
+        formats = ExpertFormats(*(GGML_FORMATS[name] for name in names))
+        if not any(columns % formats.down.column_unit for columns in (spec.hidden_size, spec.expert_width)):
+            smaller = spec.with_expert_formats([formats] * len(spec.expert_layers))
+            editions.append(Edition(f"ITS-GGUF-RELEASE:{tag}", None, smaller, smaller))
+    return editions
 
 
 def _rounded(model: str, plain: ModelSpec) -> list[Edition]:

@@ -13,6 +13,7 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.shards import slice_spec, valid_sizes
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
+from rimuru.plan.known import smaller_editions
 from tests.support.gguf_files import Draft, convert
 from tests.support.gguf_mixes import MIXED, WIDE, store_random
 from tests.support.weights import read_all
@@ -106,6 +107,17 @@ def test_its_experts_are_never_quantised_again(tiny, tmp_path, name):
     assert with_quantization(source, "gguf") is source
     with pytest.raises(StartupError, match="are quantised already"):
         with_quantization(source, name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "tags"),
+    [("Q8_0", 256, "Q6_K Q4_K_M Q3_K_M Q2_K"), ("Q4_K", 256, "Q3_K_M Q2_K"), ("Q8_0", 96, "")],
+)
+def test_a_plan_suggests_smaller_tags(tiny, tmp_path, kind, width, tags):
+    store_random(draft := convert(*tiny("qwen3_moe", **WIDE | {"moe_intermediate_size": width})), {"": kind})
+    spec = open_model(path := draft.write(tmp_path / "m.gguf")).spec()
+    names = [edition.model for edition in smaller_editions(path, spec, spec)]
+    assert names == [f"ITS-GGUF-RELEASE:{tag}" for tag in tags.split()]
 
 
 def test_types_that_cannot_be_read_are_named(tiny, tmp_path):

@@ -33,7 +33,7 @@ void put(Byte* target, int64_t room, const Byte* bytes, int64_t count) {
   std::fill(std::copy_n(bytes, count, target), target + room, 0);
 }
 
-// kBits of each code, from bit kAt, as quant/codecs/planes.py lays them out. Returns the end of the words.
+// kBits of each code, from bit kAt, in planes of 16 codes. Returns the end of the words.
 template <int kAt, int kBits>
 Byte* in_planes(Source codes, int columns, Target words) {
   constexpr int kInByte = 8 / kBits, kCodes = 2 * kInByte * kBlockWords;
@@ -93,7 +93,7 @@ void repack(const Repacking& job) {
       put(second.row(row), second.row_bytes, factors + skipped * kScale, spans * kScale);
       if constexpr (Type::kSuperBytes > 0)
         put_supers<Type>(job, blocks, third, row);
-      else  // NVFP4 alone has the part
+      else  // the part is absent, or has one factor for the row
         std::copy_n(reinterpret_cast<const Byte*>(&job.scale), third.row_bytes, third.row(row));
     }
   }
