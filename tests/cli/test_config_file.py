@@ -101,6 +101,7 @@ def test_a_batch_and_a_benchmark_read_it_too(flag):
         ("api_key: other", "line 1 sets it too"),
         ("enable-log-requests: true\ndisable-log-requests: true", "line 2 sets it too"),
         ("api-key-file:", "no value"),
+        ("override-generation-config:\n  temperature:", "line 3 has no value"),
         ("port: http", "is not a port"),
         ("max-num-seqs: 1,000", "invalid int"),
         ("enforce-eager: 0", "true or false"),

@@ -81,6 +81,16 @@ def test_short_ram_keeps_as_many_experts_on_the_gpu_as_the_server_does(plan):
     assert result["longest_context"] == result["pool_tokens"] == result["prefill"][-1]["tokens"] + 1
 
 
+@pytest.mark.parametrize(("ranks", "least_mib"), [("1", 2048), ("2", 3584)])
+def test_the_server_s_own_processes_need_ram_when_every_weight_is_on_the_gpu(plan, ranks, least_mib):
+    def under(mib):
+        return plan("standin:gpt-oss-20b", "-tp", ranks, "--host-memory", f"{mib}MiB")
+
+    assert "not enough host RAM for the server" in under(least_mib - 1)["reason"]
+    host = under(least_mib)["host_bytes"]
+    assert host["experts"] == 0 and host["server"] == host["machine"] == least_mib << 20
+
+
 def test_requests_beyond_the_pool_wait(plan):
     (row,) = plan("standin:qwen3.5-35b-a3b", "--device-memory", "7GiB")["decode"]
     assert 0 < row["running"] < row["requests"]

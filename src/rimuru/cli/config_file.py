@@ -150,6 +150,8 @@ def _data(node: yaml.Node) -> Any:
         if len(data) < len(node.value):
             raise ValueError("it has a key twice: keep one of them")
         return data
+    if node.tag == _TAG + "null" and not node.value:
+        raise ValueError(f"line {node.start_mark.line + 1} has no value: give one, or take the line out")
     if node.tag in (_TAG + "bool", _TAG + "null"):
         return None if node.tag == _TAG + "null" else node.value.lower() in _TRUE_WORDS
     text = _text(node, takes_json=False)

@@ -1,5 +1,6 @@
 """A plan as the JSON that docs/planning.md lists, and the same as text."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -89,7 +90,7 @@ def _memory(fitted: Fit) -> dict[str, Any]:
             "experts": fitted.ranks * needs.store_bytes,
             "tier": fitted.ranks * fitted.tier_bytes,
             "server": fitted.host_bytes,
-            "machine": fitted.host_bytes + SYSTEM_RESERVE,
+            "machine": min(fitted.host_bytes + SYSTEM_RESERVE, fitted.config.host_memory or sys.maxsize),
         },
         "pages": asdict(needs.geometry) | {"expert_bytes": classes[0]["bytes"] if classes else 0},
         "page_classes": classes,

@@ -32,6 +32,11 @@ class MachineMemory:
     pinnable: int | None = None  # by this rank; known only once CUDA has refused
     most_offloaded: int | None = None  # experts: all ranks keep the same ones on the device alone
 
+    @property
+    def process_bytes(self) -> int:
+        """Of all its ranks beside a GPU, without weights."""
+        return PROCESS_BYTES + (self.ranks - 1) * RANK_BYTES
+
     def ram_room(self, config: EngineConfig) -> int:
         """For the weights and host tiers of all its ranks."""
         total = min(self.ram, config.host_memory or self.ram)

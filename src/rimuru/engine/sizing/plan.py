@@ -136,11 +136,17 @@ def _check_ram(
     if machine.ranks > 1:
         what = f"{machine.ranks} ranks, each with {what}"
     needed = machine.ranks * each + needs.host_embedding_bytes + machine.others_embedding
-    problem, free = f"not enough host RAM for {what}: {format_size(needed)} needed", machine.free
-    if config.host_memory is not None and needed > config.host_memory:
-        limit = format_size(config.host_memory)
-        raise StartupError(f"{problem}, and --host-memory is {limit}; raise it, {remedy}")
+    # What is free leaves out what the processes hold already. A limit on the whole machine does not.
+    whole = needed + (machine.process_bytes - machine.ranks * budget.HOST_OVERHEAD if machine.card else 0)
+    problem, free = f"not enough host RAM for the server itself and {what}", machine.free
+    if config.host_memory is not None and whole > config.host_memory:
+        others = f", {remedy}" if each > budget.HOST_OVERHEAD else ""
+        raise StartupError(
+            f"{problem}: {format_size(whole)} needed, and --host-memory is "
+            f"{format_size(config.host_memory)}; raise it{others}"
+        )
     if needed > free.available:
         raise StartupError(
-            f"{problem}, {format_size(free.available)} available under {free.limit_name}; {remedy}"
+            f"{problem}: {format_size(needed)} needed, {format_size(free.available)} available under "
+            f"{free.limit_name}; {remedy}"
         )
