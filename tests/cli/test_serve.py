@@ -121,7 +121,7 @@ def test_a_stand_in_is_picked_by_its_name():
 def test_help_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "rimuru", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "{serve,chat,bench," in result.stdout
+    assert "{serve,chat,run-batch,bench," in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "fastapi", "httpx", "numpy"}

@@ -222,7 +222,7 @@ def test_null_and_neutral_values_mean_the_default(client, route):
     nulls = dict.fromkeys(
         ["stop", "temperature", "n", "tools", "logprobs", "stream", "model", "seed", "top_k"]
     )
-    neutral = {"n": 1, "repetition_penalty": 1.0, "presence_penalty": 0, "logit_bias": {}, "user": "ann"}
+    neutral = {"n": 1, "repetition_penalty": 1.0, "presence_penalty": 0, "logit_bias": {}, "user": ""}
     assert told(client, route, **nulls) == told(client, route, **neutral) == told(client, route)
 
 

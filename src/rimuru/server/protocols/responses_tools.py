@@ -66,7 +66,7 @@ class NamedTool(Fields):
 ResponsesTool = ResponsesFunction | CustomTool | DefinedTool | Namespace | Other
 
 
-class Origin(NamedTuple):
+class ToolOrigin(NamedTuple):
     """What the client calls a tool."""
 
     name: str
@@ -93,12 +93,12 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def flatten(tools: list, within: Namespace | None = None) -> list[tuple[Tool, Origin]]:
+def flatten(tools: list, within: Namespace | None = None) -> list[tuple[Tool, ToolOrigin]]:
     flat = []
     namespace = within.name if within else None
     for tool in tools:
         if isinstance(tool, DefinedTool) and (function := tool.function()):
-            flat.append((function, Origin(function.name, is_defined=True)))
+            flat.append((function, ToolOrigin(function.name, is_defined=True)))
         elif isinstance(tool, DefinedTool | Other):
             pass_over(tool.type)
         elif isinstance(tool, Namespace):
@@ -109,11 +109,11 @@ def flatten(tools: list, within: Namespace | None = None) -> list[tuple[Tool, Or
             description = joined(within.description if within and not flat else "", tool.description or "")
             if isinstance(tool, CustomTool):
                 flat.append(
-                    (Tool(name, description, _text_parameter(tool)), Origin(tool.name, namespace, True))
+                    (Tool(name, description, _text_parameter(tool)), ToolOrigin(tool.name, namespace, True))
                 )
             else:
                 plain = Tool(name, description or None, tool.parameters, tool.strict)
-                flat.append((plain, Origin(tool.name, namespace)))
+                flat.append((plain, ToolOrigin(tool.name, namespace)))
     return flat
 
 

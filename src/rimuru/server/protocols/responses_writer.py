@@ -13,7 +13,7 @@ from rimuru.server.errors import openai_error
 from rimuru.server.generation import Generation
 from rimuru.server.protocols.logprobs import Deferred, chat_logprobs
 from rimuru.server.protocols.responses_store import Transcript
-from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, Origin
+from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, ToolOrigin
 from rimuru.server.protocols.writer import Writer, named_event, new_id, to_json
 from rimuru.text.fields import Json
 from rimuru.text.reply import Piece
@@ -72,7 +72,7 @@ class ResponsesWriter(Writer):
         vocabulary: Vocabulary,
         events: ResponseEvents,
         transcript: Transcript,
-        origins: Mapping[str, Origin],
+        origins: Mapping[str, ToolOrigin],
         encode_reasoning: bool,
     ) -> None:
         self.generation = generation
@@ -187,7 +187,7 @@ class ResponsesWriter(Writer):
     def _write_call(self, segment: TextSegment) -> bytes:
         events = b""
         if segment.kind == "call":
-            self._call = _CallItem(self._origins.get(segment.name, Origin(segment.name)))
+            self._call = _CallItem(self._origins.get(segment.name, ToolOrigin(segment.name)))
             events = self._close("completed")
         call = self._call
         if (
@@ -247,7 +247,7 @@ class ResponsesWriter(Writer):
 class _CallItem:
     """A call as it is written. The input of a custom tool is the text of its one argument."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: ToolOrigin) -> None:
         self.origin = origin
         self.kind, self.field = (
             ("custom_tool_call", "input") if origin.is_custom else ("function_call", "arguments")
