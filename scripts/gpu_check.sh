@@ -41,6 +41,7 @@ part_threads() {
             --cpu-threads $threads --cases prefill-100,prefill-8192,$DECODE || return
     done
 }
+part_sharing() { "$PYTHON" -m benchmarks.sharing $MODEL --device-memory 32GiB --rounds 8; }
 part_quantised() {
     local cases=decode-1,decode-16,prefill-8192
     bench 122b-32 standin:qwen3.5-122b-a10b-int4 --device-memory 32GiB --cases $cases &&
@@ -52,7 +53,7 @@ part_quantised() {
 }
 
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads quantised)
+[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads sharing quantised)
 status=0
 for part in "${parts[@]}"; do
     if ! declare -F "part_$part" >/dev/null; then
