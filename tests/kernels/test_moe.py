@@ -19,7 +19,7 @@ from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.quant.codecs.blocks import Q4_K, Q6_K
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
-from rimuru.quant.formats import PLAIN, Activation, ExpertFormats
+from rimuru.quant.formats import GELU, PLAIN, Activation, ExpertFormats
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -135,6 +135,7 @@ def test_expert_mlp_at_real_widths(tokens):
         (63, Fp8(32), {}),
         (19, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
+        (19, PLAIN, {"activation": GELU}),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.reference.moe import apply_expert
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
-from rimuru.quant.formats import PLAIN, SILU, Activation, ExpertFormats
+from rimuru.quant.formats import GELU, PLAIN, SILU, Activation, ExpertFormats
 from tests.support.host_experts import (
     HostExperts,
     all_to_expert_zero,
@@ -103,9 +103,11 @@ def test_decodes_every_code_exactly_in_every_place(instruction_set, dtype, forma
 
 @each_dtype
 @pytest.mark.parametrize("format", [PLAIN, Fp4(32)], ids=str)
-@pytest.mark.parametrize(("biased", "gate_limit"), [(True, 0.0), (False, 0.5), (True, 1.5)])
-def test_biases_and_the_clamped_gate(instruction_set, dtype, format, biased, gate_limit):
-    activation = Activation("gpt_oss", gate_limit) if gate_limit else SILU
+@pytest.mark.parametrize(
+    ("biased", "activation"),
+    [(True, SILU), (False, GELU), (False, Activation("gpt_oss", 0.5)), (True, Activation("gpt_oss", 1.5))],
+)
+def test_biases_and_activations(instruction_set, dtype, format, biased, activation):
     page = {"format": format, "biased": biased, "activation": activation}
     experts, workers = one_expert(instruction_set, 71, 37, dtype, **page)
     for tokens in (2, 19):

@@ -120,6 +120,8 @@ class HostExperts:
         if limit := self.page.activation.limit:
             gate = gate.clamp(max=limit)
             gated = gate * torch.sigmoid(GATE_SLOPE * gate) * (up.clamp(-limit, limit) + 1)
+        elif self.page.activation.kind == "gelu":
+            gated = gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
         else:
             gated = torch.nn.functional.silu(gate) * up
         return project(gated.to(self.dtype), expert.down, expert.down_bias).to(self.dtype)

@@ -4,6 +4,7 @@ A codec is a subclass of `Format`, in `codecs`. It names the parts of a matrix, 
 what they mean.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -137,15 +138,17 @@ class Activation(NamedTuple):
     """What joins an expert's gate and up.
 
     silu:    silu(gate) * up
+    gelu:    gelu(gate) * up in the tanh form, gate * sigmoid(`GELU_SLOPE` * (gate + `GELU_CUBIC` * gate³))
     gpt_oss: gate * sigmoid(`GATE_SLOPE` * gate) * (up + 1), with gate at most `limit` and up within it
     """
 
-    kind: Literal["silu", "gpt_oss"]
+    kind: Literal["silu", "gelu", "gpt_oss"]
     limit: float = 0.0
 
 
-SILU = Activation("silu")
+SILU, GELU = Activation("silu"), Activation("gelu")
 GATE_SLOPE = 1.702
+GELU_SLOPE, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
 @dataclass(frozen=True)

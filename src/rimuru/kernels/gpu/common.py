@@ -8,6 +8,7 @@ import triton.language as tl
 
 from rimuru.kernels.operands import FIXED_ONE, Counters, Lane
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.formats import GELU_CUBIC, GELU_SLOPE
 
 RESIDENT_LANE = tl.constexpr(Lane.RESIDENT.value)
 FETCH_LANE = tl.constexpr(Lane.FETCH.value)
@@ -25,6 +26,7 @@ CPU_PLANNED = tl.constexpr(Counters.CPU_PLANNED.value)
 CPU_SLOWDOWN = tl.constexpr(Counters.CPU_SLOWDOWN.value)
 ONE = tl.constexpr(FIXED_ONE)
 
+_GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
 _UNIT_BITS = tl.constexpr(PAGE_UNIT * 8)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -50,6 +52,11 @@ def page_pointer(base: tl.tensor, address: tl.tensor) -> tl.tensor:
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
+from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, gelu, page_pointer
 from rimuru.kernels.gpu.quantised import quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_residual
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
@@ -121,6 +121,8 @@ def multiply_tile(
             gate = tl.minimum(gate, PROJECTION.limit)
             up = tl.clamp(up, -PROJECTION.limit, PROJECTION.limit)
             result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
+        elif PROJECTION.activation == "gelu":
+            result = gelu(gate) * up
         else:
             result = gate * tl.sigmoid(gate) * up
     column = first_column + tl.arange(0, result.shape[1])[None, :]

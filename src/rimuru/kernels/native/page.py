@@ -4,9 +4,10 @@ import ctypes
 from ctypes import c_char, c_float, c_int32, c_int64
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.quant.formats import GATE_SLOPE, MatrixLayout, PageLayout
+from rimuru.quant.formats import GATE_SLOPE, GELU_CUBIC, GELU_SLOPE, MatrixLayout, PageLayout
 
 DTYPES = ("bfloat16", "float16", "float32")  # in the order of the C++ enumeration
+_ACTIVATIONS = ("silu", "gelu", "gpt_oss")  # likewise
 
 _ABSENT, _MAX_PARTS = -1, 4
 
@@ -22,26 +23,31 @@ class _Projection(ctypes.Structure):
     )
 
 
+class _Activation(ctypes.Structure):
+    _fields_ = (("kind", c_int32), *((name, c_float) for name in ("limit", "slope", "cubic")))
+
+
 class Page(ctypes.Structure):
     _fields_ = (
         ("gate_up", _Projection),
         ("down", _Projection),
         ("bytes", c_int64),
         ("dtype", c_int32),
-        ("gate_limit", c_float),
-        ("gate_slope", c_float),
+        ("activation", _Activation),
     )
 
 
 def describe(page: PageLayout) -> Page:
     down_bias_at = page.biases_at + page.gate_up.rows * DTYPE_BYTES[page.dtype]
+    kind, limit = page.activation
     return Page(
         gate_up=_projection(page.gate_up, 0, page.biases_at if page.biased else _ABSENT),
         down=_projection(page.down, page.down_at, down_bias_at if page.biased else _ABSENT),
         bytes=page.nbytes,
         dtype=DTYPES.index(page.dtype),
-        gate_limit={"silu": 0.0, "gpt_oss": page.activation.limit}[page.activation.kind],
-        gate_slope=GATE_SLOPE,
+        activation=_Activation(
+            _ACTIVATIONS.index(kind), limit, GELU_SLOPE if kind == "gelu" else GATE_SLOPE, GELU_CUBIC
+        ),
     )
 
 

@@ -42,6 +42,8 @@ def apply_expert(x: Tensor, expert: Expert, activation: Activation) -> Tensor:
     if activation.kind == "gpt_oss":
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         inner = gate * torch.sigmoid(GATE_SLOPE * gate) * (up + 1)
+    elif activation.kind == "gelu":
+        inner = F.gelu(gate, approximate="tanh") * up
     else:
         inner = F.silu(gate) * up
     return F.linear(inner.to(x.dtype), dequantised(expert.down), expert.down_bias)

@@ -30,11 +30,19 @@ RIMURU_TARGET void add_bias(float* half, int tokens, int rows, const char* bias)
 }
 
 template <int kRows>
-RIMURU_TARGET void activate(float* sums, int tokens, float limit, float slope) {
+RIMURU_TARGET void activate(float* sums, int tokens, Activation activation) {
   float* __restrict gate = sums;
   const float* __restrict up = sums + tokens * kRows;
-  if (limit == 0) {
+  const auto [kind, limit, slope, cubic] = activation;
+  if (kind == Activation::Kind::kSilu) {
     for (int i = 0; i < tokens * kRows; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+    return;
+  }
+  if (kind == Activation::Kind::kGelu) {
+    for (int i = 0; i < tokens * kRows; ++i) {
+      const float x = gate[i];
+      gate[i] = x / (1 + exponential(-slope * x * (1 + cubic * x * x))) * up[i];
+    }
     return;
   }
   for (int i = 0; i < tokens * kRows; ++i) {  // these comparisons let NaN through

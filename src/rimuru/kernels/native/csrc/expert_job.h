@@ -182,7 +182,7 @@ class ExpertJob {
       if (task.down) {
         kernel.store(second_half, tokens, block.rows, desk.outputs, plan_.layout.down.second + row);
       } else {
-        kernel.activate(desk.sums, tokens, plan_.layout.gate_limit, plan_.layout.gate_slope);
+        kernel.activate(desk.sums, tokens, plan_.layout.activation);
       }
       kernel.store(desk.sums, tokens, block.rows, desk.outputs, row);
       block = next;

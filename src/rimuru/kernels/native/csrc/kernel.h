@@ -60,8 +60,8 @@ struct Kernel {
                    float* scratch);
   // Adds the `rows` values at `bias` to each token of one half.
   void (*add_bias)(float* half, int tokens, int rows, const char* bias);
-  // Replaces the first half by silu(first) * second, or with a limit by the clamped form of formats.py.
-  void (*activate)(float* sums, int tokens, float limit, float slope);
+  // Replaces the first half, the gate, by its activation with the second.
+  void (*activate)(float* sums, int tokens, Activation activation);
   // Rounds `rows` sums of each token of one half into outputs[token][column...].
   void (*store)(const float* half, int tokens, int rows, char* const* outputs, int column);
   int fewest_tokens = 0;  // with fewer, another kernel is faster

@@ -29,11 +29,19 @@ struct Projection {
   int64_t bytes(int count) const { return 2 * count * parts[0].row_bytes; }
 };
 
+// What joins gate and up. quant/formats.py has each kind's formula.
+struct Activation {
+  enum class Kind : int32_t { kSilu, kGelu, kGptOss };
+
+  Kind kind;
+  float limit, slope, cubic;
+};
+
 struct PageLayout {
   Projection gate_up, down;
   int64_t bytes;
   Dtype dtype;
-  float gate_limit, gate_slope;  // a limit of 0 stands for plain SiLU
+  Activation activation;
 
   int64_t value_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   // Of one token's inputs to `matrix`.
