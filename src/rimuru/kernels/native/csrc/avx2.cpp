@@ -46,7 +46,7 @@ struct Vectors {
 
 struct ByteVectors : Vectors {
   typedef uint32_t Words __attribute__((vector_size(32)));
-  static constexpr int kMaxCodeBits = 4;  // wider codes would overflow the sums of 16 bits
+  static constexpr int kMaxCodeBits = 6;  // wider codes would overflow the sums of 16 bits
   static constexpr int kRowsTogether = 2;
 
   RIMURU_TARGET static Words pick_bytes(Words table, Words indices) {
@@ -54,6 +54,11 @@ struct ByteVectors : Vectors {
   }
   RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
     return (Words)_mm256_broadcastsi128_si256(load<__m128i>(bytes));
+  }
+  RIMURU_INLINE static void unzip(Words (&both)[2]) {
+    const __m256 first = (__m256)both[0], second = (__m256)both[1];
+    both[0] = (Words)_mm256_shuffle_ps(first, second, 0x88);
+    both[1] = (Words)_mm256_shuffle_ps(first, second, 0xdd);
   }
   RIMURU_INLINE static void dot(const Words (*codes)[2], const Words (&high)[2], const Words (&low)[2],
                                 Ints (&sums)[kRowsTogether]) {

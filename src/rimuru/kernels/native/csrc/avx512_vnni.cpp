@@ -18,6 +18,14 @@ struct ByteVectors : Vectors {
   RIMURU_TARGET static Words repeat(const uint8_t (&bytes)[16]) {
     return (Words)_mm512_broadcast_i32x4(load<__m128i>(bytes));
   }
+  RIMURU_TARGET static Words rotate(Words words, Words counts) {
+    return (Words)_mm512_rolv_epi32((__m512i)words, (__m512i)counts);
+  }
+  RIMURU_INLINE static void unzip(Words (&both)[2]) {
+    const __m512 first = (__m512)both[0], second = (__m512)both[1];
+    both[0] = (Words)_mm512_shuffle_ps(first, second, 0x88);
+    both[1] = (Words)_mm512_shuffle_ps(first, second, 0xdd);
+  }
   template <int kPlane>
   RIMURU_TARGET static Words gather_plane(Words first, Words second) {
     const __m512i eighths = _mm512_setr_epi64(0, 4, 2, 6, 8, 12, 10, 14) + kPlane;

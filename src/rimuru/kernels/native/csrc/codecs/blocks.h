@@ -1,10 +1,11 @@
-// The CPU's read of quant/codecs/blocks.py. pair_product.h describes the members.
+// The CPU's read of quant/codecs/blocks.py. pair_product.h and byte_product.h describe the members.
 //
-// Beside what that takes, `V` gives:
+// Beside what they take, `V` gives:
 //   load_planes   a block's words for 2 * kLanes columns: twice over, if those are two planes
 //   pick_pairs    a byte of a table for each 16-bit lane, whose own value is below 16
 #pragma once
 
+#include "byte_product.h"
 #include "superblocks.h"
 
 namespace rimuru {
@@ -23,13 +24,46 @@ template <class T>
 struct Blocks : InPairs<Blocks<T>> {
   static constexpr const char* kName = T::kName;
   static constexpr int kGroup = T::kGroup, kStepLines = T::kLowBits + T::kHighBits > 4 ? 2 : 1;
-  static constexpr bool kHasOffsets = true;
+  static constexpr int kBits = T::kLowBits + T::kHighBits, kZero = T::kZero, kFewestTileTokens = 9;
+  static constexpr bool kHasOffsets = true, kHasMinimums = T::kMinimumAt > 0;
+
+  template <class V, class F>
+  static std::optional<Kernel> in_integers() {
+    constexpr bool kFits = (T::kHasTable ? 2 * kZero : (1 << kBits) - 1) < 1 << V::kMaxCodeBits;
+    // Where a product of bytes takes several instructions, it pays only if it saves some on the codes.
+    constexpr bool kPays = V::kMaxCodeBits == 8 || kBits != 4 || kGroup < kSpanCodes;
+    if constexpr (!std::is_same_v<F, Float32> && kFits && kPays) {
+      using Product = ByteProduct<V, Blocks>;
+      return with_epilogue<F, kQuantisedBlockRows>(2, Product::template stage<F>, Product::multiply);
+    }
+    return std::nullopt;
+  }
+
+  static bool rows_run_on(const Projection& matrix) {
+    return T::kScale == Scale::kInt8 ? padded_length(matrix) % superblock_of(matrix) == 0 : T::kScale != Scale::kE4m3;
+  }
+
+  // Bytes from a row's start.
+  static int64_t high_at(const Projection& matrix) {
+    return round_up(padded_length(matrix) * T::kLowBits / 8, kBlockBytes);
+  }
+
+  template <class V, int kQuad>
+  RIMURU_INLINE static void bytes(const char* row, int64_t high_at, int64_t step, typename V::Words (&out)[2]) {
+    out[0] = out[1] = typename V::Words{};
+    add_field<V, T::kLowBits, 0, kQuad>(row, step, out);
+    if constexpr (T::kHighBits > 0) add_field<V, T::kHighBits, T::kLowBits, kQuad>(row + high_at, step, out);
+    if constexpr (kGroup < kSpanCodes) V::unzip(out);
+    if constexpr (T::kHasTable) {
+      for (auto& codes : out) codes = V::pick_bytes(V::repeat(T::kTable), codes);
+    }
+  }
 
   class Row {
    public:
     RIMURU_INLINE Row(const char* page, const Projection& matrix, int64_t row)
         : low_(page + matrix.parts[0].at + row * matrix.parts[0].row_bytes),
-          high_(low_ + round_up(padded_length(matrix) * T::kLowBits / 8, kBlockBytes)),
+          high_(low_ + high_at(matrix)),
           whole_row_(page + matrix.parts[2].at + row * sizeof(float)),
           entries_(page, matrix, 1, row),
           supers_(page, matrix, 2, row) {}
@@ -64,7 +98,6 @@ struct Blocks : InPairs<Blocks<T>> {
     }
 
    private:
-    static constexpr int kBlockBytes = 32, kPlaneColumns = 16;
     static constexpr int kEntryBytes = T::kMinimumAt ? T::kMinimumAt / 4 : T::kScale == Scale::kFloat16 ? 2 : 1;
 
     // Each code's `kBits` bits, moved to bit `kTo`.
@@ -89,6 +122,41 @@ struct Blocks : InPairs<Blocks<T>> {
     const Entries<kEntryBytes> entries_;
     const Supers<kGroup, T::kMinimumAt ? 2 : 1> supers_;
   };
+
+ private:
+  static constexpr int kBlockBytes = 32, kPlaneColumns = 16;
+
+  // The bit at which a lane's first plane lies in its words.
+  template <int kWidth, int kQuad>
+  static constexpr int bit_of(int lane) {
+    return (kQuad * kQuadColumns + column_of<kSpanCodes>(lane, 0)) / kPlaneColumns * kWidth % 16;
+  }
+
+  // `kWidth` bits of each code, moved to bit `kTo` of its byte, in the order for groups of a whole span.
+  template <class V, int kWidth, int kTo, int kQuad>
+  RIMURU_INLINE static void add_field(const char* first, int64_t step, typename V::Words (&out)[2]) {
+    using Words = typename V::Words;
+    const char* block = first + (step * kWidth + kQuad * kWidth / 4) * kBlockBytes;
+    Words places{}, bits{};  // the compiler makes constants of them
+#pragma GCC unroll 16
+    for (int lane = 0; lane < V::kLanes; ++lane) {
+      places[lane] = 0x06040200 + 0x01010101 * (lane % 2 * 8 + bit_of<kWidth, kQuad>(lane) / 8);
+      bits[lane] = bit_of<kWidth, kQuad>(lane) % 8;
+    }
+    const Words octets = V::pick_bytes(kWidth == 4 ? load<Words>(block) : (Words)V::load_planes(block), places);
+    Words picked;
+    constexpr int kLeast = bit_of<kWidth, kQuad>(0) % 8, kMost = bit_of<kWidth, kQuad>(V::kLanes - 1) % 8;
+    if constexpr (kMost <= kTo) {
+      picked = octets << (kTo - bits);
+    } else if constexpr (kLeast >= kTo) {
+      picked = octets >> (bits - kTo);
+    } else {
+      picked = V::rotate(octets, kTo - bits);
+    }
+    constexpr uint32_t kMask = 0x01010101u * (((1 << kWidth) - 1) << kTo);
+    out[0] |= picked & kMask;
+    out[1] |= (kWidth == 4 && kTo == 4 ? octets : picked >> kWidth) & kMask;
+  }
 };
 
 struct SmallBlockType : BlockType {

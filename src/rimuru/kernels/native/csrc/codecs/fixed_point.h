@@ -1,10 +1,13 @@
-// Activations as 16-bit integers, in the order in which integer_product.h unpacks codes.
+// Activations as 16-bit integers, in the order in which integer_product.h and byte_product.h take codes.
 //
 // A step is 8 * V::kLanes columns. Each lane takes eight of them from one span: four neighbours in plane 0,
-// and the four above those in plane 1. The eight share a power of two, so each is off by up to about 2^-15
-// of their largest, and all together by less than rounding to float16 may move that one. An outlier blurs
-// only seven others. NaN or infinity makes the lane's factor NaN.
+// and the four above those in plane 1, or the next four where scales change within a span. The eight share a
+// power of two, so each is off by up to about 2^-15 of their largest, and all together by less than rounding
+// to float16 may move that one. An outlier blurs only seven others. NaN or infinity makes the lane's factor NaN.
 #pragma once
+
+#include <algorithm>
+#include <iterator>
 
 #include "factors.h"
 
@@ -14,8 +17,12 @@ namespace {
 constexpr int kLaneCodes = 8;
 
 constexpr int span_of_lane(int lane) { return lane / 8 * 2 + lane / 2 % 2; }
-constexpr int first_column_of_lane(int lane) {
-  return span_of_lane(lane) * kSpanCodes + lane / 4 % 2 * 8 + lane % 2 * 4;
+
+// The first of a lane's four in a plane.
+template <int kGroup>
+constexpr int column_of(int lane, int plane) {
+  if (kGroup < kSpanCodes) return column_of<kSpanCodes>(lane / 4 * 4 + lane % 2 * 2 + plane, lane / 2 % 2);
+  return span_of_lane(lane) * kSpanCodes + plane * kSpanWords + lane / 4 % 2 * 8 + lane % 2 * 4;
 }
 
 // One token's step. A value is (256 * high + low) * factor, where both digits are signed bytes.
@@ -32,11 +39,18 @@ RIMURU_INLINE typename V::Floats widen_first(typename V::Words pairs) {
   return V::from_halves(__builtin_convertvector(pairs, typename V::Shorts));
 }
 
-// `step` holds values of type F.
-template <class V, class F>
-RIMURU_INLINE FixedPoint<V> to_fixed_point(const char* step) {
+// The step from column `first` on, of a `row` of type F that has zeros beyond its `length`.
+template <class V, class F, int kGroup = kSpanCodes>
+RIMURU_INLINE FixedPoint<V> to_fixed_point(const char* row, int first, int length) {
   using Floats = typename V::Floats;
   using Words = typename V::Words;
+  using Value = typename F::Value;
+  const Value* step = reinterpret_cast<const Value*>(row) + first;
+  Value padded[kLaneCodes * V::kLanes];
+  if (length - first < kLaneCodes * V::kLanes) {
+    std::fill(std::copy_n(step, std::max(length - first, 0), padded), std::end(padded), Value{});
+    step = padded;
+  }
   Floats values[kLaneCodes];
   Words largest{};  // as bits, in which order NaN lies beyond infinity
 #pragma GCC unroll 4
@@ -44,8 +58,7 @@ RIMURU_INLINE FixedPoint<V> to_fixed_point(const char* step) {
     uint32_t pairs[V::kLanes];
 #pragma GCC unroll 16
     for (int lane = 0; lane < V::kLanes; ++lane) {
-      const int column = first_column_of_lane(lane) + i / 4 * kSpanWords + i % 4;
-      pairs[lane] = load<uint32_t>(step + column * sizeof(typename F::Value));
+      pairs[lane] = load<uint32_t>(step + column_of<kGroup>(lane, i / 4) + i % 4);
     }
     for (int j = 0; j < 2; ++j) {
       values[i + j] = widen_first<V, F>(load<Words>(pairs) >> 16 * j);

@@ -21,6 +21,8 @@ struct Grid : InPairs<Grid<T>> {
   static constexpr int kGroup = T::kGroup, kStepLines = 1;
   static constexpr bool kHasOffsets = false;
 
+  static bool rows_run_on(const Projection&) { return false; }
+
   class Row {
    public:
     RIMURU_INLINE Row(const char* page, const Projection& matrix, int64_t row)

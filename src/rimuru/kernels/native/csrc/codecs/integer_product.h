@@ -54,7 +54,6 @@ class IntegerProduct {
   template <class F>
   RIMURU_TARGET static void stage(const char* const* inputs, int tokens, const Projection& matrix,
                                   char* staged) {
-    using Value = typename F::Value;
     Ints* groups = reinterpret_cast<Ints*>(staged);
     for (int column = 0; column < matrix.length; column += kStepCodes) *groups++ = groups_at(column, matrix);
     // Totals meet each group's offset, or where all groups have the same zero, are multiplied with it here.
@@ -63,13 +62,7 @@ class IntegerProduct {
     for (int first = 0; first < tokens; first += kPanel) {
       for (int column = 0; column < matrix.length; column += kStepCodes) {
         for (int token = first; token < std::min(tokens, first + kPanel); ++token, ++out) {
-          const Value* values = reinterpret_cast<const Value*>(inputs[token]) + column;
-          Value padded[kStepCodes];
-          if (matrix.length - column < kStepCodes) {
-            std::fill(std::copy_n(values, matrix.length - column, padded), padded + kStepCodes, Value{});
-            values = padded;
-          }
-          *out = to_fixed_point<V, F>(reinterpret_cast<const char*>(values));
+          *out = to_fixed_point<V, F>(inputs[token], column, matrix.length);
           out->factor *= C::kByteUnit;
           out->total *= times * C::kByteUnit;
         }

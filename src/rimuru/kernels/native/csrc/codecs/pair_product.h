@@ -7,6 +7,7 @@
 // A codec C gives:
 //   kGroup, kHasOffsets
 //   kStepLines         cache lines that cover half of a step's codes
+//   rows_run_on        whether a row's `factors` go on into those of the next rows
 //   C::Row             made from the page, the matrix and a row's number, with
 //     values<V>        2 * V::kLanes of them, from a column within a step of `kStepColumns`
 //     factors<V>       of V::kLanes groups. Those beyond the row's end may be anything
@@ -47,6 +48,38 @@ RIMURU_INLINE void store(void* memory, Vector vector) {
   std::memcpy(memory, &vector, sizeof vector);
 }
 
+// The scales of one half of a block, and after them any offsets. Each is [rows, groups] and then a vector of
+// zeros, so that what is read beyond a row's end is finite.
+template <class V, class C>
+struct WidenedRows {
+  RIMURU_INLINE WidenedRows(const Projection& matrix, float* scratch)
+      : scales(scratch),
+        groups(padded_length(matrix) / C::kGroup),
+        to_offsets(round_up(kQuantisedBlockRows * groups, kMaxLanes) + kMaxLanes) {}
+
+  template <bool kOffsets>
+  RIMURU_TARGET __attribute__((noinline)) void fill(const Block& block, int half) const {
+    const Projection matrix = *block.matrix;  // copies, which the stores below cannot change
+    const int together = C::rows_run_on(matrix) ? block.rows : 1, count = together * groups, gap = to_offsets;
+    float* out = scales;
+    for (int i = 0; i < block.rows; i += together, out += count) {
+      const typename C::Row row(block.page, matrix, block.first_row(half) + i);
+      for (int group = 0; group < count; group += V::kLanes) {
+        const auto [scale, offset] = row.template factors<V>(group);
+        store(out + group, scale);
+        if (kOffsets) store(out + gap + group, offset);
+      }
+    }
+    store(out, typename V::Floats{});
+    store(out + gap, typename V::Floats{});
+  }
+
+  float* end() const { return scales + 2 * to_offsets; }
+
+  float* const scales;
+  const int64_t groups, to_offsets;
+};
+
 // A token is staged as its values, each group's factor, and each group's total. As float32, a vector's
 // even columns come before its odd ones.
 template <class V, class C, bool kFixed>
@@ -83,9 +116,11 @@ class PairProduct {
     prefetch_small_parts(next);
     const int64_t steps = 2 * block.rows * divide_up(block.length, kStepColumns);
     Ahead ahead(next.rows ? next : block, steps * divide_up(tokens, kPanel));
-    for (int first = 0; first < tokens; first += kPanel) {
-      for (int half = 0; half < 2; ++half) {
-        multiply_rows(block, half, staged + first * sizes.token_bytes, tokens - first, ahead, scratch,
+    const Widened widened(*block.matrix, scratch);
+    for (int half = 0; half < 2; ++half) {
+      widened.template fill<C::kHasOffsets>(block, half);
+      for (int first = 0; first < tokens; first += kPanel) {
+        multiply_rows(block, half, staged + first * sizes.token_bytes, tokens - first, ahead, widened,
                       sums + (half * tokens + first) * kQuantisedBlockRows);
       }
     }
@@ -96,6 +131,7 @@ class PairProduct {
   using Ints = typename V::Ints;
   using Pairs = typename V::Pairs;
   using Input = std::conditional_t<kFixed, int16_t, float>;
+  using Widened = WidenedRows<V, C>;
   using Ahead = SteadyPrefetcher<1, C::kStepLines>;
   static constexpr int kPanel = kFixed ? 4 : 2, kSpan = 32, kColumns = 2 * V::kLanes;
   static constexpr int kScaledColumns = std::max(C::kGroup, kColumns);  // summed before they are scaled
@@ -159,32 +195,32 @@ class PairProduct {
     return first;
   }
 
-  // `scales` has room for each token's factors times a row's scales. Writes [tokens, kQuantisedBlockRows].
+  // Writes [tokens, kQuantisedBlockRows].
   template <int kTokens = kPanel>
   RIMURU_TARGET __attribute__((noinline)) static void multiply_rows(const Block& block, int half,
                                                                     const char* staged, int tokens,
-                                                                    Ahead& ahead, float* scales, float* out) {
+                                                                    Ahead& ahead, const Widened& widened,
+                                                                    float* out) {
     if constexpr (kTokens > 1) {
-      if (tokens < kTokens) return multiply_rows<kTokens - 1>(block, half, staged, tokens, ahead, scales, out);
+      if (tokens < kTokens) return multiply_rows<kTokens - 1>(block, half, staged, tokens, ahead, widened, out);
     }
     const Projection matrix = *block.matrix;  // a copy, which the stores below cannot change
     const Sizes sizes(matrix);
-    const int length = padded_length(matrix), groups = length / C::kGroup;
+    const int length = padded_length(matrix), groups = length / C::kGroup, to_offsets = widened.to_offsets;
+    const float* own_scales = widened.scales;
+    float* const scales = widened.end();  // each token's factors times a row's scales
     Ahead in_registers = ahead;
-    for (int i = 0; i < block.rows; ++i) {
+    for (int i = 0; i < block.rows; ++i, own_scales += groups) {
       const typename C::Row row(block.page, matrix, block.first_row(half) + i);
       Floats sums[kTokens][2] = {};  // two, so that neither waits for its last addition
       for (int group = 0; group < groups; group += V::kLanes) {
-        GroupFactors<V> factors = row.template factors<V>(group);
-        if (groups - group < V::kLanes) {
-          const auto within = lane_numbers<Ints>() < groups - group;
-          factors.offsets = within ? factors.offsets : Floats{};
-        }
+        const Floats scale = load<Floats>(own_scales + group);
+        const Floats offset = C::kHasOffsets ? load<Floats>(own_scales + to_offsets + group) : Floats{};
 #pragma GCC unroll 4
         for (int token = 0; token < kTokens; ++token) {
           const char* own = staged + token * sizes.token_bytes + sizes.factors_at + group * sizeof(float);
-          store(scales + token * sizes.groups + group, factors.scales * load<Floats>(own));
-          if (C::kHasOffsets) sums[token][0] += factors.offsets * load<Floats>(own + sizes.groups * sizeof(float));
+          store(scales + token * sizes.groups + group, scale * load<Floats>(own));
+          if (C::kHasOffsets) sums[token][0] += offset * load<Floats>(own + sizes.groups * sizeof(float));
         }
       }
       for (int64_t step = 0; step * kStepColumns < length; ++step) {

@@ -39,15 +39,19 @@ class Entries {
 
   const char* at(int64_t entry) const { return first_ + entry * kBytes; }
 
-  // V::kLanes entries, unsigned. Nothing is read beyond the part's end, which may be the page's.
+  // Nothing is read beyond the part's end, which may be the page's: there the bytes are copied to `last`.
+  template <int kSize>
+  RIMURU_INLINE const char* readable(int64_t entry, char (&last)[kSize]) const {
+    if (__builtin_expect(entry * kBytes + kSize <= readable_, 1)) return at(entry);
+    copy_last(at(entry), readable_ - entry * kBytes, last, kSize);
+    return last;
+  }
+
+  // V::kLanes entries, unsigned.
   template <class V>
   RIMURU_INLINE typename V::Ints lanes(int64_t entry) const {
-    const char* bytes = at(entry);
     char last[V::kLanes * kBytes];
-    if (__builtin_expect((entry + V::kLanes) * kBytes > readable_, 0)) {
-      copy_last(bytes, readable_ - entry * kBytes, last, sizeof last);
-      bytes = last;
-    }
+    const char* bytes = readable(entry, last);
     if constexpr (kBytes == 1) return V::load_bytes(bytes);
     if constexpr (kBytes == 2) return V::load_words(bytes);
     if constexpr (kBytes == 4) return load<typename V::Ints>(bytes);
@@ -84,8 +88,10 @@ class Supers {
     if (1 << shift_ >= V::kLanes) {
       return V::from_halves(typename V::Shorts{} + load<int16_t>(entries_.at(first >> shift_) + 2 * which));
     }
-    const Floats factors = from_low_halves<V>(entries_.template lanes<V>(first >> shift_) >> 16 * which);
-    return V::pick_floats(factors, lane_numbers<Ints>() >> shift_);
+    if (1 << shift_ < kCount) return from_low_halves<V>(entries_.template lanes<V>(first) >> 16 * which);
+    char last[sizeof(typename V::Shorts)];
+    const Floats factors = V::from_halves(load<typename V::Shorts>(entries_.readable(first >> shift_, last)));
+    return V::pick_floats(factors, (lane_numbers<Ints>() >> shift_) * kCount + which);
   }
 
  private:
