@@ -69,8 +69,8 @@ def open_audited_engine(*arguments):
         engine = open_engine(*arguments)
     step, steps = engine.step, itertools.count()
 
-    def audited_step(emit):
-        busy = step(emit)
+    def audited_step(*callbacks):
+        busy = step(*callbacks)
         if not busy or next(steps) % _STEPS_PER_AUDIT == 0:
             engine._scheduler.check()
         return busy
