@@ -51,7 +51,7 @@ def compare(path, result):
     show("pool, GiB", fitted.pool_bytes / GIB, sum(cases[0]["pool_bytes"].values()) / GIB)
     show("RAM, GiB", fitted.host_bytes / GIB, result["peaks"]["host_bytes"] / GIB)
     for case in cases:
-        kind, size = case["case"].split("-")
+        kind, _, size = case["case"].partition("-")
         if kind == "decode" and (decode := speeds.decode(int(size))):
             uses = case["step"]["expert_uses"]
             note = f"misses {decode.misses:,.1f} against {sum(uses.values()) - uses['resident']:,.1f}"

@@ -48,6 +48,18 @@ def test_all_of_a_decode_cases_requests_are_open_at_once(bench, count, flags, re
     assert case["step"]["wall_ms"] == pytest.approx(1000 * count / case["figure"])
 
 
+def test_the_agent_case_samples_after_a_long_prompt(bench):
+    with MockServer() as server:
+        server.longest_prompt = 32_000
+        status, result = bench("--url", server.url, "--cases", "Agent")
+    assert (status, shapes(server)) == (0, [(32_000, 256)])
+    sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1}
+    assert server.requests[-1].items() >= sampling.items()
+    (case,) = result["cases"]
+    assert (case["case"], case["unit"], case["runs"]) == ("agent", "tok/s", [case["figure"]])
+    assert case["step"]["wall_ms"] == pytest.approx(1000 / case["figure"])
+
+
 def test_a_pause_case_sends_its_prompt_among_eight_streams(bench):
     with MockServer(together=8) as server:
         status, result = bench("--url", server.url, "--cases", "pause-3000")

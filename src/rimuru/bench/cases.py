@@ -18,6 +18,8 @@ from rimuru.bench.workloads import LOAD_KINDS
 _LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20, "prefix": 1 << 20}
 
 _DECODE_PROMPT = 256
+_AGENT_PROMPT, _AGENT_REPLY = 32_000, 256
+_AGENT_SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1}
 _WARM_UP_SECONDS = 2.0
 _PAUSE_STREAMS = 8
 _PAUSE_REPLY = 2048  # more than a pause case uses: its streams are cancelled
@@ -32,7 +34,10 @@ class Case(NamedTuple):
     size: int
 
     def __str__(self) -> str:
-        return f"{self.kind}-{self.size}"
+        return self.kind if self == _AGENT else f"{self.kind}-{self.size}"
+
+
+_AGENT = Case("agent", _AGENT_PROMPT)
 
 
 def parse_cases(text: str) -> list[Case | str]:
@@ -42,11 +47,14 @@ def parse_cases(text: str) -> list[Case | str]:
         if name.strip().lower() in LOAD_KINDS:
             cases.append(name.strip().lower())
             continue
+        if name.strip().lower() == _AGENT.kind:
+            cases.append(_AGENT)
+            continue
         match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})", name.strip().lower())
         if match is None or not 1 <= int(match[2]) <= _LARGEST.get(match[1], 0):
             known = ", ".join(f"{kind}-1 to {kind}-{largest}" for kind, largest in _LARGEST.items())
             raise BenchError(
-                f"--cases names {name!r}: use {known}, {', '.join(LOAD_KINDS)}, separated by commas"
+                f"--cases names {name!r}: use {known}, {_AGENT}, {', '.join(LOAD_KINDS)}, separated by commas"
             )
         cases.append(Case(match[1], int(match[2])))
     return cases
@@ -95,6 +103,7 @@ class Load:
         self._runs.begin(str(case))
         kinds = {
             "decode": self._decode,
+            "agent": self._agent,
             "prefill": self._prefill,
             "pause": self._pause,
             "prefix": self._prefix,
@@ -110,7 +119,15 @@ class Load:
             reply, repeats = 256 if count <= 16 else 48, 8 if count == 1 else 1
         else:
             reply, repeats = self._decode_steps + 1, 1
-        flights, windows = zip(*(self._decode_once(count, reply) for _ in range(repeats)), strict=True)
+        return self._decoding([self._flight(count, _DECODE_PROMPT, reply) for _ in range(repeats)])
+
+    def _agent(self, length: int) -> Measurement:
+        stream = self._stream(self._runs.new_prompt(length), _AGENT_REPLY)
+        return self._decoding([Flight(self._endpoint, self._model, [stream], _AGENT_SAMPLING)])
+
+    def _decoding(self, in_turn: list[Flight]) -> Measurement:
+        flights, windows = zip(*map(self._decode_once, in_turn), strict=True)
+        count = len(flights[0])
         rates = [decode_rate(streams) for streams in flights]
         done = activity(windows)
         # Each step gives every stream a token. That times a step better than the scrapes' own times would.
@@ -125,8 +142,8 @@ class Load:
             requests=count,
         )
 
-    def _decode_once(self, count: int, reply: int) -> tuple[list[FixedReply], Scrapes]:
-        with self._flight(count, _DECODE_PROMPT, reply) as flight:
+    def _decode_once(self, flight: Flight) -> tuple[list[FixedReply], Scrapes]:
+        with flight:
             # Counters follow their step's tokens, so only a second token shows that they hold the prompts.
             flight.wait(lambda: all(len(stream.times) > 1 or stream.done for stream in flight.streams))
             before = self._scrape()

@@ -4,7 +4,7 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
@@ -13,13 +13,21 @@ from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.fixed_reply import FixedReply
 
 _POLL_SECONDS = 0.02
+_GREEDY = {"temperature": 0}
 
 
 class Flight:
     """Requests that leave together on entering, and are cancelled on leaving if they are still open."""
 
-    def __init__(self, endpoint: Endpoint, model: str, streams: list[FixedReply]) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        model: str,
+        streams: list[FixedReply],
+        sampling: Mapping[str, float] = _GREEDY,
+    ) -> None:
         self.streams = streams
+        self._sampling = sampling
         self._endpoint = endpoint
         self._model = model
         self._sockets: list[socket.socket] = []
@@ -78,7 +86,7 @@ class Flight:
             "model": self._model,
             "prompt": stream.prompt,
             "max_tokens": stream.max_tokens,
-            "temperature": 0,
+            **self._sampling,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
