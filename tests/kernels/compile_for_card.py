@@ -123,6 +123,8 @@ def launch_the_rest(dtype):
         KERNELS.rope_and_store(x.view(2, -1, size), tokens, rotary, o.KVLayer(x, 16, 2, size))
     KERNELS.sigmoid_gate(x, x)
     KERNELS.swiglu(x, x, x, x[:, :512])
+    KERNELS.geglu(x, x[:, :512])
+    KERNELS.soft_cap(x, 30.0)
     usage = o.ExpertUses(FLOATS, FLOATS, LONGS)
     KERNELS.route_softmax(x, True, routing(2), usage)
     KERNELS.route_sigmoid(x.float(), o.SigmoidRule(FLOATS, 8, 4, True, 2.5), routing(2), usage)

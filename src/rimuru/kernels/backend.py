@@ -33,6 +33,8 @@ class Kernels:
     quantised_rows = staticmethod(quantised.quantised_rows)
     sigmoid_gate = staticmethod(gates.sigmoid_gate)
     swiglu = staticmethod(gates.swiglu)
+    geglu = staticmethod(gates.geglu)
+    soft_cap = staticmethod(gates.soft_cap)
     convolve = staticmethod(conv.convolve)
     recur = staticmethod(recurrent.recur)
     gate_and_norm = staticmethod(recurrent.gate_and_norm)

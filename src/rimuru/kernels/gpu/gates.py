@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rimuru.kernels.gpu.common import block_size, blocks, silu
+from rimuru.kernels.gpu.common import block_size, blocks, gelu, silu
 
 _BLOCK = 1024
 
@@ -34,6 +34,26 @@ def _swiglu(
 
 
 @triton.jit
+def _geglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = gate_up + token * (2 * WIDTH) + column
+    gate = tl.load(source, mask=column < WIDTH, other=0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, gelu(gate) * up, mask=column < WIDTH)
+
+
+@triton.jit
+def _soft_cap(
+    values: tl.tensor, cap: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    target = values + tl.program_id(0).to(tl.int64) * STRIDE + column
+    value = tl.load(target, mask=column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(target, cap * (2 * tl.sigmoid(2 / cap * value) - 1), mask=column < WIDTH)
+
+
+@triton.jit
 def _sigmoid_gate(
     values: tl.tensor, gates: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -51,6 +71,16 @@ def swiglu(gate_up: Tensor, x: Tensor, scale_row: Tensor | None, out: Tensor) ->
     _swiglu[(tokens, blocks(width, block))](
         gate_up, x, scale_row, out, width, hidden, block, block_size(hidden)
     )
+
+
+def geglu(gate_up: Tensor, out: Tensor) -> None:
+    tokens, width = out.shape
+    _geglu[(tokens, blocks(width, _BLOCK))](gate_up, out, width, _BLOCK)
+
+
+def soft_cap(values: Tensor, cap: float) -> None:
+    tokens, width = values.shape
+    _soft_cap[(tokens, blocks(width, _BLOCK))](values, cap, values.stride(0), width, _BLOCK)
 
 
 def sigmoid_gate(values: Tensor, gate: Tensor) -> None:
