@@ -47,7 +47,7 @@ class Server:
             needs.experts,
             make_adjuster(config, needs.experts),
             BatchLimits(needs.max_model_len, 16384, load.most_running),
-            recurrent_layers=needs.recurrent_layers,
+            state=needs.state,
             prefix_caching=True,
             host=Allocator(needs.geometry, budget.huge_pages(needs, 4 * GIB)),
             governor=make_governor(spec, needs, config, Machine().rates(14), on_gpu=True),

@@ -79,7 +79,18 @@ def launch_gpt_oss_attention(dtype):
     KERNELS.attend(qkv[:, :64], o.Sequences(INTS, INTS[:2], INTS, INTS, 1), kv, 1.0, qkv, SCRATCH, FLOATS)
     for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
         round_ = r.Round(INTS.view(2, -1), 2, packing)
-        KERNELS.attend_in_window(qkv, round_, o.Window(128, 1.0, FLOATS), state, qkv[:, :64])
+        KERNELS.attend_in_window(qkv, round_, o.Window(128, 1.0, FLOATS), state, qkv[:, :64], SCRATCH)
+
+
+def launch_gemma_attention(dtype):
+    state = r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
+    qkv = torch.empty(4, 32, 256, dtype=dtype)
+    for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
+        round_ = r.Round(INTS.view(2, -1), 2, packing)
+        KERNELS.attend_in_window(qkv, round_, o.Window(1024, 1.0, None, 16), state, qkv[:, :16], SCRATCH)
+    query = qkv.view(4, 16, 512)
+    sequences, kv = o.Sequences(INTS, INTS[:2], INTS, INTS, 1), o.KVLayer(qkv, 16, 2, 512)
+    KERNELS.attend(query, sequences, kv, 1.0, query, SCRATCH)
 
 
 def launch_recurrent(dtype):
@@ -155,6 +166,7 @@ def compile_all(capability):
         if capability == 89:  # it has sm_86's limits and code, but for reading FP8 pages
             return compiled
         launch_the_rest(torch.bfloat16)
+        launch_gemma_attention(torch.bfloat16)
         launch_recurrent(torch.bfloat16)
         launch_quantised(torch.bfloat16)
         for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles

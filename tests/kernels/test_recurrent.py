@@ -12,7 +12,7 @@ from rimuru.kernels.recurrent_operands import Recurrence, StateLayer
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.batch import Batch
 from rimuru.layers.recurrent import Recurrent
-from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.memory.geometry import PAGE_UNIT, StateSize
 from rimuru.scheduler.plan import Span
 from tests.support.kernels import (
     DEVICE,
@@ -74,7 +74,7 @@ class Layer:
         shape = Shape.of(spans)
         if shape.rows < len(projected):
             shape = Shape.decode(len(projected))
-        inputs = StepInputs(shape.rows, len(spans), 1 << 20, 2, False, DEVICE)
+        inputs = StepInputs(shape.rows, len(spans), 1 << 20, StateSize(1), False, DEVICE)
         inputs.write(spans, shape)
         state = StateLayer(self.pool, 0, 1, *(units * PAGE_UNIT for units in self.units))
         scratch, out = PoisonedScratch(DEVICE), nans(shape.rows, self.width, dtype=self.dtype)

@@ -9,7 +9,8 @@ import torch
 from rimuru.engine.runner.recurrent_metadata import prompt_rounds, segment_table
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import Round, StateLayer
-from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.kernels.scratch import Scratch
+from rimuru.memory.geometry import PAGE_UNIT, StateSize
 from rimuru.scheduler.plan import Span
 from tests.support.kernels import (
     DEVICE,
@@ -36,24 +37,32 @@ def dense(qkv, heads, window):
     return (shares @ value / (shares.sum(-1, keepdim=True) + sunk)).transpose(0, 1)
 
 
-def rounds_of(spans):
+def rounds_of(spans, size):
     if not all(span.decodes for span in spans):
-        return prompt_rounds(spans, 0, DEVICE)
+        return prompt_rounds(spans, 0, DEVICE, size)
     starts, counts = np.array([(span.start, len(span.tokens)) for span in spans]).T
-    table = segment_table(spans, counts.cumsum() - counts, counts, starts)
-    return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), counts.sum() + 1)]  # with a padding row
+    table = segment_table(spans, counts.cumsum() - counts, counts, starts, size)
+    return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), int(counts.sum()) + 1)]  # one pads
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "tokens", "sinks"),
-    [(6, 2, 20, 5, True), (8, 1, 64, 128, True), (1, 1, 16, 5, False)],
+    ("heads", "kv_heads", "size", "tokens", "sinks", "page_tokens"),
+    [
+        (6, 2, 20, 5, True, 0),
+        (8, 1, 64, 128, True, 0),
+        (1, 1, 16, 5, False, 0),
+        (4, 2, 20, 70, False, 16),
+        (3, 1, 16, 135, True, 16),
+    ],
 )
-def test_attention_in_a_window(heads, kv_heads, size, tokens, sinks, kernels, dtype):
-    units = -(-kv_heads * tokens * size * dtype.itemsize // PAGE_UNIT)
-    state = StateLayer(far_pool(4 * units * PAGE_UNIT), 0, 1, 0, 0)
-    window = Window(tokens, size**-0.5, random(heads, scale=2) if sinks else None)
+def test_attention_in_a_window(heads, kv_heads, size, tokens, sinks, page_tokens, kernels, dtype):
+    state_size = StateSize(-(-tokens // (page_tokens or tokens)), page_tokens)
+    units = -(-kv_heads * (page_tokens or tokens) * size * dtype.itemsize // PAGE_UNIT)
+    state = StateLayer(far_pool(4 * state_size.most * units * PAGE_UNIT), 0, 1, 0, 0)
+    pages = FAR + units * torch.randperm(4 * state_size.most).view(2, 2, -1)  # [request, key or value, page]
+    window = Window(tokens, size**-0.5, random(heads, scale=2) if sinks else None, page_tokens)
     inputs = [
         random(sum(counts), heads + 2 * kv_heads, size, dtype=dtype) for counts in zip(*STEPS, strict=True)
     ]
@@ -69,13 +78,13 @@ def test_attention_in_a_window(heads, kv_heads, size, tokens, sinks, kernels, dt
                 None,
                 None,
                 0,
-                array("i", [FAR + i * units, FAR + (3 - i) * units]),
+                array("i", pages[i, :, : state_size.pages(rows[i].stop)].flatten().tolist()),
             )
             for i in range(2)
         ]
         qkv = torch.cat([inputs[0][rows[0]], inputs[1][rows[1]], nans(1, *inputs[0].shape[1:], dtype=dtype)])
         out = nans(len(qkv), heads, size, dtype=dtype)
-        for round_ in rounds_of(spans):
-            kernels.attend_in_window(qkv, round_, window, state, out)
+        for round_ in rounds_of(spans, state_size):
+            kernels.attend_in_window(qkv, round_, window, state, out, Scratch(DEVICE))
         assert_near(out[:-1], torch.cat([expected[0][rows[0]], expected[1][rows[1]]]), dtype)
         done += counts

@@ -50,9 +50,9 @@ def copy_pages(copies, source, destination):
 class FakeDevice:
     """A KV row and a state hold the whole context that they were computed from."""
 
-    def __init__(self, allocator, host, scheduler, layers):
+    def __init__(self, allocator, host, scheduler, state):
         self._page_tokens = allocator.geometry.kv_tokens
-        self._state_kinds = ["ssm"] * layers + ["conv"] * layers
+        self._state = state
         self._pool, self._host = Memory(allocator), host and Memory(host)
         self._expert_units = [size // PAGE_UNIT for size in allocator.geometry.expert_bytes]
         self._huge_units = allocator.geometry.huge_bytes // PAGE_UNIT
@@ -119,8 +119,15 @@ class FakeDevice:
         positions = [position for position, _ in span.snapshots]
         assert positions == sorted(set(positions)) and all(span.start < each <= stop for each in positions)
         assert len(span.tokens) > 1 or not positions
-        for index, (kind, page) in enumerate(zip(self._state_kinds, span.state or (), strict=True)):
+        assert len(span.state or ()) == 2 * self._state.pages(stop + span.unread)
+        assert all(len(pages) == 2 * self._state.pages(position) for position, pages in span.snapshots)
+        for kind, index, page in self._filled(span.state or (), span.start):
             assert not span.start or self._pool.read(kind, page) == (index, context[: span.start])
         for position, pages in (*span.snapshots, (stop, span.state or ())):
-            for index, (kind, page) in enumerate(zip(self._state_kinds, pages, strict=True)):
+            for kind, index, page in self._filled(pages, position):
                 self._pool.write(kind, page, (index, context[:position]))
+
+    def _filled(self, state, position):
+        for kind, first in (("ssm", 0), ("conv", len(state) // 2)):
+            for index in range(self._state.pages(position)):
+                yield kind, index, state[first + index]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rimuru.config import EngineConfig
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
-from rimuru.memory.geometry import PAGE_UNIT, Geometry
+from rimuru.memory.geometry import PAGE_UNIT, Geometry, StateSize
 from rimuru.memory.shares import ExpertCounts
 from rimuru.records import HOLDERS
 from rimuru.sampling import SamplingParams
@@ -55,6 +55,7 @@ class Rig:
         restless_seed=None,
         governor=None,
         layers=0,
+        state_page_tokens=0,
         ssm_per_huge=2,
         caching=False,
         host_pages=0,
@@ -72,12 +73,13 @@ class Rig:
         adjuster = make_adjuster(EngineConfig(**config), experts)
         if restless_seed is not None:
             adjuster = Restless(adjuster, restless_seed)
+        state = StateSize(layers, state_page_tokens)
         self.scheduler = Scheduler(
             self.allocator,
             experts,
             adjuster,
             self.limits,
-            recurrent_layers=layers,
+            state=state,
             prefix_caching=caching,
             host=host,
             governor=governor,
@@ -85,7 +87,7 @@ class Rig:
         self.longest = min(max_model_len, self.scheduler.pool_tokens)
         self.plans = []
         self.paused = set()
-        self._device = FakeDevice(self.allocator, host, self.scheduler, layers)
+        self._device = FakeDevice(self.allocator, host, self.scheduler, state)
         self._uncommitted = deque()
         self._replies = {}
         self._contexts = []  # by seed: the prompt and the whole reply

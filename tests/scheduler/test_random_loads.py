@@ -44,8 +44,12 @@ def random_rig(random, policy, hybrid, caching):
     config = {"memory_policy": policy}
     if policy == "fixed":
         resident = config["resident_experts"] = random.randint(resident, experts.total)
-    experts_per_huge, layers = random.choice([1, 1, 3]), hybrid * random.choice([1, 1, 3])
-    for_requests = 2 + -(-random.randint(0, 40 if hybrid else 20) // experts_per_huge) + layers + hybrid
+    experts_per_huge, layers = random.choice([1, 1, 3]), bool(hybrid) * random.choice([1, 1, 3])
+    if growing := hybrid == "growing":
+        layers += 2
+    for_requests = (
+        2 + -(-random.randint(0, 40 if hybrid else 20) // experts_per_huge) + layers + bool(hybrid) + growing
+    )
     return Rig(
         (resident if mixed else -(-resident // experts_per_huge)) + for_requests,
         experts=experts,
@@ -59,6 +63,7 @@ def random_rig(random, policy, hybrid, caching):
         restless_seed=random.choice([None, random.getrandbits(32)]),
         governor=Fickle(random.random()) if policy == "auto" and random.random() < 0.5 else None,
         layers=layers,
+        state_page_tokens=random.choice([1, 3, 8]) if growing else 0,
         ssm_per_huge=random.choice([1, 2, 3]),
         caching=caching,
         host_pages=random.choice([0, 2, 7, 20, 200]),
@@ -109,7 +114,7 @@ def run_random_load(rig, random, shared):
 
 
 @pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
-@pytest.mark.parametrize("hybrid", [False, True], ids=["plain", "hybrid"])
+@pytest.mark.parametrize("hybrid", [False, True, "growing"], ids=["plain", "hybrid", "growing"])
 @pytest.mark.parametrize("policy", MEMORY_POLICIES)
 def test_every_request_ends_with_the_reply_that_it_gives_alone(
     small_snapshots, monkeypatch, policy, hybrid, caching
@@ -135,7 +140,7 @@ def test_every_request_ends_with_the_reply_that_it_gives_alone(
             seen["snapshots"] += sum(len(span.snapshots) for span in plan.spans)
     assert seen["preemptions"] and seen["saves"] and seen["restores"]
     assert bool(seen["hits"]) == caching
-    assert bool(seen["snapshots"]) == (hybrid and caching)
+    assert bool(seen["snapshots"]) == bool(hybrid and caching)
     if policy in ("auto", "threshold"):
         assert seen["moves"]
     elif not hybrid:

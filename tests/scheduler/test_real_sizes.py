@@ -33,7 +33,7 @@ class Server:
             needs.experts,
             Restless(adjuster, seed=0) if restless else adjuster,
             BatchLimits(needs.max_model_len, budget.pass_tokens(needs, config, POOL), None),
-            recurrent_layers=needs.recurrent_layers,
+            state=needs.state,
             prefix_caching=config.enable_prefix_caching,
             host=Allocator(geometry, host_pages) if tier else None,
         )

@@ -5,6 +5,7 @@ from unittest import mock
 
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.pool.storage import Pool
+from rimuru.scheduler.prefix import bundles
 
 
 class PoisonedPool(Pool):
@@ -15,7 +16,7 @@ class PoisonedPool(Pool):
 
 @contextmanager
 def poisoned(runner, before_launch=lambda: None):
-    cache, pool = runner.cache, runner.cache.pool
+    cache, pool, size = runner.cache, runner.cache.pool, runner._inputs._state
     runner.host_tier.fill_(0xFF)
 
     def poisoning(change):
@@ -40,8 +41,8 @@ def poisoned(runner, before_launch=lambda: None):
         before_launch()
         for span in plan.spans:
             poison("kv", span.pages[-(-span.start // pool.geometry.kv_tokens) :])
-            unwritten = [span.state] if span.state and span.start == 0 else []
-            for state in unwritten + [pages for _, pages in span.snapshots]:
+            _, unwritten = bundles.split(span.state or (), span.start and size.pages(span.start))
+            for state in (unwritten, *(pages for _, pages in span.snapshots)):
                 poison("ssm", state[: len(state) // 2])
                 poison("conv", state[len(state) // 2 :])
         return launch(plan, *extras)

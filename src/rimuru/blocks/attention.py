@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from rimuru.blocks.block import Block, BlockCost
-from rimuru.blocks.caches import Cache, PagedCache, StateCache
+from rimuru.blocks.caches import Cache, PagedCache, StateCache, WindowCache
 from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, gain, pieces, stored, weight
 
 
@@ -56,6 +56,7 @@ class AttentionBlock(Block):
     gated: bool = False  # the output is multiplied by the sigmoid of further rows of the query's projection
     sinks: bool = False  # each head has a logit that joins its softmax's denominator
     window: int | None = None  # the tokens that a token sees, itself included
+    window_grows: bool = False  # it takes pages as it fills, which pays where it is large
     kv_scales: tuple[str, ...] = ()  # the tensors by which keys, then values, are divided in an FP8 cache
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
@@ -96,6 +97,8 @@ class AttentionBlock(Block):
     def caches(self) -> tuple[Cache, ...]:
         if self.window is None:
             return (PagedCache(2, self.kv_heads, self.head_size),)
+        if self.window_grows:
+            return (WindowCache(self.window, self.kv_heads * self.head_size),)
         ring = self.window * self.kv_heads * self.head_size
         return StateCache("ssm", ring), StateCache("conv", ring)  # keys, values
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.memory.geometry import padded
+from rimuru.memory.geometry import StateSize, padded
+
+WINDOW_PAGE_TOKENS = 16
 
 
 class PagedCache(NamedTuple):
@@ -36,7 +38,18 @@ class StateCache(NamedTuple):
     dtype: str | None = None  # the model's, unless it is given
 
 
-Cache = PagedCache | StateCache
+class WindowCache(NamedTuple):
+    """The keys and values of the last `tokens` tokens, in a ring that takes pages as it fills.
+
+    An SSM page holds the keys of `WINDOW_PAGE_TOKENS` slots for all such blocks, and a conv page their
+    values. So a model's are all alike, and it has no `StateCache` beside them.
+    """
+
+    tokens: int
+    values: int  # of one token's keys, in the model's type
+
+
+Cache = PagedCache | StateCache | WindowCache
 
 
 class StatePlace(NamedTuple):
@@ -72,16 +85,19 @@ class CacheLayout:
 
     paged: tuple[PagedCache, ...]
     kv_value_bytes: int
-    states: tuple[StatePlace, ...]  # of the blocks with a cache of a fixed size
-    ssm_bytes: int  # the most that one of them keeps in each of its pages
+    states: tuple[StatePlace, ...]  # of the blocks with a cache that is not paged
+    ssm_bytes: int  # the most that a page of each kind must hold
     conv_bytes: int
+    window_tokens: int = 0  # of its `WindowCache`s
 
     @classmethod
     def of(cls, by_block: Iterable[tuple[Cache, ...]], dtype: str, kv_cache_dtype: str) -> Self:
         paged: list[PagedCache] = []
+        windows: list[WindowCache] = []
         states = []
         for caches in by_block:
             paged += [cache for cache in caches if isinstance(cache, PagedCache)]
+            windows += [cache for cache in caches if isinstance(cache, WindowCache)]
             sizes = {"ssm": 0, "conv": 0}
             for cache in caches:
                 if isinstance(cache, StateCache):
@@ -90,12 +106,25 @@ class CacheLayout:
                 states.append((sizes["ssm"], sizes["conv"]))
         ssm, conv = (max((own[kind] for own in states), default=0) for kind in (0, 1))
         value_bytes = DTYPE_BYTES[dtype] if kv_cache_dtype == "auto" else 1
+        if windows:
+            if states or len(set(windows)) > 1:
+                raise ValueError(f"Windows that grow cannot share pages with other state: {set(windows)}")
+            part = padded(WINDOW_PAGE_TOKENS * windows[0].values * DTYPE_BYTES[dtype])
+            page = len(windows) * part
+            places = _place_states([(part, part)] * len(windows), (page, page))
+            return cls(tuple(paged), value_bytes, places, page, page, windows[0].tokens)
         return cls(tuple(paged), value_bytes, _place_states(states, (ssm, conv)), ssm, conv)
 
     @property
     def state_layers(self) -> int:
-        """A request has this many SSM pages, and as many conv pages."""
+        """A request has this many SSM pages, and as many conv pages, unless its state grows."""
         return len({place.layer for place in self.states})
+
+    @property
+    def state_size(self) -> StateSize:
+        if self.window_tokens:
+            return StateSize(-(-self.window_tokens // WINDOW_PAGE_TOKENS), WINDOW_PAGE_TOKENS)
+        return StateSize(self.state_layers)
 
     @property
     def token_bytes(self) -> int:

@@ -338,7 +338,7 @@ def _make_scheduler(plan: MemoryPlan, allocator: Allocator, governor: Governor) 
         needs.experts,
         make_adjuster(config, needs.experts),
         BatchLimits(needs.max_model_len, plan.pass_tokens, config.max_num_seqs),
-        recurrent_layers=needs.recurrent_layers,
+        state=needs.state,
         prefix_caching=config.enable_prefix_caching,
         host=Allocator(needs.geometry, host_pages) if host_pages else None,
         governor=governor,

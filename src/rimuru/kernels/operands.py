@@ -94,6 +94,7 @@ class Window(NamedTuple):
     tokens: int  # that a token sees, itself included
     scale: float
     sinks: Tensor | None  # float32 [head]: a logit that joins the softmax and brings no value
+    page_tokens: int = 0  # slots in a page, if the rings grow. Otherwise each is one page
 
 
 class Rotary(NamedTuple):

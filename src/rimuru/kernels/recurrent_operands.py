@@ -23,7 +23,7 @@ class Segment(IntEnum):
     START = 1  # of its first token, in the round
     COUNT = 2  # of tokens; 0 on padding, which touches no page
     POSITION = 3  # of its first token. At 0 the state begins at zero, and its pages are not read
-    PAGES = 4  # L SSM pages, then L conv pages
+    PAGES = 4  # L SSM pages, then L conv pages. A state that grows has an SSM and a conv page in turn
 
 
 class Packing(NamedTuple):
@@ -44,7 +44,7 @@ class Round(NamedTuple):
     segments: Tensor  # [S, Segment.PAGES + 2 * L]
     tokens: int
     packing: Packing | None = None
-    snapshots: Tensor | None = None  # [2 * L, copy list]: pages to copy once the round is done
+    snapshots: Tensor | None = None  # [`StateLayer`'s index, copy list]: to copy once the round is done
 
 
 class StateLayer(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.caches import WINDOW_PAGE_TOKENS
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Rotary, Window
 from rimuru.layers.batch import Batch
@@ -55,6 +56,7 @@ class Attention:
     def build(cls, block: AttentionBlock, site: Site) -> Self:
         own = site.weights
         q_norm, k_norm = (site.norm(name) if block.qk_norm else None for name in ("q_norm", "k_norm"))
+        page_tokens = WINDOW_PAGE_TOKENS if block.window_grows else 0
         return cls(
             layer=site.kv_index if block.window is None else site.state_index,
             num_heads=block.heads,
@@ -64,7 +66,9 @@ class Attention:
             gated=block.gated,
             rotary=Rotary(site.angles(block.rope), q_norm, k_norm),
             sinks=own.get("sinks"),
-            window=None if block.window is None else Window(block.window, block.scale, own.get("sinks")),
+            window=None
+            if block.window is None
+            else Window(block.window, block.scale, own.get("sinks"), page_tokens),
             kv_scales=KVScales.of(own["kv_scales"], block.heads) if block.kv_scales else None,
             qkv=own["qkv"],
             qkv_bias=own.get("qkv_bias"),
@@ -98,5 +102,5 @@ class Attention:
             return
         kernels.rope(qkv, batch.tokens, self.rotary, self.num_kv_heads)
         for round_ in batch.rounds:
-            kernels.attend_in_window(qkv, round_, self.window, batch.states[self.layer], out)
+            kernels.attend_in_window(qkv, round_, self.window, batch.states[self.layer], out, batch.scratch)
             batch.take_snapshots(round_, batch.states[self.layer])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from heapq import merge
 from itertools import count
+from typing import NamedTuple
 
 # Bytes. Every page size is a multiple of it, and every address is an offset from the pool's base in these.
 PAGE_UNIT = 256
@@ -39,6 +40,23 @@ class Geometry:
         return pages and -(-pages // (self.huge_bytes // page_bytes))
 
 
+class StateSize(NamedTuple):
+    """How many state pages a request holds. A state page is an SSM page and a conv page, counted as one."""
+
+    most: int = 0
+    page_tokens: int = 0  # if the state grows, by a page for every so many tokens
+
+    @property
+    def grows(self) -> bool:
+        return self.page_tokens > 0
+
+    def pages(self, tokens: int) -> int:
+        return min(max(-(-tokens // self.page_tokens), 1), self.most) if self.page_tokens else self.most
+
+
+NO_STATE = StateSize()
+
+
 def choose_geometry(
     experts: Sequence[tuple[int, int]],
     kv_token_bytes: int,
@@ -47,7 +65,7 @@ def choose_geometry(
     entry_tokens: int = 1,
 ) -> Geometry:
     """From unpadded sizes: (bytes, count) of each class of experts, with the commonest first, one token's KV
-    in all layers, and one layer's states. A model without experts gets one class, which stays empty.
+    in all layers, and the two state pages. A model without experts gets one class, which stays empty.
     A KV page holds a multiple of `entry_tokens`.
     """
     nominal = max(_KV_PAGES_WITHOUT_EXPERTS * padded(_BEST_KV_TOKENS * kv_token_bytes), PAGE_UNIT)

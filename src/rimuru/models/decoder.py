@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rimuru.blocks.attention import AttentionBlock, Rope
 from rimuru.blocks.block import Block
-from rimuru.blocks.caches import PagedCache, StateCache
+from rimuru.blocks.caches import PagedCache, StateCache, WindowCache
 from rimuru.blocks.mlp import MlpBlock
 from rimuru.blocks.moe import MoEBlock
 from rimuru.blocks.recurrent import GatedDeltaBlock, Mamba2Block
@@ -50,7 +50,7 @@ def _sites(
         yield block, Site(own, spec.norm_eps, angles, kv_index, state_index, expert_layer)
         kinds = [type(each) for each in block.caches()]
         kv_index += kinds.count(PagedCache)
-        state_index += StateCache in kinds
+        state_index += StateCache in kinds or WindowCache in kinds
         expert_layer += isinstance(block, MoEBlock)
 
 

@@ -65,11 +65,12 @@ class Fit:
     def expert_pages_taken(self, tokens: int) -> float:
         """By one request."""
         geometry = self.needs.geometry
-        state = self.needs.recurrent_layers * (geometry.ssm_bytes + geometry.conv_bytes)
+        state = self.needs.state.pages(tokens) * (geometry.ssm_bytes + geometry.conv_bytes)
         return (-(-tokens // geometry.kv_tokens) * geometry.kv_bytes + state) / self.slots.slot_bytes
 
     def _room(self, requests: int, tokens_each: int) -> int:
-        return self.slots.room(requests * -(-tokens_each // self.needs.geometry.kv_tokens), requests)
+        kv = -(-tokens_each // self.needs.geometry.kv_tokens)
+        return self.slots.room(requests * kv, requests * self.needs.state.pages(tokens_each))
 
 
 def fit(
@@ -85,9 +86,7 @@ def fit(
     if room is not None:
         plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
-    slots = ExpertSlots(
-        allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.recurrent_layers
-    )
+    slots = ExpertSlots(allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.state)
     working += budget.GROWTH_MARGIN
     return Fit(
         spec, plan.config, needs, slots, allocator.total_bytes, working, plan.tier_bytes, plan.pass_tokens

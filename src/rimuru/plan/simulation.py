@@ -86,7 +86,7 @@ class Simulation:
             needs.experts,
             make_adjuster(fit.config, needs.experts),
             BatchLimits(needs.max_model_len, fit.pass_tokens, None),
-            recurrent_layers=needs.recurrent_layers,
+            state=needs.state,
             prefix_caching=True,
             host=Allocator(geometry, tier_pages) if tier_pages else None,
             governor=self._governor,

@@ -33,32 +33,32 @@ def trusted_prefix_bytes(pool_bytes: int, tier_bytes: int) -> int:
 class CacheManager:
     """A request is served by prefixes beyond their quota first, then by experts, then by any prefix."""
 
-    def __init__(self, allocator: Allocator, slots: ExpertSlots, store: EntryStore, layers: int) -> None:
+    def __init__(self, allocator: Allocator, slots: ExpertSlots, store: EntryStore) -> None:
         self._allocator = allocator
         self._slots = slots
         self._store = store
-        self._layers = layers
         sizes = allocator.total_bytes, store.tier.allocator.total_bytes
         self.tier_shortfall, self._trusted_bytes = tier_shortfall(*sizes), trusted_prefix_bytes(*sizes)
         self._sheltered_bytes = 0
         self.set_quota(earned=0, trust=1, busy=False)
         self.is_scattered = False  # whether pages were refused that moving stragglers would have given
 
-    def fits(self, kv: int, states: int = 0) -> bool:
+    def fits(self, kv: int, state_pages: int = 0) -> bool:
         """Whether there is room for so much more, once experts and cached prefixes have yielded."""
-        return self._room(kv - self._store.idle_kv, states - self._store.idle_states) >= self._slots.least
+        store = self._store
+        return self._room(kv - store.idle_kv, state_pages - store.idle_state_pages) >= self._slots.least
 
-    def slots_beside(self, kv: int, states: int) -> int:
+    def slots_beside(self, kv: int, state_pages: int) -> int:
         """What experts would keep beside so much more, and beside the cached prefixes within their quota."""
         beyond = max(self._store.idle_bytes - self._quota, 0) // self._slots.slot_bytes
-        return max(min(self._room(kv, states) + beyond, self._slots.most), self._slots.least)
+        return max(min(self._room(kv, state_pages) + beyond, self._slots.most), self._slots.least)
 
     def request_bytes(self) -> int:
         """What the running requests hold, with each shared page once."""
         return self.size(*self._held()) - self._store.idle_bytes
 
-    def size(self, kv: int, states: int) -> int:
-        return kv * self._allocator.geometry.kv_bytes + states * self._store.state_bytes
+    def size(self, kv: int, state_pages: int) -> int:
+        return kv * self._allocator.geometry.kv_bytes + state_pages * self._store.state_page_bytes
 
     def set_quota(self, earned: float, trust: float, busy: bool) -> None:
         """Prefixes keep the bytes that they have `earned`, or else a part of those first trusted."""
@@ -75,27 +75,27 @@ class CacheManager:
         self._quota = max(self._earned_bytes, self._sheltered_bytes)
         return -(-self._sheltered_bytes // self._allocator.geometry.kv_bytes)
 
-    def take(self, kv: int, states: int, plan: StepPlan) -> Pages | None:
+    def take(self, kv: int, state_pages: int, plan: StepPlan) -> Pages | None:
         """Pages that fit. `None` if the free ones are too scattered: `tidy` then gathers them."""
         store, slots = self._store, self._slots
-        while store.idle_bytes > self._quota and self._room(kv, states) < len(slots.slots):
+        while store.idle_bytes > self._quota and self._room(kv, state_pages) < len(slots.slots):
             store.evict(save=True)
-        while self._room(kv, states) < slots.least:
+        while self._room(kv, state_pages) < slots.least:
             store.evict(save=True)
-        pages = slots.yield_pages(kv, states, plan)
+        pages = slots.yield_pages(kv, state_pages, plan)
         self.is_scattered |= pages is None
         return pages
 
-    def excess(self, more_states: int = 0) -> int:
+    def excess(self, more_state_pages: int = 0) -> int:
         """Bytes of cached prefixes that lie beyond their quota and that experts could use."""
-        beyond = self._store.idle_bytes + more_states * self._store.state_bytes - self._quota
+        beyond = self._store.idle_bytes + more_state_pages * self._store.state_page_bytes - self._quota
         if beyond <= 0:
             return 0
         return max(0, min(beyond, (self._slots.most - self._room()) * self._slots.slot_bytes))
 
-    def overflows_tier(self, more_states: int) -> bool:
+    def overflows_tier(self, more_state_pages: int) -> bool:
         """Whether the excess would take the place of most of what the host tier holds."""
-        return self.excess(more_states) > self._store.tier.allocator.total_bytes // 2
+        return self.excess(more_state_pages) > self._store.tier.allocator.total_bytes // 2
 
     def trim(self) -> None:
         """Evicts the excess, over several steps if it must be saved."""
@@ -124,12 +124,12 @@ class CacheManager:
                 request.state = request.state and _repointed(request.state, moved)
 
     def _held(self) -> tuple[int, int]:
-        """KV pages and states."""
-        return len(self._allocator.held("kv")), len(self._allocator.held("ssm")) // max(self._layers, 1)
+        """KV pages and state pages."""
+        return len(self._allocator.held("kv")), len(self._allocator.held("ssm"))
 
-    def _room(self, more_kv: int = 0, more_states: int = 0) -> int:
-        kv, states = self._held()
-        return self._slots.room(kv + more_kv, states + more_states)
+    def _room(self, more_kv: int = 0, more_state_pages: int = 0) -> int:
+        kv, state_pages = self._held()
+        return self._slots.room(kv + more_kv, state_pages + more_state_pages)
 
 
 def _repointed(pages: "array[int]", moved: dict[int, int]) -> "array[int]":

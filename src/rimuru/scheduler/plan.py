@@ -24,8 +24,8 @@ class Span:
     pages: "array[int]"  # the request's KV pages in order, typecode "i", covering at least this span
     params: SamplingParams
     seed: int
-    # A hybrid's state, typecode "i": an SSM page for each recurrent layer, then a conv page for each. It is
-    # updated in place. If `start` is 0 its old bytes mean nothing, and the state begins at zero.
+    # A hybrid's state, typecode "i": its SSM pages, then as many conv pages, covering at least this span.
+    # It is updated in place. If `start` is 0 its old bytes mean nothing, and the state begins at zero.
     state: "array[int] | None" = None
     # (position, pages laid out as `state`), ascending, with start < position <= start + len(tokens): the step
     # also leaves there the state as it stands after `position` tokens. Only spans of several tokens have any.

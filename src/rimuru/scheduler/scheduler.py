@@ -10,13 +10,14 @@ from itertools import chain, count, repeat
 from rimuru.errors import RequestError
 from rimuru.memory.adjuster import Adjuster
 from rimuru.memory.allocator import REQUEST_KINDS, Allocator
+from rimuru.memory.geometry import NO_STATE, StateSize
 from rimuru.memory.levels import require
 from rimuru.memory.shares import ExpertCounts
 from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.cache_manager import CacheManager
 from rimuru.scheduler.plan import Sampled, StepPlan
 from rimuru.scheduler.policy.governor import BatchStats, Governor
-from rimuru.scheduler.prefix import snapshots
+from rimuru.scheduler.prefix import bundles, snapshots
 from rimuru.scheduler.prefix.cache import Hit, PrefixCache
 from rimuru.scheduler.prefix.entries import EntryStore
 from rimuru.scheduler.prefix.host_tier import HostTier
@@ -47,7 +48,7 @@ class _Batch:
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # each runs that many
     prefilling: list[Request] = field(default_factory=list)  # running, and yet to be given tokens
     deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
-    snapshots: int = 0  # for which room is kept
+    snapshot_pages: int = 0  # state pages for which room is kept
 
     def run_prefilling(self) -> None:
         """They get equal parts, and what a short one leaves goes to the longer ones."""
@@ -78,7 +79,7 @@ class Scheduler:
         adjuster: Adjuster,
         limits: BatchLimits,
         *,
-        recurrent_layers: int = 0,
+        state: StateSize = NO_STATE,
         prefix_caching: bool = False,
         host: Allocator | None = None,
         governor: Governor | None = None,
@@ -87,16 +88,16 @@ class Scheduler:
         self._allocator = allocator
         self.governor = governor
         self._limits = limits
-        self._layers = layers = recurrent_layers
+        self._state = state
         self._page_tokens = allocator.geometry.kv_tokens
-        self._slots = ExpertSlots(allocator, experts, adjuster, layers)
+        self._slots = ExpertSlots(allocator, experts, adjuster, state)
         most = min(self._slots.max_requests, limits.max_num_batched_tokens)
         self.max_running = min(most, limits.max_num_seqs or most)
         self._shares = Shares(self._slots.max_kv_pages, self.max_running)
         tier = HostTier(host or Allocator(allocator.geometry, 0))
-        self._store = EntryStore(allocator, tier, layers, self._shares.pages_of)
-        self._manager = CacheManager(allocator, self._slots, self._store, layers)
-        self._prefixes = PrefixCache(allocator, self._store, self._manager, layers > 0, prefix_caching)
+        self._store = EntryStore(allocator, tier, state.most > 0, self._shares.pages_of)
+        self._manager = CacheManager(allocator, self._slots, self._store)
+        self._prefixes = PrefixCache(allocator, self._store, self._manager, state, prefix_caching)
         self._requests: dict[str, Request] = {}  # the unfinished ones
         self._running: list[Request] = []  # oldest first
         self._waiting = WaitingQueue(self._shares)
@@ -149,7 +150,7 @@ class Scheduler:
         """By `HOLDERS`. A cached page counts as KV while a request uses it, and tails count as free."""
         allocator, store = self._allocator, self._store
         taken = {"experts": self._slots.held_bytes}
-        state_pages = store.idle_states * self._layers
+        state_pages = store.idle_state_pages
         for kind, idle in zip(REQUEST_KINDS, (store.idle_kv, state_pages, state_pages), strict=True):
             taken[kind] = allocator.held_bytes(kind) - idle * allocator.page_bytes(kind)
         taken["prefix"] = store.idle_bytes
@@ -341,7 +342,7 @@ class Scheduler:
     def _batch_stats(self, request: Request) -> BatchStats:
         """The running requests, with this one whether it runs or not."""
         manager, slot_bytes = self._manager, self._slots.slot_bytes
-        own = -(-request.num_tokens // self._page_tokens), int(self._layers > 0)
+        own = -(-request.num_tokens // self._page_tokens), self._state.pages(request.num_tokens)
         joins = not request.pages
         more = own if joins else (0, 0)
         slots = manager.slots_beside(*more)
@@ -368,22 +369,30 @@ class Scheduler:
             request for request in self._running if request.num_tokens > len(request.pages) * page_tokens
         ]
         spare = self._manager.shelter(self._shares.busiest_key()) if self.is_shared else 0
-        while growing and not (
-            self._manager.fits(len(growing) + spare * (len(self._running) > 1))
+        filling = list(filter(self._outgrows_state, self._running)) if self._state.grows else []
+        while (growing or filling) and not (
+            self._manager.fits(len(growing) + spare * (len(self._running) > 1), len(filling))
             and self._may_list(len(growing))
         ):
             if (victim := self._victim()) in growing:
                 growing.remove(victim)
+            if victim in filling:
+                filling.remove(victim)
             self._preempt(victim)
-        if not growing:
+        if not (growing or filling):
             return
-        if (fresh := self._manager.take(len(growing), 0, plan)) is None:
+        if (fresh := self._manager.take(len(growing), len(filling), plan)) is None:
             self._manager.tidy(0, self._running, plan)
-            fresh = self._manager.take(len(growing), 0, plan)
+            fresh = self._manager.take(len(growing), len(filling), plan)
         assert fresh is not None
         for request, page in zip(growing, fresh.kv, strict=True):
             request.pages = request.pages + array("i", [page])
         self._shares.grow(list(map(by_age, growing)))
+        for request, ssm, conv in zip(filling, fresh.ssm, fresh.conv, strict=True):
+            request.state = array("i", bundles.grown(request.state or (), [ssm], [conv]))
+
+    def _outgrows_state(self, request: Request) -> bool:
+        return self._state.pages(request.num_tokens) > bundles.state_pages(request.state or ())
 
     def _may_list(self, pages: int) -> bool:
         return self._shares.root.pages + pages <= self.max_step_pages
@@ -472,22 +481,24 @@ class Scheduler:
         if not (has_row or self._displace(shares.victim_for_row(arrival), batch, admitted)):
             return False
         # A hybrid's next turn needs the snapshot that this one leaves, which a full pool would go without.
-        if self._layers and self.cached_page_tokens and request.num_tokens >= snapshots.MIN_TOKENS:
-            batch.snapshots += shares.is_turn(arrival)
+        if self.cached_page_tokens and request.num_tokens >= snapshots.MIN_TOKENS:
+            batch.snapshot_pages += shares.is_turn(arrival) * self._state.pages(request.num_tokens)
         while True:
             victim = shares.victim_for_pages(arrival, pages, lambda each: len(self._find_running(each).pages))
             if (
                 self._may_list(pages + len(self._running))
-                and (victim is None or self._leaves_snapshots(batch, pages))
+                and (victim is None or self._leaves_snapshots(batch, request))
                 and self._start(request, self._prefixes.match(request), plan, spare=0)
             ):
                 return True
             if self._manager.is_scattered or not self._displace(victim, batch, admitted):
                 return False
 
-    def _leaves_snapshots(self, batch: _Batch, pages: int) -> bool:
+    def _leaves_snapshots(self, batch: _Batch, request: Request) -> bool:
         """Whether those of this step's turns would fit beside one more request."""
-        return not batch.snapshots or self._manager.fits(pages + len(self._running) + 1, batch.snapshots + 1)
+        kv = -(-request.num_tokens // self._page_tokens) + len(self._running) + 1
+        state_pages = batch.snapshot_pages + self._state.pages(request.num_tokens)
+        return not batch.snapshot_pages or self._manager.fits(kv, state_pages)
 
     def _displace(self, arrival: int | None, batch: _Batch, admitted: list[Request]) -> bool:
         if arrival is None or (victim := self._find_running(arrival)) in admitted:
@@ -511,7 +522,7 @@ class Scheduler:
         running, pages = len(self._running), -(-request.num_tokens // self._page_tokens)
         if not (self._may_list(pages + running) and self._has_row(request)):
             return False
-        if running and not self._leaves_snapshots(batch, pages):
+        if running and not self._leaves_snapshots(batch, request):
             return False
         hit = self._prefixes.match(request)
         if (remainder := request.num_tokens - hit.tokens) != request.remainder:
@@ -552,7 +563,7 @@ class Scheduler:
         """Pages that another running request reads too would be there without any quota."""
         pages = len(request.path) - bisect_left(request.path, True, key=lambda entry: entry.pins == 1)
         if pages:
-            size = self._manager.size(pages, int(self._layers > 0))
+            size = self._manager.size(pages, self._state.pages(request.num_computed_tokens))
             governor.note_hit(pages * self._page_tokens, size, self.slot_count, self._manager.tier_shortfall)
 
     def _write_spans(self, batch: _Batch, plan: StepPlan) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from rimuru.errors import StartupError
 from rimuru.memory.adjuster import Adjuster, Pressure
 from rimuru.memory.allocator import Allocator, Pages, Slot
+from rimuru.memory.geometry import StateSize
 from rimuru.memory.levels import require
 from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.scheduler.plan import StepPlan
@@ -13,19 +14,21 @@ from rimuru.utils.units import format_size
 
 
 class ExpertSlots:
-    """Gives experts what the adjuster wants of a fresh allocator's pool. A state takes `layers` SSM pages."""
+    """Gives experts what the adjuster wants of a fresh allocator's pool."""
 
-    def __init__(self, allocator: Allocator, experts: ExpertCounts, adjuster: Adjuster, layers: int) -> None:
+    def __init__(
+        self, allocator: Allocator, experts: ExpertCounts, adjuster: Adjuster, state: StateSize
+    ) -> None:
         geometry = allocator.geometry
         self._allocator = allocator
         self._experts = experts
         self._adjuster = adjuster
-        self._layers = layers
+        self._state = state
         self._shares = shares = SlotShares(geometry, experts)
         self.slot_bytes = shares.slot_bytes
         self.least, self.most = adjuster.least_slots, adjuster.most_slots
         self._require_room_for_a_request()
-        spare = allocator.huge_pages - self._huge_pages(0, min(layers, 1)) - shares.huge_pages[self.least]
+        spare = allocator.huge_pages - self._huge_pages(0, state.most) - shares.huge_pages[self.least]
         self.max_kv_pages = spare * (geometry.huge_bytes // geometry.kv_bytes)
         self.permanent = sorted(
             self._take([number for number, own in enumerate(experts.classes) for _ in range(own.permanent)])
@@ -41,29 +44,30 @@ class ExpertSlots:
     def max_requests(self) -> int:
         """Each has a KV page of its own, and a hybrid has a state."""
         counts = range(1, self.max_kv_pages + 1)
-        return bisect_left(counts, True, key=lambda count: self.room(count, count) < self.least)
+        least = self._state.pages(1)
+        return bisect_left(counts, True, key=lambda count: self.room(count, count * least) < self.least)
 
-    def room(self, kv: int, states: int) -> int:
-        """The slots that fit beside so many KV pages and states, once stragglers have moved."""
-        return self._shares.fitting(self._allocator.huge_pages - self._huge_pages(kv, states))
+    def room(self, kv: int, state_pages: int) -> int:
+        """The slots that fit beside so many KV and state pages, once stragglers have moved."""
+        return self._shares.fitting(self._allocator.huge_pages - self._huge_pages(kv, state_pages))
 
     def lacking(self, wanted: int) -> int:
         """The huge pages that must come free before there can be so many slots."""
         taken = self._shares.huge_pages
         return max(taken[wanted] - taken[len(self.slots)] - self._allocator.free_huge_pages, 0)
 
-    def yield_pages(self, kv: int, states: int, plan: StepPlan) -> Pages | None:
+    def yield_pages(self, kv: int, state_pages: int, plan: StepPlan) -> Pages | None:
         """New pages, for which slots are revoked as far as the policy ever does. All or nothing."""
-        layers = states * self._layers
-        if lacking := self._allocator.lacking(kv=kv, ssm=layers, conv=layers):
+        if lacking := self._allocator.lacking(kv=kv, ssm=state_pages, conv=state_pages):
             if (staying := self._fitting(-lacking)) < self.least:
                 return None
             self._revoke(staying, plan)
-        return self._allocator.allocate(kv=kv, ssm=layers, conv=layers)
+        return self._allocator.allocate(kv=kv, ssm=state_pages, conv=state_pages)
 
-    def wanted(self, slots: int, kv: int, states: int, busy: bool) -> int:
-        """Asks the adjuster, about a step that began with `slots` and holds so many KV pages and states."""
-        per_expert, room = max(self.slot_bytes // self._allocator.geometry.kv_bytes, 1), self.room(kv, states)
+    def wanted(self, slots: int, kv: int, state_pages: int, busy: bool) -> int:
+        """Asks the adjuster, about a step that began with `slots` and holds so many KV and state pages."""
+        per_expert = max(self.slot_bytes // self._allocator.geometry.kv_bytes, 1)
+        room = self.room(kv, state_pages)
         pressure = Pressure(slots, (room - slots) * per_expert + -kv % per_expert, per_expert, busy)
         return max(min(self._adjuster.wanted_slots(pressure), self.most, room), self._experts.floor)
 
@@ -85,9 +89,9 @@ class ExpertSlots:
     def _fitting(self, more_huge_pages: int) -> int:
         return self._shares.fitting(self._shares.huge_pages[len(self.slots)] + more_huge_pages)
 
-    def _huge_pages(self, kv: int, states: int) -> int:
-        packed, layers = self._allocator.packed, states * self._layers
-        return packed("kv", kv) + packed("ssm", layers) + packed("conv", layers)
+    def _huge_pages(self, kv: int, state_pages: int) -> int:
+        packed = self._allocator.packed
+        return packed("kv", kv) + packed("ssm", state_pages) + packed("conv", state_pages)
 
     def _revoke(self, staying: int, plan: StepPlan) -> None:
         revoked = self.slots[staying:]
@@ -113,7 +117,7 @@ class ExpertSlots:
         shortest = 2  # tokens: one of prompt and one of reply
         resident = self._experts.permanent + self.least
         needed = self._shares.huge_pages[self.least] + self._huge_pages(
-            -(-shortest // geometry.kv_tokens), states=1
+            -(-shortest // geometry.kv_tokens), self._state.most
         )
         if needed <= self._allocator.huge_pages:
             return

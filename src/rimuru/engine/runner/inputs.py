@@ -11,6 +11,7 @@ from rimuru.engine.runner.recurrent_metadata import fullest_prompts, prompt_roun
 from rimuru.kernels.operands import Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, Segment
 from rimuru.kernels.streams import staged
+from rimuru.memory.geometry import StateSize
 from rimuru.scheduler.plan import Span
 from rimuru.scheduler.policy.costs import SCORE_DECAY
 
@@ -63,15 +64,15 @@ class StepInputs:
         max_rows: int,
         max_pages: int,
         page_tokens: int,
-        state_pages: int,
+        state: StateSize,
         scored: bool,
         device: torch.device,
     ) -> None:
-        """A request has `state_pages`. Unless `scored`, tokens add nothing to their experts' scores."""
+        """Unless `scored`, tokens add nothing to their experts' scores."""
         self._page_tokens, self._scored = page_tokens, scored
         self.whole_prompts = False  # whether every token of a prompt adds as much as its last
-        self._state_pages = state_pages
-        self._segment_width = state_pages and Segment.PAGES + state_pages
+        self._state = state
+        self._segment_width = state.most and Segment.PAGES + 2 * state.most
         self._prompt_rounds: list[Round] = []  # no graph reads them, so they lie outside the buffer
         _, header = Shape.decode(max_rows).sections(self._segment_width)
         self._buffer = torch.zeros(header + max_pages, dtype=torch.int32, device=device)
@@ -89,9 +90,9 @@ class StepInputs:
     def write_dummy_run(self, shape: Shape) -> None:
         """Padding rows. Unless all of them decode, they overwrite the state in the pool's first page."""
         self.write([], shape)
-        if self._state_pages and not shape.is_decode:
-            spans = fullest_prompts(shape.rows, self._state_pages)
-            self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device)
+        if self._state.most and not shape.is_decode:
+            spans = fullest_prompts(shape.rows, 2 * self._state.most)
+            self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device, self._state)
 
     def write(self, spans: list[Span], shape: Shape) -> None:
         """Takes effect after the steps already queued."""
@@ -118,10 +119,14 @@ class StepInputs:
         last_rows = np.append(row_starts, rows)[1:] - 1
 
         segments = np.empty(0, np.int32)
-        if self._state_pages:
+        if self._state.most:
             if short:
-                segments = segment_table(spans[:short], first_rows[:short], sizes[:short], starts[:short])
-            self._prompt_rounds = prompt_rounds(spans[short:], shape.decoding, self._buffer.device)
+                segments = segment_table(
+                    spans[:short], first_rows[:short], sizes[:short], starts[:short], self._state
+                )
+            self._prompt_rounds = prompt_rounds(
+                spans[short:], shape.decoding, self._buffer.device, self._state
+            )
 
         fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
             (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),

@@ -13,6 +13,7 @@ import torch
 
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Packing, Round
 from rimuru.kernels.streams import upload
+from rimuru.memory.geometry import NO_STATE, StateSize
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
 
@@ -28,15 +29,27 @@ class _Cut(NamedTuple):
 
 
 def segment_table(
-    spans: list[Span], rows: np.ndarray, counts: np.ndarray, positions: np.ndarray
+    spans: list[Span],
+    rows: np.ndarray,
+    counts: np.ndarray,
+    positions: np.ndarray,
+    state: StateSize = NO_STATE,
 ) -> np.ndarray:
-    """See `Segment`."""
-    pages = np.frombuffer(b"".join([span.state or b"" for span in spans]), dtype=np.int32)
+    """See `Segment`. `state` matters only if it grows."""
+    if state.grows:
+        pages = np.zeros((len(spans), state.most, 2), np.int32)
+        for own, span in zip(pages, spans, strict=True):
+            held = np.reshape(span.state or (), (2, -1)).T
+            own[: len(held)] = held
+    else:
+        pages = np.frombuffer(b"".join([span.state or b"" for span in spans]), dtype=np.int32)
     return np.column_stack((rows, counts.cumsum() - counts, counts, positions, pages.reshape(len(spans), -1)))
 
 
-def prompt_rounds(spans: list[Span], first_row: int, device: torch.device) -> list[Round]:
-    return [_upload(cuts, device) for cuts in _cut(spans, first_row)]
+def prompt_rounds(
+    spans: list[Span], first_row: int, device: torch.device, state: StateSize = NO_STATE
+) -> list[Round]:
+    return [_upload(cuts, device, state) for cuts in _cut(spans, first_row)]
 
 
 def fullest_prompts(rows: int, state_pages: int) -> list[Span]:
@@ -68,17 +81,26 @@ def _cut(spans: list[Span], row: int) -> Iterator[list[_Cut]]:
         yield cuts
 
 
-def _upload(cuts: list[_Cut], device: torch.device) -> Round:
+def _copy_lists(pairs: list[tuple["array[int] | None", "array[int]"]], state: StateSize) -> np.ndarray:
+    """From each (state, snapshot). A state that grows may have pages that its snapshot does not need yet."""
+    lists, columns = (2 if state.grows else len(pairs[0][1])), []
+    for pair in pairs:
+        source, target = (np.reshape(pages or (), (lists, -1)) for pages in pair)
+        columns.append(np.stack((source[:, : target.shape[1]], target), axis=-1).reshape(lists, -1))
+    copies = np.hstack(columns)
+    return np.insert(copies, 0, copies.shape[1] // 2, axis=1)
+
+
+def _upload(cuts: list[_Cut], device: torch.device, state: StateSize) -> Round:
     rows, positions, counts = np.array([cut[1:] for cut in cuts]).T
     starts, chunk_counts = np.append(0, counts.cumsum()), -(-counts // CHUNK_TOKENS)
     first_chunks = chunk_counts.cumsum() - chunk_counts
     owners = np.repeat(np.arange(len(cuts)), chunk_counts)
     copies = [
-        pages
+        (span.state, snapshot)
         for span, _, position, tokens in cuts
         for stop, snapshot in span.snapshots
         if stop == position + tokens
-        for pages in (span.state, snapshot)
     ]
 
     def on_device(values: np.ndarray) -> torch.Tensor:
@@ -91,8 +113,8 @@ def _upload(cuts: list[_Cut], device: torch.device) -> Round:
         on_device(np.column_stack((owners, np.arange(len(owners)) - first_chunks[owners]))),
     )
     return Round(
-        on_device(segment_table([cut.span for cut in cuts], rows, counts, positions)),
+        on_device(segment_table([cut.span for cut in cuts], rows, counts, positions, state)),
         int(starts[-1]),
         packing,
-        on_device(np.insert(np.array(copies).T, 0, len(copies) // 2, axis=1)) if copies else None,
+        on_device(_copy_lists(copies, state)) if copies else None,
     )

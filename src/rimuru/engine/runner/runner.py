@@ -61,7 +61,7 @@ class Runner:
         caches = spec.caches(str(model.dtype).removeprefix("torch."), config.kv_cache_dtype)
         self._kv, self._states = pool.kv_layers(caches, model.dtype), pool.state_layers(caches)
         self._inputs = StepInputs(
-            max_rows, max_pages, pool.geometry.kv_tokens, 2 * caches.state_layers, self._adaptive, pool.device
+            max_rows, max_pages, pool.geometry.kv_tokens, caches.state_size, self._adaptive, pool.device
         )
         self._sampler = Sampler(model, max_rows, context.scratch)
         # What a pass hands to the sampler.

@@ -6,7 +6,7 @@ from functools import cached_property
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.memory.adjuster import make_adjuster
-from rimuru.memory.geometry import PAGE_UNIT, Geometry, choose_geometry
+from rimuru.memory.geometry import PAGE_UNIT, Geometry, StateSize, choose_geometry
 from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import page_classes
@@ -29,7 +29,7 @@ class Needs:
     dense_bytes: int  # on the device, with the rotary table
     host_embedding_bytes: int  # 0 where the embedding is among the dense weights
     max_model_len: int
-    recurrent_layers: int
+    state: StateSize
 
     @cached_property
     def shares(self) -> SlotShares:
@@ -46,9 +46,9 @@ class Needs:
 
     @property
     def state_pool_bytes(self) -> int:
-        """The huge pages that one request's SSM and conv state take."""
+        """The huge pages that one request's SSM and conv state take, at its largest."""
         geometry, sizes = self.geometry, (self.geometry.ssm_bytes, self.geometry.conv_bytes)
-        return sum(geometry.huge_pages(size, self.recurrent_layers) for size in sizes) * geometry.huge_bytes
+        return sum(geometry.huge_pages(size, self.state.most) for size in sizes) * geometry.huge_bytes
 
     @property
     def least_pool_bytes(self) -> int:
@@ -58,12 +58,10 @@ class Needs:
 
     def most_requests(self, pool_bytes: int) -> int:
         """No more than this can run at once."""
-        return pool_bytes // max(self.geometry.kv_bytes, self.recurrent_layers * self.geometry.ssm_bytes)
+        return pool_bytes // max(self.geometry.kv_bytes, self.state.pages(1) * self.geometry.ssm_bytes)
 
     def pool_problem(self) -> str:
-        state = (
-            f", one request's state ({format_size(self.state_pool_bytes)})" if self.recurrent_layers else ""
-        )
+        state = f", one request's state ({format_size(self.state_pool_bytes)})" if self.state.most else ""
         return (
             f"the pool needs at least {format_size(self.least_pool_bytes)}, for {self.least_experts} experts "
             f"of {' or '.join(map(format_size, self.geometry.expert_bytes))}{state} and one page of requests"
@@ -109,7 +107,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
         dense_bytes=sum(dense.values()) + rotary_table - host_embedding,
         host_embedding_bytes=host_embedding,
         max_model_len=max_model_len,
-        recurrent_layers=caches.state_layers,
+        state=caches.state_size,
     )
 
 

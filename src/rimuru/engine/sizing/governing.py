@@ -46,6 +46,7 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
         slot_bytes=needs.shares.slot_bytes,
         expert_weights=spec.weights_per_expert,
         expert_speeds=_expert_speeds(spec, needs.dtype),
+        state_tokens=needs.state.most * needs.state.page_tokens,
     )
 
 

@@ -218,7 +218,8 @@ def _merge(
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    length = tl.load(lengths + tl.program_id(0))
+    if lengths is not None:  # without them, every split is written
+        length = tl.load(lengths + tl.program_id(0))
     split = tl.arange(0, MAX_SPLITS)
     part = head * splits + split
     column = tl.arange(0, BLOCK_SIZE)
@@ -226,11 +227,22 @@ def _merge(
     log_total = tl.load(log_totals + part, mask=split < splits)
     inside = (split < splits)[:, None] & (column < SIZE)[None, :]
     partial = tl.load(partials + part[:, None] * SIZE + column[None, :], mask=inside)
-    written = split * _split_length(length, splits, BLOCK_N) < length
+    written = split < splits if lengths is None else split * _split_length(length, splits, BLOCK_N) < length
     log_total = tl.where(written, log_total, -1e30)
     share = tl.exp2(log_total - tl.max(log_total))
     merged = tl.sum(tl.where(written[:, None], partial, 0.0) * share[:, None], 0) / tl.sum(share)
     tl.store(out + head * SIZE + column, merged, mask=column < SIZE)
+
+
+def split_count(programs: int) -> int:
+    """Into how many parts to cut each context, where that many programs would take them whole."""
+    return min(max(_DECODE_PROGRAMS // programs, 1), _MAX_SPLITS)
+
+
+def merge_splits(partials: Tensor, log_totals: Tensor, out: Tensor) -> None:
+    """`partials` is [row, head, split, head size], and all of them are written."""
+    rows, heads, splits, size = partials.shape
+    _merge[(rows, heads)](partials, log_totals, out, None, splits, size, block_size(size), 0, _MAX_SPLITS)
 
 
 def attend(
@@ -250,7 +262,7 @@ def attend(
 
     if decoding:
         tile = decode_tile(group, padded_size, query.dtype)
-        splits = min(max(_DECODE_PROGRAMS // (decoding * kv.num_kv_heads), 1), _MAX_SPLITS)
+        splits = split_count(decoding * kv.num_kv_heads)
         parts = decoding * heads * splits if splits > 1 else 1
         with scratch.scope():
             partials, log_totals = (

@@ -30,6 +30,11 @@ def read_position(entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_pages(entry: tl.tensor, page_indices: tl.tensor) -> tl.tensor:
+    return tl.load(entry + _PAGES + page_indices)
+
+
+@triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     # Steps are often tiny, and `1 + small` would round most of their digits away.
     small = tl.exp(-tl.abs(x))

@@ -25,12 +25,16 @@ class Tile(NamedTuple):
 
 
 def prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
+    if head_size > 256:
+        return Tile(16, 16, 0, 8, 1) if dtype == torch.float32 else Tile(32, 16, 0, 4, 2)
     if dtype == torch.float32:
         return Tile(32, 16, 0, 4, 2)
     return Tile(64, 64, 0, 4, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
 
 
 def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
+    if head_size > 256:
+        return Tile(max(block_size(group), 16), 16, 0, 4, 1 if dtype == torch.float32 else 3)
     keys = 64 if head_size <= 128 else 32
     return Tile(max(block_size(group), 16), 16 if dtype == torch.float32 else keys, 0, 4, 3)
 

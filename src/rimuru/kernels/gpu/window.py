@@ -2,20 +2,38 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rimuru.kernels.gpu.attention import absorb, start_softmax
+from rimuru.kernels.gpu.attention import absorb, merge_splits, split_count, start_softmax
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
-from rimuru.kernels.gpu.segments import read_position, read_segment
+from rimuru.kernels.gpu.segments import read_pages, read_position, read_segment
 from rimuru.kernels.gpu.tiles import decode_tile, prefill_tile
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Round, StateLayer
+from rimuru.kernels.scratch import Scratch
 from rimuru.scheduler.plan import MAX_DECODE_TOKENS
 
 _CHUNK = tl.constexpr(CHUNK_TOKENS)
 _REMEMBERED_AT_ONCE = 16
+_LEAST_SPLIT_TOKENS = 64
+
+
+@triton.jit
+def _in_pages(
+    pool: tl.tensor,
+    segment: tl.tensor,
+    index: tl.tensor,
+    kv_head: tl.tensor,
+    slot: tl.tensor,
+    SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+) -> tl.tensor:
+    """Where slots of a ring that grows begin. The table has an entry for every slot, filled or not."""
+    page = read_pages(segment, index + 2 * (slot // PAGE_TOKENS))
+    return page_pointer(pool, page) + (kv_head * PAGE_TOKENS + slot % PAGE_TOKENS) * SIZE
 
 
 @triton.jit(do_not_specialize=["key_index", "value_index"])
@@ -31,16 +49,24 @@ def _attend_in_window(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SLOTS: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     chunks: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
+    log_totals: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Tokens are numbered from the segment's start, so those in the rings have negative numbers."""
+    """Tokens are numbered from the segment's start, so those in the rings have negative numbers.
+
+    With `log_totals`, the last axis of the grid splits the window, and `out` takes each split's result.
+    """
     segment, kv_head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_M
+    split, splits = 0, 1
+    if log_totals is not None:
+        first, split, splits = 0, tl.program_id(2), tl.num_programs(2)
     if chunks is not None:
         first += tl.load(chunks + 2 * segment + 1) * (_CHUNK * GROUP)
         segment = tl.load(chunks + 2 * segment)
@@ -60,24 +86,40 @@ def _attend_in_window(
         entry = offset + tl.arange(0, BLOCK_M)
         token, head = tl.minimum(entry // GROUP, count - 1), kv_head * GROUP + entry % GROUP
         query = tl.load(qkv + (token * STRIDE + head * SIZE)[:, None] + column, mask=column < SIZE, other=0.0)
-        state = start_softmax(sinks, head, True, BLOCK_SIZE)
-        if sinks is None:  # a row may see nothing of its first block, and its top score must stay finite
+        state = start_softmax(sinks, head, split == 0, BLOCK_SIZE)
+        # A row may see nothing of its first block, and its top score must stay finite.
+        if sinks is None or log_totals is not None:
             state = state[0], tl.maximum(state[1], -1e30), state[2]
         end = tl.minimum((offset + BLOCK_M - 1) // GROUP + 1, count)
-        for start in range(tl.maximum(offset // GROUP + 1 - SLOTS, -position), end, BLOCK_N):
+        oldest = tl.maximum(offset // GROUP + 1 - SLOTS, -position)
+        if log_totals is not None:
+            share = tl.cdiv(end - oldest, splits * BLOCK_N) * BLOCK_N
+            oldest += split * share
+            end = tl.minimum(oldest + share, end)
+        for start in range(oldest, end, BLOCK_N):
             seen = start + tl.arange(0, BLOCK_N)
-            in_ring = (kv_head * SLOTS + (position + seen) % SLOTS) * SIZE
+            slot = (position + seen) % SLOTS
+            if PAGE_TOKENS:
+                old_key = _in_pages(pool, segments, key_index, kv_head, slot, SIZE, PAGE_TOKENS)
+                old_value = _in_pages(pool, segments, value_index, kv_head, slot, SIZE, PAGE_TOKENS)
+            else:
+                in_ring = (kv_head * SLOTS + slot) * SIZE
+                old_key, old_value = keys + in_ring, values + in_ring
             fresh = qkv + seen * STRIDE + (KV_HEADS * GROUP + kv_head) * SIZE
             inside = (seen < end)[:, None] & (column < SIZE)
-            key = tl.load(tl.where(seen < 0, keys + in_ring, fresh)[:, None] + column, inside, other=0.0)
+            key = tl.load(tl.where(seen < 0, old_key, fresh)[:, None] + column, inside, other=0.0)
             fresh += KV_HEADS * SIZE
-            value = tl.load(tl.where(seen < 0, values + in_ring, fresh)[:, None] + column, inside, other=0.0)
+            value = tl.load(tl.where(seen < 0, old_value, fresh)[:, None] + column, inside, other=0.0)
             age = token[:, None] - seen[None, :]
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             state = absorb(state, tl.where((age >= 0) & (age < SLOTS), scores, -float("inf")), value, scale)
-        weighted, _top, total = state
-        target = out + (((row + token) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
-        tl.store(target, weighted / total[:, None], mask=(entry < count * GROUP)[:, None] & (column < SIZE))
+        weighted, top, total = state
+        part, live = ((row + token) * (KV_HEADS * GROUP) + head) * splits + split, entry < count * GROUP
+        if log_totals is not None:
+            total = tl.maximum(total, 1e-30)  # a row may see nothing of a split
+            tl.store(log_totals + part, top + tl.log2(total), mask=live)
+        target = out + (part * SIZE)[:, None] + column
+        tl.store(target, weighted / total[:, None], mask=live[:, None] & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["key_index", "value_index"])
@@ -93,37 +135,56 @@ def _remember(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SLOTS: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
     segments += tl.program_id(0) * ENTRY
     head = tl.program_id(1)  # keys, then values
-    row, _, count, _, page = read_segment(segments, tl.where(head < KV_HEADS, key_index, value_index))
+    index = tl.where(head < KV_HEADS, key_index, value_index)
+    row, _, count, _, page = read_segment(segments, index)
     age = (tl.program_id(2) * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
     token, column = count - 1 - age, tl.arange(0, BLOCK_SIZE)[None, :]
     inside = (token >= 0) & (age < SLOTS) & (column < SIZE)
     entries = tl.load(qkv + (row + token) * STRIDE + (KV_HEADS * GROUP + head) * SIZE + column, mask=inside)
-    slot = head % KV_HEADS * SLOTS + (read_position(segments) + token) % SLOTS
-    tl.store(page_pointer(pool, page) + slot * SIZE + column, entries, mask=inside)
+    slot = (read_position(segments) + token) % SLOTS
+    if PAGE_TOKENS:
+        target = _in_pages(pool, segments, index, head % KV_HEADS, tl.maximum(slot, 0), SIZE, PAGE_TOKENS)
+    else:
+        target = page_pointer(pool, page) + (head % KV_HEADS * SLOTS + slot) * SIZE
+    tl.store(target + column, entries, mask=inside)
 
 
-def attend_in_window(qkv: Tensor, round_: Round, window: Window, state: StateLayer, out: Tensor) -> None:
+def attend_in_window(
+    qkv: Tensor, round_: Round, window: Window, state: StateLayer, out: Tensor, scratch: Scratch
+) -> None:
     (heads, size), segments = out.shape[1:], round_.segments
     kv_heads, padded_size = (qkv.shape[1] - heads) // 2, max(block_size(size), 16)
     group = heads // kv_heads
     operands = (
         qkv, segments, state.pool.view(qkv.dtype), state.ssm_index, state.conv_index, qkv.stride(0),
-        segments.stride(0), group, kv_heads, size, window.tokens, padded_size,
+        segments.stride(0), group, kv_heads, size, window.tokens, window.page_tokens, padded_size,
     )  # fmt: skip
+    splits = 0
     if round_.packing is None:
         chunks, tile = None, decode_tile(group, padded_size, qkv.dtype)
         newest = at_once = MAX_DECODE_TOKENS
-        grid = (len(segments), kv_heads, 1)
+        if window.page_tokens:  # such a window is too long for one program
+            splits = min(split_count(len(segments) * kv_heads), blocks(window.tokens, _LEAST_SPLIT_TOKENS))
+        grid = (len(segments), kv_heads, splits or 1)
     else:
         chunks, tile = round_.packing.chunks, prefill_tile(padded_size, qkv.dtype)
         newest, at_once = window.tokens, _REMEMBERED_AT_ONCE
         grid = (len(chunks), kv_heads, CHUNK_TOKENS * group // tile.m)
-    _attend_in_window[grid](
-        *operands, chunks, window.sinks, window.scale * math.log2(math.e), out, tile.m, tile.n, **tile.options
-    )
+    with scratch.scope():
+        results, log_totals = out, None
+        if splits:
+            results = scratch.take(torch.float32, round_.tokens, heads, splits, size)
+            log_totals = scratch.take(torch.float32, round_.tokens, heads, splits)
+        _attend_in_window[grid](
+            *operands, chunks, window.sinks, window.scale * math.log2(math.e), results, log_totals,
+            tile.m, tile.n, **tile.options,
+        )  # fmt: skip
+        if log_totals is not None:
+            merge_splits(results, log_totals, out)
     _remember[(len(segments), 2 * kv_heads, blocks(newest, at_once))](*operands, at_once, num_warps=1)

@@ -71,6 +71,7 @@ class ModelSizes:
     slot_bytes: int  # the mean of those that can be missing
     expert_weights: int
     expert_speeds: KernelSpeeds
+    state_tokens: int = 0  # if the state grows, the length at which it comes to `state_bytes`
 
 
 class LayerTraffic(NamedTuple):
@@ -93,7 +94,9 @@ class CostModel:
 
     def state_seconds(self, requests: float, context: float) -> float:
         """The part of decoding that reads the requests' keys, values and states."""
-        return requests * (context * self.model.kv_token_bytes + self.model.state_bytes) / self.rates.gpu_read
+        model = self.model
+        filled = context / model.state_tokens if context < model.state_tokens else 1
+        return requests * (context * model.kv_token_bytes + filled * model.state_bytes) / self.rates.gpu_read
 
     def collective_seconds(self, tokens: float) -> float:
         """The part of a step that adds up the ranks' outputs, twice in each layer."""

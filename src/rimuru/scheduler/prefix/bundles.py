@@ -1,7 +1,6 @@
 """Pages that are kept and copied together: a KV page, a hybrid's state, or a KV page and then a state.
 
-A state is an SSM page for each recurrent layer and then a conv page for each, so a bundle's length says
-what it holds.
+A state is some SSM pages and then as many conv pages, so a bundle's length says what it holds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,17 +17,28 @@ def kv_pages(bundle: Sequence[object]) -> int:
     return len(bundle) % 2
 
 
-def states(bundle: Sequence[object]) -> int:
-    return int(len(bundle) > 1)
+def state_pages(bundle: Sequence[object]) -> int:
+    return len(bundle) // 2
+
+
+def grown(state: Sequence[int], ssm: Sequence[int], conv: Sequence[int]) -> list[int]:
+    half = len(state) // 2
+    return [*state[:half], *ssm, *state[half:], *conv]
+
+
+def split(state: Sequence[int], pages: int) -> tuple[Bundle, Bundle]:
+    """Its first state pages, and the rest."""
+    ssm, conv = state[: len(state) // 2], state[len(state) // 2 :]
+    return (*ssm[:pages], *conv[:pages]), (*ssm[pages:], *conv[pages:])
 
 
 def by_kind(bundle: Sequence[_Item]) -> Iterator[tuple[RequestKind, Sequence[_Item]]]:
-    layers, kv = divmod(len(bundle), 2)
+    half, kv = divmod(len(bundle), 2)
     if kv:
         yield "kv", bundle[:1]
-    if layers:
-        yield "ssm", bundle[kv : kv + layers]
-        yield "conv", bundle[kv + layers :]
+    if half:
+        yield "ssm", bundle[kv : kv + half]
+        yield "conv", bundle[kv + half :]
 
 
 def free(allocator: Allocator, bundle: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from rimuru.memory.allocator import Allocator
+from rimuru.memory.geometry import StateSize
 from rimuru.scheduler.cache_manager import CacheManager
 from rimuru.scheduler.plan import Span, StepPlan
 from rimuru.scheduler.prefix import bundles
@@ -29,12 +30,12 @@ class PrefixCache:
     """
 
     def __init__(
-        self, allocator: Allocator, store: EntryStore, manager: CacheManager, hybrid: bool, enabled: bool
+        self, allocator: Allocator, store: EntryStore, manager: CacheManager, state: StateSize, enabled: bool
     ) -> None:
         self._allocator = allocator
         self._store = store
         self._manager = manager
-        self._hybrid = hybrid
+        self._state, self._hybrid = state, state.most > 0
         self._enabled = enabled
         self._page_tokens = allocator.geometry.kv_tokens
         # By salt. A root lasts for as long as a request or a cached entry refers to it.
@@ -104,13 +105,19 @@ class PrefixCache:
         """
         store, snapshot = self._store, hit.snapshot
         shared = request.path[: hit.tokens // self._page_tokens]
-        pages, states = -(-request.num_tokens // self._page_tokens), int(self._hybrid)
+        pages, state_pages = (
+            -(-request.num_tokens // self._page_tokens),
+            self._state.pages(request.num_tokens),
+        )
         kv = pages + others - bisect_left(shared, True, key=lambda entry: not entry.pins)
-        if not self._manager.fits(kv, states):
+        state_room = state_pages + others * self._state.grows
+        if not self._manager.fits(kv, state_room):
             return False
         inherited: bundles.Bundle = ()
         if snapshot and snapshot.pool and not snapshot.pins:
-            fits_beside = self._manager.fits(kv + bundles.kv_pages(snapshot.pool), states + 1)
+            fits_beside = self._manager.fits(
+                kv + bundles.kv_pages(snapshot.pool), state_room + bundles.state_pages(snapshot.pool)
+            )
             if snapshot.parked or not (fits_beside or others):
                 inherited = snapshot.pool
             elif not fits_beside:
@@ -118,7 +125,7 @@ class PrefixCache:
         in_pool = bisect_left(shared, True, key=lambda entry: not entry.pool)
         store.pin(pinned := [*shared, snapshot] if snapshot else shared)
         fresh = self._manager.take(
-            pages - in_pool - bundles.kv_pages(inherited), states - bundles.states(inherited), plan
+            pages - in_pool - bundles.kv_pages(inherited), state_pages - bundles.state_pages(inherited), plan
         )
         if fresh is None:
             store.unpin(pinned)
@@ -130,10 +137,14 @@ class PrefixCache:
         own, state = fresh.kv[len(shared) - in_pool :], fresh.ssm + fresh.conv
         if snapshot and inherited:
             partial = bundles.kv_pages(store.take_over(snapshot))
-            own, state = [*inherited[:partial], *own], list(inherited[partial:])
+            own, state = (
+                [*inherited[:partial], *own],
+                bundles.grown(inherited[partial:], fresh.ssm, fresh.conv),
+            )
         elif snapshot:
             source, copies = (snapshot.pool, plan.moves) if snapshot.pool else (snapshot.host, plan.restores)
-            bundles.add_copies(copies, source, own[: bundles.kv_pages(source)] + state)
+            filled, _ = bundles.split(state, bundles.state_pages(source))
+            bundles.add_copies(copies, source, (*own[: bundles.kv_pages(source)], *filled))
             self._read.append(snapshot)
         self._note_hit(request, hit)
         self._await(request, ())
@@ -239,12 +250,16 @@ class PrefixCache:
     ) -> None:
         parent = _tip(request, position // self._page_tokens)
         if b"" not in parent.children:
-            crowded = self._manager.overflows_tier(len(self._written))
+            crowded = self._manager.overflows_tier(
+                sum(bundles.state_pages(each.pool) for each in self._written)
+            )
+            pages = self._state.pages(position)
             if not (
-                is_worthwhile(position, request.last_snapshot, crowded) and self._manager.fits(others, 1)
+                is_worthwhile(position, request.last_snapshot, crowded)
+                and self._manager.fits(others, pages + others * self._state.grows)
             ):
                 return
-            if (fresh := self._manager.take(0, 1, plan)) is None:
+            if (fresh := self._manager.take(0, pages, plan)) is None:
                 return
             state = (*fresh.ssm, *fresh.conv)
             self._written.append(snapshot := self._store.add(parent, b"", state, request.holder))
@@ -262,7 +277,9 @@ class PrefixCache:
         if not (preempted or is_worthwhile(position, request.last_snapshot, self._manager.excess() > 0)):
             return None
         assert request.state is not None
-        pages = (*request.pages[depth : depth + bool(key)], *request.state)
+        filled, unfilled = bundles.split(request.state, self._state.pages(position))
+        bundles.free(self._allocator, unfilled)
+        pages = (*request.pages[depth : depth + bool(key)], *filled)
         snapshot = self._store.add(parent, key, pages, request.holder)
         snapshot.parked = preempted
         request.written.append(snapshot)

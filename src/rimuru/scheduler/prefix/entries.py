@@ -45,14 +45,14 @@ class EntryStore:
     """
 
     def __init__(
-        self, allocator: Allocator, tier: HostTier, layers: int, running_pages: Callable[[str], int]
+        self, allocator: Allocator, tier: HostTier, hybrid: bool, running_pages: Callable[[str], int]
     ) -> None:
         self.tier = tier
         self.holders: Holders[Entry] = Holders(running_pages)
-        self.state_bytes = layers * (allocator.geometry.ssm_bytes + allocator.geometry.conv_bytes)
-        self.idle_kv = self.idle_states = 0  # in the pool, and not pinned
+        self.state_page_bytes = allocator.geometry.ssm_bytes + allocator.geometry.conv_bytes
+        self.idle_kv = self.idle_state_pages = 0  # in the pool, and not pinned
         self._allocator = allocator
-        self._hybrid = layers > 0
+        self._hybrid = hybrid
         self._owners: dict[int, Entry] = {}  # by page of the pool
         self._copied: set[Entry] = set()  # nothing else need keep these alive: roots and holders are weak
         # Of the step being planned:
@@ -61,12 +61,16 @@ class EntryStore:
 
     @property
     def idle_bytes(self) -> int:
-        return self.idle_kv * self._allocator.geometry.kv_bytes + self.idle_states * self.state_bytes
+        return (
+            self.idle_kv * self._allocator.geometry.kv_bytes + self.idle_state_pages * self.state_page_bytes
+        )
 
     def idle_bytes_beside(self, key: str) -> int:
         """Of other keys that have been here lately, counting a KV page with each snapshot."""
         kv_bytes, holders = self._allocator.geometry.kv_bytes, self.holders.fresh_beside(key)
-        return sum(len(each.idle) * kv_bytes + each.idle_states * self.state_bytes for each in holders)
+        return sum(
+            len(each.idle) * kv_bytes + each.idle_state_pages * self.state_page_bytes for each in holders
+        )
 
     def add(self, parent: Entry, key: bytes, pages: Bundle, holder: Holder[Entry]) -> Entry:
         """A new entry, pinned, that owns these pages of the pool."""
@@ -101,9 +105,9 @@ class EntryStore:
                     self._pass_on(entry, holder)
                 entry.holder.idle[entry] = None
                 self.idle_kv += bundles.kv_pages(entry.pool)
-                if bundles.states(entry.pool):
-                    self.idle_states += 1
-                    entry.holder.idle_states += 1
+                if state_pages := bundles.state_pages(entry.pool):
+                    self.idle_state_pages += state_pages
+                    entry.holder.idle_state_pages += state_pages
 
     def set_awaited(self, path: Sequence[Entry], awaited: bool) -> None:
         for entry in reversed(path):
@@ -125,7 +129,10 @@ class EntryStore:
             entry = self.holders.next_idle()
         if save and not entry.host and self._save(entry):
             kv_bytes = self._allocator.geometry.kv_bytes
-            copied = bundles.kv_pages(entry.pool) * kv_bytes + bundles.states(entry.pool) * self.state_bytes
+            copied = (
+                bundles.kv_pages(entry.pool) * kv_bytes
+                + bundles.state_pages(entry.pool) * self.state_page_bytes
+            )
         if entry.host:
             bundles.free(self._allocator, self._disown(entry))
             _queue_copy(entry)
@@ -170,10 +177,13 @@ class EntryStore:
         saved = {(entry, holder) for holder in holders for queue in holder.saved for entry in queue}
         require({(entry, entry.holder) for entry in entries if entry.host} == saved, "so can every host copy")
         for holder in holders:
-            states = sum(bundles.states(entry.pool) for entry in holder.idle)
-            require(holder.idle_states == states, "a holder's snapshots are counted")
+            state_pages = sum(bundles.state_pages(entry.pool) for entry in holder.idle)
+            require(holder.idle_state_pages == state_pages, "a holder's snapshots are counted")
         require(self.idle_kv == sum(bundles.kv_pages(entry.pool) for entry in idle), "idle KV is counted")
-        require(self.idle_states == sum(bundles.states(entry.pool) for entry in idle), "so are snapshots")
+        require(
+            self.idle_state_pages == sum(bundles.state_pages(entry.pool) for entry in idle),
+            "so are snapshots",
+        )
         require(self._owners == {page: entry for entry in entries for page in entry.pool}, "owners are known")
         for entry in entries:
             require(bool(entry.pool or entry.host) and not self._is_useless(entry), "an entry serves a hit")
@@ -228,9 +238,9 @@ class EntryStore:
         if entry in entry.holder.idle:
             del entry.holder.idle[entry]
             self.idle_kv -= bundles.kv_pages(entry.pool)
-            if bundles.states(entry.pool):
-                self.idle_states -= 1
-                entry.holder.idle_states -= 1
+            if state_pages := bundles.state_pages(entry.pool):
+                self.idle_state_pages -= state_pages
+                entry.holder.idle_state_pages -= state_pages
 
     def _pass_on(self, entry: Entry, heir: Holder[Entry]) -> None:
         """It goes to the end of the queues that it is in. A snapshot must not be idle."""

@@ -22,7 +22,7 @@ class Holder(Generic[_Entry]):
     def __init__(self, key: str = "") -> None:
         self.key = key
         self.idle: OrderedDict[_Entry, None] = OrderedDict()  # in the pool, and not pinned
-        self.idle_states = 0  # among those
+        self.idle_state_pages = 0  # among those
         # Those whose host copy may be dropped: first the others, then the awaited ones.
         self.saved: tuple[OrderedDict[_Entry, None], ...] = OrderedDict(), OrderedDict()
         self.last_used = 0  # a step

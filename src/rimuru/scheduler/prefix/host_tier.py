@@ -22,8 +22,8 @@ class HostTier:
 
     def save(self, source: Bundle) -> Bundle:
         """The copy's pages, or none if there is no room."""
-        layers = len(source) // 2
-        pages = self.allocator.allocate(kv=bundles.kv_pages(source), ssm=layers, conv=layers)
+        state = bundles.state_pages(source)
+        pages = self.allocator.allocate(kv=bundles.kv_pages(source), ssm=state, conv=state)
         if pages is None:
             return ()
         copy = (*pages.kv, *pages.ssm, *pages.conv)
