@@ -28,6 +28,7 @@ LANES = {
 CASES = [
     ("qwen3_moe", "resident"),
     ("gpt_oss", "fetch"),
+    ("gemma4", "fetch"),
     ("qwen3_5_moe", "cpu"),
     ("granitemoehybrid", "fetch"),
 ]

@@ -17,7 +17,7 @@ from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, po
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 TIERS = ("pool", "host")
-STATEFUL = (*HYBRIDS, "gpt_oss")
+STATEFUL = (*HYBRIDS, "gpt_oss", "gemma4")
 
 
 class Served:

@@ -88,6 +88,9 @@ def launch_gemma_attention(dtype):
     for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
         round_ = r.Round(INTS.view(2, -1), 2, packing)
         KERNELS.attend_in_window(qkv, round_, o.Window(1024, 1.0, None, 16), state, qkv[:, :16], SCRATCH)
+    norm = o.Norm(FLOATS, 1e-6)
+    rotary = o.Rotary(torch.empty(2, 128), norm, norm, v_norm=True, spread=True)
+    KERNELS.rope(qkv, o.Tokens(INTS, INTS, INTS, FLOATS), rotary, 8)
     query = qkv.view(4, 16, 512)
     sequences, kv = o.Sequences(INTS, INTS[:2], INTS, INTS, 1), o.KVLayer(qkv, 16, 2, 512)
     KERNELS.attend(query, sequences, kv, 1.0, query, SCRATCH)
@@ -134,6 +137,8 @@ def launch_the_rest(dtype):
         KERNELS.rope_and_store(x.view(2, -1, size), tokens, rotary, o.KVLayer(x, 16, 2, size))
     KERNELS.sigmoid_gate(x, x)
     KERNELS.swiglu(x, x, x, x[:, :512])
+    KERNELS.branch_norms(x, norm, FLOATS, x)
+    KERNELS.add_normed(x, o.Sandwich(norm, (FLOATS, FLOATS), FLOATS), residual, norm)
     KERNELS.geglu(x, x[:, :512])
     KERNELS.soft_cap(x, 30.0)
     usage = o.ExpertUses(FLOATS, FLOATS, LONGS)

@@ -133,6 +133,21 @@ def test_rope_in_place(dtype):
     assert torch.equal(results[0][:, -2:], context.qkv[:, -2:])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_proportional_rope_and_normalised_values(dtype):
+    context = Context(SHAPES[0], [17, 3], dtype)
+    table = rotary_table(17, context.size // 4, 1e4).to(DEVICE)
+    rotary = Rotary(table, *(Norm(random(context.size), 1e-2) for _ in range(2)), v_norm=True, spread=True)
+    in_place, stored = [context.qkv.clone(), context.qkv.clone()], []
+    for kernels, qkv in zip((TRITON, REFERENCE), in_place, strict=True):
+        kernels.rope(qkv, context.tokens, rotary, context.kv.num_kv_heads)
+        context.stored().fill_(0)
+        kernels.rope_and_store(context.qkv.clone(), context.tokens, rotary, context.kv)
+        stored.append(context.stored().clone())
+    assert_near(*in_place, dtype)
+    assert_near(*stored, dtype)
+
+
 @pytest.mark.parametrize("programs", [1, 12])
 def test_decode_with_few_splits(programs, monkeypatch):
     monkeypatch.setattr(attention, "_DECODE_PROGRAMS", programs)
@@ -140,7 +155,7 @@ def test_decode_with_few_splits(programs, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(32, 4, 128, 16), (16, 2, 256, 16), (96, 8, 128, 16)])
+@pytest.mark.parametrize("shape", [(32, 4, 128, 16), (16, 2, 256, 16), (96, 8, 128, 16), (16, 2, 512, 16)])
 def test_long_contexts_at_real_widths(shape):
     lengths = [30_001, 4096, 9000, 2500]
     check_attention(shape, torch.bfloat16, lengths, [1, 1, 1111, 2500], decoding=2)

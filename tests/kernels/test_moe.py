@@ -40,7 +40,7 @@ def new_counters():
     return torch.zeros(Counters.SIZE, dtype=torch.int64, device=DEVICE)
 
 
-def routed(kernels, logits, top_k, use_weights=None, rule=True):
+def routed(kernels, logits, top_k, use_weights=None, rule=True, *scales):
     tokens, experts = logits.shape
     routing = Routing(
         ints(torch.full((tokens, top_k), -7)),
@@ -51,7 +51,7 @@ def routed(kernels, logits, top_k, use_weights=None, rule=True):
     scores = torch.zeros(experts, device=DEVICE)
     use_weights = torch.ones(tokens, device=DEVICE) if use_weights is None else use_weights
     route = kernels.route_sigmoid if isinstance(rule, SigmoidRule) else kernels.route_softmax
-    route(logits, rule, routing, ExpertUses(use_weights, scores, new_counters()))
+    route(logits, rule, routing, ExpertUses(use_weights, scores, new_counters()), *scales)
     return routing, scores
 
 
@@ -66,8 +66,9 @@ def test_route_with_ties_and_padding(experts, top_k, groups, renormalise):
     rule = SigmoidRule(bias, *groups, renormalise, 2.5) if groups else renormalise
     logits = (random(13, experts) * 4).round().half() / 2
     use_weights = torch.tensor([1, 0, 0.5] * 4 + [-1], device=DEVICE)
+    scales = [random(experts)] * (experts == 128)
     (actual, scores), (expected, expected_scores) = (
-        routed(kernels, logits, top_k, use_weights, rule) for kernels in (TRITON, REFERENCE)
+        routed(kernels, logits, top_k, use_weights, rule, *scales) for kernels in (TRITON, REFERENCE)
     )
     assert torch.equal(actual.ids, expected.ids)
     assert torch.equal(actual.counts, expected.counts)

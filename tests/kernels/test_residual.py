@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rimuru.kernels.operands import Norm, Residual
+from rimuru.kernels.operands import Norm, Residual, Sandwich
 from tests.support.kernels import DEVICE, DTYPES, REFERENCE, TRITON, assert_near, ints, nans, random
 
 
@@ -18,4 +18,18 @@ def test_embed_then_add(dtype, hidden):
         embedded = stream.normed.clone()
         kernels.add_norm(delta * 30, stream, norm)
         results.append(torch.stack((embedded, stream.hidden, stream.normed)))
+    assert_near(*results, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("branched", [False, True])
+def test_a_sandwich(dtype, branched):
+    hidden, delta = random(3, 2816, dtype=dtype), random(2, 3, 2816, dtype=dtype, scale=9)
+    first, second, *gains = (random(2816) for _ in range(4))
+    sandwich = Sandwich(Norm(first, 1e-2), *((tuple(gains), random(1)) if branched else (None, None)))
+    results = [nans(4, *hidden.shape, dtype=dtype) for _ in range(2)]
+    for kernels, out in zip((TRITON, REFERENCE), results, strict=True):
+        kernels.branch_norms(hidden, Norm(first, 1e-2), second, out[:2])
+        stream = Residual(out[2].copy_(hidden), out[3], 1.0)
+        kernels.add_normed(delta if branched else delta[0], sandwich, stream, Norm(second, 1e-6))
     assert_near(*results, dtype)

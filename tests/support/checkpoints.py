@@ -127,6 +127,24 @@ _CONFIGS = {
         "topk_group": 2,
         "routed_scaling_factor": 2.5,
     },
+    "gemma4": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "sliding_window": 37,  # two pages and part of a third
+        "intermediate_size": 80,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 6.0,
+    },
     "qwen3": _DENSE | {"head_dim": 32},
     "llama": {
         **_DENSE,
@@ -162,7 +180,7 @@ def save_tiny(family, folder, *, seed=0, fused=False, **config_overrides):
     if family in HYBRIDS:
         kinds = ["linear_attention", "full_attention"] * settings["num_hidden_layers"]
         settings.setdefault("layer_types", kinds[: settings["num_hidden_layers"]])
-    nested = family == "qwen3_5_moe"
+    nested = family in ("qwen3_5_moe", "gemma4")
     config = AutoConfig.for_model(family + "_text" * nested, **copy.deepcopy(settings))
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -222,6 +240,14 @@ def _distribution(name, weight, config):
     branch = 1 / getattr(config, "residual_multiplier", 1.0)
     unit = weight.shape[-1] ** -0.5
     added = float(config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name)
+    if config.model_type == "gemma4_text":
+        embedding = config.hidden_size**-0.5
+        if name.endswith(("q_norm.weight", "k_norm.weight")):  # attention has no scale but these
+            return len(weight) ** -0.25, 0.1
+        if name.endswith(("_1.weight", "_2.weight", "scale", "layer_scalar")):
+            return 1.0, 0.2
+        if name.endswith("router.proj.weight"):
+            return 0.0, _LOGIT_SPREAD
     if name == "model.norm.weight":
         # Mixed signs, or a tied head would always predict the token that it has just read.
         head = embedding if config.tie_word_embeddings else unit

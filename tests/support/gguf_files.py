@@ -20,6 +20,7 @@ ARCHITECTURES = {
     "granitemoehybrid": "granitehybrid",
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
+    "gemma4_text": "gemma4",
     "qwen3": "qwen3",
     "llama": "llama",
 }
@@ -37,7 +38,8 @@ _KEYS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "expert_count": "num_local_experts num_experts n_routed_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_shared_count": "n_shared_experts",
     "expert_group_count": "n_group",
     "expert_group_used_count": "topk_group",
@@ -122,7 +124,10 @@ def convert(folder, model):
             own = own if own.startswith("blk.") else names.get_name(own, try_suffixes=(".weight", ".bias"))
             assert own, name
             tensors[own] = np.ascontiguousarray(part.numpy())
-    if config.rope_parameters["rope_type"] == "llama3":
+    if architecture == "gemma4":
+        turns = model.model.rotary_emb.full_attention_inv_freq > 0
+        tensors["rope_freqs.weight"] = torch.where(turns, 1.0, 1e30).numpy()
+    elif config.rope_parameters["rope_type"] == "llama3":
         frequencies = model.model.rotary_emb.inv_freq
         steps = torch.arange(len(frequencies)) / len(frequencies)
         tensors["rope_freqs.weight"] = (config.rope_parameters["rope_theta"] ** -steps / frequencies).numpy()
@@ -138,7 +143,17 @@ def _settings(config, architecture):
     own = {key: given[name] for key, names in _KEYS.items() for name in names.split() if name in given}
     if "partial_rotary_factor" in given:
         own["rope.dimension_count"] = int(config.head_dim * given["partial_rotary_factor"])
-    if rope["rope_type"] == "yarn":
+    if architecture == "gemma4":
+        layers = list(config.per_layer_config)
+        own |= {
+            "attention.sliding_window_pattern": ["sliding" in kind for kind in config.layer_types],
+            "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+            "attention.key_length": layers[-1].head_dim,
+            "attention.key_length_swa": layers[0].head_dim,
+            "rope.freq_base": rope["full_attention"]["rope_theta"],
+            "embedding_length_per_layer_input": 0,
+        }
+    elif rope["rope_type"] == "yarn":
         own |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
         own["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if "linear_value_head_dim" in given:
@@ -165,7 +180,10 @@ def _converted(name, values, config, architecture):
             *((["down"], [values]) if is_down else (["gate", "up"], halves)), strict=True
         ):
             yield f"{block}ffn_{matrix}_{group}.{kind}", part
-    elif re.search(r"(gate|router)\.weight$", name) and "shared" not in name:
+    elif match := re.search(r"(router\.scale)|(per_expert_scale)|layer_scalar", name):
+        scales = {1: "ffn_gate_inp.scale", 2: "ffn_down_exps.scale", None: "layer_output_scale.weight"}
+        yield block + scales[match.lastindex], values
+    elif re.search(r"(gate|router|router\.proj)\.weight$", name) and "shared" not in name:
         yield block + "ffn_gate_inp.weight", values
     elif match := re.search(r"mlp\.(gate|up|down)_proj", name):
         yield f"{block}ffn_{match[1]}.weight", values
@@ -190,7 +208,7 @@ def _converted(name, values, config, architecture):
         if "conv1d" in name or "shared_expert_gate" in name:
             values = values.squeeze()
         if name.endswith("post_attention_layernorm.weight"):
-            late = architecture in ("qwen3next", "qwen35moe", "gpt-oss", "glm4moe")
+            late = architecture in ("qwen3next", "qwen35moe", "gpt-oss", "glm4moe", "gemma4")
             name = block + ("post_attention_norm.weight" if late else "ffn_norm.weight")
         name = name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")
         yield name.replace("sinks", "sinks.weight"), values

@@ -32,10 +32,19 @@ class PairFactors(NamedTuple):
     factors: tuple[float, ...]
 
 
+class Proportional(NamedTuple):
+    """The pairs and their frequencies are those of a whole head, but only the first of them turn."""
+
+    head_size: int
+
+
+Scaling = Yarn | Llama3Scaling | PairFactors | Proportional
+
+
 class Rope(NamedTuple):
-    rotated: int  # values at the start of each head
+    rotated: int  # values at the start of each head, unless it is `Proportional`
     theta: float
-    scaling: Yarn | Llama3Scaling | PairFactors | None = None
+    scaling: Scaling | None = None
 
 
 NO_ROPE = Rope(0, 1.0)
@@ -53,6 +62,8 @@ class AttentionBlock(Block):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False  # of each head
+    value_norm: bool = False  # likewise, but without a gain. It goes with `qk_norm`
+    keys_as_values: bool = False  # values come from the keys' projection, which is then held twice
     gated: bool = False  # the output is multiplied by the sigmoid of further rows of the query's projection
     sinks: bool = False  # each head has a logit that joins its softmax's denominator
     window: int | None = None  # the tokens that a token sees, itself included
@@ -67,7 +78,8 @@ class AttentionBlock(Block):
         def qkv(kind: str, *columns: Axis) -> list[StoredRows]:
             runs, groups = ([heads, heads], self.heads) if self.gated else ([heads], 1)
             query, *gate = pieces(f"self_attn.q_proj.{kind}", runs, *columns, groups=groups)
-            key, value = (stored(f"self_attn.{letter}_proj.{kind}", kv_heads, *columns) for letter in "kv")
+            letters = "kk" if self.keys_as_values else "kv"
+            key, value = (stored(f"self_attn.{letter}_proj.{kind}", kv_heads, *columns) for letter in letters)
             return [query, key, value, *gate]
 
         own = {

@@ -1,7 +1,7 @@
-"""The SwiGLU MLP: a block of its own, a shared expert, or one routed expert."""
+"""The gated MLP: a block of its own, a shared expert, or one routed expert."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from rimuru.blocks.block import Block
 from rimuru.blocks.weights import Axis, WeightSpec, pieces, stored, weight
@@ -22,6 +22,7 @@ class MlpBlock(Block):
 
     width: int
     names: MlpNames = mlp_names("mlp")  # noqa: RUF009 (a tuple)
+    activation: Literal["silu", "gelu"] = "silu"  # as in `Activation`
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         residual, inner = Axis(hidden), Axis(self.width, split="MLP columns")

@@ -22,13 +22,13 @@ class ExpertNames(NamedTuple):
 
 
 def separate(module: str, *matrices: str) -> ExpertNames:
-    return ExpertNames("separate", mlp_names(module + ".experts.{}", *matrices))
+    """`module` is empty where the experts belong to the layer itself."""
+    return ExpertNames("separate", mlp_names(f"{module}.experts.{{}}".lstrip("."), *matrices))
 
 
 def stacked(module: str) -> ExpertNames:
-    return ExpertNames(
-        "stacked", MlpNames((f"{module}.experts.gate_up_proj",), f"{module}.experts.down_proj")
-    )
+    experts = f"{module}.experts".lstrip(".")
+    return ExpertNames("stacked", MlpNames((f"{experts}.gate_up_proj",), f"{experts}.down_proj"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class SoftmaxRouting:
     renormalise: bool  # whether the chosen experts' weights are scaled to sum to one
     biased: bool = False
     modules: tuple[str, ...] = ("mlp.gate",)  # the names that checkpoints give it
+    expert_scales: str | None = None  # the stored vector by which each expert's weight is then multiplied
 
     def weights(self, experts: int, hidden: int) -> dict[str, WeightSpec]:
         name, *others = (f"{module}.weight" for module in self.modules)
@@ -43,6 +44,8 @@ class SoftmaxRouting:
         own = {"router": weight("matrix", matrix)}
         if self.biased:
             own["router_bias"] = weight("values", stored(f"{self.modules[0]}.bias", Axis(experts)))
+        if self.expert_scales is not None:
+            own["expert_scales"] = weight("float32", stored(self.expert_scales, Axis(experts)))
         return own
 
 
@@ -100,3 +103,12 @@ class MoEBlock(Block):
 
     def page_layout(self, hidden: int, dtype: str) -> PageLayout:
         return PageLayout(hidden, self.width, dtype, self.formats, self.biased, self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchedMoEBlock(MoEBlock):
+    """The shared expert and the routed ones are two branches, each between norms of its own.
+
+    The router has its own norm too, whose output it divides by the root of its width. All of these norms
+    belong to the `SandwichResidual`.
+    """

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from rimuru.blocks.block import Block
-from rimuru.blocks.weights import WeightSpec, gain
+from rimuru.blocks.moe import BranchedMoEBlock
+from rimuru.blocks.weights import Axis, WeightSpec, gain, stored, weight
 
 
 class ResidualScheme(ABC):
@@ -31,3 +32,28 @@ class PreNormResidual(ResidualScheme):
 
     def final(self, hidden: int) -> dict[str, WeightSpec]:
         return {"final_norm": gain("norm.weight", hidden)}
+
+
+@dataclass(frozen=True)
+class SandwichResidual(ResidualScheme):
+    """`residual += norm(block(norm(residual)))`, and after each layer `residual *= layer_scale`."""
+
+    def around(self, block: Block, ends_layer: bool, hidden: int) -> dict[str, WeightSpec]:
+        if block.part == "attention":
+            names = {"attention_norm": "input_layernorm", "attention_output_norm": "post_attention_layernorm"}
+        else:
+            names = {"mlp_norm": "pre_feedforward_layernorm", "mlp_output_norm": "post_feedforward_layernorm"}
+        own = {}
+        if isinstance(block, BranchedMoEBlock):
+            own["router_norm"] = gain("router.scale", hidden)
+            names |= {
+                "experts_norm": "pre_feedforward_layernorm_2",
+                "shared_output_norm": "post_feedforward_layernorm_1",
+                "experts_output_norm": "post_feedforward_layernorm_2",
+            }
+        if ends_layer:
+            own["layer_scale"] = weight("float32", stored("layer_scalar", Axis(1)))
+        return {name: gain(f"{module}.weight", hidden) for name, module in names.items()} | own
+
+    def final(self, hidden: int) -> dict[str, WeightSpec]:
+        return PreNormResidual().final(hidden)

@@ -15,6 +15,12 @@ from rimuru.checkpoint.file_names import (
 )
 from rimuru.checkpoint.json_files import damaged, read_object
 
+# By `eos_token`, the tokens that end a turn or its tool calls, which some checkpoints list nowhere.
+_COMPANIONS = {
+    "<|return|>": ("<|call|>",),  # Harmony
+    **dict.fromkeys(("<eos>", "<turn|>"), ("<turn|>", "<|tool_response>")),  # Gemma 4
+}
+
 
 def read_end_tokens(folder: Path, config_end: Any, vocab_size: int) -> frozenset[int]:
     """`config_end` is the language model's `eos_token_id`."""
@@ -44,9 +50,7 @@ def _tokenizer_ends(folder: Path) -> list[tuple[Path, Any]]:
         try:
             ids = _token_ids(name, read_object(folder / name))
             if text in ids:
-                # Harmony ends a tool call with a token that early gpt-oss checkpoints list nowhere.
-                ends = [text, "<|call|>"] if text == "<|return|>" else [text]
-                return [(folder / name, ids.get(end)) for end in ends]
+                return [(folder / name, ids.get(end)) for end in (text, *_COMPANIONS.get(text, ()))]
         except (AttributeError, LookupError, TypeError, ValueError):
             raise damaged(folder / name, "does not list its tokens as a tokenizer's files do") from None
     raise damaged(path, f"gives the end token as {reprlib.repr(text)}, which is not in the vocabulary")

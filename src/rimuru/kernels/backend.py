@@ -16,6 +16,7 @@ from rimuru.kernels.reference import (
     residual,
     rope,
     routing,
+    sandwich,
     window,
 )
 
@@ -25,6 +26,8 @@ class Kernels:
 
     embed = staticmethod(residual.embed)
     add_norm = staticmethod(residual.add_norm)
+    branch_norms = staticmethod(sandwich.branch_norms)
+    add_normed = staticmethod(sandwich.add_normed)
     rope_and_store = staticmethod(rope.rope_and_store)
     rope = staticmethod(rope.rope)
     attend = staticmethod(attention.attend)

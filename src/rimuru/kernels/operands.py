@@ -59,6 +59,14 @@ class Residual(NamedTuple):
         return Residual(self.hidden[rows], self.normed[rows], self.scale)
 
 
+class Sandwich(NamedTuple):
+    """What a block's output goes through on its way into the residual."""
+
+    norm: Norm
+    branch_gains: tuple[Tensor, Tensor] | None  # of an output in two parts: each is normalised, then summed
+    scale: Tensor | None  # float32 [1]: multiplies the residual afterwards
+
+
 class Tokens(NamedTuple):
     """One entry for each row of the batch. Padding rows write no KV and use no expert."""
 
@@ -102,6 +110,8 @@ class Rotary(NamedTuple):
     q_norm: Norm | None
     k_norm: Norm | None
     factors: Tensor | None = None  # float32 [query, key and value heads]: multiply each head at the end
+    v_norm: bool = False  # values are normalised as keys are, but without a gain
+    spread: bool = False  # a pair's values lie half a head apart, and not half of the rotated values apart
 
 
 class ExpertPages(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.attention import AttentionBlock, Proportional
 from rimuru.blocks.caches import WINDOW_PAGE_TOKENS
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Rotary, Window
@@ -56,6 +56,7 @@ class Attention:
     def build(cls, block: AttentionBlock, site: Site) -> Self:
         own = site.weights
         q_norm, k_norm = (site.norm(name) if block.qk_norm else None for name in ("q_norm", "k_norm"))
+        spread = isinstance(block.rope.scaling, Proportional)
         page_tokens = WINDOW_PAGE_TOKENS if block.window_grows else 0
         return cls(
             layer=site.kv_index if block.window is None else site.state_index,
@@ -64,7 +65,7 @@ class Attention:
             head_size=block.head_size,
             scale=block.scale,
             gated=block.gated,
-            rotary=Rotary(site.angles(block.rope), q_norm, k_norm),
+            rotary=Rotary(site.angles(block.rope), q_norm, k_norm, v_norm=block.value_norm, spread=spread),
             sinks=own.get("sinks"),
             window=None
             if block.window is None

@@ -1,4 +1,4 @@
-"""The SwiGLU MLP: a block of its own, or the shared expert beside routed ones."""
+"""The gated MLP: a block of its own, or the shared expert beside routed ones."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,30 +14,36 @@ from rimuru.layers.site import Site
 
 
 @dataclass(frozen=True)
-class SwiGLU:
+class GatedMLP:
     gate_up: Dense
     down: Dense
-    scale_row: Tensor | None = None  # a shared expert's gate
+    gelu: bool
+    scale_row: Tensor | None = None  # a shared expert's gate, which goes with SiLU
 
     @classmethod
-    def build(cls, site: Site) -> Self:
-        return cls(site.weights["mlp_gate_up"], site.weights["mlp_down"], site.weights.get("shared_gate"))
+    def build(cls, block: MlpBlock, site: Site) -> Self:
+        own = site.weights
+        return cls(own["mlp_gate_up"], own["mlp_down"], block.activation == "gelu", own.get("shared_gate"))
 
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        out = batch.scratch.take(x.dtype, *x.shape)
+    def __call__(self, batch: Batch, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = batch.scratch.take(x.dtype, *x.shape)
         with batch.scratch.scope():
             inner = batch.scratch.take(x.dtype, len(x), shape_of(self.down)[1])
-            batch.kernels.swiglu(batch.linear(x, self.gate_up), x, self.scale_row, inner)
+            if self.gelu:
+                batch.kernels.geglu(batch.linear(x, self.gate_up), inner)
+            else:
+                batch.kernels.swiglu(batch.linear(x, self.gate_up), x, self.scale_row, inner)
             return batch.linear(inner, self.down, out=out)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlainMLP:
-    mlp: SwiGLU
+    mlp: GatedMLP
 
     @classmethod
     def build(cls, block: MlpBlock, site: Site) -> Self:
-        return cls(mlp=SwiGLU.build(site))
+        return cls(mlp=GatedMLP.build(block, site))
 
     def __call__(self, batch: Batch, residual: Residuals) -> None:
         residual.add(self.mlp(batch, residual.normed))

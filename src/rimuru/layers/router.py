@@ -17,12 +17,13 @@ class SoftmaxRouter:
     weight: Dense
     bias: Tensor | None
     renormalise: bool
+    expert_scales: Tensor | None
 
     def logits(self, batch: Batch, x: Tensor) -> Tensor:
         return batch.linear(x, self.weight, self.bias)
 
     def choose(self, batch: Batch, logits: Tensor, routing: Routing, usage: ExpertUses) -> None:
-        batch.kernels.route_softmax(logits, self.renormalise, routing, usage)
+        batch.kernels.route_softmax(logits, self.renormalise, routing, usage, self.expert_scales)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ Router = SoftmaxRouter | SigmoidRouter
 def build_router(routing: SoftmaxRouting | SigmoidRouting, site: Site) -> Router:
     own = site.weights
     if isinstance(routing, SoftmaxRouting):
-        return SoftmaxRouter(own["router"], own.get("router_bias"), routing.renormalise)
+        return SoftmaxRouter(
+            own["router"], own.get("router_bias"), routing.renormalise, own.get("expert_scales")
+        )
     rule = SigmoidRule(
         own["router_bias"], routing.groups, routing.kept_groups, routing.renormalise, routing.scale
     )

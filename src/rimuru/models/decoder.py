@@ -11,9 +11,9 @@ from rimuru.blocks.attention import AttentionBlock, Rope
 from rimuru.blocks.block import Block
 from rimuru.blocks.caches import PagedCache, StateCache, WindowCache
 from rimuru.blocks.mlp import MlpBlock
-from rimuru.blocks.moe import MoEBlock
+from rimuru.blocks.moe import BranchedMoEBlock, MoEBlock
 from rimuru.blocks.recurrent import GatedDeltaBlock, Mamba2Block
-from rimuru.blocks.residual import PreNormResidual, ResidualScheme
+from rimuru.blocks.residual import PreNormResidual, ResidualScheme, SandwichResidual
 from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.layers.attention import Attention
@@ -23,11 +23,12 @@ from rimuru.layers.mlp import PlainMLP
 from rimuru.layers.moe import MoE
 from rimuru.layers.recurrent import Recurrent
 from rimuru.layers.residual import PreNorm, Start
+from rimuru.layers.sandwich import BranchedMoE, SandwichNorm
 from rimuru.layers.site import Site
 from rimuru.models.rotary import rotary_table
 from rimuru.models.spec import ModelSpec
 
-Layer = Attention | Recurrent | PlainMLP | MoE
+Layer = Attention | Recurrent | PlainMLP | MoE | BranchedMoE
 
 _BUILDERS: dict[type[Block], Callable[[Any, Site], Layer]] = {
     AttentionBlock: Attention.build,
@@ -35,9 +36,11 @@ _BUILDERS: dict[type[Block], Callable[[Any, Site], Layer]] = {
     Mamba2Block: Recurrent.build,
     MlpBlock: PlainMLP.build,
     MoEBlock: MoE.build,
+    BranchedMoEBlock: BranchedMoE.build,
 }
 _SCHEMES: dict[type[ResidualScheme], Callable[[Any, list[tuple[Block, Site]], Site], Start]] = {
     PreNormResidual: PreNorm.build,
+    SandwichResidual: SandwichNorm.build,
 }
 
 
@@ -83,6 +86,8 @@ class Decoder:
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         self.linear(hidden, self._head, out=out)
+        if self.spec.logit_cap is not None:
+            self.linear.kernels.soft_cap(out, self.spec.logit_cap)
         return out if self.spec.logit_scale == 1 else out.mul_(self.spec.logit_scale)
 
     def _embed(self, batch: Batch, start: Residual, norm: Norm) -> None:

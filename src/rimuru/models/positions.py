@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, Literal
 
-from rimuru.blocks.attention import Llama3Scaling, Rope, Yarn
+from rimuru.blocks.attention import Llama3Scaling, Proportional, Rope, Yarn
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_LAYERS, ConfigValues
 
@@ -28,6 +28,24 @@ def read_rope(config: ConfigValues, head_size: int, extent: Extent) -> Rope:
     if extent == "whole" and rotated < head_size:
         raise rope.invalid("partial_rotary_factor", "1, since this family rotates whole heads")
     return Rope(rotated, rope.scale("rope_theta"), scaling)
+
+
+def read_layers_rope(config: ConfigValues, head_size: int, layer_type: str) -> Rope:
+    """For a family with settings for each type of layer, whose RoPE is for whole heads or proportional."""
+    if config.is_set("rope_scaling"):
+        raise config.invalid("rope_scaling", "absent, since rope_parameters has each layer type's settings")
+    own = ConfigValues(config.mapping("rope_parameters")).mapping(layer_type)
+    if not own:
+        raise config.invalid("rope_parameters", f"an object with the settings of {layer_type}")
+    if own.get("rope_type") != "proportional":
+        return read_rope(config.under({"rope_parameters": own}), head_size, "whole")
+    rope = ConfigValues(own, {"partial_rotary_factor": 1.0, "factor": 1.0})
+    if rope.scale("factor") != 1:
+        raise rope.invalid("factor", "1 for proportional RoPE")
+    rotated = 2 * int(rope.scale("partial_rotary_factor") * head_size // 2)
+    if not 2 <= rotated <= head_size:
+        raise rope.invalid("partial_rotary_factor", f"a share of the head size, {head_size}")
+    return Rope(rotated, rope.scale("rope_theta"), Proportional(head_size))
 
 
 def context_length(config: ConfigValues, rope: Rope) -> int:

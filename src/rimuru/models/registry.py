@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from rimuru.errors import StartupError
 from rimuru.models.config_values import ConfigValues, text_config
 from rimuru.models.families import (
+    gemma4,
     glm4_moe,
     gpt_oss,
     granitemoe,
@@ -40,6 +41,7 @@ FAMILIES: dict[str, Family] = {
     "granitemoehybrid": granitemoehybrid,
     "gpt_oss": gpt_oss,
     "glm4_moe": glm4_moe,
+    "gemma4": gemma4,
     "qwen3": qwen3,
     "llama": llama,
 }
@@ -49,8 +51,8 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     """`config` is a parsed config.json. Raises `StartupError` for a model that cannot be served exactly."""
     config = text_config(config)
     name = ConfigValues(config).get("model_type")
-    if name == "qwen3_5_moe_text":  # the language model, saved without the vision tower
-        name = "qwen3_5_moe"
+    if name in ("qwen3_5_moe_text", "gemma4_text"):  # the language model, saved without the vision tower
+        name = name.removesuffix("_text")
     if not isinstance(name, str) or name not in FAMILIES:
         cause = (
             "config.json has no model_type"

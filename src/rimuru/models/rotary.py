@@ -5,18 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from rimuru.blocks.attention import Llama3Scaling, PairFactors, Yarn
+from rimuru.blocks.attention import PairFactors, Proportional, Scaling, Yarn
 
 
-def rotary_table(
-    positions: int, size: int, theta: float, scaling: Yarn | Llama3Scaling | PairFactors | None = None
-) -> Tensor:
+def rotary_table(positions: int, size: int, theta: float, scaling: Scaling | None = None) -> Tensor:
     """See `Rotary.table`. Angles are formed in float32, as they were when the models were trained."""
-    periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)  # in positions a radian
+    whole = scaling.head_size if isinstance(scaling, Proportional) else size
+    periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32) / whole)  # in positions a radian
     frequencies = 1.0 / periods
     if isinstance(scaling, PairFactors):
         frequencies /= torch.tensor(scaling.factors)
-    elif scaling is not None:
+    elif not (scaling is None or isinstance(scaling, Proportional)):
         if isinstance(scaling, Yarn):
             kept = 1 - _stretched_share(size, theta, scaling)
         else:

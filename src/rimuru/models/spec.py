@@ -39,6 +39,7 @@ class ModelSpec:
     norms_add_one: bool = False  # a gain is 1 + the stored weight
     embedding_scale: float = 1.0
     residual: ResidualScheme = field(default_factory=PreNormResidual)
+    logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`, before any scale
     logit_scale: float = 1.0
 
     # The config lets projections be stored thus. Only the tensors can say which are, so this bounds their

@@ -29,6 +29,7 @@ COMMON_DEFAULTS = {
     "tie_word_embeddings": False,
     "attention_bias": False,
 }
+SILU_KEY = "hidden_act", "silu", "swish"  # the key that names the activation, and its spellings
 HYBRID_TYPES = ("full_attention", "attention"), ("linear_attention", "mamba")
 
 
@@ -44,7 +45,9 @@ def layer_types(config: ConfigValues, full: tuple[str, ...], other: tuple[str, .
     return [kind in full for kind in kinds]
 
 
-def attention(config: ConfigValues, rope: positions.Extent = "whole", **fields: Any) -> AttentionBlock:
+def attention(
+    config: ConfigValues, rope: positions.Extent = "whole", widest: int = MAX_HEAD_SIZE, **fields: Any
+) -> AttentionBlock:
     heads = config.count("num_attention_heads", MAX_HEADS)
     key = "num_key_value_heads"
     kv_heads = config.divisor(key, heads, "num_attention_heads") if config.is_set(key) else heads
@@ -52,10 +55,10 @@ def attention(config: ConfigValues, rope: positions.Extent = "whole", **fields: 
         size, origin = config.count("head_dim", MAX_WIDTH), "head_dim"
     else:
         size, origin = config.count("hidden_size", MAX_WIDTH) // heads, "hidden_size / num_attention_heads"
-    if size % 2 or not 2 <= size <= MAX_HEAD_SIZE:
+    if size % 2 or not 2 <= size <= widest:
         raise StartupError(
             f"a head size of {size} ({origin} in config.json) is not supported: "
-            f"use a checkpoint whose head size is even and at most {MAX_HEAD_SIZE}"
+            f"use a checkpoint whose head size is even and at most {widest}"
         )
     fields = {"scale": size**-0.5} | fields
     rotation = NO_ROPE if rope == "none" else positions.read_rope(config, size, rope)
@@ -71,15 +74,22 @@ def mlp(config: ConfigValues) -> MlpBlock:
     return MlpBlock(config.count("intermediate_size", MAX_WIDTH))
 
 
-def moe(config: ConfigValues, count_key: str, width_key: str, **fields: Any) -> MoEBlock:
+def moe(
+    config: ConfigValues,
+    count_key: str,
+    width_key: str,
+    top_k_key: str = "num_experts_per_tok",
+    kind: type[MoEBlock] = MoEBlock,
+    **fields: Any,
+) -> MoEBlock:
     # transformers saves some families' count under this name, whatever their releases call it.
     experts = config.count(
         "num_local_experts" if config.is_set("num_local_experts") else count_key, _MAX_EXPERTS
     )
     scheme = read_scheme(config)
-    return MoEBlock(
+    return kind(
         experts=experts,
-        top_k=config.count("num_experts_per_tok", experts),
+        top_k=config.count(top_k_key, experts),
         width=config.count(width_key, MAX_WIDTH),
         formats=ExpertFormats(scheme.format, scheme.format) if scheme else ExpertFormats(),
         **fields,
@@ -87,12 +97,17 @@ def moe(config: ConfigValues, count_key: str, width_key: str, **fields: Any) -> 
 
 
 def decoder(
-    config: ConfigValues, layers: Iterable[tuple[Block, ...]], windowed: bool = False, **fields: Any
+    config: ConfigValues,
+    layers: Iterable[tuple[Block, ...]],
+    windowed: bool = False,
+    activation: tuple[str, ...] = SILU_KEY,
+    **fields: Any,
 ) -> ModelSpec:
     """A `windowed` model would slide in layers that cannot here, so its context ends at `sliding_window`."""
     scheme, layers = read_scheme(config), tuple(layers)
-    if config.get("hidden_act") not in ("silu", "swish"):
-        raise config.invalid("hidden_act", "'silu', the only activation supported")
+    key, *names = activation
+    if config.get(key) not in names:
+        raise config.invalid(key, f"{names[0]!r}, the only activation supported")
     ropes = [
         block.rope
         for layer in layers

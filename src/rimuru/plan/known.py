@@ -51,6 +51,7 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 6,
     },
     "openai/gpt-oss-20b": CONFIGS["gpt-oss-20b"],
+    "google/gemma-4-26B-A4B-it": CONFIGS["gemma-4-26b-a4b"] | {"tie_word_embeddings": True},
     "Qwen/Qwen3-30B-A3B": _QWEN3,
     "Qwen/Qwen3.5-35B-A3B": CONFIGS["qwen3.5-35b-a3b"],
     "Qwen/Qwen3-Next-80B-A3B-Instruct": {"model_type": "qwen3_next", "max_position_embeddings": 262_144},

@@ -16,6 +16,7 @@ class Architecture(NamedTuple):
     tiled: bool = False  # of K key heads with r value heads each, value head kr + j lies at jK + k
     dense_family: str | None = None  # of a file without experts
     pre_tokenizer: str | None = None  # whatever the file says
+    names: Mapping[str, str] = {}  # in place of those in `NAMES`
 
 
 _RENORMALISED = {"norm_topk_prob": True}
@@ -45,6 +46,24 @@ _SIGMOID_KEYS = {
     "norm_topk_prob": "expert_weights_norm",
     "routed_scaling_factor": "expert_weights_scale",
 }
+_GEMMA4_KEYS = {
+    "head_dim": "attention.key_length_swa",
+    "sliding_window": "attention.sliding_window",
+    "top_k_experts": "expert_used_count",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+}
+_GEMMA4_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    **{f"post_feedforward_layernorm{end}": f"post_ffw_norm{end}" for end in ("", "_1", "_2")},
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+}
 _GPT_OSS = Architecture(
     "gpt_oss",
     keys={"sliding_window": "attention.sliding_window"},
@@ -63,6 +82,7 @@ ARCHITECTURES = {
     "gpt-oss": _GPT_OSS,
     "gptoss": _GPT_OSS._replace(pre_tokenizer="gpt-4o"),  # Ollama's
     "glm4moe": Architecture("glm4_moe", keys=_SIGMOID_KEYS, defaults={"expert_gating_func": 2}),
+    "gemma4": Architecture("gemma4", keys=_GEMMA4_KEYS, names=_GEMMA4_NAMES),
     "qwen3": Architecture("qwen3"),
 }
 
@@ -89,6 +109,7 @@ YARN_KEYS = {
 # What llama.cpp takes for keys that are absent.
 KEY_DEFAULTS = {
     "rope.freq_base": 10_000.0,
+    "rope.freq_base_swa": 10_000.0,
     "rope.scaling.finetuned": True,
     "nextn_predict_layers": 0,
     "expert_count": 0,

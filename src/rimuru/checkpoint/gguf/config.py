@@ -102,6 +102,10 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
             "mamba_conv_bias": any(has("ssm_conv1d.bias")),
             "position_embedding_type": "rope" if values.switch("rope.scaling.finetuned") else "nope",
         }
+    if architecture.family == "gemma4":
+        config |= _by_layer_type(values, len(layers))
+        config["attention_k_eq_v"] = not (has("attn_v.weight")[-1] or has("attn_qkv.weight")[-1])
+        config["enable_moe_block"] = values.get("expert_count") != 0
     return config | dict(architecture.implied)
 
 
@@ -114,6 +118,32 @@ def in_header_terms(model: str, architecture: Architecture) -> Iterator[None]:
     except StartupError as error:
         text = re.sub(r"(\w+)(?= in config\.json)", lambda key: names.get(key[1], key[1]), str(error))
         raise StartupError(text.replace("in config.json", f"in {model}")) from None
+
+
+def _by_layer_type(values: ConfigValues, layers: int) -> dict[str, Any]:
+    """Where sliding and global layers differ. A tensor says how many of a global head's pairs turn."""
+    slides, heads = (
+        values.get(key := "attention.sliding_window_pattern"),
+        values.get("attention.head_count_kv"),
+    )
+    if not isinstance(slides, list) or len(slides) != layers or slides[-1]:
+        raise values.invalid(key, f"a list of {layers} switches, of which the last is off")
+    heads = heads if isinstance(heads, list) else [heads] * layers
+    if len(heads) != layers or len(set(zip(slides, heads, strict=True))) > len(set(slides)):
+        raise values.invalid("attention.head_count_kv", "one count for sliding layers and one for the others")
+    for key, size in (("count", "key_length"), ("count_swa", "key_length_swa")):
+        if values.get(key := f"rope.dimension_{key}") not in (None, values.get(f"attention.{size}")):
+            raise values.invalid(key, "the size of a head")
+    sizes = {"head_dim": values.get("attention.key_length"), "num_key_value_heads": heads[-1]}
+    return {
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "num_key_value_heads": heads[slides.index(max(slides))],
+        "per_layer_config": {str(layer): sizes for layer, each in enumerate(slides) if not each},
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": values.get("rope.freq_base_swa")},
+            "full_attention": {"rope_type": "proportional", "rope_theta": values.get("rope.freq_base")},
+        },
+    }
 
 
 def _one_for_all_layers(own: dict[str, Any]) -> dict[str, Any]:

@@ -24,8 +24,8 @@ from rimuru.quant.formats import PLAIN, Format
 PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_FACTORS = "rope_freqs.weight"
 
-# Ollama's vision towers and multi-token prediction, and the scales of activations.
-_UNUSED = re.compile(r"(v|mm|mtp)\..+|.+\.input_scale")
+# Ollama's towers for images and sound, its multi-token prediction, and the scales of activations.
+_UNUSED = re.compile(r"(v|a|mm|mtp)\..+|.+\.input_scale")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 _PAIRED = ("self_attn.q_proj.", "self_attn.k_proj.")
 
@@ -57,6 +57,7 @@ class GgufLayout:
     ) -> None:
         self.spec, self.tensors = spec, tensors
         self._architecture, self._shard = architecture, shard
+        self._names = NAMES | dict(architecture.names)
         self._blocks = {
             f"layers.{number}.{name}": block
             for number, block in spec.blocks()
@@ -144,7 +145,8 @@ class GgufLayout:
     def _renamed(self, prefix: str, piece: StoredRows) -> tuple[str, StoredRows]:
         """The piece's tensor in the file, and its place in that."""
         module, _, kind = piece.name.rpartition(".")
-        names, ending = (NAMES[piece.name], "") if piece.name in NAMES else (NAMES[module], f".{kind}")
+        known = self._names
+        names, ending = (known[piece.name], "") if piece.name in known else (known[module], f".{kind}")
         if module in UNSPLIT and prefix + UNSPLIT[module] + ending in self.tensors:
             names = UNSPLIT[module]
         if isinstance(names, tuple):

@@ -168,7 +168,8 @@ class GgufWeights:
         self._files.fill(tensor.path, offset, out, tensor.name)
 
     def _scale(self, selection: Selection) -> float:
-        if (tensor := self._tensors.get(selection.scale)) is None:
+        tensor = self._tensors.get(selection.scale)
+        if tensor is None or self._tensors[selection.tensor].type.name != "NVFP4":
             return 1.0
         out = torch.empty(1, dtype=torch.float32, device="cpu")
         self._files.fill(tensor.path, tensor.start + out.nbytes * selection.expert, out, tensor.name)

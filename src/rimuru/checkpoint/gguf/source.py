@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rimuru.blocks.attention import AttentionBlock, PairFactors
-from rimuru.blocks.moe import MoEBlock
+from rimuru.blocks.attention import AttentionBlock, PairFactors, Proportional, Rope
+from rimuru.blocks.moe import MoEBlock, SoftmaxRouting
 from rimuru.checkpoint.cached_folders import cached_folder
 from rimuru.checkpoint.gguf.config import in_header_terms, read_architecture, read_config
 from rimuru.checkpoint.gguf.files import GgufFiles
@@ -30,6 +30,7 @@ from rimuru.quant.formats import ExpertFormats
 logger = logging.getLogger(__name__)
 
 _SMALL_BLOCK = 32  # values
+_STILL = 1e20  # a pair that is slowed by more does not turn
 
 
 class GgufModel:
@@ -51,6 +52,7 @@ class GgufModel:
         config.require_all_read()
         # The converter has added the one to the gains.
         spec = replace(spec, norms_add_one=False, draft_layers=drafts)
+        spec = spec.with_blocks(MoEBlock, self._without_folded_scales)
         self._layout(spec).check(name)
         self._spec = self._with_rope_factors(self._with_dense_formats(self._with_expert_formats(spec)))
         self._vocabulary = GgufVocabulary(
@@ -80,6 +82,13 @@ class GgufModel:
     def _layout(self, spec: ModelSpec, shard: Shard = WHOLE) -> GgufLayout:
         return GgufLayout(spec, self._architecture, self._tensors, shard)
 
+    def _without_folded_scales(self, layer: int, block: MoEBlock) -> MoEBlock:
+        """In NVFP4, the converter multiplies a router's scales into those of the experts' down matrices."""
+        down = self._tensors.get(f"blk.{layer}.ffn_down_exps.weight")
+        if down is None or down.type.name != "NVFP4" or not isinstance(block.routing, SoftmaxRouting):
+            return block
+        return replace(block, routing=replace(block.routing, expert_scales=None))
+
     def _with_expert_formats(self, spec: ModelSpec) -> ModelSpec:
         layout, formats, sizes = self._layout(spec), [], set()
         for layer in spec.expert_layers:
@@ -105,21 +114,37 @@ class GgufModel:
         return replace(spec, piece_formats=formats, embedding_format=embedding, quant_method="gguf")
 
     def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
-        """Llama 3's scaling is stored as a tensor."""
+        """Llama 3's scaling is stored as a tensor, and so is the share of proportional RoPE."""
+        blocks = (block for _, block in spec.blocks() if isinstance(block, AttentionBlock))
+        rope = next(block.rope for block in blocks if block.window is None)
         if (tensor := self._tensors.get(ROPE_FACTORS)) is None:
+            if isinstance(rope.scaling, Proportional):
+                raise StartupError(f"{self.name} lacks {ROPE_FACTORS!r}: use a newer conversion")
             return spec
-        (rope,) = {block.rope for _, block in spec.blocks() if isinstance(block, AttentionBlock)}
-        if rope.scaling is not None or (tensor.type.name, tensor.shape) != ("F32", (rope.rotated // 2,)):
-            raise StartupError(
-                f"{self.name} has a {ROPE_FACTORS!r} that does not go with its other RoPE settings: "
-                "use another release, and add no scaling with --hf-overrides"
-            )
+        if (tensor.type.name, tensor.shape) != ("F32", (rope.rotated // 2,)):
+            raise self._odd_factors()
         stored = self._files.file(tensor.path).read(tensor.start, tensor.end - tensor.start)
         factors = np.frombuffer(stored, "<f4")
         if not (np.isfinite(factors) & (factors > 0)).all():
             raise damaged(tensor.path, f"has a value in {ROPE_FACTORS!r} that is no positive number")
-        rope = rope._replace(scaling=PairFactors(tuple(factors.tolist())))
-        return spec.with_blocks(AttentionBlock, lambda _, block: replace(block, rope=rope))
+        scaled = self._scaled(rope, factors)
+        return spec.with_blocks(
+            AttentionBlock, lambda _, block: replace(block, rope=scaled) if block.rope == rope else block
+        )
+
+    def _scaled(self, rope: Rope, factors: np.ndarray) -> Rope:
+        if rope.scaling is None:
+            return rope._replace(scaling=PairFactors(tuple(factors.tolist())))
+        turning = int((factors == 1).sum())
+        if not (isinstance(rope.scaling, Proportional) and turning and (factors[turning:] > _STILL).all()):
+            raise self._odd_factors()
+        return rope._replace(rotated=2 * turning)
+
+    def _odd_factors(self) -> StartupError:
+        return StartupError(
+            f"{self.name} has a {ROPE_FACTORS!r} that does not go with its other RoPE settings: "
+            "use another release, and add no scaling with --hf-overrides"
+        )
 
     def _type(self, tensor: str) -> str:
         return self._tensors[tensor].type.name

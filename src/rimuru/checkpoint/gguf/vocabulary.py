@@ -62,6 +62,9 @@ _ENDS = (
     "<|eom_id|>",
     "<|return|>",
     "<|call|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
 )
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -74,9 +77,9 @@ class GgufVocabulary:
         self, metadata: Mapping[str, Any], model: str, vocab_size: int, pre_tokenizer: str | None = None
     ) -> None:
         self._metadata, self._model = metadata, model
-        if (kind := self._get("model")) not in ("gpt2", "llama"):
-            raise self._refusal("model", "'gpt2' (byte-level BPE) or 'llama' (SentencePiece)")
-        self._rule = None
+        if (kind := self._get("model")) not in ("gpt2", "llama", "gemma4"):
+            raise self._refusal("model", "'gpt2' (byte-level BPE), 'llama' (SentencePiece) or 'gemma4'")
+        self._rule, self._is_gemma = None, kind == "gemma4"  # which is SentencePiece with its merges listed
         if kind == "gpt2":
             if (name := pre_tokenizer or self._get("pre")) not in tuple(SPLITTING_RULES):
                 raise self._refusal("pre", f"a pre-tokenizer known here ({', '.join(SPLITTING_RULES)})")
@@ -137,12 +140,16 @@ class GgufVocabulary:
             "post_processor": self._post_processor(),
         }
 
-    def _byte_pairs(self, ids: dict[str, int], rule: SplittingRule) -> dict[str, Any]:
+    def _listed_merges(self, ids: dict[str, int]) -> list[list[str]]:
         merges = [merge.split(" ") for merge in self._list("merges", str)]
         if not all(
             len(pair) == 2 and pair[0] in ids and pair[1] in ids and "".join(pair) in ids for pair in merges
         ):
             raise self._refusal("merges", "pairs of tokens that each make a token")
+        return merges
+
+    def _byte_pairs(self, ids: dict[str, int], rule: SplittingRule) -> dict[str, Any]:
+        merges = self._listed_merges(ids)
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         cuts = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -155,8 +162,8 @@ class GgufVocabulary:
             "decoder": as_bytes,
         }
 
-    def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
-        """It joins the neighbours that make the token with the best score, and the leftmost among equals."""
+    def _scored_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours that make the best-scored token, the leftmost among equals."""
         scores = self._list("scores", float, len(self._kinds))
         pieces = {text: scores[index] for text, index in ids.items() if self._kinds[index] == _NORMAL}
         if len(set(pieces.values())) == 1:  # converted without scores, which fall as ids rise
@@ -168,8 +175,12 @@ class GgufVocabulary:
             if text[:cut] in pieces and text[cut:] in pieces
         ]
         merges.sort(key=lambda pair: (-pieces["".join(pair)], -len(pair[0]), -len(pair[1])))
+        return merges
+
+    def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
+        merges = self._listed_merges(ids) if self._is_gemma else self._scored_merges(ids)
         scheme = self._get("metaspace.prepend_scheme")
-        prefixed = self._get("add_space_prefix") is not False and scheme != "never"
+        prefixed = self._get("add_space_prefix") is not False and scheme != "never" and not self._is_gemma
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]

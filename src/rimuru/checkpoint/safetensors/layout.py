@@ -22,9 +22,9 @@ from rimuru.quant.formats import PLAIN
 
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
 _PREFIX = re.compile(r"model\.(?:language_model\.)*")
-# Vision towers, multi-token prediction and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
+# Towers for images and sound, MTP and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
 _UNUSED = re.compile(
-    rf"({_PREFIX.pattern})?(visual|mtp)\..+"
+    rf"({_PREFIX.pattern})?(visual|(vision|audio)_tower|embed_(vision|audio)|mtp)\..+"
     rf"|{_PREFIX.pattern}(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
 _LAYER = re.compile(rf"{_PREFIX.pattern}layers\.([0-9]{{1,9}})\.")

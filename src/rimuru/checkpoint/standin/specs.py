@@ -26,6 +26,25 @@ _QWEN3_5: dict[str, Any] = {
     "rope_theta": 1e7,
 }
 _GPT_OSS: dict[str, Any] = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+_GEMMA4: dict[str, Any] = {
+    "model_type": "gemma4",
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "max_position_embeddings": 262_144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": False,  # the release's are tied, but a stand-in's head differs from its embedding
+}
 _TINY = _QWEN3 | {
     "vocab_size": 8192,
     "hidden_size": 256,
@@ -54,6 +73,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS,
+    "gemma-4-26b-a4b": _GEMMA4,
     "tiny": _TINY,
     "tiny-hybrid": {
         **_TINY,

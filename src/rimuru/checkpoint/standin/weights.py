@@ -129,6 +129,8 @@ class StandInWeights:
         elif kind == "router":
             out.copy_(self._router(layer=int(name.split(".")[1])))
         elif kind.endswith("norm"):
+            out.fill_(self._gain(kind))
+        elif kind in ("layer_scale", "expert_scales"):
             out.fill_(1)
         elif kind == "decay_log":
             out.copy_(torch.linspace(*_DECAY_LOGS, len(out), device="cpu"))
@@ -150,6 +152,13 @@ class StandInWeights:
         self._blocks.clear()
         if cards:
             torch.cuda.empty_cache()
+
+    def _gain(self, kind: str) -> float:
+        if kind == "router_norm":  # its output is divided by this
+            return math.sqrt(self._spec.hidden_size)
+        if kind == "final_norm" and self._spec.logit_cap:  # or the cap would make many logits equal
+            return 1.5 * self._spec.logit_cap / self._code_size
+        return 2.0**_INPUT_EXPONENT if kind.endswith("output_norm") else 1.0
 
     def _write_codes(self, out: Tensor, shift: int) -> None:
         """Row t + `shift` starts with token t's code. The last token is followed by the first."""

@@ -27,6 +27,8 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
+    V_NORM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -38,7 +40,7 @@ def _rope_and_store(
     pair = tl.arange(0, BLOCK_HALF)[None, :]
     in_half, turns = pair < HALF, pair < ROTATED // 2
     column, partner = pair, pair + HALF
-    if ROTATED < SIZE:
+    if ROTATED < SIZE and not SPREAD:
         column = pair + tl.where(turns, 0, ROTATED // 2)
         partner = pair + tl.where(turns, ROTATED // 2, HALF)
     inside = in_half & (head < HEADS + 2 * KV_HEADS)
@@ -60,6 +62,8 @@ def _rope_and_store(
         k_high = tl.load(k_gain + partner, mask=in_half)
         low *= factor * tl.where(is_query, q_low, k_low).to(tl.float32)
         high *= factor * tl.where(is_query, q_high, k_high).to(tl.float32)
+        if V_NORM:
+            raw_low, raw_high = raw_low * factor, raw_high * factor
     rotates = head < HEADS + KV_HEADS
     new_low = tl.where(rotates, low * cos - high * sin, raw_low)
     new_high = tl.where(rotates, high * cos + low * sin, raw_high)
@@ -67,7 +71,7 @@ def _rope_and_store(
         by_head = tl.load(factors + head, mask=head < HEADS + 2 * KV_HEADS)
         new_low, new_high = new_low * by_head, new_high * by_head
 
-    stays = is_query if pool is not None else rotates
+    stays = is_query if pool is not None else inside if V_NORM else rotates
     tl.store(source + column, new_low, mask=inside & stays)
     tl.store(source + partner, new_high, mask=inside & stays)
     if pool is not None:
@@ -106,6 +110,8 @@ def _launch(
         KV_HEADS=kv_heads,
         SIZE=size,
         ROTATED=rotary.table.shape[1],
+        SPREAD=rotary.spread,
+        V_NORM=rotary.v_norm,
         PAGE_TOKENS=page_tokens,
         BLOCK_HEADS=_HEADS_AT_ONCE,
         BLOCK_HALF=block_size(size // 2),

@@ -63,6 +63,7 @@ def _route_softmax(
     use_weights: tl.tensor,
     scores: tl.tensor,
     counters: tl.tensor,
+    scales: tl.tensor,
     RENORMALISE: tl.constexpr,
     MEMBER_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -78,6 +79,8 @@ def _route_softmax(
     top = tl.max(logit)
     share = tl.exp(chosen_logit - top)
     total = tl.sum(share) if RENORMALISE else tl.sum(tl.exp(logit - top))
+    if scales is not None:
+        share *= tl.load(scales + chosen)
     routing = ids, weights, counts, members
     _assign(chosen, share / total, use_weight, routing, scores, counters, MEMBER_STRIDE, TOP_K)
 
@@ -142,8 +145,12 @@ def _shape(routing: Routing) -> tuple[int, ...]:
     return routing.members.stride(0), experts, top_k, block_size(experts), block_size(top_k)
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
-    _route_softmax[(len(logits),)](logits, *routing, *usage, renormalise, *_shape(routing), num_warps=1)
+def route_softmax(
+    logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses, scales: Tensor | None = None
+) -> None:
+    _route_softmax[(len(logits),)](
+        logits, *routing, *usage, scales, renormalise, *_shape(routing), num_warps=1
+    )
 
 
 def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: ExpertUses) -> None:

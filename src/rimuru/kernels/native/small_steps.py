@@ -123,9 +123,11 @@ def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
     _call("add_norm", _rows(delta), _residual(residual, norm))
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
-    if (tokens := logits.shape[0]) > _MAX_TOKENS:
-        reference_route(logits, renormalise, routing, usage)
+def route_softmax(
+    logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses, scales: Tensor | None = None
+) -> None:
+    if (tokens := logits.shape[0]) > _MAX_TOKENS or scales is not None:
+        reference_route(logits, renormalise, routing, usage, scales)
         return
     usage.counters.numpy()[Counters.EXPERT_NS] -= time.perf_counter_ns()
     members = (routing.members.data_ptr(), routing.members.stride(0))
@@ -146,7 +148,7 @@ def combine(
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
     rows, heads, _ = qkv.shape
-    if rows > _MAX_TOKENS or not _takes(kv):
+    if rows > _MAX_TOKENS or not _takes(kv) or rotary.v_norm or rotary.spread:
         rope.rope_and_store(qkv, tokens, rotary, kv)
         return
     places = (tokens.positions.data_ptr(), tokens.kv_pages.data_ptr())

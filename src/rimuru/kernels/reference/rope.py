@@ -10,18 +10,21 @@ from rimuru.kernels.reference.residual import rms_norm
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
-def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor) -> Tensor:
-    heads, half = heads.float() if norm is None else rms_norm(heads, norm), cos.shape[-1]
-    low, high, rest = heads.tensor_split((half, 2 * half), dim=-1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
+def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor, spread: bool) -> Tensor:
+    heads, pairs = heads.float() if norm is None else rms_norm(heads, norm), cos.shape[-1]
+    apart = heads.shape[-1] // 2 if spread else pairs
+    low, between, high, rest = heads.tensor_split((pairs, apart, apart + pairs), dim=-1)
+    return torch.cat((low * cos - high * sin, between, high * cos + low * sin, rest), dim=-1)
 
 
 def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> Tensor:
     """Gives the rotated keys and the values, in float32."""
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = rotary.table[tokens.positions, None].tensor_split(2, dim=-1)
-    rotated = _rotate(query, rotary.q_norm, cos, sin), _rotate(key, rotary.k_norm, cos, sin), value.float()
-    heads = torch.cat(rotated, dim=1)
+    if rotary.v_norm and rotary.k_norm is not None:
+        value = torch.rms_norm(value.float(), value.shape[-1:], None, rotary.k_norm.eps)
+    normed = (query, rotary.q_norm), (key, rotary.k_norm)
+    heads = torch.cat((*(_rotate(*each, cos, sin, rotary.spread) for each in normed), value.float()), dim=1)
     if rotary.factors is not None:
         heads *= rotary.factors[:, None]
     query.copy_(heads[:, : -2 * kv_heads])
@@ -29,7 +32,7 @@ def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) 
 
 
 def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
-    """`qkv` is [T, heads + 2 * KV heads, head size]. Rotates queries and keys in place."""
+    """`qkv` is [T, heads + 2 * KV heads, head size]. Leaves all three as a cache would hold them."""
     qkv[:, -2 * kv_heads :] = _rotate_queries(qkv, tokens, rotary, kv_heads).flatten(1, 2)
 
 

@@ -8,12 +8,15 @@ from torch import Tensor
 from rimuru.kernels.operands import Counters, ExpertUses, Routing, SigmoidRule
 
 
-def route_softmax(logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses) -> None:
+def route_softmax(
+    logits: Tensor, renormalise: bool, routing: Routing, usage: ExpertUses, scales: Tensor | None = None
+) -> None:
+    """`scales`, float32 [E], multiply the weights at the end."""
     usage.counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
     logits = logits.float()
     ids = _best(logits, routing.ids.shape[1])
     weights = logits.gather(1, ids).softmax(-1) if renormalise else logits.softmax(-1).gather(1, ids)
-    _assign(ids, weights, routing, usage)
+    _assign(ids, weights if scales is None else weights * scales[ids], routing, usage)
 
 
 def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: ExpertUses) -> None:
