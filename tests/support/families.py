@@ -9,6 +9,7 @@ PUBLISHED = Path(__file__).parents[3] / "shared" / "models" / "templates"
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 GLM_TAGS = (*TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
+GEMMA = ("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 ADD = {
     "name": "add",
@@ -122,6 +123,18 @@ _gpt_oss = Family(
     "<|end|><|start|>assistant",
     special=HARMONY,
 )
+_gemma4 = Family(
+    "{% if tools %}[tools]{{ tools | tojson }}{% endif %}{% for message in messages %}"
+    "<|turn>{{ message.role }}\n{% if message.reasoning and message.tool_calls %}"
+    "<|channel>thought\n{{ message.reasoning }}\n<channel|>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls %}<|tool_call>{{ call.function | tojson }}<tool_call|>{% endfor %}"
+    "<turn|>{% endfor %}{% if add_generation_prompt %}<|turn>model\n"
+    "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}",
+    f'<|tool_call>call:add{{a:1}}<tool_call|><|tool_call>call:add{{a:2,note:<|"|>{NOTE}<|"|>}}<tool_call|>',
+    "<|channel>thought\nhm\n<channel|>",
+    to_calls="",
+    special=GEMMA,
+)
 
 FAMILIES = {
     "qwen3": _qwen3,
@@ -130,6 +143,7 @@ FAMILIES = {
     "gpt-oss": _gpt_oss,
     "glm-4.5": _glm45,
     "glm-4.7": _glm47,
+    "gemma 4": _gemma4,
     "granite 3": Family(
         "{% if tools %}Use <|tool_call|> with {{ tools | tojson }}{% endif %}"
         "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
@@ -154,4 +168,8 @@ FAMILIES = {
     "published glm-4.5": _glm45._replace(template=PUBLISHED / "GLM-4.5.jinja"),
     "published glm-4.7": _glm47._replace(template=PUBLISHED / "GLM-4.7-Flash.jinja"),
     "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
+    "published gemma 4": _gemma4._replace(
+        template=PUBLISHED / "google-gemma-4-31B-it.jinja",
+        special=(*GEMMA, "<|tool>", "<tool|>", "<|tool_response>", "<tool_response|>", "<|think|>"),
+    ),
 }

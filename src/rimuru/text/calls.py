@@ -16,7 +16,7 @@ from rimuru.text.parameters import Parameter
 from rimuru.text.segments import TextSegment
 from rimuru.text.syntax import JsonSyntax, TaggedSyntax
 
-_NAME = re.compile(r"[\w.:/-]*", re.ASCII)
+NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _KEY = re.compile("[^\n<>\ud800-\udfff]*")
 _JSON_WORD = re.compile(r"[\w.+-]*")
 _JSON_BETWEEN = re.compile(r"[\w\s,:.+-]*")  # all but strings and brackets
@@ -49,7 +49,7 @@ class CallBuilder:
 
     def begin(self, name: object, unopened: bool = False) -> None:
         """A name that no tool has still makes a call, so that the client can tell the model its mistake."""
-        if not (isinstance(name, str) and name and _NAME.fullmatch(name)):
+        if not (isinstance(name, str) and name and NAME.fullmatch(name)):
             raise MalformedCall
         self.tool = self.declared(name)
         require(self.tool or not unopened)
@@ -85,7 +85,7 @@ class JsonReader:
             return from_json(word)
         texts = [(yield from self._cursor.take('"', "{", "["))]
         require(texts[0])
-        last = yield from (self._string if texts[0] == '"' else self.inside)(texts.append)
+        last = yield from (self.string if texts[0] == '"' else self.inside)(texts.append)
         return from_json("".join(texts) + last)
 
     def inside(self, write: Sink) -> Step[str]:
@@ -100,14 +100,14 @@ class JsonReader:
                 return character
             write(character)
             if character == '"':
-                write((yield from self._string(write)))
+                write((yield from self.string(write)))
 
     def characters(self, pattern: re.Pattern[str], write: Sink) -> Step[str]:
         """A run of text, written as the inside of a string."""
         spell = self._marks.spell
         return self._cursor.run(pattern, lambda text: write(_encode(spell(text))[1:-1]))
 
-    def _string(self, write: Sink) -> Step[str]:
+    def string(self, write: Sink) -> Step[str]:
         while True:
             yield from self.characters(_JSON_CHARACTERS, write)
             if (yield from self._cursor.character()) == '"':
@@ -212,7 +212,7 @@ class TaggedCallReader:
         before, after = map(self._tag, syntax.name)
         if before and not (yield from cursor.take(before, blanks=False)):
             return ""
-        name = yield from cursor.run(_NAME)
+        name = yield from cursor.run(NAME)
         if not name or (after and not (yield from cursor.take(after))):
             return ""
         # Where no tags surround a name, a word between the opener and the closer may be prose.

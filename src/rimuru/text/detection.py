@@ -1,9 +1,10 @@
 """Tells a model's dialect from its chat template."""
 
 from rimuru.text.dialects import Dialect, GraniteDialect, MistralDialect, PlainDialect, TagDialect
+from rimuru.text.gemma import GemmaDialect
 from rimuru.text.harmony import CHANNEL, HarmonyDialect
 from rimuru.text.parsing import THINK
-from rimuru.text.syntax import GLM45, GLM47, HERMES, QWEN3_CODER
+from rimuru.text.syntax import GEMMA4, GLM45, GLM47, HERMES, QWEN3_CODER
 from rimuru.text.tokenizer import Tokenizer
 
 
@@ -11,6 +12,8 @@ def detect_dialect(tokenizer: Tokenizer) -> Dialect:
     template = tokenizer.template
     if CHANNEL in template:
         return HarmonyDialect(tokenizer)
+    if GEMMA4.openers[0] in template:
+        return GemmaDialect(tokenizer)
     if "<|tool_call|>" in template:
         return GraniteDialect(tokenizer)
     if "[TOOL_CALLS]" in template:

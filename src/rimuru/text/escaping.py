@@ -84,6 +84,10 @@ class Escaper:
             return Verbatim(self._text(text))
         return Verbatim(opener + self._text(reasoning) + closer + self._text(rest))
 
+    def disguised(self, text: str) -> str:
+        """The same to the tokenizer, but equal to nothing that a template compares it with."""
+        return text + self._mark
+
     def unescape(self, text: str) -> str:
         return text.replace(self._mark, "").replace(self._late_mark, "")
 

@@ -12,7 +12,7 @@ from rimuru.text.structured.schema import TYPES
 
 Types = frozenset[str]
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
 
 
 class Parameter:
@@ -26,7 +26,7 @@ class Parameter:
     def value_of(self, text: str) -> Any:
         """Text that may be a string stays one, unless it spells another of the types."""
         try:
-            value = from_json(_PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
+            value = from_json(PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
         except ValueError:
             return text
         if isinstance(value, str) or text in self._words:
@@ -46,7 +46,7 @@ class Parameter:
                     each if isinstance(each, str) else json.dumps(each)
                     for each in _constants(self._referred(properties.get(key)) or properties.get(key))
                 ]
-                if listed and text not in listed and _PYTHON_WORDS.get(text) not in listed:
+                if listed and text not in listed and PYTHON_WORDS.get(text) not in listed:
                     return frozenset()
             # A client's pattern could take without end to match, so every pattern's schema is a candidate.
             patterns = _members(schema, "patternProperties")

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from rimuru.records import FinishReason
+from rimuru.text.braced_calls import BracedCallReader
 from rimuru.text.calls import CallBuilder, JsonCallReader, TaggedCallReader, require
 from rimuru.text.chat import Chat
 from rimuru.text.cursor import Cursor, Marks, Step
 from rimuru.text.quoting import Quoting, Standing
 from rimuru.text.segments import Kind, TextSegment
-from rimuru.text.syntax import JsonSyntax, Syntax
+from rimuru.text.syntax import BracedSyntax, JsonSyntax, Syntax, TaggedSyntax
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -95,20 +96,23 @@ class TagParser(Parser):
         if self._start == "reasoning" or (
             self._start == "undecided" and (yield from cursor.take(mark(THINK)))
         ):
-            # Only its closer ends reasoning, as for the grammar. What the closer cuts off is no call.
-            self.is_reasoning = True
-            yield from cursor.run(_LINE_ENDS)
-            reasoning = Cursor(functools.partial(self._text, "reasoning", Quoting()))
-            closer = yield from cursor.until((mark(END_THINK),), reasoning.add)
-            reasoning.add("", "length" if closer else cursor.ending)
-            self.is_reasoning, self._blank = False, ""
-            yield from cursor.take(closer)
-            yield from cursor.run(_LINE_ENDS)
+            yield from self._reason(cursor, mark(END_THINK))
         elif self._chat.ending == "continue":
             quoting.add(self._chat.turns[-1].text)
         yield from self._text("content", quoting, cursor)
         if not self._has_called:
             self._say("content", "")
+
+    def _reason(self, cursor: Cursor, closer: str) -> Step[None]:
+        """Only its closer ends reasoning, as for the grammar. What the closer cuts off is no call."""
+        self.is_reasoning, held, self._blank = True, self._blank, ""
+        yield from cursor.run(_LINE_ENDS)
+        reasoning = Cursor(functools.partial(self._text, "reasoning", Quoting()))
+        closer = yield from cursor.until((closer,), reasoning.add)
+        reasoning.add("", "length" if closer else cursor.ending)
+        self.is_reasoning, self._blank = False, held
+        yield from cursor.take(closer)
+        yield from cursor.run(_LINE_ENDS)
 
     def _text(self, kind: Kind, quoting: Quoting, cursor: Cursor) -> Step[None]:
         openers = () if kind == "reasoning" and self._is_bound else self._openers
@@ -142,18 +146,24 @@ class TagParser(Parser):
         if standing == "quoted" or (unopened and quoting.last.endswith(self._syntax.openers)):
             return "quoted"
         # What follows a failed call may be the rest of one of its values.
-        if kind == "reasoning" or self._has_failed or (unopened and isinstance(self._syntax, JsonSyntax)):
+        if (
+            kind == "reasoning"
+            or self._has_failed
+            or (unopened and not isinstance(self._syntax, TaggedSyntax))
+        ):
             return "doubtful"
         return standing
 
     def _read_calls(
         self, cursor: Cursor, unopened: bool, standing: Standing, call: CallBuilder
     ) -> Step[None]:
-        reader = (
-            JsonCallReader(self._syntax, self.marks, cursor, call)
-            if isinstance(self._syntax, JsonSyntax)
-            else TaggedCallReader(self._syntax, self.marks, cursor, call, self._is_bound)
-        )
+        reader: JsonCallReader | BracedCallReader | TaggedCallReader
+        if isinstance(self._syntax, JsonSyntax):
+            reader = JsonCallReader(self._syntax, self.marks, cursor, call)
+        elif isinstance(self._syntax, BracedSyntax):
+            reader = BracedCallReader(self._syntax, self.marks, cursor, call)
+        else:
+            reader = TaggedCallReader(self._syntax, self.marks, cursor, call, self._is_bound)
         yield from reader.read(unopened)
         if standing == "doubtful":
             while (yield from cursor.next_visible()):

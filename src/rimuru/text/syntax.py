@@ -14,6 +14,7 @@ from rimuru.text.escaping import END_THINK, THINK
 # What opens reasoning and what closes it. Nothing else does, and a marker that is a token only as that token.
 THINK_MARKERS = THINK, END_THINK
 ANALYSIS_MARKERS = "<|channel|>analysis<|message|>", "<|end|>"  # Harmony's
+CHANNEL_MARKERS = "<|channel>", "<channel|>"  # Gemma 4's
 
 
 class Around(NamedTuple):
@@ -60,11 +61,31 @@ class TaggedSyntax(NamedTuple):
         return [*self.openers, self.closer, *(tag for tag in tags if len(tag) > 2 and tag.endswith(">"))]
 
 
-Syntax = JsonSyntax | TaggedSyntax
+class BracedSyntax(NamedTuple):
+    """The opener, `prefix`, the tool's name, its arguments and the closer.
+
+    The arguments are JSON without blanks, but keys are bare, and a string lies unescaped between two `quote`s.
+    """
+
+    openers: tuple[str, ...]
+    prefix: str
+    quote: str
+    closer: str
+    separator: str = ""
+
+    @property
+    def markers(self) -> list[str]:
+        return [*self.openers, self.quote, self.closer]
+
+
+BARE_KEY = r"""[^\x00-\x20"'\\<>:,{}\[\]]"""  # a character of a key. Any other key is written as in JSON
+
+Syntax = JsonSyntax | TaggedSyntax | BracedSyntax
 
 HERMES = JsonSyntax(("<tool_call>",), "</tool_call>")
 GRANITE = JsonSyntax(("<|tool_call|>", "<tool_call>"), None)  # Granite 3.1 writes either
 MISTRAL = JsonSyntax(("[TOOL_CALLS]",), None)
+GEMMA4 = BracedSyntax(("<|tool_call>",), "call:", '<|"|>', "<tool_call|>")
 QWEN3_CODER = TaggedSyntax(
     name=Around("\n<function=", ">"),
     key=Around("\n<parameter=", ">"),

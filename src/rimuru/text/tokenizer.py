@@ -46,12 +46,17 @@ class Tokenizer:
         self.pretrained.chat_template = named if len(named) > 1 else self.template or None
         self.escaper = Escaper(backend, "".join(named.values()))
         self._special_tokens = self.pretrained.special_tokens_map
+        # Gemma 4 repeats itself without this token, but some of its tokenizers leave it to the chat template.
+        self._needed_first = self.pretrained.bos_token_id if "<|turn>" in self.vocabulary.added_ids else None
         arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Releases the GIL while it works."""
-        return self.pretrained.encode(mended(text), add_special_tokens=add_special_tokens, verbose=False)
+        tokens = self.pretrained.encode(mended(text), add_special_tokens=add_special_tokens, verbose=False)
+        if add_special_tokens and self._needed_first is not None and tokens[:1] != [self._needed_first]:
+            tokens.insert(0, self._needed_first)
+        return tokens
 
     def render(
         self,

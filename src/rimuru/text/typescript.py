@@ -20,12 +20,12 @@ _Trail = tuple[str, ...]  # the way to a schema: each reference that was followe
 
 def printable_parameters(parameters: Json) -> Json:
     """A union of objects is shown as one object with all their fields."""
-    writer = _TypeWriter(parameters)
+    writer = TypeWriter(parameters)
     root, trail = writer.resolved(parameters, ("#",))
-    variants = [writer.resolved(each, trail)[0] for each in _options(root)]
+    variants = [writer.resolved(each, trail)[0] for each in options_of(root)]
     fields: dict[str, Json] = defaultdict(lambda: {"anyOf": []})
     for variant in (root, *variants):
-        for name, schema in _part(variant, "properties", dict).items():
+        for name, schema in part_of(variant, "properties", dict).items():
             fields[name]["anyOf"].append(schema)
     properties = {}
     for name, union in fields.items():
@@ -45,7 +45,7 @@ def printable_parameters(parameters: Json) -> Json:
     return {"type": "object", "properties": properties, "required": sorted(required)}
 
 
-class _TypeWriter:
+class TypeWriter:
     def __init__(self, root: Json) -> None:
         self._references = References(root)
         self._copies: Counter[int] = Counter()
@@ -55,39 +55,39 @@ class _TypeWriter:
         if not isinstance(schema, dict) or len(trail) > _MAX_DEPTH or self._copies[id(schema)] == _MAX_COPIES:
             return {}, trail
         self._copies[id(schema)] += 1
-        own, bases = dict(schema), _part(schema, "allOf", list)
+        own, bases = dict(schema), part_of(schema, "allOf", list)
         own.pop("allOf", None)
-        if (reference := _part(schema, "$ref", str)) and reference not in trail:
+        if (reference := part_of(schema, "$ref", str)) and reference not in trail:
             target = self._references.target(reference)
             if self._copies[id(target)] < _MAX_COPIES:
                 del own["$ref"]
                 bases, trail = [target, *bases], (*trail, reference)
         merged: Json = {}
         properties: Json = {}
-        required: set[str] = set()
+        required: dict[str, None] = {}
         for each in (*(self.resolved(base, (*trail, ""))[0] for base in bases), own):
             merged |= each
-            properties |= _part(each, "properties", dict)
-            required |= _required(each)
+            properties |= part_of(each, "properties", dict)
+            required |= dict.fromkeys(map(str, part_of(each, "required", list)))
         return merged | {"properties": properties, "required": list(required)}, trail
 
     def type(self, schema: Json, trail: _Trail) -> str:
         """Of a schema that is `resolved`."""
-        if reference := _part(schema, "$ref", str):
+        if reference := part_of(schema, "$ref", str):
             return reference.rpartition("/")[2].strip("#") or "object"
-        if values := [schema["const"]] if "const" in schema else _part(schema, "enum", list):
+        if values := [schema["const"]] if "const" in schema else part_of(schema, "enum", list):
             options = [json.dumps(value, ensure_ascii=False) for value in values]
-        elif _options(schema) and not schema.get("properties"):
-            options = [self._inner(each, trail) for each in _options(schema)]
+        elif options_of(schema) and not schema.get("properties"):
+            options = [self._inner(each, trail) for each in options_of(schema)]
         else:
             implied = "object" if schema.get("properties") else "array" if "items" in schema else ""
-            kinds = _part(schema, "type", list) or [schema.get("type", implied)]
+            kinds = part_of(schema, "type", list) or [schema.get("type", implied)]
             options = [self._of_kind(kind, schema, trail) for kind in dict.fromkeys(map(str, kinds))]
         return " | ".join(dict.fromkeys(options + ["null"] * (schema.get("nullable") is True)))
 
     def _of_kind(self, kind: str, schema: Json, trail: _Trail) -> str:
         if kind == "array":
-            if first := _part(schema, "prefixItems", list):
+            if first := part_of(schema, "prefixItems", list):
                 return f"[{', '.join(self._inner(each, trail) for each in first)}]"
             item = self._inner(schema.get("items"), trail)
             return f"({item})[]" if " | " in item else f"{item}[]"
@@ -99,7 +99,7 @@ class _TypeWriter:
             if field.get("description"):
                 lines.append(f"// {field['description']}")
             lines.append(f"{name}{'' if name in required else '?'}: {self.type(field, inner)},")
-        if values := _part(schema, "additionalProperties", dict):
+        if values := part_of(schema, "additionalProperties", dict):
             lines.append(f"[key: string]: {self._inner(values, trail)},")
         return "\n".join(["{", *lines, "}"]) if lines else "object"
 
@@ -107,14 +107,14 @@ class _TypeWriter:
         return self.type(*self.resolved(schema, (*trail, "")))
 
 
-def _part(schema: Json, key: str, kind: type) -> Any:
+def part_of(schema: Json, key: str, kind: type) -> Any:
     """Empty where it is absent or malformed, since a schema that is only shown is never refused."""
     return value if isinstance(value := schema.get(key), kind) else kind()
 
 
-def _options(schema: Json) -> list[Any]:
-    return _part(schema, "anyOf", list) or _part(schema, "oneOf", list)
+def options_of(schema: Json) -> list[Any]:
+    return part_of(schema, "anyOf", list) or part_of(schema, "oneOf", list)
 
 
 def _required(schema: Json) -> set[str]:
-    return set(map(str, _part(schema, "required", list)))
+    return set(map(str, part_of(schema, "required", list)))

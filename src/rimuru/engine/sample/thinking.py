@@ -4,7 +4,7 @@ from collections import deque
 
 from llguidance import LLTokenizer
 
-from rimuru.text.syntax import ANALYSIS_MARKERS, THINK_MARKERS
+from rimuru.text.syntax import ANALYSIS_MARKERS, CHANNEL_MARKERS, THINK_MARKERS
 
 _RECENT_TOKENS = 32  # more than any marker has
 
@@ -13,7 +13,8 @@ class ThinkingBudget:
     def __init__(self, tokenizer: LLTokenizer, prompt: list[int], budget: int) -> None:
         # In Harmony any message may be reasoning. Elsewhere only the start of a reply is.
         self._reopens = len(tokenizer.tokenize_str("<|channel|>", parse_special=True)) == 1
-        markers = ANALYSIS_MARKERS if self._reopens else THINK_MARKERS
+        is_gemma = len(tokenizer.tokenize_str(CHANNEL_MARKERS[0], parse_special=True)) == 1
+        markers = ANALYSIS_MARKERS if self._reopens else CHANNEL_MARKERS if is_gemma else THINK_MARKERS
         self._opener, self._closer = (tokenizer.tokenize_str(each, parse_special=True) for each in markers)
         self._left, self._generated, self._closing = budget, 0, 0
         self._recent = deque(prompt[-len(self._opener) :] if self._reopens else (), _RECENT_TOKENS)

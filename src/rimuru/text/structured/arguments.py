@@ -28,6 +28,8 @@ def arguments_schema(tool: Tool) -> Json:
 class Arguments:
     """One tool's."""
 
+    _KEY_CHARACTER = r'[^\x00-\x1f"\\<>]'  # of a key that the schema does not name
+
     def __init__(self, grammar: Grammar, tool: Tool) -> None:
         self._grammar, self._schema = (
             grammar,
@@ -39,7 +41,7 @@ class Arguments:
 
     def as_json(self) -> str:
         grammar, schema = self._grammar, self._schema
-        if any(_rules_of_the_whole(each) or len(_keys(each)) > _AT_ONCE for each in self._variants):
+        if any(rules_of_the_whole(each) or len(_keys(each)) > _AT_ONCE for each in self._variants):
             return grammar.json(schema, schema.root)
 
         def member(key: str, value: Json) -> str:
@@ -53,7 +55,7 @@ class Arguments:
 
     def as_tags(self, syntax: TaggedSyntax) -> str:
         grammar = self._grammar
-        for rule in (rule for each in self._variants for rule in _rules_of_the_whole(each)):
+        for rule in (rule for each in self._variants for rule in rules_of_the_whole(each)):
             self._schema.pass_over(*rule)
 
         def member(key: str, value: Json) -> str:
@@ -87,7 +89,7 @@ class Arguments:
         required, keys, extra = required_of(variant), _keys(variant), None
         if self._schema.variants(rest := member_of(variant, None)):
             others = f" & ~({' | '.join(map(spelt, keys))})" if keys else ""
-            extra = member(rf'(/[^\x00-\x1f"\\<>]+/{others})', rest)
+            extra = member(f"(/{self._KEY_CHARACTER}+/{others})", rest)
         members = {key: member_of(variant, key) for key in keys}
         values = {key: self._schema.variants(members[key]) for key in keys}
         leading = [key for key in required if constants_first and all(map(values_of, values[key]))][:_AT_ONCE]
@@ -120,11 +122,15 @@ class Arguments:
             # Nor may a string go on where a scalar's closer would begin.
             going_on = f"({quoted(after[0])} {_ANY_BYTES})?"
             barred += [f"/\\s*({_SCALARS[kind]})\\s*/ {going_on}" for kind in others if kind in _SCALARS]
-            texts = " | ".join(self._text(each, barred) for each in variants if "string" in types_of(each))
-            if after.strip() not in grammar.tokens:
-                texts = f"({texts}) & ~({ANY_TEXT} {quoted(after)} {_ANY_BYTES})"
-            options.append(self._closed(f"({texts})", after))
+            options.append(self._text_before(after, variants, barred))
         return f"{grammar.literal(before)} {grammar.rule(*options)}"
+
+    def _text_before(self, closer: str, variants: list[Variant], barred: list[str]) -> str:
+        """An unescaped string of any of the variants, and its closer."""
+        texts = " | ".join(self._text(each, barred) for each in variants if "string" in types_of(each))
+        if closer.strip() not in self._grammar.tokens:
+            texts = f"({texts}) & ~({ANY_TEXT} {quoted(closer)} {_ANY_BYTES})"
+        return self._closed(f"({texts})", closer)
 
     def _text(self, variant: Variant, barred: list[str]) -> str:
         if (values := values_of(variant)) is not None:
@@ -154,6 +160,6 @@ def _keys(variant: Variant) -> list[str]:
     return list(declared | required_of(variant))
 
 
-def _rules_of_the_whole(variant: Variant) -> list[tuple[str, object]]:
+def rules_of_the_whole(variant: Variant) -> list[tuple[str, object]]:
     """Those that cannot be held one argument at a time."""
     return [(key, part[key]) for part in variant for key in _OF_THE_WHOLE if key in part]

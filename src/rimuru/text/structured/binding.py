@@ -9,8 +9,9 @@ from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
 from rimuru.text.chat import Chat, Tool
 from rimuru.text.escaping import split_thought
 from rimuru.text.structured.arguments import Arguments, arguments_schema
+from rimuru.text.structured.braced import BracedArguments
 from rimuru.text.structured.lark import ANY_TEXT, Grammar, quoted
-from rimuru.text.syntax import ANALYSIS_MARKERS, THINK_MARKERS, JsonSyntax, Syntax
+from rimuru.text.syntax import ANALYSIS_MARKERS, THINK_MARKERS, BracedSyntax, JsonSyntax, Syntax
 
 Stage = Literal["undecided", "reasoning", "header", "answer"]  # where a prompt in Harmony leaves the model
 
@@ -34,8 +35,11 @@ class Binding:
             text = split_thought(chat.turns[-1].text)[3].lstrip()
             self._written = text if prompt[-1:].isspace() else text.rstrip()  # some templates trim it
 
-    def in_tags(self, syntax: Syntax, is_reasoning: bool) -> StructuredOutputsParams:
-        chat, grammar, closer = self._chat, self._grammar, THINK_MARKERS[1]
+    def in_tags(
+        self, syntax: Syntax, is_reasoning: bool, closer: str = THINK_MARKERS[1]
+    ) -> StructuredOutputsParams:
+        """`closer` ends reasoning."""
+        chat, grammar = self._chat, self._grammar
         awaited = [grammar.tokens[closer]] if is_reasoning and closer in grammar.tokens else None
         # A closer that is spelt out may end in the middle of a token, which only a grammar can follow.
         reasoning = f"{self._text_until(closer)} {_BLANK}" if is_reasoning and not awaited else ""
@@ -90,6 +94,12 @@ class Binding:
             else:
                 rest = f'"\\n" {call} "\\n" {grammar.literal(syntax.closer)}'
             return dict.fromkeys(syntax.openers, rest)
+        if isinstance(syntax, BracedSyntax):
+            calls = (
+                f"{quoted(syntax.prefix + tool.name)} {BracedArguments(grammar, tool, syntax).rule()}"
+                for tool in tools
+            )
+            return dict.fromkeys(syntax.openers, f"{grammar.rule(*calls)} {grammar.literal(syntax.closer)}")
         before, after = syntax.name
         calls = (f"{quoted(tool.name + after)} {Arguments(grammar, tool).as_tags(syntax)}" for tool in tools)
         named = f"{grammar.rule(*calls)} {grammar.literal(syntax.end + syntax.closer)}"

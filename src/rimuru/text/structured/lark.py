@@ -28,12 +28,21 @@ class Grammar:
         self.tokens = marker_tokens
         self._marker = re.compile(f"({'|'.join(map(re.escape, marker_tokens)) or '(?!)'})")
         self._names: dict[str, str] = {}  # of the rules, by all that follows the name
+        self._declared: list[str] = []  # what stands for each rule that was named before it was written
         self._characters, self.deadline = 0, time.thread_time() + MAX_SECONDS
 
     def text(self, *starts: str) -> str:
-        return "\n".join(
-            [f"start: {' | '.join(starts)}", *(name + rest for rest, name in self._names.items())]
-        )
+        rules = [name + rest for rest, name in self._names.items()]
+        rules += [f"declared{number}: {rule}" for number, rule in enumerate(self._declared)]
+        return "\n".join([f"start: {' | '.join(starts)}", *rules])
+
+    def declare(self) -> str:
+        """Names a rule that may refer to itself. `complete` must follow."""
+        self._declared.append("")
+        return f"declared{len(self._declared) - 1}"
+
+    def complete(self, declared: str, *alternatives: str) -> None:
+        self._declared[int(declared.removeprefix("declared"))] = self.rule(*alternatives)
 
     def rule(self, *alternatives: str, lazy: bool = False) -> str:
         return self._define("rule", f"{'[lazy]' * lazy}: {' | '.join(alternatives)}")
