@@ -42,7 +42,7 @@ def small_pieces(monkeypatch):
 def test_every_parameter_is_delivered_once(saved, family, fused):
     checkpoint = saved(family, fused=fused)
     assert any(name.endswith("experts.gate_up_proj") for name in checkpoint.tensors()) == (
-        fused or family == "gpt_oss"
+        fused or family in ("gpt_oss", "gemma4")
     )
     found = assert_reads_as_saved(checkpoint)
     assert sum(weight.numel() for weight in found.values()) == stored_values(checkpoint.model)

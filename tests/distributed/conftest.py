@@ -19,6 +19,7 @@ MODELS = {
     "qwen3_next": ("qwen3_next", (), _HYBRID),
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
     "glm4_moe": ("glm4_moe", (), {"num_hidden_layers": 4}),
+    "gemma4": ("gemma4", (), {}),
     "llama": ("llama", (), {}),
     "qwen3": ("qwen3", (), {}),
     "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 160}),

@@ -61,7 +61,7 @@ def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, *
 @pytest.mark.parametrize("size", KV_TOKENS)
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in (*HYBRIDS, "gemma4")])
 def test_offloading(tiny, even_split, family, policy, lane, size):
     stats = check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane])
     if lane != "stream" or (policy == "auto" and size == "roomy"):  # elsewhere two buffers may never fit

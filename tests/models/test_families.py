@@ -106,7 +106,7 @@ def test_published_quantised_models_have_their_formats(name, experts, dense):
     assert (spec.expert_formats[-1].down, spec.dense_format) == (experts, dense)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma4"])  # it has its own
 @pytest.mark.parametrize(
     "config",
     [
@@ -325,7 +325,12 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_fr
 @given(st.sampled_from(list(FAMILIES)), st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
 def test_any_config_gives_a_usable_spec_or_a_message(family, config):
     try:
-        spec = spec_of(family, **{"granitemoehybrid": GRANITE_4, "glm4_moe": GLM}.get(family, {}) | config)
+        needed = {
+            "granitemoehybrid": GRANITE_4,
+            "glm4_moe": GLM,
+            "gemma4": {"hidden_size_per_layer_input": 0},
+        }
+        spec = spec_of(family, **needed.get(family, {}) | config)
     except StartupError as error:
         assert "config.json" in str(error)
     else:

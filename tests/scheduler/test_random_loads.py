@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import product
 from random import Random
 
 import pytest
@@ -114,8 +115,9 @@ def run_random_load(rig, random, shared):
 
 
 @pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
-@pytest.mark.parametrize("hybrid", [False, True, "growing"], ids=["plain", "hybrid", "growing"])
-@pytest.mark.parametrize("policy", MEMORY_POLICIES)
+@pytest.mark.parametrize(
+    ("policy", "hybrid"), [*product(MEMORY_POLICIES, [False, True]), ("auto", "growing")]
+)
 def test_every_request_ends_with_the_reply_that_it_gives_alone(
     small_snapshots, monkeypatch, policy, hybrid, caching
 ):

@@ -16,6 +16,7 @@ from tests.support.checkpoints import save_tiny
 EXPERTS = r"\.experts\.(?!.*bias)|moe\.(in|out)put_linear"
 PROJECTIONS = EXPERTS + r"|(_proj|_proj_qkv|_proj_z|_proj_qkvz|put_linear)\.weight"  # as Qwen's FP8 releases
 EVERYTHING = PROJECTIONS + r"|\.gate\.weight|lm_head"
+_STACK = r"\d\.experts\.(gate_up|down)_proj$"  # Gemma's, which transformers knows in no other form
 
 
 def _by_column(by_group, group, columns):
@@ -247,11 +248,23 @@ def _order_seed(name):
     return sum(re.sub(r"gate_proj|up_proj|w1|w3|q_proj|k_proj", "", name).encode())
 
 
+def _unstacked(name, stack):
+    """Views of each expert's matrices, by the names that quantisers give them."""
+    module, _, kind = name.rpartition(".")
+    kinds = kind.removesuffix("_proj").split("_")
+    for expert, matrices in enumerate(stack):
+        for own, matrix in zip(kinds, matrices.chunk(len(kinds)), strict=True):
+            yield f"{module}.{expert}.{own}_proj.weight", matrix
+
+
 def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
     """As `save_tiny`, but `layout` stores the matrices whose names match `quantised`."""
     save_tiny(family, folder, **options)
     weights, packed = load_file(file := folder / "model.safetensors"), {}
     weights = {name: weight.clone() for name, weight in weights.items()}
+    stacks = {name: weights.pop(name) for name in list(weights) if re.search(_STACK, name)}
+    for name, stack in stacks.items():
+        weights |= {own: matrix.clone() for own, matrix in _unstacked(name, stack)}
     stored = dict(weights)
     for name in [name for name in weights if re.search(quantised, name)]:
         tensors, weights[name] = layout.pack(name, stored.pop(name).float(), _order_seed(name))
@@ -260,7 +273,10 @@ def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
     def save(tensors):
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
-    save(weights)
+    for name, stack in stacks.items():
+        for own, matrix in _unstacked(name, stack):
+            matrix.copy_(weights.pop(own))
+    save(weights | stacks)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.clone()  # off the file, which is about to change

@@ -20,7 +20,8 @@ def gain(norm):
 
 def attention_weights(attention):
     def qkv(kind):
-        query, key, value = (getattr(getattr(attention, f"{letter}_proj"), kind) for letter in "qkv")
+        modules = attention.q_proj, attention.k_proj, attention.v_proj or attention.k_proj
+        query, key, value = (getattr(module, kind) for module in modules)
         heads = attention.config.num_attention_heads
         query, *gate = query.unflatten(0, (heads, -1, attention.head_dim)).unbind(1)
         return torch.cat([query.flatten(0, 1), key, value, *(rows.flatten(0, 1) for rows in gate)])
@@ -79,8 +80,27 @@ def expert_weights(experts, index):
 
 
 def stored_values(model):
-    biases = (values for name, values in model.named_buffers() if name.endswith("e_score_correction_bias"))
-    return model.num_parameters() + sum(values.numel() for values in biases)
+    """A projection that gives both keys and values counts twice."""
+    buffers = ("e_score_correction_bias", "layer_scalar")
+    others = [values for name, values in model.named_buffers() if name.endswith(buffers)]
+    others += [each.k_proj.weight for each in model.modules() if getattr(each, "v_proj", True) is None]
+    return model.num_parameters() + sum(values.numel() for values in others)
+
+
+def sandwich_weights(layer):
+    """Gemma's, besides its attention, its plain MLP and its experts."""
+    return {
+        "attention_output_norm": gain(layer.post_attention_layernorm),
+        "mlp_norm": gain(layer.pre_feedforward_layernorm),
+        "mlp_output_norm": gain(layer.post_feedforward_layernorm),
+        "shared_output_norm": gain(layer.post_feedforward_layernorm_1),
+        "experts_norm": gain(layer.pre_feedforward_layernorm_2),
+        "experts_output_norm": gain(layer.post_feedforward_layernorm_2),
+        "router_norm": layer.router.scale,
+        "router": layer.router.proj.weight,
+        "expert_scales": layer.router.per_expert_scale,
+        "layer_scale": layer.layer_scalar,
+    }
 
 
 def oracle(model):
@@ -105,6 +125,10 @@ def oracle(model):
                 weights |= {(index, expert, k): v for k, v in expert_weights(block.experts, expert).items()}
             if model.config.model_type == "gpt_oss":
                 own |= {"router_bias": block.router.bias, "sinks": layer.self_attn.sinks}
+        if hasattr(layer, "experts"):
+            own |= sandwich_weights(layer)
+            for expert in range(len(own["router"])):
+                weights |= {(index, expert, k): v for k, v in expert_weights(layer.experts, expert).items()}
         if hasattr(block, "shared_experts"):
             own["router_bias"], block = block.gate.e_score_correction_bias, block.shared_experts
         if hasattr(block, "shared_expert"):

@@ -103,6 +103,12 @@ CASES = {
         values([1]),
         values([0], [1, 1]),
     ),
+    "counted items": (
+        one({"type": "array", "prefixItems": [TEXT], "items": INTEGER, "minItems": 2, "maxItems": 3}),
+        values(["x", 1], ["", 1, 2]),
+        values([], ["x"], [1, 1], ["x", 1, 2, 3]),
+    ),
+    "listed containers": (one({"enum": [[1, "x"], {"k": None}]}), values([1, "x"], {"k": None}), values([1])),
     "many": (
         object_of(["p3", "p99"], **{f"p{index}": INTEGER for index in range(100)}),
         [{"p3": 1, "p70": 1, "p99": 1}],
@@ -132,7 +138,16 @@ def in_json(before, after):
     return lambda arguments: before + json.dumps(arguments, ensure_ascii=False) + after
 
 
+def braced(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{braced(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(braced, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
 WRITERS = {
+    "gemma 4": lambda arguments: f"<|tool_call>call:f{braced(arguments)}<tool_call|>",
     "qwen3": in_json('<tool_call>\n{"name": "f", "arguments": ', "}\n</tool_call>"),
     "qwen3.5": tagged(
         "<tool_call>\n<function=f>", "\n<parameter={}>\n{}\n</parameter>", "\n</function>\n</tool_call>"
@@ -173,7 +188,7 @@ def test_where_a_union_leaves_the_type_of_bare_text_open_its_constants_come_firs
         chat_with({"oneOf": [CAT, object_of(["kind"], kind={"const": "dog"}, lives=TEXT)]}, strict=True)
     )
     assert fits({"kind": "dog", "lives": "9"}) and fits({"kind": "cat", "lives": 9})
-    assert fits({"lives": "9", "kind": "dog"}) == ('"9"' in takes.write({"lives": "9"}))
+    assert fits({"lives": "9", "kind": "dog"}) == (takes.write({"a": "9"}) != takes.write({"a": 9}))
 
 
 def test_no_argument_comes_twice(takes):

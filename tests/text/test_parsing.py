@@ -5,12 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rimuru.text.chat import ToolChoice
-from tests.support.families import ADD, ARGUMENTS, FAMILIES, GLM_TAGS, HARMONY
+from tests.support.families import ADD, ARGUMENTS, FAMILIES, GEMMA, GLM_TAGS, HARMONY
 
 CALLS = [("add", json.dumps(arguments, ensure_ascii=False)) for arguments in ARGUMENTS]
 FRAGMENTS = [
     *GLM_TAGS,
     *HARMONY,
+    *GEMMA[2:],
+    *("call:add{", "a:", "thought"),
     *'\n "\\{}[]<>aé`',
     *("add", "analysis", " to=functions.add", '{"name": "add"}', "<|tool_call|>", "[TOOL_CALLS]"),
     *("<function=add>", "</function>", "<parameter=a>", "</parameter>"),
@@ -25,7 +27,7 @@ def test_a_reply_is_read_alike_wherever_it_is_split(speaker):
         assert speaker.parsed(exchange, text, [position]) == expected
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3", "glm-4.7"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3", "glm-4.7", "gemma 4"])
 @settings(max_examples=200)
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=14))
 def test_any_jumble_of_markers_is_read_alike_whole_and_by_characters(speaker_of, name, fragments):

@@ -387,7 +387,8 @@ class Scheduler:
         assert fresh is not None
         for request, page in zip(growing, fresh.kv, strict=True):
             request.pages = request.pages + array("i", [page])
-        self._shares.grow(list(map(by_age, growing)))
+        if growing:
+            self._shares.grow(list(map(by_age, growing)))
         for request, ssm, conv in zip(filling, fresh.ssm, fresh.conv, strict=True):
             request.state = array("i", bundles.grown(request.state or (), [ssm], [conv]))
 

@@ -64,7 +64,7 @@ class TaggedSyntax(NamedTuple):
 class BracedSyntax(NamedTuple):
     """The opener, `prefix`, the tool's name, its arguments and the closer.
 
-    The arguments are JSON without blanks, but keys are bare, and a string lies unescaped between two `quote`s.
+    The arguments are JSON without blanks, but keys are bare, and a string lies unescaped between `quote`s.
     """
 
     openers: tuple[str, ...]

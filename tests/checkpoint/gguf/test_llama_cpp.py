@@ -146,7 +146,7 @@ def test_every_pre_tokenizer_is_llama_cpps(draft, unsplit_pairs, tmp_path, pre):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "refact", "starcoder", "gpt-2"]
+    "name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "refact", "starcoder", "gpt-2", "gemma-4"]
 )
 def test_published_vocabularies_give_the_tokens_that_llama_cpp_expects(tmp_path, name):
     path = llama_cpp.ROOT / "models" / f"ggml-vocab-{name}.gguf"

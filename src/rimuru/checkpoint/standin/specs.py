@@ -130,3 +130,7 @@ def _in_nvfp4(spec: ModelSpec) -> ModelSpec:
 
 for _name, _shapes in ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b"), ("tiny-hybrid-nvfp4", "tiny-hybrid"):
     CONFIGS[_name], SPECS[_name] = CONFIGS[_shapes], _in_nvfp4(SPECS[_shapes])
+
+# NVIDIA's Gemma leaves all but the routed experts plain.
+CONFIGS["gemma-4-26b-a4b-nvfp4"] = _GEMMA4
+SPECS["gemma-4-26b-a4b-nvfp4"] = SPECS["gemma-4-26b-a4b"].with_expert_format(Nvfp4())

@@ -1,4 +1,4 @@
-"""The grammar for a call's arguments in a `BracedSyntax`. llguidance knows only JSON, so it gets the scalars."""
+"""The grammar for a call's arguments in a `BracedSyntax`. Only its scalars are left to llguidance's JSON."""
 
 import json
 import re
