@@ -222,7 +222,7 @@ def _randomise(model, seed):
     draws = [
         (piece, *_distribution(name, weight, model.config), int(torch.randint(1 << 31, (), generator=seeds)))
         for name, weight in (*model.named_parameters(), *model.named_buffers())
-        if not name.endswith("inv_freq")
+        if not name.endswith(("inv_freq", "embed_scale"))
         for piece in weight.view(-1).split(_VALUES_PER_DRAW)
     ]
 

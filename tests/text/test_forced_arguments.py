@@ -114,6 +114,11 @@ CASES = {
         [{"p3": 1, "p70": 1, "p99": 1}],
         [{"p3": 1}],
     ),
+    "many, all optional": (
+        object_of(**{f"p{index}": INTEGER for index in range(130)}),
+        [{}, {"p3": 1}, {"p129": 1}, {"p3": 1, "p129": 1}],
+        [{"p130": 1}],
+    ),
 }
 UNHELD = {
     "pattern": ({"type": "array", "items": TEXT | {"pattern": "^(?!-)[a-z-]+$"}}, ["a"], [1]),

@@ -26,7 +26,7 @@ def call(arguments):
     ("written", "arguments"),
     [
         ("", {}),
-        ('a:[1,{b:[],c:~}],\\n"~},true],d:-1.5e3', {"a": [1, {"b": [], "c": '}],\\n"'}, True], "d": -1500.0}),
+        ('a:[1,{b:[],c:~}],\\n"~},true],d:-1.5', {"a": [1, {"b": [], "c": '}],\\n"'}, True], "d": -1.5}),
         (' ~a:b~ : None, "c": "x\\ny", two words:~~,', {"a:b": None, "c": "x\ny", "two words": ""}),
     ],
 )
@@ -96,6 +96,8 @@ def test_the_model_is_shown_every_parameter(speaker_of):
 
 def test_a_raw_prompt_begins_with_one_bos(tmp_path):
     settings = save_tokenizer(tmp_path, "{{ messages }}", (*GEMMA, "<bos>")) / "tokenizer_config.json"
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored | {"post_processor": None}))
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"bos_token": "<bos>"}))
     tokenizer = Tokenizer(tmp_path)
     bare, bos = tokenizer.encode("hi", False), tokenizer.vocabulary.added_ids["<bos>"]

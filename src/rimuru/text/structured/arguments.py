@@ -97,13 +97,17 @@ class Arguments:
         groups = [leading] * bool(leading) + [
             keys[at : at + _AT_ONCE] for at in range(0, len(keys) or 1, _AT_ONCE)
         ]
-        runs = []
-        for group in groups:
+        grammar, later, later_needed = self._grammar, "", False  # at least one member of the later groups
+        for group in reversed(groups):
             written = {key: member(spelt(key), members[key]) for key in group}
             needed = [written.pop(key) for key in group if key in required]
             more = extra if group is groups[-1] else None
-            runs.append(self._grammar.any_order(needed, [*written.values()], more, separator))
-        return " ".join(runs)
+            run = grammar.any_order(needed, [*written.values()], more, separator)
+            if run and later:
+                then = grammar.rule(f"{grammar.literal(separator)} {later}") + "?" * (not later_needed)
+                run = grammar.rule(f"{run} {then}", *([] if needed else [later]))
+            later, later_needed = run or later, later_needed or bool(needed)
+        return later if later_needed else grammar.rule(*filter(None, [later]), '""')
 
     def _bare_value(self, value: Json, syntax: TaggedSyntax) -> str:
         """A string as it is, and anything else as JSON."""

@@ -58,7 +58,7 @@ class Grammar:
         return f"{item} ({self.literal(separator)} {item})*" if several else item
 
     def any_order(self, required: list[str], optional: list[str], extra: str | None, separator: str) -> str:
-        """Up to 64 items, each at most once, and `extra` any number of times.
+        """One or more of up to 64 items, each at most once, and `extra` any number of times. Empty for none.
 
         A rule's parameter has a bit for each item that has been written.
         """
@@ -67,12 +67,12 @@ class Grammar:
         choices = [f"{item} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(items)]
         choices += [f"{extra} {rest}::_"] if extra else []
         if not choices:
-            return '""'
+            return ""
         may_end = f" %if is_ones([0:{len(required)}])" if required else ""
         may_go_on = "" if extra else f" %if not(is_ones([0:{len(items)}]))"
         self._names[f"::_ : {' | '.join(choices)}"] = more
         self._names[f'::_ : ""{may_end} | {self.literal(separator)} {more}::_{may_go_on}'] = rest
-        return self.rule(f"{more}::0x0", *([] if required else ['""']))
+        return self.rule(f"{more}::0x0")
 
     def json(self, schema: Schema, part: Json, spacing: Json = _FIXED_SPACING) -> str:
         options = spacing | {"lenient": not schema.strict}
