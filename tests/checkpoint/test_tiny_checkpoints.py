@@ -20,7 +20,7 @@ def test_logits_depend_on_which_experts_are_used(saved, family, hidden_size):
     assert (logits.argmax(-1) == TOKENS).sum() < 4
     swapped = copy.deepcopy(model)
     for name, weight in swapped.model.layers[-1].named_parameters():
-        if ".experts." in name:
+        if ".experts." in f".{name}":
             weight[[0, 1]] = weight[[1, 0]]
     assert (swapped(TOKENS).logits - logits).abs().max() > 1
 

@@ -124,10 +124,10 @@ _gpt_oss = Family(
     special=HARMONY,
 )
 _gemma4 = Family(
-    "{% if tools %}[tools]{{ tools | tojson }}{% endif %}{% for message in messages %}"
-    "<|turn>{{ message.role }}\n{% if message.reasoning and message.tool_calls %}"
+    "{% if tools %}[tools]{{ tools }}{% endif %}{% for message in messages %}"
+    "<|turn>{{ message.role | replace('assistant', 'model') }}\n{% if message.reasoning and message.tool_calls %}"
     "<|channel>thought\n{{ message.reasoning }}\n<channel|>{% endif %}{{ message.content }}"
-    "{% for call in message.tool_calls %}<|tool_call>{{ call.function | tojson }}<tool_call|>{% endfor %}"
+    "{% for call in message.tool_calls %}<|tool_call>{{ call.function }}<tool_call|>{% endfor %}"
     "<turn|>{% endfor %}{% if add_generation_prompt %}<|turn>model\n"
     "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}",
     f'<|tool_call>call:add{{a:1}}<tool_call|><|tool_call>call:add{{a:2,note:<|"|>{NOTE}<|"|>}}<tool_call|>',
@@ -170,6 +170,6 @@ FAMILIES = {
     "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
     "published gemma 4": _gemma4._replace(
         template=PUBLISHED / "google-gemma-4-31B-it.jinja",
-        special=(*GEMMA, "<|tool>", "<tool|>", "<|tool_response>", "<tool_response|>", "<|think|>"),
+        special=(*GEMMA, "<|tool_response>"),
     ),
 }

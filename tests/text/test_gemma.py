@@ -57,10 +57,11 @@ def test_a_channel_may_open_anywhere_and_never_shows(speaker_of, text, expected)
     assert speaker.reply(speaker.exchange(), text) == (expected, "stop")
 
 
-def test_a_message_with_content_and_calls_is_followed_by_a_new_turn(speaker_of):
+def test_what_was_said_before_a_call_stays_before_it(speaker_of):
     messages = [ANSWERED[0], ANSWERED[1] | {"content": "Adding."}, ANSWERED[2]]
     text = speaker_of("published gemma 4").exchange(messages).text
-    assert text.endswith("Adding.<turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
+    assert f"<|turn>model\nAdding.{call('a:1')}<|tool_response>" in text
+    assert text.endswith("<tool_response|>")
 
 
 @pytest.mark.parametrize(("thinks", "ending"), [(True, ""), (False, "<channel|>")])

@@ -77,11 +77,14 @@ def test_a_strict_tool_binds_calls_and_leaves_text_free(speaker_of, name):
 
 def test_a_model_that_reasons_is_bound_once_it_has_and_surely_begins_to(speaker):
     form = StructuredOutputsParams(json_object=True)
-    exchange = speaker.exchange(tools=[], form=form)
+    is_gemma = "<|channel>" in speaker.family.thought  # which reasons only when asked
+    exchange = speaker.exchange(tools=[], form=form, effort="high" if is_gemma else None)
     if speaker.family.thought:
         opening, end = (
             ("analysis<|message|>", "<|end|>") if speaker.family.answer else ("<think>", "</think>")
         )
+        if is_gemma:
+            opening, end = "<|channel>thought", "<channel|>"
         assert exchange.text.rstrip().endswith(opening)
         assert exchange.form.after_tokens == speaker.tokenizer.encode(end, False)
         text = json.dumps({"a": "<think>"})

@@ -1,10 +1,11 @@
 """Gemma 4's format: reasoning in a channel that may open anywhere, and calls in a notation of their own."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rimuru.text.chat import Chat, Tool
+from rimuru.text.chat import Chat, Tool, Turn
 from rimuru.text.cursor import Cursor, Step
 from rimuru.text.dialects import Dialect, Exchange, before_prefill, message_of
 from rimuru.text.escaping import split_thought
@@ -20,7 +21,7 @@ OPENER, CLOSER = CHANNEL_MARKERS
 _LABEL = "thought"
 _OPENING = f"{OPENER}{_LABEL}\n"
 _NO_THOUGHT = _OPENING + CLOSER
-_END_OF_TURN, _NEW_TURN = "<turn|>\n", "<|turn>model\n"
+_FIRST_CALL = re.compile(f"(?<!{re.escape(GEMMA4.closer)})(?={re.escape(GEMMA4.openers[0])})")  # of a message
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")  # the template skips these names
 _COMBINING = ("anyOf", "oneOf", "$ref", "$defs", "definitions")
 
@@ -74,11 +75,12 @@ class GemmaDialect(Dialect):
 
     def _render(self, chat: Chat, variables: Json) -> str:
         tools = [_printable(tool, self._tokenizer.escaper.disguised).declaration() for tool in chat.tools]
-        text = self._tokenizer.render(list(map(message_of, chat.turns)), tools, variables, chat.ending)
-        # Where a message has content beside its calls, the template ends the turn and opens no other.
-        if chat.ending == "ask" and text.endswith(_END_OF_TURN):
-            return text + _NEW_TURN + ("" if variables.get("enable_thinking") else _NO_THOUGHT)
-        return text
+        text = self._tokenizer.render(_messages(chat.turns), tools, variables, chat.ending)
+        # The template would move what was said before some calls behind their results, and end the turn there.
+        said = [self._tokenizer.escaper.escape(turn.text.strip()) for turn in chat.turns if turn.calls]
+        first, *rests = _FIRST_CALL.split(text)
+        examples = max(len(rests) - len(said), 0)  # that a template may show in its system turn
+        return first + "".join(map(str.__add__, [""] * examples + said, rests))
 
     def _prefilled(self, chat: Chat, variables: Json) -> str:
         last = chat.turns[-1]
@@ -89,6 +91,18 @@ class GemmaDialect(Dialect):
         if chat.continues_reasoning:
             return asked + _OPENING + reasoning.lstrip("\n")
         return asked + (f"{_OPENING}{reasoning.strip()}\n{CLOSER}" if reasoning else "") + answer
+
+
+def _messages(turns: list[Turn]) -> list[Json]:
+    """The template shows only the results that follow calls, so any other comes from the user."""
+    messages, awaits_results = [], False
+    for turn in turns:
+        if turn.role != "tool":
+            awaits_results = bool(turn.calls)
+        elif not awaits_results:
+            turn = Turn("user", turn.parts)
+        messages.append(message_of(turn) | ({"content": ""} if turn.calls else {}))
+    return messages
 
 
 def _printable(tool: Tool, disguised: Callable[[str], str]) -> Tool:

@@ -21,6 +21,7 @@ _MARKS = (
     ("_scale", "", ("fp8", "mxfp4-quark")),
 )
 _SPARE = re.compile(r"(\.weight_shape|(\.input|\.input_global|\.output|activation|\.q|\.k|\.v|\.kv)_scale)\Z")
+_ROUTER_SCALES = ".per_expert_scale"  # Gemma's, which only ends as a mark does
 _OUTER = re.compile(r"(model\.|language_model\.)*")  # configs and files differ in these
 _PATTERN_SECONDS = 1.0
 
@@ -35,7 +36,7 @@ def quantised_matrices(scheme: Scheme | None, stored: Collection[str]) -> dict[s
     if scheme is None:
         return {}
     found: dict[str, Scheme] = {}
-    left = {name for name in stored if not is_spare(name)}
+    left = {name for name in stored if not (is_spare(name) or name.endswith(_ROUTER_SCALES))}
     for mark, plain, packings in _MARKS:
         rules = [(name, own) for name, own in scheme.by_module if own.packing in packings]
         if rules or scheme.packing in packings:

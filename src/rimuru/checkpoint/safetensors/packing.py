@@ -14,7 +14,7 @@ from rimuru.models.schemes import Scheme
 from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
 from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout
 
-_IN_LAYER, _EXPERT_INDEX = re.compile(r"\.layers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\.experts\.)\d+")
+_IN_LAYER, _EXPERT_INDEX = re.compile(r"\.layers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\bexperts\.)\d+")
 _FLOATS, _WORDS, _BYTES = tuple(FLOAT_TYPES), ("I32",), ("U8",)
 
 
