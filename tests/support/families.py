@@ -125,7 +125,8 @@ _gpt_oss = Family(
 )
 _gemma4 = Family(
     "{% if tools %}[tools]{{ tools }}{% endif %}{% for message in messages %}"
-    "<|turn>{{ message.role | replace('assistant', 'model') }}\n{% if message.reasoning and message.tool_calls %}"
+    "<|turn>{{ message.role | replace('assistant', 'model') }}\n"
+    "{% if message.reasoning and message.tool_calls %}"
     "<|channel>thought\n{{ message.reasoning }}\n<channel|>{% endif %}{{ message.content }}"
     "{% for call in message.tool_calls %}<|tool_call>{{ call.function }}<tool_call|>{% endfor %}"
     "<turn|>{% endfor %}{% if add_generation_prompt %}<|turn>model\n"

@@ -142,8 +142,8 @@ def test_special_tokens_in_a_conversation_stay_text(speaker):
 
     vocabulary = speaker.tokenizer.vocabulary
     spelt = "".join(map(vocabulary.label, sorted(vocabulary.special)))
-    plain, given = prompt("WORD"), prompt(spelt)
-    assert given.text == plain.text.replace("WORD", spelt) == speaker.prompter.decode(given.tokens)
+    plain, given = prompt("1WORD"), prompt(spelt)  # a template may sort keys, and these sort alike
+    assert given.text == plain.text.replace("1WORD", spelt) == speaker.prompter.decode(given.tokens)
     special = [[token for token in each.tokens if token in vocabulary.special] for each in (plain, given)]
     assert special[0] == special[1]
 

@@ -76,7 +76,7 @@ class GemmaDialect(Dialect):
     def _render(self, chat: Chat, variables: Json) -> str:
         tools = [_printable(tool, self._tokenizer.escaper.disguised).declaration() for tool in chat.tools]
         text = self._tokenizer.render(_messages(chat.turns), tools, variables, chat.ending)
-        # The template would move what was said before some calls behind their results, and end the turn there.
+        # The template would move what was said before calls behind their results, and end the turn there.
         said = [self._tokenizer.escaper.escape(turn.text.strip()) for turn in chat.turns if turn.calls]
         first, *rests = _FIRST_CALL.split(text)
         examples = max(len(rests) - len(said), 0)  # that a template may show in its system turn

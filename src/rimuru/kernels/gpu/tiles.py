@@ -26,10 +26,16 @@ class Tile(NamedTuple):
 
 def prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
     if head_size > 256:
-        return Tile(16, 16, 0, 8, 1) if dtype == torch.float32 else Tile(32, 16, 0, 4, 2)
+        return Tile(16, 16, 0, 8, 1) if dtype == torch.float32 else Tile(32, 16, 0, 8, 2)
     if dtype == torch.float32:
         return Tile(32, 16, 0, 4, 2)
     return Tile(64, 64, 0, 4, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
+
+
+def window_prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
+    """A key may lie in a page or in the batch, and the pointers to both take registers."""
+    tile = prefill_tile(head_size, dtype)
+    return tile if head_size <= 128 else tile._replace(warps=8)
 
 
 def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rimuru.kernels.gpu.attention import absorb, merge_splits, split_count, start_softmax
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
 from rimuru.kernels.gpu.segments import read_pages, read_position, read_segment
-from rimuru.kernels.gpu.tiles import decode_tile, prefill_tile
+from rimuru.kernels.gpu.tiles import decode_tile, window_prefill_tile
 from rimuru.kernels.operands import Window
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Round, StateLayer
 from rimuru.kernels.scratch import Scratch
@@ -173,7 +173,7 @@ def attend_in_window(
             splits = min(split_count(len(segments) * kv_heads), blocks(window.tokens, _LEAST_SPLIT_TOKENS))
         grid = (len(segments), kv_heads, splits or 1)
     else:
-        chunks, tile = round_.packing.chunks, prefill_tile(padded_size, qkv.dtype)
+        chunks, tile = round_.packing.chunks, window_prefill_tile(padded_size, qkv.dtype)
         newest, at_once = window.tokens, _REMEMBERED_AT_ONCE
         grid = (len(chunks), kv_heads, CHUNK_TOKENS * group // tile.m)
     with scratch.scope():
