@@ -17,6 +17,7 @@ MODELS = {
     "mixtral": ("mixtral", (), {}),
     "granitemoe": ("granitemoe", (), {}),
     "qwen3_next": ("qwen3_next", (), _HYBRID),
+    "flash-next": ("qwen4_exp", (), _HYBRID),
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
     "glm4_moe": ("glm4_moe", (), {"num_hidden_layers": 4}),
     "gemma4": ("gemma4", (), {}),

@@ -15,7 +15,7 @@ from rimuru.errors import StartupError
 from rimuru.experts import runtime
 from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
-from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny
+from tests.support.checkpoints import ALL_HYBRIDS, FAMILIES, HYBRIDS, save_tiny
 from tests.support.engines import (
     full_logprobs,
     harsh_engine,
@@ -61,7 +61,7 @@ def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, *
 @pytest.mark.parametrize("size", KV_TOKENS)
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in (*HYBRIDS, "gemma4")])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in (*ALL_HYBRIDS, "gemma4")])
 def test_offloading(tiny, even_split, family, policy, lane, size):
     stats = check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane])
     if lane != "stream" or (policy == "auto" and size == "roomy"):  # elsewhere two buffers may never fit
@@ -83,7 +83,7 @@ def test_offloading_hybrids(tiny, even_split, family, policy, lane, size):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 67, 256])
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", ALL_HYBRIDS)
 def test_hybrids_in_chunks_of_any_size(tiny, family, tokens):
     """Known fault 22: on dirty state pages, first chunks of one token and ones shorter than the conv."""
     prompts = random_prompts([1, 135 if tokens > 3 else 14, 6])
@@ -96,7 +96,7 @@ def test_prompts_taken_in_rounds(tiny, monkeypatch, family):
     check(tiny, family, 400, max_num_batched_tokens=100)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen4_exp", "granitemoehybrid"])
 def test_padding_rows_touch_no_state(tiny, family):
     with harsh_engine(tiny(family)[0], pool_memory=pool_memory(tiny(family)[0], 100)) as engine:
         runner = engine._runner
@@ -105,7 +105,7 @@ def test_padding_rows_touch_no_state(tiny, family):
         assert torch.equal(runner.cache.pool.bytes, before)
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", ALL_HYBRIDS)
 def test_the_least_pool_serves_a_hybrid_and_a_smaller_one_is_refused(tiny, family):
     folder, _ = tiny(family)
     check(tiny, family, 1, random_prompts([2, 1]), [full_logprobs(2)] * 2, states=1)

@@ -26,6 +26,20 @@ QWEN3_5_35B = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+FLASH_NEXT = {
+    **QWEN3_5_35B,
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "hc_lowrank": 320,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 512,  # a quarter of its own, so that these prompts go beyond it
+    "ple_embed_dim": 2560,
+    "heads_per_ngram": 8,
+}
 GRANITE_4_TINY = {
     "hidden_size": 1536,
     "num_attention_heads": 12,
@@ -41,7 +55,11 @@ TINY = [pytest.param(("qwen3_next", {}, "float32"), id="tiny")]
 REAL = [
     pytest.param((family, widths, dtype), id=f"{family}-{dtype}", marks=pytest.mark.gpu)
     for dtype in ("bfloat16", "float32")
-    for family, widths in (("qwen3_5_moe", QWEN3_5_35B), ("granitemoehybrid", GRANITE_4_TINY))
+    for family, widths in (
+        ("qwen3_5_moe", QWEN3_5_35B),
+        ("qwen4_exp", FLASH_NEXT),
+        ("granitemoehybrid", GRANITE_4_TINY),
+    )
 ]
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.4}  # on any log-probability
 SETTINGS = {"max_num_batched_tokens": 512, "max_num_seqs": 4, "max_model_len": 4096}
@@ -120,7 +138,7 @@ def test_prefix_hits_from_the_pool_and_from_the_host_tier(model):
         assert {kind for plan in plans for kind in plan.restores} == {"kv", "ssm", "conv"}
 
 
-@pytest.mark.parametrize("model", REAL[:2], indirect=True)
+@pytest.mark.parametrize("model", REAL[:3], indirect=True)
 def test_nothing_is_compiled_or_allocated_once_ready(model, monkeypatch):
     from triton import knobs
 

@@ -18,8 +18,10 @@ from rimuru.kernels import operands as o
 from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
+from rimuru.kernels.index_operands import Selection
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
+from rimuru.kernels.ngram_operands import Hashing, NgramNorms, RowMailbox
 from rimuru.kernels.scratch import Scratch
 from rimuru.quant.codecs.blocks import Q8_0
 from rimuru.quant.codecs.grids import IQ3_S
@@ -127,6 +129,28 @@ def launch_recurrent(dtype):
     )  # as one of several ranks
 
 
+def launch_flash_next(dtype):
+    """At its own widths."""
+    streams, norm = torch.empty(128, 4, 2560, dtype=dtype), o.Norm(FLOATS, 1e-6)
+    x, state = streams[:, 0], r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
+    tokens, sequences = o.Tokens(INTS, INTS, INTS, FLOATS), o.Sequences(INTS, INTS[:2], INTS, INTS, 1)
+    index, selection = o.KVLayer(x, 4, 1, 128), Selection(INTS.new_empty(4, 513), INTS, 4)
+    for rows in (1, 128):
+        KERNELS.read_streams(streams[:rows], x[:, :320], x, x)
+    KERNELS.select_entries(streams[:4, :, :128], tokens, sequences, index, 65536, selection, SCRATCH)
+    query = x[:4].new_empty(4, 24, 256)
+    KERNELS.attend_selected(query, sequences, selection, o.KVLayer(x, 16, 2, 256), 1.0, query, SCRATCH)
+    KERNELS.write_streams(x, x, streams, norm, streams)
+    KERNELS.gate_ngrams(streams, NgramNorms(norm, norm, norm), streams)
+    mailbox = RowMailbox(INTS, INTS, LONGS.view(-1, 16), x, INTS)
+    KERNELS.request_rows(INTS, mailbox)
+    KERNELS.await_rows(mailbox, 1.0, LONGS)
+    round_ = r.Round(INTS.view(2, -1), 2, r.Packing(INTS, INTS, INTS, INTS))
+    KERNELS.pool_keys(x, tokens, round_, o.Rotary(torch.empty(2, 64), norm, norm), 4, state, index)
+    KERNELS.hash_ngrams(INTS, LONGS, round_, Hashing(LONGS[:3], LONGS, LONGS, 248_044), state, mailbox.ids)
+    KERNELS.convolve_ngrams(x, round_, streams.flatten(1)[:4], 3, state, x)
+
+
 def launch_the_rest(dtype):
     x = torch.empty(2, HIDDEN, dtype=dtype)
     residual, norm, placement = o.Residual(x, x, 1.0), o.Norm(FLOATS, 1e-6), o.Placement(INTS, INTS)
@@ -173,6 +197,7 @@ def compile_all(capability):
         launch_the_rest(torch.bfloat16)
         launch_gemma_attention(torch.bfloat16)
         launch_recurrent(torch.bfloat16)
+        launch_flash_next(torch.bfloat16)
         launch_quantised(torch.bfloat16)
         for dtype in (torch.bfloat16, torch.float32):  # float16 has bfloat16's tiles
             launch_tiled(dtype)

@@ -30,7 +30,8 @@ from tests.support.kernels import (
 # delta rule, key heads, value heads, key size, value size, taps
 AWKWARD = [(True, 2, 4, 20, 6, 4), (False, 1, 2, 24, 10, 3)]
 ALIGNED = [(True, 1, 2, 128, 64, 4), (False, 1, 2, 64, 32, 4)]
-REAL = [(True, 16, 32, 128, 128, 4), (False, 1, 48, 128, 64, 4)]
+FLASH_NEXT = (True, 16, 48, 128, 128, 4)
+REAL = [(True, 16, 32, 128, 128, 4), FLASH_NEXT, (False, 1, 48, 128, 64, 4)]
 
 
 class Layer:
@@ -49,6 +50,7 @@ class Layer:
             step_bias=random(heads) * 2 - 2,
             skip=None if delta else random(heads),
             norm=Norm(random(value_size if delta else self.width), 1e-6),
+            sigmoid_gate=shape in (AWKWARD[0], FLASH_NEXT),
         )
         self.block = Recurrent(layer=0, recurrence=recurrence, project=None, out=None)
         self.sizes = (4 * self.width * key_size, dtype.itemsize * (taps - 1) * channels)
@@ -78,7 +80,7 @@ class Layer:
         inputs.write(spans, shape)
         state = StateLayer(self.pool, 0, 1, *(units * PAGE_UNIT for units in self.units))
         scratch, out = PoisonedScratch(DEVICE), nans(shape.rows, self.width, dtype=self.dtype)
-        batch = Batch(None, None, None, None, [state], inputs.views(shape)[2], None, kernels, scratch, None)
+        batch = Batch(*[None] * 4, [state], inputs.views(shape)[2], None, kernels, scratch, None, None)
         self.block.mix(batch, projected, out)
         return out[: Shape.of(spans).rows]
 

@@ -12,16 +12,19 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rimuru.blocks.attention import Yarn
 from rimuru.blocks.moe import MoEBlock
+from rimuru.checkpoint.standin.specs import FLASH_NEXT
 from rimuru.errors import StartupError
 from rimuru.models.registry import FAMILIES, read_spec
 from rimuru.models.rotary import rotary_table
 from rimuru.quant.codecs.integer import Int4
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Format
+from tests.support.checkpoints import NESTED
 from tests.support.specs import first
 from tests.support.weights import stored_values
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
+INDEXER = {key: size for key, size in FLASH_NEXT.items() if key.startswith(("indexer", "partial_rotary"))}
 
 
 def spec_of(family="qwen3_moe", **config):
@@ -122,7 +125,9 @@ def test_a_config_means_what_it_means_to_transformers(family, config):
         config = config | {"layer_types": ["mamba", "attention"] * (config.get("num_hidden_layers", 32) // 2)}
     if family == "glm4_moe":  # its default would rotate 21 values
         config = {"head_dim": 128} | config
-    theirs = AutoConfig.for_model(family.replace("qwen3_5_moe", "qwen3_5_moe_text"), **config)
+    if family == "qwen4_exp":  # it has no default indexer
+        config = INDEXER | config
+    theirs = AutoConfig.for_model(family + "_text" * (family in NESTED), **config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     spec = spec_of(family, **config)
@@ -328,6 +333,7 @@ def test_any_config_gives_a_usable_spec_or_a_message(family, config):
         needed = {
             "granitemoehybrid": GRANITE_4,
             "glm4_moe": GLM,
+            "qwen4_exp": FLASH_NEXT,
             "gemma4": {"hidden_size_per_layer_input": 0},
         }
         spec = spec_of(family, **needed.get(family, {}) | config)

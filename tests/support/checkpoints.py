@@ -4,6 +4,7 @@ import copy
 import inspect
 import string
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -87,6 +88,21 @@ _CONFIGS = {
     "qwen3_5_moe": _GATED_DELTA,
     "qwen3_next": _GATED_DELTA
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "intermediate_size": 80},
+    "qwen4_exp": {
+        **_GATED_DELTA,
+        "partial_rotary_factor": 0.25,
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 24,
+        "indexer_n_heads": 3,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_compress_ratio": 4,
+        "indexer_budget": 12,  # so attention is sparse from 16 tokens on
+        "ple_embed_dim": 128,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 200,
+        "split_ngram_parts": 3,  # of which the last is shorter
+    },
     "granitemoehybrid": {
         **_GRANITE,
         "num_hidden_layers": 4,
@@ -162,8 +178,12 @@ _CONFIGS = {
 DENSE = ("qwen3", "llama")
 FAMILIES = tuple(family for family in _CONFIGS if family not in DENSE)  # those with experts
 HYBRIDS = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid")
+# Flash-Next is slow to compare, so it skips their larger matrices. See tests/engine/test_flash_next.py.
+ALL_HYBRIDS = (*HYBRIDS, "qwen4_exp")
+NESTED = ("qwen3_5_moe", "qwen4_exp", "gemma4")  # whose releases have the language model inside another
 
 _LOGIT_SPREAD = 2.0  # standard deviation of the router's logits and of the model's
+_GAINS_ADD_ONE = ("qwen3_5", "qwen3_next", "qwen4_exp")
 _VALUES_PER_DRAW = 1 << 22
 
 
@@ -177,10 +197,12 @@ def save_tiny(family, folder, *, seed=0, fused=False, **config_overrides):
     """
     stored = getattr(torch, config_overrides.pop("dtype", "float32"))
     settings = _COMMON | _CONFIGS[family] | config_overrides
-    if family in HYBRIDS:
+    if family in ALL_HYBRIDS:
         kinds = ["linear_attention", "full_attention"] * settings["num_hidden_layers"]
         settings.setdefault("layer_types", kinds[: settings["num_hidden_layers"]])
-    nested = family in ("qwen3_5_moe", "gemma4")
+    if family == "qwen4_exp":  # in the last recurrent layer
+        settings.setdefault("ple_layer_ids", [settings["num_hidden_layers"] - 1 | 1])
+    nested = family in NESTED
     config = AutoConfig.for_model(family + "_text" * nested, **copy.deepcopy(settings))
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -208,6 +230,14 @@ def use_plain_pytorch(model):
     for name, function in list(vars(module).items()):
         if name.startswith(("torch_chunk_", "torch_recurrent_", "causal_conv1d_", "mamba2_")):
             setattr(module, name, inspect.unwrap(function))
+    for name, indexer in model.named_modules():
+        if name.endswith(".indexer"):  # scores of 0 are common, and torch leaves the order of ties open
+            indexer.forward = mock.patch.object(torch.Tensor, "topk", _earliest_top)(indexer.forward)
+
+
+def _earliest_top(scores, count, dim):
+    best = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, count) for each in best])
 
 
 def _cast_weights(model, dtype):
@@ -222,7 +252,7 @@ def _randomise(model, seed):
     draws = [
         (piece, *_distribution(name, weight, model.config), int(torch.randint(1 << 31, (), generator=seeds)))
         for name, weight in (*model.named_parameters(), *model.named_buffers())
-        if not name.endswith(("inv_freq", "embed_scale"))
+        if weight.is_floating_point() and not name.endswith(("inv_freq", "embed_scale"))
         for piece in weight.view(-1).split(_VALUES_PER_DRAW)
     ]
 
@@ -239,7 +269,13 @@ def _distribution(name, weight, config):
     embedding = 1 / getattr(config, "embedding_multiplier", 1.0)
     branch = 1 / getattr(config, "residual_multiplier", 1.0)
     unit = weight.shape[-1] ** -0.5
-    added = float(config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name)
+    added = float(config.model_type.startswith(_GAINS_ADD_ONE) and "linear_attn" not in name)
+    if name.endswith("hc_norm.weight"):  # gates halve what is read
+        return 2 * (_LOGIT_SPREAD if "mixer" in name else 1.0) - added, 0.4
+    if "input_mix" in name or "block_inject" in name:
+        return 0.0, 2.5 * unit
+    if name.endswith("ngram_embedding.weight"):
+        return 0.0, 1.0
     if config.model_type == "gemma4_text":
         embedding = config.hidden_size**-0.5
         if name.endswith(("q_norm.weight", "k_norm.weight")):  # attention has no scale but these
@@ -252,7 +288,7 @@ def _distribution(name, weight, config):
         # Mixed signs, or a tied head would always predict the token that it has just read.
         head = embedding if config.tie_word_embeddings else unit
         return 0.0 - added, _LOGIT_SPREAD * getattr(config, "logits_scaling", 1.0) * unit / head
-    if name.endswith("norm.weight"):
+    if name.endswith("norm.weight") or ".ple.norm_" in name:
         return 1.0 - added, 0.2
     # With these two, a typical head's state fades by a thirtieth a token.
     if name.endswith(".A_log"):

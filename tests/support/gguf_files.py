@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "granitemoe": "granitemoe",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
+    "qwen4_exp_text": "qwen4exp",
     "granitemoehybrid": "granitehybrid",
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
@@ -51,6 +52,25 @@ _KEYS = {
     "ssm.state_size": "linear_key_head_dim mamba_d_state",
     "ssm.group_count": "linear_num_key_heads mamba_n_groups",
     "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
+    "hyper_connection.count": "hc_count",
+    "hyper_connection.low_rank": "hc_lowrank",
+    "attention.indexer.head_count": "indexer_n_heads",
+    "attention.indexer.key_length": "indexer_head_dim",
+    "attention.indexer.top_k": "indexer_budget",
+    "ple.ngram_size": "ngram_size",
+    "ple.heads_per_ngram": "heads_per_ngram",
+    "ple.conv_kernel": "ple_conv_kernel_size",
+}
+_FLASH_NEXT_NAMES = {
+    r".*ngram_embedding": "per_layer_token_embd",
+    r"model\.hyper_connection_mixer\.": "output_hc_",
+    r"attn_hyper_connection\.": "hc_attn_",
+    r"mlp_hyper_connection\.": "hc_ffn_",
+    r"(?<=_)hc_norm": "norm",
+    r"input_mix_weight_": "",
+    r"block_inject_weight": "inject",
+    r"self_attn\.(indexer\..)_layernorm": r"\1_norm",
+    r"ple\.(\w+?)(_proj)?\.": r"ple_\1.",
 }
 
 
@@ -78,7 +98,8 @@ class Draft:
         metadata = dict(self.metadata)
         writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "none"), **splitting)
         for key, value in metadata.items():
-            writer.add_key_value(key, value, _value_type(value))
+            wide = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, _value_type(value), wide)
         for name, values in self.tensors.items():
             kind, stored = self.blocks.get(name, (None, values))
             writer.add_tensor(name, stored, raw_dtype=kind)
@@ -114,13 +135,17 @@ def convert(folder, model):
     """Of what `save_tiny` has saved and returned."""
     config = model.config
     architecture = ARCHITECTURES[config.model_type]
-    numbered = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("qwen4exp", "qwen35moe")  # the package has not heard of it yet
+    numbered = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(numbered, config.num_hidden_layers)
     tensors = {}
     for name, values in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        for own, part in _converted(name, values, config, architecture):
+        if re.search(r"hyper_connection|\.indexer\.|\.ple\.", name):
+            tensors |= {own: part.numpy().copy() for own, part in _of_flash_next(name, values, config)}
+            continue
+        for own, part in _converted(name, values, config, known):
             own = own if own.startswith("blk.") else names.get_name(own, try_suffixes=(".weight", ".bias"))
             assert own, name
             tensors[own] = np.ascontiguousarray(part.numpy())
@@ -131,7 +156,10 @@ def convert(folder, model):
         frequencies = model.model.rotary_emb.inv_freq
         steps = torch.arange(len(frequencies)) / len(frequencies)
         tensors["rope_freqs.weight"] = (config.rope_parameters["rope_theta"] ** -steps / frequencies).numpy()
-    metadata = {f"{architecture}.{key}": value for key, value in _settings(config, architecture).items()}
+    settings = _settings(config, architecture)
+    if architecture == "qwen4exp":
+        settings |= _flash_next_settings(model)
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     metadata |= vocabulary_of((folder / "tokenizer.json").read_text())
     metadata |= {"tokenizer.ggml.eos_token_id": END_TOKEN, "tokenizer.chat_template": CHAT_TEMPLATE}
     return Draft({"general.architecture": architecture} | metadata, tensors)
@@ -163,6 +191,36 @@ def _settings(config, architecture):
         own |= {"attention.head_count_kv": heads, "ssm.inner_size": config.mamba_expand * config.hidden_size}
         own["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
     return own
+
+
+def _flash_next_settings(model):
+    config = model.config
+    (layer,) = (number - 1 for number in config.ple_layer_ids)
+    hashes = model.model.layers[layer].ple.ple_embedding
+    ratios = [config.indexer_compress_ratio * ("sparse" in kind) for kind in config.layer_types]
+    return {
+        "attention.compress_ratios": ratios,
+        "embedding_length_per_layer_input": hashes.ngram_embedding.embedding_dim,
+        "ple.layers": [layer],
+        "ple.eos_token_id": config.eos_token_id,
+        "ple.layer_multipliers": hashes.layer_multipliers.tolist(),
+        "ple.head_offsets": hashes.head_offsets,
+        "ple.head_vocab_sizes": hashes.head_vocab_sizes,
+    }
+
+
+def _of_flash_next(name, values, config):
+    """The tensors that Qwen3.5 lacks, under the file's names."""
+    name = name.replace("model.layers", "blk")
+    if "index_qk_proj" in name:
+        parts = values.tensor_split([-config.indexer_head_dim])
+        return [
+            (name.replace("self_attn.", "").replace("index_qk", own), part)
+            for own, part in zip("qk", parts, strict=True)
+        ]
+    for pattern, own in _FLASH_NEXT_NAMES.items():
+        name = re.sub(pattern, own, name)
+    return [(name, (values + ("norm" in name)).squeeze())] if values.is_floating_point() else []
 
 
 def _converted(name, values, config, architecture):

@@ -33,6 +33,9 @@ def attention_weights(attention):
         own["attention_out_bias"] = attention.o_proj.bias
     if hasattr(attention, "q_norm"):
         own |= {"q_norm": gain(attention.q_norm), "k_norm": gain(attention.k_norm)}
+    if indexer := getattr(attention, "indexer", None):
+        own |= {f"index_{letter}_norm": gain(getattr(indexer, f"{letter}_layernorm")) for letter in "qk"}
+        own["index_qk"] = indexer.index_qk_proj.weight
     return own
 
 
@@ -66,6 +69,21 @@ def recurrent_weights(mixer):
     return own | {"recurrent_in": torch.cat(rows)}
 
 
+def stream_weights(gates, name):
+    down = [gates.input_mix_weight_down, *filter(None, [gates.block_inject_weight])]
+    return {
+        f"{name}_norm": gain(gates.hc_norm),
+        f"{name}_gates_down": torch.cat([each.weight for each in down]),
+        f"{name}_gates_up": gates.input_mix_weight_up.weight,
+    }
+
+
+def ngram_weights(ple):
+    own = {f"ngram_{name}_norm": gain(getattr(ple, f"norm_{name}")) for name in ("key", "query", "conv")}
+    projections = torch.cat([ple.key_proj.weight, ple.value_proj.weight])
+    return own | {"ngram_in": projections, "ngram_conv": ple.conv1d.weight[:, 0]}
+
+
 def expert_weights(experts, index):
     gate_up, down = experts.gate_up_proj[index], experts.down_proj[index]
     if not hasattr(experts, "down_proj_bias"):
@@ -84,7 +102,8 @@ def stored_values(model):
     buffers = ("e_score_correction_bias", "layer_scalar")
     others = [values for name, values in model.named_buffers() if name.endswith(buffers)]
     others += [each.k_proj.weight for each in model.modules() if getattr(each, "v_proj", True) is None]
-    return model.num_parameters() + sum(values.numel() for values in others)
+    on_disk = sum(values.numel() for name, values in model.named_parameters() if "ngram_embedding" in name)
+    return model.num_parameters() + sum(values.numel() for values in others) - on_disk
 
 
 def sandwich_weights(layer):
@@ -106,14 +125,21 @@ def sandwich_weights(layer):
 def oracle(model):
     """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
     text = getattr(model.model, "language_model", model.model)
-    weights = {"embedding": text.embed_tokens.weight, "final_norm": gain(text.norm)}
+    streams = getattr(text, "hyper_connection_mixer", None)
+    weights = {"embedding": text.embed_tokens.weight}
+    weights |= stream_weights(streams, "final") if streams else {"final_norm": gain(text.norm)}
     if not model.config.tie_word_embeddings:
         weights["head"] = model.lm_head.weight
     for index, layer in enumerate(text.layers):
-        own = {
-            "attention_norm": gain(layer.input_layernorm),
-            "mlp_norm": gain(layer.post_attention_layernorm),
-        }
+        if streams:
+            own = stream_weights(layer.attn_hyper_connection, "attention")
+            own |= stream_weights(layer.mlp_hyper_connection, "mlp")
+            own |= ngram_weights(layer.ple) if layer.ple else {}
+        else:
+            own = {
+                "attention_norm": gain(layer.input_layernorm),
+                "mlp_norm": gain(layer.post_attention_layernorm),
+            }
         mixer = getattr(layer, "linear_attn", None) or getattr(layer, "mamba", None)
         own |= recurrent_weights(mixer) if mixer else attention_weights(layer.self_attn)
         if shared := getattr(layer, "shared_mlp", None):

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import Cache, PagedCache, StateCache, WindowCache
+from rimuru.blocks.indexer import MeanIndexer
 from rimuru.blocks.weights import Axis, StoredRows, WeightSpec, gain, pieces, stored, weight
 
 
@@ -69,6 +70,7 @@ class AttentionBlock(Block):
     window: int | None = None  # the tokens that a token sees, itself included
     window_grows: bool = False  # it takes pages as it fills, which pays where it is large
     kv_scales: tuple[str, ...] = ()  # the tensors by which keys, then values, are divided in an FP8 cache
+    indexer: MeanIndexer | None = None  # chooses the tokens that are seen. It goes with no window or sinks
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         residual = Axis(hidden)
@@ -101,20 +103,29 @@ class AttentionBlock(Block):
                 stored(name, kv_heads._replace(size=1))._replace(broadcast=True) for name in self.kv_scales
             )
             own["kv_scales"] = weight("float32", *scales)
-        return own
+        return own | ({} if self.indexer is None else self.indexer.weights(hidden))
 
     def sliced(self, ranks: int) -> Self:
         return replace(self, heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
 
     def caches(self) -> tuple[Cache, ...]:
         if self.window is None:
-            return (PagedCache(2, self.kv_heads, self.head_size),)
+            index = () if self.indexer is None else self.indexer.caches()
+            return PagedCache(2, self.kv_heads, self.head_size), *index
         if self.window_grows:
             return (WindowCache(self.window, self.kv_heads * self.head_size),)
         ring = self.window * self.kv_heads * self.head_size
         return StateCache("ssm", ring), StateCache("conv", ring)  # keys, values
 
     def cost(self, value_bytes: int) -> BlockCost:
+        if (indexer := self.indexer) is not None:
+            token_values = 2 * self.kv_heads * self.head_size
+            return BlockCost(
+                # Scores are one product with an entry, where attention is two with each of its tokens.
+                attention_width=indexer.heads * indexer.size // (2 * indexer.entry_tokens),
+                state_traffic=indexer.most_chosen * indexer.entry_tokens * token_values * value_bytes,
+                unread_values=token_values,
+            )
         if self.window is None:
             return BlockCost(attention_width=self.heads * self.head_size)
         return BlockCost(state_traffic=2 * self.window * self.kv_heads * self.head_size * value_bytes)

@@ -13,12 +13,15 @@ class BlockCost(NamedTuple):
     attention_width: int = 0  # the values of a query that meet every earlier token
     state_traffic: int = 0  # the bytes of a request's state that are read or written
     recurrent_bytes: int = 0  # of the state that every token of a prompt updates
+    unread_values: int = 0  # that each token adds to paged caches, but only `state_traffic` of them are read
 
 
 class Block(ABC):
     """Reads the normalised residual, which is `hidden` wide, and adds to it."""
 
-    part: ClassVar[str]  # of its layer, "attention" or "mlp", by which the residual scheme names its weights
+    # Of its layer, by which the residual scheme names its weights: "attention", "mlp", or "streams" for a
+    # block that works on several streams themselves.
+    part: ClassVar[str]
 
     @abstractmethod
     def weights(self, hidden: int) -> dict[str, WeightSpec]:

@@ -23,6 +23,7 @@ class RecurrentBlock(Block):
     key_size: int
     value_size: int
     conv_taps: int
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     def sliced(self, ranks: int) -> Self:
         return replace(self, key_heads=max(self.key_heads // ranks, 1), value_heads=self.value_heads // ranks)

@@ -11,6 +11,8 @@ from rimuru.blocks.weights import Axis, WeightSpec, gain, stored, weight
 class ResidualScheme(ABC):
     """The first gain on the way into a block is named `attention_norm` or `mlp_norm`, after its `part`."""
 
+    streams = 1
+
     @abstractmethod
     def around(self, block: Block, ends_layer: bool, hidden: int) -> dict[str, WeightSpec]:
         """By names that are unique within a layer. They join the block's own."""
@@ -18,6 +20,34 @@ class ResidualScheme(ABC):
     @abstractmethod
     def final(self, hidden: int) -> dict[str, WeightSpec]:
         """Those before the head, among them `final_norm`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedStreamsResidual(ResidualScheme):
+    """A block reads the mean of the normalised streams under a gate of low rank, and adds to each stream."""
+
+    streams: int
+    rank: int
+
+    def around(self, block: Block, ends_layer: bool, hidden: int) -> dict[str, WeightSpec]:
+        if block.part == "streams":
+            return {}
+        module = "attn_hyper_connection" if block.part == "attention" else "mlp_hyper_connection"
+        return self._gates(block.part, module, hidden, writes=True)
+
+    def final(self, hidden: int) -> dict[str, WeightSpec]:
+        return self._gates("final", "hyper_connection_mixer", hidden, writes=False)
+
+    def _gates(self, name: str, module: str, hidden: int, writes: bool) -> dict[str, WeightSpec]:
+        wide, rank = Axis(self.streams * hidden), Axis(self.rank)
+        down = [stored(f"{module}.input_mix_weight_down.weight", rank, wide)]
+        if writes:
+            down.append(stored(f"{module}.block_inject_weight.weight", Axis(self.streams), wide))
+        return {
+            f"{name}_norm": gain(f"{module}.hc_norm.weight", wide.length),
+            f"{name}_gates_down": weight("matrix", *down),
+            f"{name}_gates_up": weight("values", stored(f"{module}.input_mix_weight_up.weight", wide, rank)),
+        }
 
 
 @dataclass(frozen=True)

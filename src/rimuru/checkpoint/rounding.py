@@ -13,6 +13,7 @@ from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import REFERENCES
 from rimuru.quant.formats import PLAIN, MatrixLayout
+from rimuru.quant.tables import StoredTable
 from rimuru.utils.units import GIB
 
 _PIECE_VALUES = 1 << 20  # no fewer than the widest row allowed
@@ -36,6 +37,9 @@ class RoundingWeights:
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         self._rounder.fill(layer, expert, out, self._plain.read_expert)
+
+    def table(self, layer: int) -> StoredTable:
+        return self._plain.table(layer)
 
     def close(self) -> None:
         self._rounder.close()

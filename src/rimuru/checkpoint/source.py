@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import MatrixLayout
+from rimuru.quant.tables import StoredTable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,6 +45,9 @@ class Weights(Protocol):
 
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         """`layer` is one of `ModelSpec.expert_layers`, and `out` has its entry of `page_layouts`."""
+
+    def table(self, layer: int) -> StoredTable:
+        """Where the rows lie of one of `ModelSpec.ngram_blocks`."""
 
     def close(self) -> None: ...
 

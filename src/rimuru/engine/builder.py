@@ -21,7 +21,7 @@ from rimuru.engine.ranks.checks import report_buses, require_same_routers, requi
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner.graphs import batch_sizes
 from rimuru.engine.runner.inputs import Shape
-from rimuru.engine.runner.loading import load_dense, load_experts, place_dense
+from rimuru.engine.runner.loading import load_dense, load_experts, open_tables, place_dense
 from rimuru.engine.runner.runner import Runner
 from rimuru.engine.runner.warmup import SAMPLERS, dummy_run
 from rimuru.engine.sizing import budget
@@ -158,6 +158,8 @@ def _assemble(
     host = reserve(spec, config, card, ranks, partial(_make_store, spec, profile), resources)
     config, needs, pool_bytes = host.plan.config, host.plan.needs, host.plan.pool_bytes
     lane_threads = _lane_threads(config, needs, ranks, on_gpu=card is not None)
+    if spec.ngram_blocks and (reason := native.unavailable_reason()):
+        raise StartupError(f"the n-gram table of {source.name} is read by C++ threads, but {reason}")
     # Whatever can be refused without the weights has been by now.
     with ranks.open_slice(source) as weights:
         require_same_routers(ranks, source, weights)
@@ -267,7 +269,8 @@ def _load(
         memory = resources.enter_context(closing(ReleasableMemory(device)))
     dense = place_dense(weights, spec, needs.dtype, memory, embedding)
     load_dense(weights, spec, dense, ranks)
-    model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch), memory)
+    tables = open_tables(weights, spec, plan.pass_tokens, needs.dtype, device, resources)
+    model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch), memory, tables)
     load_experts(weights, spec, layout, store.experts, store.page, ranks)
     counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=device)
     return _Parts(

@@ -23,12 +23,14 @@ MAX_INHERITED_TOKENS = 1_000_000  # what a loaded profile weighs at most, so tha
 def identify(source: ModelSource, weights: Weights) -> ProfiledModel:
     """Samples the routers times the gain of the norm before them, since AWQ moves scales between the two."""
     spec, sample, quantised = source.spec(), [], False
-    router, gain = torch.empty(spec.num_experts, spec.hidden_size), torch.empty(spec.hidden_size)
+    router = torch.empty(spec.num_experts, spec.hidden_size)
     last = len(spec.expert_layers) * router.numel() - 1
     places = [divmod(i * last // (ROUTER_SAMPLES - 1), router.numel()) for i in range(ROUTER_SAMPLES)]
     for number, layer in enumerate(spec.expert_layers):
         weights.read_dense(f"layers.{layer}.router", router)
-        weights.read_dense(f"layers.{layer}.mlp_norm", gain)
+        norm = f"layers.{layer}.mlp_norm"
+        weights.read_dense(norm, gains := torch.empty(spec.weights[norm].shape))
+        gain = gains[: spec.hidden_size]  # the first stream's, where there are several
         quantised |= bool(weights.dense_parts(f"layers.{layer}.router", "float32"))
         sample += (router * gain).flatten()[[place for owner, place in places if owner == number]].tolist()
     return ProfiledModel(

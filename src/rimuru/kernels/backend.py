@@ -7,16 +7,21 @@ from rimuru.kernels.reference import (
     attention,
     conv,
     gates,
+    indexer,
     mailbox,
     misses,
     moe,
+    ngrams,
     pages,
     quantised,
     recurrent,
     residual,
     rope,
     routing,
+    rows,
     sandwich,
+    sparse_attention,
+    streams,
     window,
 )
 
@@ -32,6 +37,16 @@ class Kernels:
     rope = staticmethod(rope.rope)
     attend = staticmethod(attention.attend)
     attend_in_window = staticmethod(window.attend_in_window)
+    pool_keys = staticmethod(indexer.pool_keys)
+    select_entries = staticmethod(indexer.select_entries)
+    attend_selected = staticmethod(sparse_attention.attend_selected)
+    write_streams = staticmethod(streams.write_streams)
+    read_streams = staticmethod(streams.read_streams)
+    hash_ngrams = staticmethod(ngrams.hash_ngrams)
+    gate_ngrams = staticmethod(ngrams.gate_ngrams)
+    convolve_ngrams = staticmethod(ngrams.convolve_ngrams)
+    request_rows = staticmethod(rows.request_rows)
+    await_rows = staticmethod(rows.await_rows)
     quantised_linear = staticmethod(quantised.quantised_linear)
     quantised_rows = staticmethod(quantised.quantised_rows)
     sigmoid_gate = staticmethod(gates.sigmoid_gate)

@@ -78,6 +78,7 @@ class Recurrence(NamedTuple):
     step_bias: Tensor
     skip: Tensor | None  # Mamba2's
     norm: Norm
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     @property
     def gate_column(self) -> int:

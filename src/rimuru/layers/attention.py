@@ -12,6 +12,7 @@ from rimuru.blocks.caches import WINDOW_PAGE_TOKENS
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Rotary, Window
 from rimuru.layers.batch import Batch
+from rimuru.layers.indexer import Indexer
 from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 
@@ -47,6 +48,7 @@ class Attention:
     sinks: Tensor | None
     window: Window | None
     kv_scales: KVScales | None
+    indexer: Indexer | None
     qkv: Dense
     qkv_bias: Tensor | None
     out: Dense
@@ -71,6 +73,7 @@ class Attention:
             if block.window is None
             else Window(block.window, block.scale, own.get("sinks"), page_tokens),
             kv_scales=KVScales.of(own["kv_scales"], block.heads) if block.kv_scales else None,
+            indexer=None if block.indexer is None else Indexer.build(block.indexer, block.rope, site),
             qkv=own["qkv"],
             qkv_bias=own.get("qkv_bias"),
             out=own["attention_out"],
@@ -83,21 +86,24 @@ class Attention:
         with batch.scratch.scope():
             qkv = batch.linear(residual.normed, self.qkv, self.qkv_bias).view(rows, -1, self.head_size)
             end = self.num_heads + 2 * self.num_kv_heads
-            self._attend(batch, qkv[:, :end], attended)
+            self._attend(batch, residual.normed, qkv[:, :end], attended)
             if self.gated:
                 batch.kernels.sigmoid_gate(attended.view(rows, -1), qkv[:, end:].flatten(1))
         residual.add(batch.linear(attended.view(rows, -1), self.out, self.out_bias))
 
-    def _attend(self, batch: Batch, qkv: Tensor, out: Tensor) -> None:
+    def _attend(self, batch: Batch, x: Tensor, qkv: Tensor, out: Tensor) -> None:
         kernels = batch.kernels
         if self.window is None:
             kv = batch.kv[self.layer]
             scales = self.kv_scales if kv.values.dtype == torch.uint8 else None
             rotary = self.rotary if scales is None else self.rotary._replace(factors=scales.factors)
             kernels.rope_and_store(qkv, batch.tokens, rotary, kv)
-            kernels.attend(
-                qkv[:, : self.num_heads], batch.sequences, kv, self.scale, out, batch.scratch, self.sinks
-            )
+            query = qkv[:, : self.num_heads]
+            if self.indexer is None:
+                kernels.attend(query, batch.sequences, kv, self.scale, out, batch.scratch, self.sinks)
+            else:
+                selection = self.indexer(batch, x)
+                kernels.attend_selected(query, batch.sequences, selection, kv, self.scale, out, batch.scratch)
             if scales is not None:
                 out.mul_(scales.output)
             return

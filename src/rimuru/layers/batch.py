@@ -25,6 +25,7 @@ class Batch:
     kernels: Kernels
     scratch: Scratch
     linear: Linear
+    counters: Tensor  # see `Counters`
     peers: Peers | None = None  # the other ranks, if each holds a slice of the model
 
     def take_snapshots(self, round_: Round, state: StateLayer) -> None:

@@ -37,6 +37,7 @@ class Recurrent:
             step_bias=own["step_bias"],
             skip=own.get("skip"),
             norm=site.norm("recurrent_norm"),
+            sigmoid_gate=block.sigmoid_gate,
         )
         return cls(
             layer=site.state_index,

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rimuru.blocks.attention import Rope
+from rimuru.kernels.native.row_reader import RowReader
 from rimuru.kernels.operands import Norm
 
 
@@ -20,6 +21,7 @@ class Site:
     kv_index: int  # of its first paged cache, in `Batch.kv`
     state_index: int  # in `Batch.states`
     expert_layer: int  # counting only the layers that have experts
+    table: RowReader | None = None  # its layer's, on disk
 
     def norm(self, name: str) -> Norm:
         return Norm(self.weights[name], self.eps)

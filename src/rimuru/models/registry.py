@@ -19,6 +19,7 @@ from rimuru.models.families import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen4_exp,
 )
 from rimuru.models.spec import ModelSpec
 
@@ -38,6 +39,7 @@ FAMILIES: dict[str, Family] = {
     "granitemoe": granitemoe,
     "qwen3_5_moe": qwen3_5_moe,
     "qwen3_next": qwen3_next,
+    "qwen4_exp": qwen4_exp,
     "granitemoehybrid": granitemoehybrid,
     "gpt_oss": gpt_oss,
     "glm4_moe": glm4_moe,
@@ -51,7 +53,8 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     """`config` is a parsed config.json. Raises `StartupError` for a model that cannot be served exactly."""
     config = text_config(config)
     name = ConfigValues(config).get("model_type")
-    if name in ("qwen3_5_moe_text", "gemma4_text"):  # the language model, saved without the vision tower
+    # The language model, saved without the vision tower.
+    if name in ("qwen3_5_moe_text", "qwen4_exp_text", "gemma4_text"):
         name = name.removesuffix("_text")
     if not isinstance(name, str) or name not in FAMILIES:
         cause = (

@@ -9,6 +9,7 @@ from rimuru.blocks.attention import AttentionBlock
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import CacheLayout, PagedCache
 from rimuru.blocks.moe import MoEBlock
+from rimuru.blocks.ngrams import NgramBlock
 from rimuru.blocks.residual import PreNormResidual, ResidualScheme
 from rimuru.blocks.weights import Axis, WeightSpec, stored, weight
 from rimuru.config import DTYPE_BYTES
@@ -126,6 +127,17 @@ class ModelSpec:
         """For each position, in the tables of RoPE's angles."""
         ropes = {block.rope for _, block in self.blocks() if isinstance(block, AttentionBlock)}
         return sum(rope.rotated for rope in ropes)
+
+    @property
+    def ngram_blocks(self) -> dict[int, NgramBlock]:
+        """By layer. Each has a table on disk."""
+        return {number: block for number, block in self.blocks() if isinstance(block, NgramBlock)}
+
+    @property
+    def table_bytes(self) -> int:
+        """In the checkpoint's type. A quantised release may store them in less."""
+        values = sum(block.table_rows * block.row_values for block in self.ngram_blocks.values())
+        return values * DTYPE_BYTES[self.dtype]
 
     @cached_property
     def moe_blocks(self) -> dict[int, MoEBlock]:

@@ -98,4 +98,4 @@ def _activation_values(spec: ModelSpec, tokens: int) -> int:
     inputs = (".qkv", ".recurrent_in", ".mlp_gate_up")
     widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
     experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.hidden_size + spec.expert_width)
-    return tokens * (3 * spec.hidden_size + 5 * widest // 2) + experts
+    return tokens * ((2 + spec.residual.streams) * spec.hidden_size + 5 * widest // 2) + experts

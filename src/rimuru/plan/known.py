@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rimuru.checkpoint.standin.specs import CONFIGS, FITTED
+from rimuru.checkpoint.standin.specs import CONFIGS, FITTED, FLASH_NEXT
 from rimuru.models.registry import read_spec
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import GGML_FORMATS, ROUNDINGS
@@ -58,6 +58,7 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
     "zai-org/GLM-4.5-Air": {"model_type": "glm4_moe", "attention_bias": True, "head_dim": 128},
     "openai/gpt-oss-120b": CONFIGS["gpt-oss-120b"],
     "Qwen/Qwen3.5-122B-A10B": _QWEN3_5_122B,
+    "Qwen/Qwen3.8-Flash-Next": FLASH_NEXT,
     "Qwen/Qwen3-235B-A22B": {
         **_QWEN3,
         "hidden_size": 4096,

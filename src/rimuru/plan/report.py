@@ -99,6 +99,7 @@ def _memory(fitted: Fit) -> dict[str, Any]:
             "resident": needs.experts.permanent + len(fitted.slots.slots),
             "permanent": needs.experts.permanent,
         },
+        "table_bytes": fitted.spec.table_bytes,
         "longest_context": fitted.longest_context,
         "pool_tokens": fitted.pool_tokens,
     }
@@ -181,7 +182,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         {key: format_size(size) for key, size in plan[part].items() if size}
         for part in ("gpu_bytes", "host_bytes", "pages")
     )
-    experts, longest = plan["experts"], plan["longest_context"]
+    experts, longest, table = plan["experts"], plan["longest_context"], plan["table_bytes"]
     kinds = {"huge": "huge", "expert": "expert", "ssm": "SSM", "conv": "conv", "kv": "KV"}
     sizes = [f"{title} {pages[key]}" for kind, title in kinds.items() if (key := f"{kind}_bytes") in pages]
     classes = [
@@ -208,6 +209,8 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         if experts["total"]
         else "Experts     none: the model is dense",
         *(classes if len(classes) > 1 else ()),
+        *[f"N-grams     a table of up to {format_size(table)} stays on disk, which must be an SSD"]
+        * (table > 0),
         f"Context     {longest:,} tokens, {limit}",
     ]
 

@@ -36,7 +36,9 @@ def appraise(edition: Edition, config: EngineConfig, machine: Machine) -> dict[s
         "format": next(
             (own.code for each in spec.expert_formats for own in each if own.quantised), spec.dtype
         ),
-        "download_bytes": _dense_bytes(edition.stored) + expert_bytes(edition.stored),
+        "download_bytes": _dense_bytes(edition.stored)
+        + expert_bytes(edition.stored)
+        + edition.stored.table_bytes,
         "resident_share": share,
         "longest_context": fitted.longest_context,
         "tokens_per_second": speed,

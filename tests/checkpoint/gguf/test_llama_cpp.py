@@ -37,6 +37,7 @@ SHAPES = {
     "mixtral": {"head_dim": 64},
     "qwen3_5_moe": DELTA,
     "qwen3_next": DELTA,
+    "qwen4_exp": DELTA | {"hc_lowrank": 32, "indexer_head_dim": 32, "indexer_n_heads": 16},
     "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
@@ -77,6 +78,9 @@ def save_convertible(family, folder):
         config["layer_types"] = ["mamba", "attention"]
     if family == "qwen3_5_moe":
         config["architectures"] = ["Qwen3_5MoeForConditionalGeneration"]
+    if family == "qwen4_exp":
+        config["architectures"] = ["Qwen4ExpForConditionalGeneration"]
+        config["text_config"]["layer_types"] = ["linear_attention", "full_attention"]
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -84,7 +88,7 @@ def save_convertible(family, folder):
 def quantised(request, tmp_path_factory):
     """A file in Q4_K_M, its F32 copy, and llama.cpp's tokens and logits with that."""
     save_convertible(request.param, folder := tmp_path_factory.mktemp(request.param))
-    flags = ["--no-mtp"] * (request.param in ("qwen3_5_moe", "qwen3_next"))
+    flags = ["--no-mtp"] * (request.param in ("qwen3_5_moe", "qwen3_next", "qwen4_exp"))
     path = llama_cpp.quantise(llama_cpp.convert(folder, folder / "m.gguf", *flags), "Q4_K_M")
     yield (
         {"Q4_K_M": path, "F32": (copy := llama_cpp.quantise(path, "F32"))},

@@ -38,6 +38,18 @@ _DELTA_KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_conv_kernel_dim": "ssm.conv_kernel",
 }
+_FLASH_NEXT_KEYS = _DELTA_KEYS | {
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
+    "ngram_size": "ple.ngram_size",
+    "heads_per_ngram": "ple.heads_per_ngram",
+    "ple_conv_kernel_size": "ple.conv_kernel",
+    "eos_token_id": "ple.eos_token_id",
+}
+_FLASH_NEXT = _RENORMALISED | {"output_gate_type": "sigmoid", "indexer_kv_heads": 1}
 _SIGMOID_KEYS = {
     "n_shared_experts": "expert_shared_count",
     "first_k_dense_replace": "leading_dense_block_count",
@@ -78,6 +90,7 @@ ARCHITECTURES = {
     "granitemoe": Architecture("granitemoe", keys=_GRANITE_KEYS, paired=True),
     "qwen35moe": Architecture("qwen3_5_moe", keys=_DELTA_KEYS, tiled=True),
     "qwen3next": Architecture("qwen3_next", _RENORMALISED, _DELTA_KEYS),
+    "qwen4exp": Architecture("qwen4_exp", _FLASH_NEXT, _FLASH_NEXT_KEYS, tiled=True),
     "granitehybrid": Architecture("granitemoehybrid", keys=_GRANITE_KEYS | _MAMBA_KEYS, paired=True),
     "gpt-oss": _GPT_OSS,
     "gptoss": _GPT_OSS._replace(pre_tokenizer="gpt-4o"),  # Ollama's
@@ -129,6 +142,14 @@ def _mlp(module: str, suffix: str = "") -> dict[str, str]:
     return {f"{module}.{matrix}_proj": f"ffn_{matrix}{suffix}" for matrix in ("gate", "up", "down")}
 
 
+def _stream_gates(module: str, name: str) -> dict[str, str]:
+    parts = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
+    return {
+        f"{module}.{own}": f"{name}_{part}"
+        for own, part in (parts | {"block_inject_weight": "inject"}).items()
+    }
+
+
 # For a module or tensor as blocks name it, the file's name. Several names are those of its runs of rows.
 NAMES: dict[str, str | tuple[str, ...]] = {
     "embed_tokens": "token_embd",
@@ -160,6 +181,13 @@ NAMES: dict[str, str | tuple[str, ...]] = {
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.in_proj_b": "ssm_beta",
+    **_stream_gates("attn_hyper_connection", "hc_attn"),
+    **_stream_gates("mlp_hyper_connection", "hc_ffn"),
+    **_stream_gates("hyper_connection_mixer", "output_hc"),
+    "self_attn.indexer.index_qk_proj": ("indexer.q_proj", "indexer.k_proj"),
+    **{f"self_attn.indexer.{letter}_layernorm": f"indexer.{letter}_norm" for letter in "qk"},
+    **{f"ple.{name}_proj": f"ple_{name}" for name in ("key", "value")},
+    **{f"ple.{name}": f"ple_{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
     "mamba.in_proj": "ssm_in",
     "mamba.D": "ssm_d",
 }
@@ -178,4 +206,5 @@ STACKS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"hc_{part}_down_inject": (f"hc_{part}_down", f"hc_{part}_inject") for part in ("attn", "ffn")},
 }

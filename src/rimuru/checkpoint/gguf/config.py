@@ -8,6 +8,7 @@ from typing import Any
 
 from rimuru.checkpoint.gguf.architectures import ARCHITECTURES, KEY_DEFAULTS, KEYS, YARN_KEYS, Architecture
 from rimuru.checkpoint.gguf.header import Header
+from rimuru.checkpoint.gguf.ngrams import ngram_config
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
 
@@ -50,13 +51,17 @@ def read_architecture(header: Header, model: str) -> Architecture:
     return architecture._replace(tiled=reordered is True)
 
 
-def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
-    """It has the keys of every family. Widths and switches come from the tensors, as files omit them."""
+def own_keys(header: Header) -> dict[str, Any]:
+    """The architecture's, without its name."""
     prefix = f"{header.metadata['general.architecture']}."
-    own = {
+    return {
         key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)
     }
-    values = ConfigValues(_one_for_all_layers(own), architecture.defaults, KEY_DEFAULTS)
+
+
+def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
+    """It has the keys of every family. Widths and switches come from the tensors, as files omit them."""
+    values = ConfigValues(_one_for_all_layers(own_keys(header)), architecture.defaults, KEY_DEFAULTS)
     _require_neutral(values, architecture)
     hidden = values.count("embedding_length", MAX_WIDTH)
     values = values.over({"attention.key_length": hidden // values.count("attention.head_count", MAX_HEADS)})
@@ -106,6 +111,8 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
         config |= _by_layer_type(values, len(layers))
         config["attention_k_eq_v"] = not (has("attn_v.weight")[-1] or has("attn_qkv.weight")[-1])
         config["enable_moe_block"] = values.get("expert_count") != 0
+    if architecture.family == "qwen4_exp":
+        config |= ngram_config(values, header.tensors)
     return config | dict(architecture.implied)
 
 

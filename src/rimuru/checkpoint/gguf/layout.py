@@ -13,6 +13,7 @@ from rimuru.blocks.recurrent import GatedDeltaBlock
 from rimuru.blocks.weights import Axis, StoredRows
 from rimuru.checkpoint.gguf.architectures import NAMES, OTHER_NAMES, STACKS, UNSPLIT, Architecture
 from rimuru.checkpoint.gguf.header import GgufTensor
+from rimuru.checkpoint.gguf.ngrams import TABLE, TABLE_SCALE, check_table
 from rimuru.checkpoint.safetensors.matching import list_faults
 from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import WHOLE, Shard
@@ -112,6 +113,9 @@ class GgufLayout:
         wanted = {selection.tensor: selection for selection in self.selections()}
         faults: dict[str, list[str]] = defaultdict(list)
         known = {ROPE_FACTORS, *wanted}
+        for block in self.spec.ngram_blocks.values():
+            check_table(block, self.tensors, model)
+            known |= {TABLE, TABLE_SCALE}
         for name, selection in wanted.items():
             if (tensor := self.tensors.get(name)) is None:
                 faults["missing"].append(repr(name))

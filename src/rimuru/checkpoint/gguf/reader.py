@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from rimuru.checkpoint.gguf.layout import PLAIN_TYPES, GgufLayout, Selection
+from rimuru.checkpoint.gguf.ngrams import TABLE, TABLE_SCALE
 from rimuru.checkpoint.reading import PIECE_VALUES, OpenFiles, converted
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.native.repacking import write_ggml
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.models.config_values import MAX_HEAD_SIZE
 from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+from rimuru.quant.tables import StoredTable
 
 
 class GgufWeights:
@@ -52,6 +54,11 @@ class GgufWeights:
         self._read_expert_matrix(down, out.down)
         for selections, bias in zip(biases, [bias for bias in out[2:] if bias is not None], strict=True):
             self._read_values(selections, bias)
+
+    def table(self, layer: int) -> StoredTable:
+        table = self._tensors[TABLE]
+        (rows, columns), scale = table.shape, self._factor(TABLE_SCALE, 0)
+        return StoredTable(((table.path, table.start),), rows, columns, table.type.name, scale)
 
     def close(self) -> None:
         self._files.close()
@@ -168,11 +175,14 @@ class GgufWeights:
         self._files.fill(tensor.path, offset, out, tensor.name)
 
     def _scale(self, selection: Selection) -> float:
-        tensor = self._tensors.get(selection.scale)
-        if tensor is None or self._tensors[selection.tensor].type.name != "NVFP4":
+        is_scaled = self._tensors[selection.tensor].type.name == "NVFP4"
+        return self._factor(selection.scale, selection.expert) if is_scaled else 1.0
+
+    def _factor(self, name: str, index: int) -> float:
+        if (tensor := self._tensors.get(name)) is None:
             return 1.0
         out = torch.empty(1, dtype=torch.float32, device="cpu")
-        self._files.fill(tensor.path, tensor.start + out.nbytes * selection.expert, out, tensor.name)
+        self._files.fill(tensor.path, tensor.start + out.nbytes * index, out, tensor.name)
         return float(out)
 
 

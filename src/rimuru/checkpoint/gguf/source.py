@@ -12,9 +12,10 @@ import numpy as np
 from rimuru.blocks.attention import AttentionBlock, PairFactors, Proportional, Rope
 from rimuru.blocks.moe import MoEBlock, SoftmaxRouting
 from rimuru.checkpoint.cached_folders import cached_folder
-from rimuru.checkpoint.gguf.config import in_header_terms, read_architecture, read_config
+from rimuru.checkpoint.gguf.config import in_header_terms, own_keys, read_architecture, read_config
 from rimuru.checkpoint.gguf.files import GgufFiles
 from rimuru.checkpoint.gguf.layout import ROPE_FACTORS, GgufLayout
+from rimuru.checkpoint.gguf.ngrams import with_stored_hashes
 from rimuru.checkpoint.gguf.vocabulary import GgufVocabulary
 from rimuru.checkpoint.json_files import damaged
 from rimuru.checkpoint.partial_downloads import ORIGIN
@@ -48,6 +49,7 @@ class GgufModel:
         with in_header_terms(name, self._architecture):
             config = read_config(header, self._architecture)
             spec = read_spec(config := apply_overrides(config, {} if overrides is None else overrides))
+            spec = with_stored_hashes(spec, ConfigValues(own_keys(header)))
             drafts = ConfigValues(config).count("num_nextn_predict_layers", MAX_LAYERS, least=0)
         config.require_all_read()
         # The converter has added the one to the gains.

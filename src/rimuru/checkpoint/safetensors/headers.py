@@ -18,9 +18,15 @@ from rimuru.errors import StartupError
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # Every type that is read, and torch's name for it. 8-bit floats are read as bytes.
-READ_TYPES = FLOAT_TYPES | {"I32": "int32", "U8": "uint8", "F8_E4M3": "uint8", "F8_E8M0": "uint8"}
+READ_TYPES = FLOAT_TYPES | {
+    "I64": "int64",
+    "I32": "int32",
+    "U8": "uint8",
+    "F8_E4M3": "uint8",
+    "F8_E8M0": "uint8",
+}
 
-_TYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint8": 1}
+_TYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int64": 8, "int32": 4, "uint8": 1}
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
 _LFS_POINTER = b"version https://git-lfs"

@@ -13,6 +13,7 @@ from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.matching import require_match
 from rimuru.checkpoint.safetensors.mixing import is_spare, quantised_matrices
 from rimuru.checkpoint.safetensors.packing import Packed, Wanted, packed_matrix
+from rimuru.checkpoint.safetensors.tables import TableTensors, table_tensors
 from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
@@ -72,6 +73,7 @@ class Layout:
     dense: dict[str, Weight]
     experts: dict[tuple[int, int], tuple[Weight, ...]]  # by (layer, expert), in the order of `Expert`
     packed: dict[str, Packed]  # the tensors that are quantised, and so stored in several
+    tables: dict[int, TableTensors]  # by layer
 
 
 def plan_layout(
@@ -82,7 +84,7 @@ def plan_layout(
     planner = _Planner(spec, shard, tensors, set(quantised))
     layout, expected = planner.plan(), planner.expected
     never = ("conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
-    wanted = []
+    wanted = [tensor for table in layout.tables.values() for tensor in table.wanted]
     for name, shape in expected.items():
         if name in quantised and len(shape) > 1 and not name.endswith(never):
             biased = name.removesuffix("weight") + "bias" in expected
@@ -166,7 +168,11 @@ class _Planner:
             experts |= {
                 (layer, index): self._expert(base, block, way, index) for index in range(block.experts)
             }
-        return Layout(dense, experts, packed={})
+        tables = {
+            layer: table_tensors(f"{self._prefix}layers.{layer}.", block, self._tensors)
+            for layer, block in spec.ngram_blocks.items()
+        }
+        return Layout(dense, experts, {}, tables)
 
     def _tensors_present(self, base: str, way: ExpertNames) -> int:
         return sum(base + name.format(0) in self._stored for name in (*way.names.gate_up, way.names.down))

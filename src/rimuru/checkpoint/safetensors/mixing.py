@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import regex
 
+from rimuru.blocks.ngrams import TABLE_MODULE
 from rimuru.errors import StartupError
 from rimuru.models.schemes import Scheme
 
@@ -36,7 +37,11 @@ def quantised_matrices(scheme: Scheme | None, stored: Collection[str]) -> dict[s
     if scheme is None:
         return {}
     found: dict[str, Scheme] = {}
-    left = {name for name in stored if not (is_spare(name) or name.endswith(_ROUTER_SCALES))}
+    left = {
+        name
+        for name in stored
+        if not (is_spare(name) or name.endswith(_ROUTER_SCALES) or TABLE_MODULE in name)
+    }
     for mark, plain, packings in _MARKS:
         rules = [(name, own) for name, own in scheme.by_module if own.packing in packings]
         if rules or scheme.packing in packings:

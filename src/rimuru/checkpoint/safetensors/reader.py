@@ -16,6 +16,7 @@ from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+from rimuru.quant.tables import StoredTable
 
 
 class FileWeights:
@@ -56,6 +57,21 @@ class FileWeights:
             self._rounder.fill(layer, expert, out, self._read_expert, rounded)
         else:
             self._read_expert(layer, expert, out)
+
+    def table(self, layer: int) -> StoredTable:
+        parts, scale, constants = self._layout.tables[layer]
+        for name, derived in constants.items():
+            if tuple(self._values(name, 0, len(derived)).tolist()) != derived:
+                raise StartupError(
+                    f"{name!r} is not what seed, vocab_size and ngram_vocab_size_base in config.json give: "
+                    "use the config.json that was saved with the checkpoint"
+                )
+        stored = [self._tensors[part.name] for part in parts]
+        rows, columns = stored[0].shape
+        factor = 1.0 if scale is None else float(self._values(scale.name, 0, 1))
+        return StoredTable(
+            tuple((part.path, part.start) for part in stored), rows, columns, stored[0].dtype, factor
+        )
 
     def close(self) -> None:
         self._rounder.close()

@@ -25,6 +25,25 @@ _QWEN3_5: dict[str, Any] = {
     "max_position_embeddings": 262_144,
     "rope_theta": 1e7,
 }
+FLASH_NEXT: dict[str, Any] = {
+    **_QWEN3_5,
+    "model_type": "qwen4_exp",
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 24,
+    "partial_rotary_factor": 0.25,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_compress_ratio": 4,
+    "indexer_budget": 2048,
+    "ple_layer_ids": [2],
+    "eos_token_id": 248_044,
+}
 _GPT_OSS: dict[str, Any] = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
 _GEMMA4: dict[str, Any] = {
     "model_type": "gemma4",
@@ -71,6 +90,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1024,
         "shared_expert_intermediate_size": 1024,
     },
+    "qwen3.8-flash-next": FLASH_NEXT | {"ngram_vocab_size_base": 3_400_000},  # a table of 16.2 GiB, not 95
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS,
     "gemma-4-26b-a4b": _GEMMA4,
@@ -131,6 +151,7 @@ def _in_nvfp4(spec: ModelSpec) -> ModelSpec:
 for _name, _shapes in ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b"), ("tiny-hybrid-nvfp4", "tiny-hybrid"):
     CONFIGS[_name], SPECS[_name] = CONFIGS[_shapes], _in_nvfp4(SPECS[_shapes])
 
-# NVIDIA's Gemma leaves all but the routed experts plain.
-CONFIGS["gemma-4-26b-a4b-nvfp4"] = _GEMMA4
-SPECS["gemma-4-26b-a4b-nvfp4"] = SPECS["gemma-4-26b-a4b"].with_expert_format(Nvfp4())
+# These leave all but the routed experts plain, as NVIDIA's Gemma does.
+for _name in "gemma-4-26b-a4b", "qwen3.8-flash-next":
+    CONFIGS[f"{_name}-nvfp4"] = CONFIGS[_name]
+    SPECS[f"{_name}-nvfp4"] = SPECS[_name].with_expert_format(Nvfp4())

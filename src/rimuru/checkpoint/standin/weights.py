@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from rimuru.checkpoint.source import WHOLE, Shard
+from rimuru.checkpoint.standin.table import cold_table
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import REFERENCES, write_ggml
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import MatrixLayout
+from rimuru.quant.tables import StoredTable
 from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
 
 # Every other weight has a random sign and a magnitude in [2**e, 2**(e + 1)): never zero, and a normal number
@@ -26,6 +28,7 @@ from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_bia
 _INPUT_EXPONENT, _OUTPUT_EXPONENT = -7, -14
 _EXPONENTS = {
     **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
+    "ngram_conv": _OUTPUT_EXPONENT,
     "conv": -2,  # a few taps must keep their input's size
 }
 _DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
@@ -144,6 +147,9 @@ class StandInWeights:
             self._fill_matrix(matrix, number, exponent)
             if bias is not None:
                 self._fill(bias, number, exponent)
+
+    def table(self, layer: int) -> StoredTable:
+        return cold_table(self._spec.ngram_blocks[layer], _random_block(_WINDOW, _INPUT_EXPONENT))
 
     def close(self) -> None:
         cards = {device for device, _ in self._blocks if device.type == "cuda"}

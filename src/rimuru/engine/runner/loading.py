@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from typing import TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from rimuru.distributed.group import Ranks
 from rimuru.experts.layout import ExpertLayout
 from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.matrices import Dense, Expert, Matrix
+from rimuru.kernels.native.row_reader import RowReader
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import PLAIN, MatrixLayout
 from rimuru.utils.progress import tracking
@@ -76,6 +78,17 @@ def load_dense(weights: Weights, spec: ModelSpec, targets: dict[str, Dense], ran
             weights.read_parts(name, target)
 
     _read_all("dense weights", list(targets), read, ranks.cores)
+
+
+def open_tables(
+    weights: Weights, spec: ModelSpec, max_tokens: int, dtype: str, device: torch.device, resources: ExitStack
+) -> dict[int, RowReader]:
+    """By layer. They stay where they are, on disk."""
+    tables = {}
+    for layer, block in spec.ngram_blocks.items():
+        reader = RowReader(weights.table(layer), len(block.sizes), max_tokens, getattr(torch, dtype), device)
+        tables[layer] = resources.enter_context(closing(reader))
+    return tables
 
 
 def load_experts(

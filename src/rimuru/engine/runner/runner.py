@@ -142,6 +142,8 @@ class Runner:
     def finish(self, launch: QueuedStep) -> list[int]:
         """Waits for a step, and gives its counters. After a stall it has computed nothing of use."""
         launch.ended.wait()
+        for table in self._model.tables.values():
+            table.check()
         counters = launch.counters.tolist()
         if self._cpu_lane is not None and not counters[Counters.CPU_STALLED]:
             self._cpu_lane.review(counters)
@@ -203,6 +205,7 @@ class Runner:
             context.kernels,
             context.scratch,
             self._model.linear,
+            context.counters,
             self._peers,
         )
         with context.scratch.scope():

@@ -17,17 +17,16 @@ def make_governor(
 ) -> Governor:
     """The model's constants are a GPU's, so without one it rations memory only where a target asks."""
     rations = config.memory_policy == "auto" and (on_gpu or config.target_tpot_ms is not None)
-    forecast = Forecast(
-        CostModel(_model_sizes(spec, needs, config.tensor_parallel_size), rates), needs.experts
-    )
+    forecast = Forecast(CostModel(_model_sizes(spec, needs, config), rates), needs.experts)
     return Governor(forecast, rations, config.target_tpot_ms)
 
 
-def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
+def _model_sizes(spec: ModelSpec, needs: Needs, config: EngineConfig) -> ModelSizes:
     geometry, stored = needs.geometry, spec.dense_bytes(needs.dtype)
     cost = spec.cost(needs.dtype)
+    unread_bytes = cost.unread_values * spec.caches(needs.dtype, config.kv_cache_dtype).kv_value_bytes
     return ModelSizes(
-        ranks=ranks,
+        ranks=config.tensor_parallel_size,
         layers=spec.num_layers,
         hidden_size=spec.hidden_size,
         dense_bytes=sum(stored.values()) - (0 if spec.tied_head else stored["embedding"]),
@@ -35,7 +34,7 @@ def _model_sizes(spec: ModelSpec, needs: Needs, ranks: int) -> ModelSizes:
             math.prod(shape) for name, shape in spec.dense_shapes().items() if name.startswith("layers.")
         ),
         head_weights=spec.vocab_size * spec.hidden_size,
-        kv_token_bytes=geometry.kv_bytes // geometry.kv_tokens,
+        kv_token_bytes=geometry.kv_bytes // geometry.kv_tokens - unread_bytes,
         attention_width=cost.attention_width,
         state_bytes=cost.state_traffic,
         recurrent_bytes=cost.recurrent_bytes,

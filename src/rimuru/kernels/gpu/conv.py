@@ -5,27 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer, silu
-from rimuru.kernels.gpu.segments import read_segment
+from rimuru.kernels.gpu.segments import load_rows, read_segment
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, L2_EPS, Heads, Recurrence, Round, StateLayer
 
 _L2_EPS = tl.constexpr(L2_EPS)
 _PROMPT_TOKENS, _PROMPT_WARPS = 16, 4
-
-
-@triton.jit
-def _inputs(
-    new: tl.tensor,
-    old: tl.tensor,
-    token: tl.tensor,
-    wanted: tl.tensor,
-    resumed: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """Tokens before the segment have negative numbers, and `old` points just past their rows."""
-    fresh = tl.load(new + token * STRIDE, mask=wanted & (token >= 0), other=0.0)
-    kept = tl.load(old + token * CHANNELS, mask=wanted & (token < 0) & resumed, other=0.0)
-    return tl.where(token >= 0, fresh, kept)
 
 
 @triton.jit(do_not_specialize=["page_index"])
@@ -71,7 +55,7 @@ def _convolve(
     # Only a segment's first block reads the page, so that one may overwrite it.
     back = tl.arange(0, BLOCK_KEPT)[:, None] + (1 - TAPS)
     kept = inside & (back < 0) & (first == 0)
-    latest = _inputs(new, old, count + back, kept, resumed, STRIDE, CHANNELS)
+    latest = load_rows(new, old, count + back, kept, resumed, STRIDE, CHANNELS)
     # Weights are loaded for every token, since spreading one row over the warps would stall each tap.
     each = tl.broadcast_to(channel, (BLOCK_T, BLOCK_SIZE))
 
@@ -83,7 +67,7 @@ def _convolve(
         if bias is not None:
             total += tl.load(bias + each, mask=live, other=0.0).to(tl.float32)
         for tap in tl.static_range(TAPS):
-            inputs = _inputs(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
+            inputs = load_rows(new, old, token + (tap + 1 - TAPS), live, resumed, STRIDE, CHANNELS)
             weight = tl.load(weights + tap * CHANNELS + each, mask=live, other=0.0)
             total += inputs.to(tl.float32) * weight.to(tl.float32)
 

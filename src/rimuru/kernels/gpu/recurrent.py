@@ -82,6 +82,7 @@ def _gate_and_norm(
     gain: tl.tensor,
     eps: tl.tensor,
     DELTA: tl.constexpr,
+    SIGMOID: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -97,7 +98,8 @@ def _gate_and_norm(
     column = (tl.program_id(1) * BLOCK_SPANS + tl.arange(0, BLOCK_SPANS))[:, None] * SPAN + in_span
     inside = (in_span < SPAN) & (column < WIDTH)
     result = tl.load(recalled + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    gate = silu(tl.load(gates + row * STRIDE + column, mask=inside, other=0.0).to(tl.float32))
+    gate = tl.load(gates + row * STRIDE + column, mask=inside, other=0.0).to(tl.float32)
+    gate = tl.sigmoid(gate) if SIGMOID else silu(gate)
     weight = tl.load(gain + in_span, mask=in_span < SPAN)
     if skip is not None:
         value = tl.load(values + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
@@ -150,6 +152,6 @@ def gate_and_norm(
     spans = max(_NORM_VALUES // block, 1)
     _gate_and_norm[(round_.tokens, blocks(width, spans * span))](
         projected[:, layer.gate_column :], recalled, value, round_.packing and round_.packing.rows, out,
-        squares, layer.skip, *layer.norm, layer.delta, projected.stride(0), width, layer.value_size, span,
-        spans, block, num_warps=min(spans * block // 256, 16),
+        squares, layer.skip, *layer.norm, layer.delta, layer.sigmoid_gate, projected.stride(0), width,
+        layer.value_size, span, spans, block, num_warps=min(spans * block // 256, 16),
     )  # fmt: skip

@@ -2,14 +2,49 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from rimuru.kernels.recurrent_operands import Segment
+from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Round, Segment
 
+CHUNK = tl.constexpr(CHUNK_TOKENS)
 _ROW = tl.constexpr(Segment.ROW.value)
 _START = tl.constexpr(Segment.START.value)
 _COUNT = tl.constexpr(Segment.COUNT.value)
 _POSITION = tl.constexpr(Segment.POSITION.value)
 _PAGES = tl.constexpr(Segment.PAGES.value)
+
+
+def chunk_grid(round_: Round) -> tuple[int, Tensor | None]:
+    """The programs that take a chunk each, and their `chunks`. A decode round's segment is one chunk."""
+    if round_.packing is None:
+        return len(round_.segments), None
+    return len(round_.packing.chunks), round_.packing.chunks
+
+
+@triton.jit
+def find_chunk(segments: tl.tensor, chunks: tl.tensor, ENTRY: tl.constexpr) -> tl.tuple:
+    """This program's row of the round's table, and its chunk's first token within that segment."""
+    segment, first = tl.program_id(0), tl.zeros((), tl.int32)
+    if chunks is not None:
+        first = tl.load(chunks + 2 * segment + 1) * CHUNK
+        segment = tl.load(chunks + 2 * segment)
+    return segments + segment * ENTRY, first
+
+
+@triton.jit
+def load_rows(
+    new: tl.tensor,
+    old: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    resumed: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """Tokens before the segment have negative numbers, and `old` points just past their rows."""
+    fresh = tl.load(new + token * STRIDE, mask=wanted & (token >= 0), other=0.0)
+    kept = tl.load(old + token * CHANNELS, mask=wanted & (token < 0) & resumed, other=0.0)
+    return tl.where(token >= 0, fresh, kept)
 
 
 @triton.jit

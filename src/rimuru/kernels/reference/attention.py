@@ -12,6 +12,18 @@ from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
 
 _QUERY_BLOCK = 512  # bounds the mask and the scores of a long prompt
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+
+def to_stored(values: Tensor, stored: torch.dtype) -> Tensor:
+    """Pages of bytes hold E4M3, which saturates."""
+    if stored == torch.uint8:
+        return values.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    return values.to(stored)
+
+
+def from_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    return stored.view(torch.float8_e4m3fn).to(dtype) if stored.dtype == torch.uint8 else stored
 
 
 def pages_by_address(kv: KVLayer) -> Tensor:
@@ -44,8 +56,7 @@ def attend(
             continue
         pages = sequences.pages[page_start : page_start - (-length // kv.page_tokens)]
         context = pool[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)  # [key or value, KV head, token, size]
-        if context.dtype == torch.uint8:
-            context = context.view(torch.float8_e4m3fn).to(query.dtype)
+        context = from_stored(context, query.dtype)
         for block in range(first, end, _QUERY_BLOCK):
             rows = slice(block, min(block + _QUERY_BLOCK, end))
             seen = length - (end - rows.stop)

@@ -77,7 +77,8 @@ def gate_and_norm(
     leaves in the batch's rows of any `squares` [T] the square of what it divided by.
     """
     rows = slice(round_.tokens) if round_.packing is None else round_.packing.rows
-    gate = F.silu(projected[rows, layer.gate_column : layer.step_column].float())
+    gate = projected[rows, layer.gate_column : layer.step_column].float()
+    gate = gate.sigmoid() if layer.sigmoid_gate else F.silu(gate)
     if layer.delta:
         result = rms_norm(recalled, layer.norm).flatten(1) * gate
     else:

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from rimuru.kernels.operands import KVLayer, Norm, Rotary, Tokens
-from rimuru.kernels.reference.attention import pages_by_address
+from rimuru.kernels.reference.attention import pages_by_address, to_stored
 from rimuru.kernels.reference.residual import rms_norm
-
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor, spread: bool) -> Tensor:
@@ -27,20 +25,18 @@ def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) 
     heads = torch.cat((*(_rotate(*each, cos, sin, rotary.spread) for each in normed), value.float()), dim=1)
     if rotary.factors is not None:
         heads *= rotary.factors[:, None]
-    query.copy_(heads[:, : -2 * kv_heads])
-    return heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    query.copy_(heads[:, : query.shape[1]])
+    return heads[:, query.shape[1] :].unflatten(1, (2, kv_heads))
 
 
 def rope(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> None:
     """`qkv` is [T, heads + 2 * KV heads, head size]. Leaves all three as a cache would hold them."""
-    qkv[:, -2 * kv_heads :] = _rotate_queries(qkv, tokens, rotary, kv_heads).flatten(1, 2)
+    qkv[:, qkv.shape[1] - 2 * kv_heads :] = _rotate_queries(qkv, tokens, rotary, kv_heads).flatten(1, 2)
 
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
     """Rotates queries in place, and stores keys and values."""
     live = tokens.kv_pages >= 0
     entries = _rotate_queries(qkv, tokens, rotary, kv.num_kv_heads)[live]
-    if kv.values.dtype == torch.uint8:
-        entries = entries.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     slots = tokens.positions[live] % kv.page_tokens
-    pages_by_address(kv)[tokens.kv_pages[live], :, :, slots] = entries.to(kv.values.dtype)
+    pages_by_address(kv)[tokens.kv_pages[live], :, :, slots] = to_stored(entries, kv.values.dtype)

@@ -26,15 +26,17 @@ DEFAULTS = qwen2_moe.QWEN_DEFAULTS | {
 }
 
 
-def wire(config: ConfigValues, grouped: bool = True) -> ModelSpec:
+def wire(config: ConfigValues, grouped: bool = True, attends_as: tuple[str, ...] = ()) -> ModelSpec:
+    """`attends_as` are further names that `layer_types` may give attention."""
     if config.is_set("layer_types"):
-        attends = wiring.layer_types(config, *wiring.HYBRID_TYPES)
+        full, recurrent = wiring.HYBRID_TYPES
+        attends = wiring.layer_types(config, full + attends_as, recurrent)
     else:
         numbers = wiring.layer_numbers(config)
         interval = config.count("full_attention_interval", len(numbers))
         attends = [(index + 1) % interval == 0 for index in numbers]
     attention = qwen3.attention(config, rope="part", gated=True)
-    mixers = [attention if full else _gated_delta(config, grouped) for full in attends]
+    mixers = [attention if own else _gated_delta(config, grouped) for own in attends]
     layers = zip(mixers, qwen2_moe.feed_forwards(config, shared_expert=True), strict=True)
     return wiring.decoder(config, layers, norms_add_one=True)
 

@@ -60,7 +60,7 @@ class ModelSizes:
     dense_bytes: int  # that every step reads
     dense_weights: int  # that multiply every token
     head_weights: int  # that multiply only a sampled token
-    kv_token_bytes: int
+    kv_token_bytes: int  # that a decode step reads for each token of a context
     attention_width: int  # heads times their size, summed over the layers that see every token
     state_bytes: int  # that a decode step moves for one request
     recurrent_bytes: int  # of one request's SSM state

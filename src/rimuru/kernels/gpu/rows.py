@@ -1,0 +1,52 @@
+"""The device's side of a table on disk: ask for a step's rows, and later wait for them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rimuru.kernels.gpu.common import CPU_STALLED, clock_ns
+from rimuru.kernels.gpu.mailbox import _acquire, _release
+from rimuru.kernels.ngram_operands import RowMailbox
+
+_BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _request_rows(
+    kv_pages: tl.tensor,
+    rows: tl.tensor,
+    request: tl.tensor,
+    sent: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    live = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, rows, BLOCK):
+        row = first + tl.arange(0, BLOCK)
+        live += (tl.load(kv_pages + row, mask=row < rows, other=-1) >= 0).to(tl.int32)
+    tokens = tl.sum(live)
+    if tokens > 0:
+        tl.store(request + 1, tokens * HEADS)
+        tl.debug_barrier()
+        _release(request, tl.atomic_add(sent, 1, sem="relaxed") + 1)
+
+
+@triton.jit
+def _await_rows(done: tl.tensor, sent: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
+    if tl.load(counters + CPU_STALLED) == 0:
+        number = tl.load(sent)
+        deadline = clock_ns() + timeout_ns.to(tl.int64)
+        answered = _acquire(done) == number
+        while (not answered) & (clock_ns() < deadline):
+            answered = _acquire(done) == number
+        if not answered:
+            tl.store(counters + CPU_STALLED, 1)
+
+
+def request_rows(kv_pages: Tensor, mailbox: RowMailbox) -> None:
+    heads = mailbox.ids.shape[1]
+    _request_rows[(1,)](kv_pages, len(kv_pages), mailbox.request, mailbox.sent, heads, _BLOCK, num_warps=1)
+
+
+def await_rows(mailbox: RowMailbox, timeout: float, counters: Tensor) -> None:
+    _await_rows[(1,)](mailbox.done, mailbox.sent, counters, timeout * 1e9, num_warps=1)
