@@ -136,6 +136,12 @@ def test_reasoning_is_closed_at_its_budget(puppet_of, name, opening, closer, bud
     assert re.fullmatch(f"{re.escape(opening)}a{{{budget}}}{re.escape(closer)}a+</s>", puppet.text(tokens))
 
 
+def test_gemmas_channel_is_closed_at_its_budget(puppet_of):
+    puppet, opening = puppet_of("gemma 4"), "<|channel>thought\n"  # the label's eight tokens count
+    tokens = puppet.reply(asking(effort="high"), [*puppet.ids(opening), *b"a" * 9], thinking_token_budget=11)
+    assert re.fullmatch(f"{re.escape(opening)}aaa{re.escape('<channel|>')}a+</s>", puppet.text(tokens))
+
+
 def test_a_budget_leaves_alone_what_is_not_reasoning(puppet_of):
     for name, text, effort in [
         ("qwen3.5", "hm</think>It writes <think> and goes on.", None),

@@ -12,7 +12,7 @@ from tests.support.scripted import EOS, user
 
 # Whole tokens, so that a model that writes at random comes to the end of a value.
 CLOSERS = ["\n</parameter>", '", "', '"}', ", "]
-SYNTAXES = ["qwen3", "qwen3.5", "glm-4.7", "gpt-oss", "granite 3", "qwen1.5"]
+SYNTAXES = ["qwen3", "qwen3.5", "glm-4.7", "gpt-oss", "granite 3", "qwen1.5", "gemma 4"]
 
 
 def save_speaker(name, folder, **config):

@@ -9,17 +9,21 @@ from pathlib import Path
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
+from transformers import GemmaTokenizer
 
 from rimuru.checkpoint.gguf.header import GgufFile, read_header
 from rimuru.checkpoint.gguf.vocabulary import SPLITTING_RULES, GgufVocabulary
 from rimuru.checkpoint.opening import open_model
 from rimuru.engine.engine import Engine
 from rimuru.models.registry import FAMILIES
+from rimuru.records import Limits
+from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from tests.support import llama_cpp
 from tests.support.checkpoints import DENSE, save_tiny
 from tests.support.engines import full_logprobs, harsh_config, logprob_table, run
 from tests.support.gguf_files import vocabulary_of
+from tests.support.speaking import allows, chat_with, object_of
 from tests.support.texts import MULTILINGUAL
 
 pytestmark = llama_cpp.needs_llama_cpp
@@ -41,6 +45,11 @@ SHAPES = {
     "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
+    "gemma4": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 64,
+        "global_head_dim": 128,
+    },
 }
 
 
@@ -58,7 +67,28 @@ def sentencepiece_into(folder):
     )
 
 
+def gemmas_tokenizer_into(folder):
+    """Returns its size."""
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    learnt = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=640, special_tokens=special, limit_alphabet=100)
+    learnt.train_from_iterator((line.replace(" ", "▁") for line in TEXT.split("\n")), trainer)
+    model = json.loads(learnt.to_str())["model"]
+    GemmaTokenizer(model["vocab"], list(map(tuple, model["merges"])), add_bos_token=True).save_pretrained(
+        folder
+    )
+    return len(model["vocab"])
+
+
 def save_convertible(family, folder):
+    if family == "gemma4":
+        size = gemmas_tokenizer_into(folder)
+        save_tiny(family, folder, **WIDE | SHAPES[family], vocab_size=size, bos_token_id=2, eos_token_id=1)
+        gemmas_tokenizer_into(folder)
+        config = json.loads((folder / "config.json").read_text())
+        config["architectures"] = ["Gemma4ForConditionalGeneration"]
+        (folder / "config.json").write_text(json.dumps(config))
+        return
     settings = WIDE | SHAPES.get(family, {}) | {"vocab_size": 640 if family == "mixtral" else 49_160}
     save_tiny(family, folder, **settings | {"eos_token_id": 2 * (family == "mixtral")})
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -155,7 +185,21 @@ def test_every_pre_tokenizer_is_llama_cpps(draft, unsplit_pairs, tmp_path, pre):
 def test_published_vocabularies_give_the_tokens_that_llama_cpp_expects(tmp_path, name):
     path = llama_cpp.ROOT / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_of(path, tmp_path)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, line in zip(texts[:-1], Path(f"{path}.out").read_text().splitlines(), strict=True):
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text, False) == list(map(int, line.split())), text
     assert tokenizer.encode(TEXT, True) == llama_cpp.tokens(path, TEXT)
+
+
+def test_gemmas_published_vocabulary_and_template_make_and_bind_a_call(tmp_path):
+    tokenizer_of(path := llama_cpp.ROOT / "models" / "ggml-vocab-gemma-4.gguf", tmp_path)
+    template = path.with_name("templates") / "google-gemma-4-31B-it.jinja"
+    tokenizer = Tokenizer(tmp_path, {"default": template.read_text()})
+    prompter = Prompter(tokenizer, Limits(262_144, 4096, 4096))
+    prompt, exchange = prompter.converse(chat_with(object_of(["type"], type={"type": "string"})))
+    assert prompt.tokens == llama_cpp.tokens(path, prompt.text.removeprefix("<bos>"))
+    assert prompt.end_of_turn in (None, 106)
+    call = '<|tool_call>call:f{type:<|"|>a "b",\n}<|"|>}<tool_call|>'
+    assert allows(tokenizer, exchange.form.grammar, call)
+    assert not allows(tokenizer, exchange.form.grammar, call.replace("a ", '<|"|>'))
