@@ -127,6 +127,7 @@ def test_a_gguf_file_with_its_own_multipliers_and_a_quantised_table(tmp_path):
     hashes = oracle.model.layers[2].ple.ple_embedding
     hashes.layer_multipliers.add_(2)
     draft = convert(tmp_path, oracle)
+    draft.metadata["qwen4exp.attention.compress_ratios"] = [0] * 4  # as the converter may leave them
     draft.quantise("per_layer_token_embd", "Q4_0")
     hashes.ngram_embedding.weight.copy_(torch.from_numpy(draft.tensors["per_layer_token_embd.weight"]))
     assert errors(draft.write(tmp_path / "m.gguf"), oracle, dtype="float32").max() < TOLERANCE

@@ -21,7 +21,7 @@ from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from tests.support import llama_cpp
 from tests.support.checkpoints import DENSE, save_tiny
-from tests.support.engines import full_logprobs, harsh_config, logprob_table, run
+from tests.support.engines import full_logprobs, harsh_config, logprob_table, oracle_errors, run
 from tests.support.gguf_files import vocabulary_of
 from tests.support.speaking import allows, chat_with, object_of
 from tests.support.texts import MULTILINGUAL
@@ -41,7 +41,7 @@ SHAPES = {
     "mixtral": {"head_dim": 64},
     "qwen3_5_moe": DELTA,
     "qwen3_next": DELTA,
-    "qwen4_exp": DELTA | {"hc_lowrank": 32, "indexer_head_dim": 32, "indexer_n_heads": 16},
+    "qwen4_exp": DELTA | {"hc_lowrank": 32},
     "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
@@ -88,9 +88,9 @@ def save_convertible(family, folder):
         config = json.loads((folder / "config.json").read_text())
         config["architectures"] = ["Gemma4ForConditionalGeneration"]
         (folder / "config.json").write_text(json.dumps(config))
-        return
+        return None
     settings = WIDE | SHAPES.get(family, {}) | {"vocab_size": 640 if family == "mixtral" else 49_160}
-    save_tiny(family, folder, **settings | {"eos_token_id": 2 * (family == "mixtral")})
+    model = save_tiny(family, folder, **settings | {"eos_token_id": 2 * (family == "mixtral")})
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).unlink()
         if family != "mixtral":
@@ -110,15 +110,15 @@ def save_convertible(family, folder):
         config["architectures"] = ["Qwen3_5MoeForConditionalGeneration"]
     if family == "qwen4_exp":
         config["architectures"] = ["Qwen4ExpForConditionalGeneration"]
-        config["text_config"]["layer_types"] = ["linear_attention", "full_attention"]
     (folder / "config.json").write_text(json.dumps(config))
+    return model
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[family for family in FAMILIES if family != "qwen4_exp"])
 def quantised(request, tmp_path_factory):
     """A file in Q4_K_M, its F32 copy, and llama.cpp's tokens and logits with that."""
     save_convertible(request.param, folder := tmp_path_factory.mktemp(request.param))
-    flags = ["--no-mtp"] * (request.param in ("qwen3_5_moe", "qwen3_next", "qwen4_exp"))
+    flags = ["--no-mtp"] * (request.param in ("qwen3_5_moe", "qwen3_next"))
     path = llama_cpp.quantise(llama_cpp.convert(folder, folder / "m.gguf", *flags), "Q4_K_M")
     yield (
         {"Q4_K_M": path, "F32": (copy := llama_cpp.quantise(path, "F32"))},
@@ -138,6 +138,15 @@ def test_every_family_gives_llama_cpps_tokens_and_logits(quantised, kind):
     error = (logprob_table(events)[0] - logits.log_softmax(-1)).abs().max()
     print(f"{source.spec().family} {kind}: {error:.1e} where logits spread by {logits.std():.1f}")
     assert error < 2e-3
+
+
+@pytest.mark.real_model
+def test_flash_next_from_the_converter_gives_transformers_logits(tmp_path):
+    """Build 9222's programs do not know this family."""
+    oracle, prompts = save_convertible("qwen4_exp", tmp_path), [[*range(100, 140), 0, 7]]
+    source = open_model(str(llama_cpp.convert(tmp_path, tmp_path / "m.gguf", "--no-mtp")))
+    with closing(Engine(source, harsh_config(dtype="float32", pool_memory=64 << 20))) as engine:
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() < 1e-3
 
 
 def test_its_split_files_load(draft, tmp_path):

@@ -1,5 +1,6 @@
 """An n-gram table in a GGUF file, and the keys of the family that has one."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,15 +12,24 @@ from rimuru.models.config_values import MAX_HEADS, MAX_WIDTH, ConfigValues
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.tables import ROW_TYPES
 
+logger = logging.getLogger(__name__)
+
 TABLE, TABLE_SCALE = "per_layer_token_embd.weight", "per_layer_token_embd.scale"
+_PUBLISHED_RATIO = 4
 
 
 def ngram_config(values: ConfigValues, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
     """The keys of a config.json that no single key of the file gives."""
     ratios = set(_numbers(values, "attention.compress_ratios")) - {0}
-    if len(ratios) != 1:
+    if not ratios:  # the converter writes zeros where transformers has renamed the layers' types
+        logger.info(
+            "The file gives no attention.compress_ratios: assuming Qwen3.8-Flash-Next's %d, unless "
+            "--hf-overrides gives another indexer_compress_ratio",
+            _PUBLISHED_RATIO,
+        )
+    if len(ratios) > 1:
         raise values.invalid("attention.compress_ratios", "the same for all attention layers")
-    config: dict[str, Any] = {"indexer_compress_ratio": ratios.pop()}
+    config: dict[str, Any] = {"indexer_compress_ratio": max(ratios, default=_PUBLISHED_RATIO)}
     if not values.is_set("ple.layers"):
         return config
     layer, *others = _numbers(values, "ple.layers")
