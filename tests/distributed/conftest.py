@@ -21,6 +21,7 @@ MODELS = {
     "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
     "glm4_moe": ("glm4_moe", (), {"num_hidden_layers": 4}),
     "gemma4": ("gemma4", (), {}),
+    "minimax_m2": ("minimax_m2", (), {}),
     "llama": ("llama", (), {}),
     "qwen3": ("qwen3", (), {}),
     "gpt-oss": ("gpt_oss", (Mxfp4(), EXPERTS), {"intermediate_size": 160}),

@@ -74,6 +74,7 @@ def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch,
     [
         ("qwen2_moe", "stream", {"expert_loading": "stream"}),
         ("gemma4", "fetch", {"expert_loading": "demand"}),
+        ("minimax_m2", "fetch", {"expert_loading": "demand"}),
         ("mixtral", "fetch", {"memory_policy": "threshold"}),
         ("granitemoe", "resident", {"memory_policy": "resident"}),
         ("qwen3_next", "fetch", {"expert_offload_limit": 10}),

@@ -42,6 +42,7 @@ LANES = {
     "cpu": {"expert_loading": "demand", "cpu_threads": 1},
 }
 KV_TOKENS = {"tight": 90, "roomy": 2000}
+SAMPLED = ("gemma4", "minimax_m2")  # in files of their own, which try each lane once
 needs_native = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
 
 
@@ -61,7 +62,7 @@ def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, *
 @pytest.mark.parametrize("size", KV_TOKENS)
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in (*ALL_HYBRIDS, "gemma4")])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in (*ALL_HYBRIDS, *SAMPLED)])
 def test_offloading(tiny, even_split, family, policy, lane, size):
     stats = check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane])
     if lane != "stream" or (policy == "auto" and size == "roomy"):  # elsewhere two buffers may never fit

@@ -64,11 +64,12 @@ CASES = {
     "nvfp4": ("qwen2_moe", Nvfp4(), EVERYTHING, SHARED),
     "gemma-nvfp4": ("gemma4", Nvfp4(), EXPERTS, QWEN),
     "gemma-fp8": ("gemma4", Fp8("channel", compressed=True), PROJECTIONS, QWEN),
+    "minimax-fp8": ("minimax_m2", Fp8(), PROJECTIONS, {"intermediate_size": 96}),
     "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
 }
 # Other cases, or the tests of GGUF, have their experts' formats.
 ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert", "glm-fp8", "embedding", "tied", "nvfp4"]
-ONCE += ["gemma-nvfp4", "gemma-fp8"]
+ONCE += ["gemma-nvfp4", "gemma-fp8", "minimax-fp8"]
 
 
 @pytest.fixture(scope="module")

@@ -163,6 +163,8 @@ def launch_the_rest(dtype):
     KERNELS.swiglu(x, x, x, x[:, :512])
     KERNELS.branch_norms(x, norm, FLOATS, x)
     KERNELS.add_normed(x, o.Sandwich(norm, (FLOATS, FLOATS), FLOATS), residual, norm)
+    KERNELS.mean_squares(x, 1536, 1, FLOATS)
+    KERNELS.norm_by_means(x, 1536, FLOATS, norm)
     KERNELS.geglu(x, x[:, :512])
     KERNELS.soft_cap(x, 30.0)
     usage = o.ExpertUses(FLOATS, FLOATS, LONGS)

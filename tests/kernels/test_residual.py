@@ -33,3 +33,15 @@ def test_a_sandwich(dtype, branched):
         stream = Residual(out[2].copy_(hidden), out[3], 1.0)
         kernels.add_normed(delta if branched else delta[0], sandwich, stream, Norm(second, 1e-6))
     assert_near(*results, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("queries", "keys"), [(60, 20), (6144, 1024)])
+def test_norms_across_heads(dtype, queries, keys):
+    qkv, norm = random(3, queries + 2 * keys, dtype=dtype, scale=5), Norm(random(queries + keys), 1e-2)
+    qkv[:, queries:] /= 20
+    results = [qkv.clone(), qkv.clone()]
+    for kernels, out in zip((TRITON, REFERENCE), results, strict=True):
+        kernels.mean_squares(out[:, :-keys], queries, 2, means := nans(3, 2, dtype=torch.float32))
+        kernels.norm_by_means(out[:, :-keys], queries, means, norm)
+    assert_near(*results, dtype)

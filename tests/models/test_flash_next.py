@@ -2,42 +2,25 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
 
-from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.layout import is_unused, plan_layout
 from rimuru.checkpoint.shards import valid_sizes
 from rimuru.checkpoint.source import WHOLE
 from rimuru.checkpoint.standin.specs import FLASH_NEXT
 from rimuru.errors import StartupError
 from rimuru.models.registry import read_spec
+from tests.support.tensor_lists import listed_tensors
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
-
-
-def expanded(pattern):
-    """As a shell would."""
-    if not (braces := re.search(r"{(.*?)}", pattern)):
-        return [pattern]
-    choices = braces[1].split(",")
-    if ".." in braces[1]:
-        first, last, *step = map(int, braces[1].split(".."))
-        choices = range(first, last + 1, *step)
-    return [name for choice in choices for name in expanded(pattern.replace(braces[0], str(choice), 1))]
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published config and list of tensors")
 def test_every_published_tensor_is_accounted_for():
     spec = read_spec(json.loads((PUBLISHED / "Qwen3.8-Flash-Next.json").read_text()))
-    lines = (PUBLISHED / "tensors" / "Qwen3.8-Flash-Next.tsv").read_text().splitlines()[1:]
-    tensors = {
-        name: StoredTensor(name, Path(), dtype, tuple(json.loads(shape)), 0, 0)
-        for pattern, dtype, shape in (line.split("\t") for line in lines)
-        for name in expanded(pattern)
-    }
+    tensors = listed_tensors(PUBLISHED / "tensors" / "Qwen3.8-Flash-Next.tsv")
     (table,) = plan_layout(spec, None, WHOLE, tensors).tables.values()
     assert (len(tensors), len(table.parts), len(table.constants)) == (1658, 128, 3)
     unused = {name.split(".")[name.startswith("model.")] for name in tensors if is_unused(name, spec)}

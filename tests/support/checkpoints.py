@@ -161,6 +161,15 @@ _CONFIGS = {
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 6.0,
     },
+    "minimax_m2": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "partial_rotary_factor": 0.5,  # transformers 5.17 reads only this
+        "num_local_experts": 8,
+        "intermediate_size": 48,
+    },
     "qwen3": _DENSE | {"head_dim": 32},
     "llama": {
         **_DENSE,

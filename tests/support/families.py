@@ -123,6 +123,17 @@ _gpt_oss = Family(
     "<|end|><|start|>assistant",
     special=HARMONY,
 )
+_MINIMAX_CALLS = (
+    '<minimax:tool_call>\n<invoke name="add">\n<parameter name="a">1</parameter>\n</invoke>\n'
+    '<invoke name="add">\n<parameter name="a">2</parameter>\n'
+    f'<parameter name="note">{NOTE}</parameter>\n</invoke>\n</minimax:tool_call>'
+)
+_minimax = Family(
+    _template(_JSON_CALL.replace("tool_call", "minimax:tool_call"), "<think>\n"),
+    _MINIMAX_CALLS,
+    "hm\n</think>\n\n",
+    plain=(*TAGS[:2], "<minimax:tool_call>", "</minimax:tool_call>"),
+)
 _gemma4 = Family(
     "{% if tools %}[tools]{{ tools }}{% endif %}{% for message in messages %}"
     "<|turn>{{ message.role | replace('assistant', 'model') }}\n"
@@ -145,6 +156,7 @@ FAMILIES = {
     "glm-4.5": _glm45,
     "glm-4.7": _glm47,
     "gemma 4": _gemma4,
+    "minimax-m2": _minimax,
     "granite 3": Family(
         "{% if tools %}Use <|tool_call|> with {{ tools | tojson }}{% endif %}"
         "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",

@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
     "gemma4_text": "gemma4",
+    "minimax_m2": "minimax-m2",
     "qwen3": "qwen3",
     "llama": "llama",
 }
@@ -243,6 +244,8 @@ def _converted(name, values, config, architecture):
         yield block + scales[match.lastindex], values
     elif re.search(r"(gate|router|router\.proj)\.weight$", name) and "shared" not in name:
         yield block + "ffn_gate_inp.weight", values
+    elif name.endswith("mlp.e_score_correction_bias"):
+        yield block + "exp_probs_b.bias", values
     elif match := re.search(r"mlp\.(gate|up|down)_proj", name):
         yield f"{block}ffn_{match[1]}.weight", values
     elif "in_proj_qkvz" in name:

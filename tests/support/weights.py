@@ -31,7 +31,9 @@ def attention_weights(attention):
         own["qkv_bias"] = qkv("bias")
     if attention.o_proj.bias is not None:
         own["attention_out_bias"] = attention.o_proj.bias
-    if hasattr(attention, "q_norm"):
+    if attention.config.model_type == "minimax_m2":
+        own["joint_norm"] = torch.cat([gain(attention.q_norm), gain(attention.k_norm)])
+    elif hasattr(attention, "q_norm"):
         own |= {"q_norm": gain(attention.q_norm), "k_norm": gain(attention.k_norm)}
     if indexer := getattr(attention, "indexer", None):
         own |= {f"index_{letter}_norm": gain(getattr(indexer, f"{letter}_layernorm")) for letter in "qk"}
@@ -155,6 +157,8 @@ def oracle(model):
             own |= sandwich_weights(layer)
             for expert in range(len(own["router"])):
                 weights |= {(index, expert, k): v for k, v in expert_weights(layer.experts, expert).items()}
+        if hasattr(block, "e_score_correction_bias"):
+            own["router_bias"] = block.e_score_correction_bias
         if hasattr(block, "shared_experts"):
             own["router_bias"], block = block.gate.e_score_correction_bias, block.shared_experts
         if hasattr(block, "shared_expert"):

@@ -157,6 +157,11 @@ WRITERS = {
     "qwen3.5": tagged(
         "<tool_call>\n<function=f>", "\n<parameter={}>\n{}\n</parameter>", "\n</function>\n</tool_call>"
     ),
+    "minimax-m2": tagged(
+        '<minimax:tool_call>\n<invoke name="f">',
+        '\n<parameter name="{}">{}</parameter>',
+        "\n</invoke>\n</minimax:tool_call>",
+    ),
     "glm-4.7": tagged("<tool_call>f", "<arg_key>{}</arg_key><arg_value>{}</arg_value>", "</tool_call>"),
     "gpt-oss": in_json(
         "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>", ""

@@ -64,6 +64,7 @@ class AttentionBlock(Block):
     out_bias: bool = False
     qk_norm: bool = False  # of each head
     value_norm: bool = False  # likewise, but without a gain. It goes with `qk_norm`
+    joint_norm: bool = False  # in place of those, one norm spans all query heads, and one all key heads
     keys_as_values: bool = False  # values come from the keys' projection, which is then held twice
     gated: bool = False  # the output is multiplied by the sigmoid of further rows of the query's projection
     sinks: bool = False  # each head has a logit that joins its softmax's denominator
@@ -98,6 +99,9 @@ class AttentionBlock(Block):
             own["sinks"] = weight("float32", stored("self_attn.sinks", heads._replace(size=1)))
         if self.qk_norm:
             own |= {name: gain(f"self_attn.{name}.weight", self.head_size) for name in ("q_norm", "k_norm")}
+        if self.joint_norm:
+            gains = stored("self_attn.q_norm.weight", heads), stored("self_attn.k_norm.weight", kv_heads)
+            own["joint_norm"] = weight("gain", *gains)
         if self.kv_scales:
             scales = (
                 stored(name, kv_heads._replace(size=1))._replace(broadcast=True) for name in self.kv_scales

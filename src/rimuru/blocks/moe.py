@@ -57,12 +57,14 @@ class SigmoidRouting:
     kept_groups: int
     renormalise: bool
     scale: float
+    # The names that checkpoints give its matrix and its bias.
+    matrix: tuple[str, ...] = ("mlp.gate.weight",)
+    bias: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
 
     def weights(self, experts: int, hidden: int) -> dict[str, WeightSpec]:
-        return {
-            "router": weight("float32", stored("mlp.gate.weight", Axis(experts), Axis(hidden))),
-            "router_bias": weight("float32", stored("mlp.gate.e_score_correction_bias", Axis(experts))),
-        }
+        matrix = stored(self.matrix[0], Axis(experts), Axis(hidden))._replace(other_names=self.matrix[1:])
+        bias = stored(self.bias[0], Axis(experts))._replace(other_names=self.bias[1:])
+        return {"router": weight("float32", matrix), "router_bias": weight("float32", bias)}
 
 
 @dataclass(frozen=True, kw_only=True)

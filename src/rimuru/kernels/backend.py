@@ -8,6 +8,7 @@ from rimuru.kernels.reference import (
     conv,
     gates,
     indexer,
+    joint_norm,
     mailbox,
     misses,
     moe,
@@ -33,6 +34,8 @@ class Kernels:
     add_norm = staticmethod(residual.add_norm)
     branch_norms = staticmethod(sandwich.branch_norms)
     add_normed = staticmethod(sandwich.add_normed)
+    mean_squares = staticmethod(joint_norm.mean_squares)
+    norm_by_means = staticmethod(joint_norm.norm_by_means)
     rope_and_store = staticmethod(rope.rope_and_store)
     rope = staticmethod(rope.rope)
     attend = staticmethod(attention.attend)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rimuru.blocks.attention import AttentionBlock, Proportional
 from rimuru.blocks.caches import WINDOW_PAGE_TOKENS
 from rimuru.kernels.matrices import Dense
-from rimuru.kernels.operands import Rotary, Window
+from rimuru.kernels.operands import Norm, Rotary, Window
 from rimuru.layers.batch import Batch
 from rimuru.layers.indexer import Indexer
 from rimuru.layers.residual import Residuals
@@ -44,6 +44,7 @@ class Attention:
     head_size: int
     scale: float
     gated: bool
+    joint_norm: Norm | None
     rotary: Rotary
     sinks: Tensor | None
     window: Window | None
@@ -67,6 +68,7 @@ class Attention:
             head_size=block.head_size,
             scale=block.scale,
             gated=block.gated,
+            joint_norm=site.norm("joint_norm") if block.joint_norm else None,
             rotary=Rotary(site.angles(block.rope), q_norm, k_norm, v_norm=block.value_norm, spread=spread),
             sinks=own.get("sinks"),
             window=None
@@ -86,10 +88,20 @@ class Attention:
         with batch.scratch.scope():
             qkv = batch.linear(residual.normed, self.qkv, self.qkv_bias).view(rows, -1, self.head_size)
             end = self.num_heads + 2 * self.num_kv_heads
+            if self.joint_norm is not None:
+                self._norm_jointly(batch, qkv[:, : end - self.num_kv_heads].flatten(1), self.joint_norm)
             self._attend(batch, residual.normed, qkv[:, :end], attended)
             if self.gated:
                 batch.kernels.sigmoid_gate(attended.view(rows, -1), qkv[:, end:].flatten(1))
         residual.add(batch.linear(attended.view(rows, -1), self.out, self.out_bias))
+
+    def _norm_jointly(self, batch: Batch, qk: Tensor, norm: Norm) -> None:
+        """Ranks hold equal shares, and repeat all heads equally often, so their means can be averaged."""
+        queries, means = self.num_heads * self.head_size, batch.scratch.take(torch.float32, len(qk), 2)
+        batch.kernels.mean_squares(qk, queries, 1 if batch.peers is None else batch.peers.size, means)
+        if batch.peers is not None:
+            batch.peers.all_reduce_sum(means)
+        batch.kernels.norm_by_means(qk, queries, means, norm)
 
     def _attend(self, batch: Batch, x: Tensor, qkv: Tensor, out: Tensor) -> None:
         kernels = batch.kernels

@@ -13,6 +13,7 @@ from rimuru.models.families import (
     granitemoe,
     granitemoehybrid,
     llama,
+    minimax_m2,
     mixtral,
     qwen2_moe,
     qwen3,
@@ -44,6 +45,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": gpt_oss,
     "glm4_moe": glm4_moe,
     "gemma4": gemma4,
+    "minimax_m2": minimax_m2,
     "qwen3": qwen3,
     "llama": llama,
 }

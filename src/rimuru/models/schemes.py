@@ -130,7 +130,7 @@ def _fp8_blocks(method: str, settings: ConfigValues, key: str) -> Scheme:
 
 
 def _fp8(settings: ConfigValues) -> Scheme:
-    if _word(settings, "fmt", "e4m3") != "e4m3":
+    if _word(settings, "fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _refusal(f"FP8 of the type {reprlib.repr(settings.get('fmt'))}")
     if settings.is_set("weight_block_size"):
         return _fp8_blocks("fp8", settings, "weight_block_size")

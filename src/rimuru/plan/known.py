@@ -59,6 +59,7 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
     "openai/gpt-oss-120b": CONFIGS["gpt-oss-120b"],
     "Qwen/Qwen3.5-122B-A10B": _QWEN3_5_122B,
     "Qwen/Qwen3.8-Flash-Next": FLASH_NEXT,
+    "MiniMaxAI/MiniMax-M2.7": CONFIGS["minimax-m2.7"] | {"quantization_config": _FP8},
     "Qwen/Qwen3-235B-A22B": {
         **_QWEN3,
         "hidden_size": 4096,

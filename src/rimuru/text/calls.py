@@ -18,6 +18,7 @@ from rimuru.text.syntax import JsonSyntax, TaggedSyntax
 
 NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _KEY = re.compile("[^\n<>\ud800-\udfff]*")
+_QUOTED_KEY = re.compile('[^\n<>"\ud800-\udfff]*')
 _JSON_WORD = re.compile(r"[\w.+-]*")
 _JSON_BETWEEN = re.compile(r"[\w\s,:.+-]*")  # all but strings and brackets
 _JSON_CHARACTERS = re.compile(r'[^"\\]*')
@@ -190,8 +191,14 @@ class TaggedCallReader:
         self._exact = exact
         self._given: dict[str, str] = {}
         self._goes_on = False  # the value was seen to have its closer further on
+        self._is_followed = False  # by another call of its group
 
     def read(self, unopened: bool) -> Step[None]:
+        yield from self._read_call(unopened)
+        while self._is_followed:
+            yield from self._read_call(unopened=False)
+
+    def _read_call(self, unopened: bool) -> Step[None]:
         name = yield from self._name(blanks=not unopened)
         self._call.begin(name, unopened)
         self._given = {}
@@ -224,7 +231,7 @@ class TaggedCallReader:
         cursor, syntax = self._cursor, self._syntax
         place = cursor.place
         if (yield from cursor.take(self._tag(syntax.key.before))):
-            key = yield from cursor.run(_KEY)
+            key = yield from cursor.run(_QUOTED_KEY if syntax.key.after.startswith('"') else _KEY)
             if key and (yield from cursor.take(self._tag(syntax.key.after))):
                 if opening := self._tag(syntax.value.before):
                     if (yield from cursor.take(opening)):
@@ -285,8 +292,11 @@ class TaggedCallReader:
         raise MalformedCall
 
     def _last_tags(self) -> Step[tuple[str, str]]:
-        end = yield from self._cursor.take(self._tag(self._syntax.end))
-        return end, (yield from self._cursor.take(self._tag(self._syntax.closer)))
+        """In a group, the start of the next call stands for the closer, and is not taken."""
+        cursor, syntax = self._cursor, self._syntax
+        end, following = (yield from cursor.take(self._tag(syntax.end))), self._tag(syntax.name.before)
+        self._is_followed = bool(syntax.grouped and end and (yield from cursor.sees(following)))
+        return end, following if self._is_followed else (yield from cursor.take(self._tag(syntax.closer)))
 
     def _ending(self, value_is_closed: bool) -> Step[bool]:
         """Takes the call's last tags, of which the model may forget one, if they are not part of a value."""

@@ -4,7 +4,7 @@ from rimuru.text.dialects import Dialect, GraniteDialect, MistralDialect, PlainD
 from rimuru.text.gemma import GemmaDialect
 from rimuru.text.harmony import CHANNEL, HarmonyDialect
 from rimuru.text.parsing import THINK
-from rimuru.text.syntax import GEMMA4, GLM45, GLM47, HERMES, QWEN3_CODER
+from rimuru.text.syntax import GEMMA4, GLM45, GLM47, HERMES, MINIMAX_M2, QWEN3_CODER
 from rimuru.text.tokenizer import Tokenizer
 
 
@@ -18,6 +18,8 @@ def detect_dialect(tokenizer: Tokenizer) -> Dialect:
         return GraniteDialect(tokenizer)
     if "[TOOL_CALLS]" in template:
         return MistralDialect(tokenizer)
+    if MINIMAX_M2.openers[0] in template:
+        return TagDialect(tokenizer, MINIMAX_M2)
     if "</arg_key><arg_value>" in template:
         return TagDialect(tokenizer, GLM47)
     if "<arg_key>" in template:

@@ -54,6 +54,7 @@ class TaggedSyntax(NamedTuple):
     separator: str  # between two calls
     openers: tuple[str, ...] = ("<tool_call>",)
     closer: str = "</tool_call>"
+    grouped: bool = False  # several calls may lie between one opener and its closer
 
     @property
     def markers(self) -> list[str]:
@@ -92,6 +93,16 @@ QWEN3_CODER = TaggedSyntax(
     value=Around("\n", "\n</parameter>"),
     end="\n</function>\n",
     separator="\n",
+)
+MINIMAX_M2 = TaggedSyntax(
+    name=Around('\n<invoke name="', '">'),
+    key=Around('\n<parameter name="', '">'),
+    value=Around("", "</parameter>"),
+    end="\n</invoke>\n",
+    separator="\n",
+    openers=("<minimax:tool_call>",),
+    closer="</minimax:tool_call>",
+    grouped=True,
 )
 GLM45 = TaggedSyntax(
     name=Around("", ""),

@@ -45,6 +45,7 @@ SHAPES = {
     "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
+    "minimax_m2": {"head_dim": 64, "rotary_dim": 32, "scoring_func": "sigmoid"},
     "gemma4": {
         "layer_types": ["sliding_attention", "full_attention"],
         "head_dim": 64,

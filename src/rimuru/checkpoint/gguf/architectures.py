@@ -96,6 +96,7 @@ ARCHITECTURES = {
     "gptoss": _GPT_OSS._replace(pre_tokenizer="gpt-4o"),  # Ollama's
     "glm4moe": Architecture("glm4_moe", keys=_SIGMOID_KEYS, defaults={"expert_gating_func": 2}),
     "gemma4": Architecture("gemma4", keys=_GEMMA4_KEYS, names=_GEMMA4_NAMES),
+    "minimax-m2": Architecture("minimax_m2", defaults={"expert_gating_func": 2}),
     "qwen3": Architecture("qwen3"),
 }
 
@@ -170,6 +171,7 @@ NAMES: dict[str, str | tuple[str, ...]] = {
     **dict.fromkeys(("mlp.gate", "mlp.router"), "ffn_gate_inp"),
     **dict.fromkeys(("block_sparse_moe.gate", "block_sparse_moe.router.layer"), "ffn_gate_inp"),
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
     **dict.fromkeys(("linear_attn.A_log", "mamba.A_log"), "ssm_a"),
     **dict.fromkeys(("linear_attn.dt_bias", "mamba.dt_bias"), "ssm_dt.bias"),
     **dict.fromkeys(("linear_attn.conv1d", "mamba.conv1d"), "ssm_conv1d"),

@@ -94,6 +94,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS,
     "gemma-4-26b-a4b": _GEMMA4,
+    "minimax-m2.7": {"model_type": "minimax_m2", "max_position_embeddings": 204_800, "rotary_dim": 64},
     "tiny": _TINY,
     "tiny-hybrid": {
         **_TINY,
@@ -152,6 +153,6 @@ for _name, _shapes in ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b"), ("tiny-hybri
     CONFIGS[_name], SPECS[_name] = CONFIGS[_shapes], _in_nvfp4(SPECS[_shapes])
 
 # These leave all but the routed experts plain, as NVIDIA's Gemma does.
-for _name in "gemma-4-26b-a4b", "qwen3.8-flash-next":
+for _name in "gemma-4-26b-a4b", "qwen3.8-flash-next", "minimax-m2.7":
     CONFIGS[f"{_name}-nvfp4"] = CONFIGS[_name]
     SPECS[f"{_name}-nvfp4"] = SPECS[_name].with_expert_format(Nvfp4())

@@ -17,7 +17,7 @@ DEFAULTS = wiring.COMMON_DEFAULTS | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1_000_000.0,
 }
-_EXPERTS = (
+EXPERTS = (
     separate("block_sparse_moe", "w1", "w3", "w2"),
     separate("block_sparse_moe"),  # from llm-compressor
     stacked("mlp"),
@@ -26,6 +26,6 @@ _EXPERTS = (
 
 def wire(config: ConfigValues) -> ModelSpec:
     routing = SoftmaxRouting(renormalise=True, modules=("block_sparse_moe.gate", "mlp.gate"))
-    moe = wiring.moe(config, "num_local_experts", "intermediate_size", routing=routing, stored_as=_EXPERTS)
+    moe = wiring.moe(config, "num_local_experts", "intermediate_size", routing=routing, stored_as=EXPERTS)
     layer = wiring.attention(config), moe
     return wiring.decoder(config, (layer for _ in wiring.layer_numbers(config)), windowed=True)

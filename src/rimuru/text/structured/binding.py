@@ -102,7 +102,9 @@ class Binding:
             return dict.fromkeys(syntax.openers, f"{grammar.rule(*calls)} {grammar.literal(syntax.closer)}")
         before, after = syntax.name
         calls = (f"{quoted(tool.name + after)} {Arguments(grammar, tool).as_tags(syntax)}" for tool in tools)
-        named = f"{grammar.rule(*calls)} {grammar.literal(syntax.end + syntax.closer)}"
+        several = syntax.grouped and self._chat.choice.parallel
+        group = grammar.repeated(grammar.rule(*calls), syntax.end.rstrip() + before, several)
+        named = f"{group} {grammar.literal(syntax.end + syntax.closer)}"
         unopened = {before.strip(): named} if before.strip() else {}
         return dict.fromkeys(syntax.openers, f"{grammar.literal(before)} {named}") | unopened
 

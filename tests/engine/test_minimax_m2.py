@@ -1,0 +1,32 @@
+"""MiniMax-M2 against transformers. On a machine with a GPU these run on it, with graphs on."""
+
+import pytest
+
+from rimuru.utils.units import GIB
+from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, check, needs_native
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+
+
+@pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
+def test_every_lane(tiny, even_split, lane):
+    assert check(tiny, "minimax_m2", 2000, PROMPTS[1:], REPLIES[1:], **LANES[lane]).expert_uses[lane] > 0
+
+
+def test_preempted_requests(tiny):
+    prompts, replies = random_prompts([20] * 3), [full_logprobs(40)] * 3
+    assert check(tiny, "minimax_m2", 60, prompts, replies, kv_offloading_size=0.01).preemptions > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "worst", "median"), [("float32", 2e-3, 1e-3), ("bfloat16", 1.0, 0.3)])
+def test_real_widths(tmp_path, dtype, worst, median):
+    """With all of four experts chosen, no rounding can change the choice."""
+    widths = {"hidden_size": 3072, "num_attention_heads": 48, "num_key_value_heads": 8, "head_dim": 128}
+    widths |= {"rotary_dim": 64, "intermediate_size": 1536, "num_local_experts": 4, "num_experts_per_tok": 4}
+    oracle = save_tiny("minimax_m2", tmp_path, dtype="bfloat16", num_hidden_layers=2, **widths).cuda()
+    settings = {"pool_memory": GIB, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+    with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
+        errors = oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES))
+    print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
+    assert errors.max() < worst and errors.median() < median
