@@ -145,6 +145,7 @@ def launch_flash_next(dtype):
     mailbox = RowMailbox(INTS, INTS, LONGS.view(-1, 16), x, INTS)
     KERNELS.request_rows(INTS, mailbox)
     KERNELS.await_rows(mailbox, 1.0, LONGS)
+    KERNELS.take_rows(mailbox, x)
     round_ = r.Round(INTS.view(2, -1), 2, r.Packing(INTS, INTS, INTS, INTS))
     KERNELS.pool_keys(x, tokens, round_, o.Rotary(torch.empty(2, 64), norm, norm), 4, state, index)
     KERNELS.hash_ngrams(INTS, LONGS, round_, Hashing(LONGS[:3], LONGS, LONGS, 248_044), state, mailbox.ids)

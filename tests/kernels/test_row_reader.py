@@ -13,7 +13,7 @@ from rimuru.kernels.native import row_reader
 from rimuru.kernels.native.row_reader import RowReader
 from rimuru.kernels.operands import Counters
 from rimuru.quant.tables import ROW_TYPES, StoredTable
-from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints
+from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints, nans
 
 pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ library")
 
@@ -59,6 +59,9 @@ def test_rows_of_every_type_arrive_in_the_models(tmp_path, kind):
                 ids = torch.randint(ROWS, (tokens, HEADS))
                 assert not fetch(reader, ids)
                 torch.testing.assert_close(reader.mailbox.rows[:tokens], values[ids].flatten(1).to(dtype))
+            for kernels in (TRITON, REFERENCE):
+                kernels.take_rows(reader.mailbox, out := nans(2, HEADS * COLUMNS, dtype=dtype))
+                torch.testing.assert_close(out.cpu(), reader.mailbox.rows[:2], rtol=0, atol=0)
             reader.check()
 
 

@@ -50,6 +50,7 @@ class Kernels:
     convolve_ngrams = staticmethod(ngrams.convolve_ngrams)
     request_rows = staticmethod(rows.request_rows)
     await_rows = staticmethod(rows.await_rows)
+    take_rows = staticmethod(rows.take_rows)
     quantised_linear = staticmethod(quantised.quantised_linear)
     quantised_rows = staticmethod(quantised.quantised_rows)
     sigmoid_gate = staticmethod(gates.sigmoid_gate)

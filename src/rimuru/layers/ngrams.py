@@ -73,5 +73,6 @@ class Ngrams:
         else:  # a long prompt's rows may take longer than a kernel should wait, and it has no graph
             Marker(self.conv.device).wait()
             self.table.wait()
-        rows = mailbox.rows[:count]
-        return batch.scratch.take(rows.dtype, *rows.shape).copy_(rows, non_blocking=True)
+        rows = batch.scratch.take(mailbox.rows.dtype, count, mailbox.rows.shape[1])
+        batch.kernels.take_rows(mailbox, rows)
+        return rows

@@ -1,4 +1,4 @@
-"""The device's side of a table on disk: ask for a step's rows, and later wait for them."""
+"""The device's side of a table on disk: ask for a step's rows, and later wait for them and take them."""
 
 import time
 
@@ -22,3 +22,8 @@ def await_rows(mailbox: RowMailbox, timeout: float, counters: Tensor) -> None:
         if time.monotonic() > deadline:
             counters[Counters.CPU_STALLED] = 1
         time.sleep(0)
+
+
+def take_rows(mailbox: RowMailbox, out: Tensor) -> None:
+    """Once the request is answered. Padding gets the rows of some earlier step."""
+    out.copy_(mailbox.rows[: len(out)])
