@@ -81,7 +81,7 @@ def run(engine, prompts, tokens=8, between_steps=lambda emit: None):
 
 
 def nap(engine, level=1, emit=None):
-    engine.sleep(level, emit)
+    engine.sleep(level, emit, owns_process=True)
     assert engine.stats().is_asleep and not engine.step(emit)
     engine.wake_up()
 
@@ -225,8 +225,11 @@ def test_the_card_gets_its_memory_back_and_graphs_still_replay(tiny):
     folder, oracle = tiny("qwen3_moe")
     with sleepy(folder, restless=False, pool_memory=2 * GIB) as engine:
         graphs, before = dict(engine._runner._graphs), torch.cuda.mem_get_info()[0]
-        engine.sleep(1, None)
-        assert torch.cuda.mem_get_info()[0] - before > 1.9 * GIB
-        engine.wake_up()
+        freed = []
+        for owns_process in (False, True):
+            engine.sleep(1, None, owns_process)
+            freed.append(torch.cuda.mem_get_info()[0] - before)
+            engine.wake_up()
+        assert 1.9 * GIB < freed[0] < freed[1] - 16 * MIB  # the stacks of the smallest card take more
         assert graphs and engine._runner._graphs == graphs
         assert_exact(oracle, PROMPTS, run(engine, PROMPTS))

@@ -209,7 +209,7 @@ class ScriptedEngine:
     def peek(self):
         """It has no experts."""
 
-    def sleep(self, level, emit):
+    def sleep(self, level, emit, owns_process=False):
         assert self.config.enable_sleep_mode
         self.is_asleep = True
 

@@ -88,7 +88,7 @@ class Engine:
     def is_asleep(self) -> bool:
         return self._sleep is not None and self._sleep.is_asleep
 
-    def sleep(self, level: int, emit: Emit) -> None:
+    def sleep(self, level: int, emit: Emit, owns_process: bool = False) -> None:
         if self._sleep is None:
             raise SleepError("This engine cannot sleep: start it with enable_sleep_mode=True")
         if self.is_asleep:
@@ -98,7 +98,7 @@ class Engine:
             Marker(self._runner.cache.pool.device).wait()  # pages may be on the move with no step behind them
             if self._cpu_lane is not None:
                 self._cpu_lane.workers.sleep()
-            if not self._sleep.sleep(copies_weights=level == 1):
+            if not self._sleep.sleep(copies_weights=level == 1, owns_process=owns_process):
                 self._requests.start_over()
 
     def wake_up(self) -> None:

@@ -32,10 +32,11 @@ class SteppingEngine(Protocol):
     def peek(self) -> None:
         """Asks that `stats` soon show, once, which experts are resident."""
 
-    def sleep(self, level: int, emit: Emit) -> None:
+    def sleep(self, level: int, emit: Emit, owns_process: bool = False) -> None:
         """Gives the device's memory back. Requests wait, with all that they have, until `wake_up`.
 
         At level 2 no weights are copied to RAM. After a `SleepError` from either, the engine is as it was.
+        With `owns_process`, nothing else in the process uses the GPU, so CUDA's context can shrink too.
         """
 
     def wake_up(self) -> None: ...

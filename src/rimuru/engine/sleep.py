@@ -66,6 +66,7 @@ class _Saved:
     copies: list[tuple[Tensor, Tensor]]  # on the device, and in RAM
     checksums: list[int]  # of the weights that have no copy
     cached_bytes: int  # that torch's allocator gave back, and that steps will take again
+    stack_bytes: int
 
 
 class DeviceSleep:
@@ -87,7 +88,7 @@ class DeviceSleep:
     def is_asleep(self) -> bool:
         return self._saved is not None
 
-    def sleep(self, copies_weights: bool) -> bool:
+    def sleep(self, copies_weights: bool, owns_process: bool) -> bool:
         """Once no step is queued. Returns whether the pages of requests and prefixes will come back.
 
         Those have the first claim on RAM, since they cannot be read again.
@@ -108,7 +109,9 @@ class DeviceSleep:
         copies, checksums = _copy_to_ram(kept), _checksums(dropped)
         self._cache.vacate()
         self._memory.release()
-        self._saved = _Saved(copies, checksums, self._empty_torch_cache())
+        cached_bytes = self._empty_torch_cache()
+        stack_bytes = self._memory.release_stacks() if owns_process else 0
+        self._saved = _Saved(copies, checksums, cached_bytes, stack_bytes)
         logger.info(
             "Asleep after %.2f s, with %s copied to RAM and %s to be read again.%s",
             time.perf_counter() - began,
@@ -174,7 +177,8 @@ class DeviceSleep:
         if not isinstance(error, torch.OutOfMemoryError):
             return str(error)
         assert self._saved is not None
-        needed = self._saved.cached_bytes + sum(map(_size, self._memory.taken.values()))
+        needed = sum(map(_size, self._memory.taken.values()))
+        needed += self._saved.cached_bytes + self._saved.stack_bytes
         free = "too little" if self._card is None else format_size(self._card.free())
         return f"it needs {format_size(needed)} of GPU memory, and {free} is free. Stop what took its place"
 

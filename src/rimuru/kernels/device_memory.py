@@ -18,6 +18,7 @@ Use = Literal["pool", "dense weights", "tables", "activations"]
 
 # From cuda.h.
 _OUT_OF_MEMORY, _ALLOCATION_PINNED, _LOCATION_DEVICE, _READ_WRITE, _RECOMMENDED_GRANULARITY = 2, 1, 1, 3, 1
+_LIMIT_STACK_SIZE = 0
 _NO_FLAGS = c_uint64(0)
 
 
@@ -42,6 +43,7 @@ class ReleasableMemory(DeviceMemory):
         super().__init__(device)
         self.taken: dict[Use, list[Tensor]] = defaultdict(list)
         self._regions: list[_CardRegion | _PoisonedRegion] = []
+        self._stack = c_size_t(0)  # each thread's, while they are released
 
     def take(self, nbytes: int, use: Use) -> Tensor:
         region = _CardRegion(nbytes, self.device) if self.device.type == "cuda" else _PoisonedRegion(nbytes)
@@ -53,10 +55,25 @@ class ReleasableMemory(DeviceMemory):
         for region in self._regions:
             region.release()
 
+    def release_stacks(self) -> int:
+        """The context reserves a stack for every thread that the card can hold. Returns their bytes.
+
+        Until `acquire`, no kernel of this process may run.
+        """
+        if self.device.type != "cuda":
+            return 0
+        before = torch.cuda.mem_get_info(self.device)[0]
+        _call("cuCtxGetLimit", byref(self._stack), _LIMIT_STACK_SIZE)
+        _call("cuCtxSetLimit", _LIMIT_STACK_SIZE, c_size_t(0))
+        return max(0, torch.cuda.mem_get_info(self.device)[0] - before)
+
     def acquire(self) -> None:
         """The bytes mean nothing. After `torch.OutOfMemoryError`, `release` gives back what was had."""
         for region in self._regions:
             region.acquire()
+        if self._stack:
+            _call("cuCtxSetLimit", _LIMIT_STACK_SIZE, self._stack)
+            self._stack.value = 0
 
     def close(self) -> None:
         self.taken.clear()

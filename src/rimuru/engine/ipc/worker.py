@@ -87,7 +87,7 @@ def _sleep_or_wake(command: Sleep | WakeUp, engine: SteppingEngine, channel: Cha
     problem = None
     try:
         if isinstance(command, Sleep):
-            engine.sleep(command.level, channel.send)
+            engine.sleep(command.level, channel.send, owns_process=True)
         else:
             engine.wake_up()
     except SleepError as error:
