@@ -31,11 +31,20 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
-from tests.support.quantised import EXPERTS, Fp8, Nvfp4, save_quantised
+from tests.support.quantised import EXPERTS, Fp8, Mixed, Nvfp4, save_quantised
 
 FAMILY, TOLERANCE = "qwen4_exp", 1e-3
 TABLE = "model.language_model.layers.2.ple.ple_embedding."
 PROMPTS = random_prompts([45, 3])
+NVIDIAS = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        TABLE + "ngram_embedding": {"quant_algo": "FP8"},
+        **{f"model.language_model.layers.{layer}.mlp.experts": {"quant_algo": "NVFP4"} for layer in range(4)},
+        "mtp.layers.0.mlp.experts": {"quant_algo": "FP8_PB_WO", "group_size": 128},
+    },
+}
 
 
 def errors(folder, oracle, prompts=PROMPTS, **settings):
@@ -103,7 +112,7 @@ def test_other_shapes_and_two_tables_in_one_tensor_each(tmp_path):
     assert errors(tmp_path, oracle).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("layout", [Fp8((32, 32)), Nvfp4()], ids=["fp8", "nvfp4"])
+@pytest.mark.parametrize("layout", [Fp8((32, 32)), Mixed(NVIDIAS, {"": Nvfp4()})], ids=["fp8", "nvfp4"])
 def test_quantised_experts_beside_a_table_in_fp8(tmp_path, layout):
     oracle = save_quantised(FAMILY, tmp_path, layout, EXPERTS, moe_intermediate_size=64)
     use_plain_pytorch(oracle)
