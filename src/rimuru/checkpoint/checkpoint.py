@@ -116,5 +116,6 @@ def _check_hub_name(model: str) -> None:
         validate_repo_id(model)
     except HFValidationError:
         raise StartupError(
-            f"there is no folder {model!r}: give a folder that holds {CONFIG}, or a hub name like OWNER/MODEL"
+            f"there is no folder {model!r}: give a folder that holds {CONFIG}, a GGUF file, "
+            "or a hub name like OWNER/MODEL or OWNER/REPO:Q4_K_M"
         ) from None

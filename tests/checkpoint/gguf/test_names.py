@@ -122,6 +122,12 @@ def test_only_opening_downloads_and_a_cached_model_takes_no_request(hub, tiny, n
     assert hub.requests == []
 
 
+@pytest.mark.parametrize(("tag", "files"), [(":BF16", PARTS), ("", ["tiny-Q4_K_M.gguf"])])
+def test_a_hub_name_may_be_spelled_as_for_ollama(hub, tiny, tag, files):
+    assert_is_tiny(open_model(f"hf.co/{REPO}{tag}"), tiny)
+    assert hub.downloads == set(files)
+
+
 @pytest.mark.parametrize("knows_ranges", [True, False])
 def test_a_plan_reads_the_header_alone(hub, release, tiny, capsys, knows_ranges):
     draft = convert(*tiny("llama"))  # whose RoPE factors are a tensor

@@ -17,6 +17,7 @@ from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.errors import StartupError
 
 _DEFAULT_TAG = "Q4_K_M"
+_OLLAMA_PREFIX = "hf.co/"
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 # Vision towers, draft layers and importance matrices, which releases put beside the model.
 _NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/.]*\.gguf$", re.IGNORECASE)
@@ -94,7 +95,8 @@ def find_on_hub(repo: str, tag: str | None, revision: str | None) -> GgufFiles:
 
 
 def _by_hub_name(model: str, revision: str | None) -> GgufFiles | None:
-    """OWNER/REPO, OWNER/REPO:TAG, or OWNER/REPO/FILE.gguf."""
+    """OWNER/REPO, OWNER/REPO:TAG, or OWNER/REPO/FILE.gguf. Ollama's users put a prefix before it."""
+    is_ollamas, model = model.startswith(_OLLAMA_PREFIX), model.removeprefix(_OLLAMA_PREFIX)
     repo, _, tag = model.partition(":")
     if named := not tag and model.lower().endswith(".gguf"):
         repo, tag = "/".join(model.split("/")[:2]), "/".join(model.split("/")[2:])
@@ -108,8 +110,8 @@ def _by_hub_name(model: str, revision: str | None) -> GgufFiles | None:
         )
     if "/" not in repo:
         return None
-    if tag:
-        return find_on_hub(repo, tag, revision)
+    if tag or is_ollamas:
+        return find_on_hub(repo, tag or None, revision)
     cached = Snapshot.cached(repo, revision)
     return find_on_hub(repo, None, revision) if cached and has_only_gguf(_known_sizes(cached)) else None
 
