@@ -63,6 +63,8 @@ class EngineConfig:
     quantization: str | None = Field(default=None, description="give a format's name")
     kv_cache_dtype: str = _choice("auto", "fp8", "fp8_e4m3")
     host_memory: int | None = _whole(1, 1 << 44)
+    expert_host_memory: int | None = _whole(1, 1 << 44)
+    repack_dir: _FileName | None = Field(default=None, description="give a folder's name")
     device_memory: int | None = _whole(1, 1 << 39)
     gpu_memory_utilization: float | None = Field(
         default=None, gt=0, le=1, description="use a share above 0, up to 1"

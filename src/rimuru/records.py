@@ -80,3 +80,4 @@ class EngineStats:
     busy_seconds: dict[str, float]
     expert_map: ExpertMap | None = None  # only in answer to a peek
     is_asleep: bool = False
+    disk_read_bytes: int | None = None  # of experts; None where RAM holds them all

@@ -91,6 +91,21 @@ def test_the_server_s_own_processes_need_ram_when_every_weight_is_on_the_gpu(pla
     assert host["experts"] == 0 and host["server"] == host["machine"] == least_mib << 20
 
 
+def test_a_plan_over_the_disk_says_what_that_costs_and_what_would_avoid_it(plan):
+    flags = (QWEN, "--device-memory", "16GiB", "--host-memory")
+    result = plan(*flags, "32GiB")
+    disk, text = result["disk"], report.as_text(result)
+    assert result["host_bytes"]["machine"] <= 32 * GIB
+    assert speed(plan(*flags, "32GiB", "--disk", "nvme3")) < 0.8 * speed(result)
+    ample = plan(*flags, f"{disk['with_more_ram']['ram_bytes']}B")
+    assert ample["disk"] is None and ample["longest_context"] >= 8192
+    assert speed(ample) > disk["with_more_ram"]["tokens_per_second"] > speed(result) / 16
+    assert speed(ample) > 2 * speed(result)
+    assert "of RAM it needs no disk" in text and f"{QWEN} -q int8" in text
+    manual = (ROOT / "docs/planning.md").read_text()
+    assert [key for key in disk if f"`{key}`" not in manual] == []
+
+
 def test_requests_beyond_the_pool_wait(plan):
     (row,) = plan("standin:qwen3.5-35b-a3b", "--device-memory", "7GiB")["decode"]
     assert 0 < row["running"] < row["requests"]
@@ -100,7 +115,8 @@ def test_requests_beyond_the_pool_wait(plan):
     ("flags", "reason"),
     [
         ("--device-memory 4GiB", "not enough GPU memory: .* raise --device-memory"),
-        ("--device-memory 16GiB --host-memory 32GiB", "must stay on the GPU alone; with more RAM"),
+        ("--device-memory 16GiB --host-memory 32GiB --disk 0.4", "reads only 0.40 GB/s"),
+        ("--device-memory 16GiB --host-memory 10GiB", "must stay on the GPU alone; with more RAM"),
         ("--device-memory 16GiB --card rtx-3060", "the card can give this process 11.50 GiB"),
         ("--host-memory 1MiB", "not enough host RAM"),
     ],
@@ -112,7 +128,7 @@ def test_what_does_not_fit_says_why(plan, flags, reason):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--device-memory 16GiB --host-memory 32GiB", "--host-memory 1MiB", "--device-memory 4GiB"]
+    "flags", ["--device-memory 16GiB --host-memory 10GiB", "--host-memory 1MiB", "--device-memory 4GiB"]
 )
 def test_every_flag_that_a_plan_advises_is_one_that_it_takes(plan, capsys, flags):
     advised = set(re.findall(r"--[a-z-]+", plan(QWEN, *flags.split())["reason"]))
@@ -194,6 +210,7 @@ def test_every_flag_preset_and_key_is_in_the_manual(plan, trace):
         *machines.CARDS,
         *machines.BUSES,
         *machines.CPUS,
+        *machines.DISKS,
         *keys(plan("standin:tiny", "--device-memory", "2GiB", "--workload", trace)),
     ]
     assert [name for name in names if f"`{name}" not in manual] == []

@@ -9,6 +9,7 @@ from rimuru.kernels import native
 from rimuru.sampling import StructuredOutputsParams
 from rimuru.scheduler.prefix import snapshots
 from tests.support import gguf_mixes
+from tests.support.disk import a_third
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.gguf_files import convert
 from tests.support.ranks import group_of, largest_difference
@@ -47,6 +48,19 @@ def assert_in_step(group):
     first, *others = group.accounts
     for account in others:
         assert (account.scores, account.sampled, account.pool_bytes) == first[1:]
+
+
+@pytest.mark.skipif(not CPU_LANE, reason="needs the C++ kernel")
+@pytest.mark.parametrize("repacked", [False, True])
+def test_if_one_rank_keeps_experts_on_the_disk_all_do(pair, model, tmp_path, repacked):
+    folder, oracle = model("gpt-oss", num_hidden_layers=4)
+    bound = {"expert_host_memory": 2 * a_third(folder) + (1 << 17)}
+    lanes = {"repack_dir": tmp_path, "expert_loading": "stream"} if repacked else CPU_LANE
+    with pair.engine(folder, last_rank=bound, **sized(pair, folder, 200, 24, **lanes)) as engine:
+        assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
+        assert engine.stats().disk_read_bytes
+    assert_in_step(pair)
+    assert len(list(tmp_path.iterdir())) == pair.size * repacked
 
 
 @pytest.mark.parametrize("name", THREE_KINDS)

@@ -71,6 +71,7 @@ def test_a_sound_machine_needs_no_change_and_is_planned_as_measured(capsys):
         ({"host": {"has_compiler": False}}, "install gcc"),
         ({"host": {"available_bytes": 32 * GIB}}, "keep 32.00 GiB of RAM"),
         ({"host": {"busy_percent": 90}}, "90% busy"),
+        ({"found": {"disk_rate": 0.2e9}}, "on an SSD"),
         ({"found": {"instruction_set": "portable"}}, "--cpu-threads 0"),
         ({"found": {"cards": [], "chosen": None, "driver": None}}, "install NVIDIA's driver"),
         ({"found": {"cards": [], "chosen": None, "cuda": None}}, "install a CUDA build"),
@@ -123,6 +124,18 @@ def test_the_probe_takes_only_what_is_spare(monkeypatch, free_on_card, free_ram,
     *_, found = probe.probe("auto")
     assert (calls, found.cards) == (measured, [dataclasses.replace(CARD, free_bytes=free_on_card)])
     assert [obstacle in each for each in found.obstacles] == [True] * bool(obstacle)
+
+
+def test_the_disk_is_measured_on_the_largest_download_and_reaches_the_planner(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(probe.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(probe, "_LEAST_DISK_TRIAL", MIB)
+    (blobs := tmp_path / "models--a--b" / "blobs").mkdir(parents=True)
+    (blobs / "small").write_bytes(b"{}")
+    assert probe._disk_rate() is None and "holds no download" in report(SOUND, HOST)
+    (blobs / "large").write_bytes(bytes(3 * MIB + 1))
+    assert probe._disk_rate() > 0
+    text = report(dataclasses.replace(SOUND, disk_rate=3.2e9), HOST)
+    assert planned_machine(text, capsys)["disk"]["rate"] == 3.2e9
 
 
 def test_a_probe_that_takes_too_long_is_stopped_and_the_rest_is_reported(capsys, monkeypatch):

@@ -54,6 +54,27 @@ def test_a_limit_that_was_asked_for_is_kept(plan):
     assert plan(56, expert_offload_limit=4000)[0].experts.offloadable == 4000
 
 
+def test_the_disk_comes_in_only_where_the_card_cannot_hold_what_ram_lacks(plan):
+    plans = {gib: plan(gib)[0] for gib in range(13, 70)}
+    on_disk = [gib for gib, needs in plans.items() if needs.uses_disk]
+    assert on_disk == list(range(13, on_disk[-1] + 1))
+    assert plans[on_disk[-1] + 1].shares.permanent_bytes > 38 * GIB
+    for gib in on_disk:
+        used = plans[gib].store_bytes + plans[gib].host_embedding_bytes + PROCESS_BYTES
+        assert 6 * GIB <= gib * GIB - used < 6 * GIB + 13 * MIB
+        assert plans[gib].experts.permanent == 0
+
+
+def test_expert_host_memory_bounds_the_store_and_less_ram_bounds_it_further(plan):
+    assert not plan(128, expert_host_memory=60 * GIB)[0].uses_disk
+    assert 0 <= 20 * GIB - plan(128, expert_host_memory=20 * GIB)[0].store_bytes < 13 * MIB
+    assert plan(20, expert_host_memory=20 * GIB)[0].store_bytes == plan(20)[0].store_bytes
+    needs, _ = plan(128, expert_host_memory=20 * GIB, expert_offload_limit=4000)
+    assert needs.uses_disk and needs.experts.offloadable == 4000
+    with pytest.raises(StartupError, match=r"is 1.00 GiB, but RAM must hold two layers' experts \(3.1\d GiB"):
+        plan(128, expert_host_memory=GIB)
+
+
 def test_a_model_beyond_host_memory_is_refused():
     with pytest.raises(StartupError, match=r"needed, and --host-memory is 512.00 MiB; raise it"):
         Engine(
@@ -67,8 +88,10 @@ def test_ranks_on_one_machine_need_its_ram_together():
     )
     config = EngineConfig(expert_offload_limit=SPEC.total_experts)
     assert plan_memory(SPEC, config, machine).needs.store_bytes > 50 * GIB
-    with pytest.raises(StartupError, match=r"2 ranks, each with .* 100.00 GiB available under a limit"):
-        plan_memory(SPEC, config, replace(machine, ranks=2))
+    assert 45 * GIB < plan_memory(SPEC, config, replace(machine, ranks=2)).needs.store_bytes < 49 * GIB
+    machine = replace(machine, free=HostMemory(6 * GIB, "a limit"), ranks=2)
+    with pytest.raises(StartupError, match=r"2 ranks, each with .* 6.00 GiB available under a limit"):
+        plan_memory(SPEC, config, machine)
 
 
 def test_a_limit_on_pinning_shrinks_the_tier_and_then_keeps_experts_on_the_card(plan):
@@ -84,7 +107,7 @@ def test_a_limit_on_pinning_shrinks_the_tier_and_then_keeps_experts_on_the_card(
     ("settings", "message"),
     [
         ({"pinnable": GIB}, r"not enough GPU memory.*CUDA can pin only 1.00 GiB.*WSL2"),
-        ({"pinnable": 32 * GIB, "expert_offload_limit": 4000}, r"pin only 32.00 GiB: lower --expert-offload"),
+        ({"pinnable": 3 * GIB, "expert_offload_limit": 4000}, r"pin only 3.00 GiB: lower --expert-offload"),
     ],
 )
 def test_a_limit_on_pinning_that_cannot_be_met_is_named(plan, settings, message):

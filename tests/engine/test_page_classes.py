@@ -1,17 +1,14 @@
 """Releases whose layers' experts differ in format, against transformers. With a GPU these run on it."""
 
 import json
-from contextlib import contextmanager
 from functools import cache
 
 import pytest
-import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.cli.main import main
 from rimuru.experts.profiles.file import read_profile
 from rimuru.kernels import native
-from rimuru.kernels.streams import SideStream
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.quantised import Awq, Gptq, save_quantised
 
@@ -42,18 +39,6 @@ def release(tmp_path_factory):
         return folder, save_quantised(family, folder, layout, quantised, **sizes)
 
     return build
-
-
-@pytest.fixture
-def late_copies(monkeypatch):
-    @contextmanager
-    def late(self, fork=SideStream.fork):
-        with fork(self):
-            if torch.cuda.is_available():
-                torch.cuda._sleep(2_000_000)  # cycles
-            yield
-
-    monkeypatch.setattr(SideStream, "fork", late)
 
 
 @pytest.mark.parametrize("lane", LANES)

@@ -180,6 +180,7 @@ def launch_the_rest(dtype):
     mailbox = Mailbox(torch.empty(Mailbox.nbytes(**shape), dtype=torch.uint8), **shape)
     KERNELS.post_to_cpu(x, routing(2).ids, INTS, LONGS, 0, mailbox, LONGS)
     KERNELS.await_cpu(mailbox, 1.0, LONGS)
+    KERNELS.ask_for_homes(INTS, 0, cache, o.DiskMailbox(INTS, INTS, INTS, LONGS, INTS), 1.0, LONGS)
 
 
 def compile_all(capability):

@@ -22,6 +22,7 @@ RATES = ProbedRates("RTX 5080", 6, 25e9, 55e9, 20e9, 40e9, 900e9)
 DESKTOP = Findings(cards=[CARD], chosen=CARD, rates=RATES, flops=100e12, is_complete=True)
 LAPTOP = Findings(rates=ProbedRates(cpu_threads=6, cpu=40e9), is_complete=True)
 SMALL = ("--card", "rtx-5080", "--host-memory", "32GiB")
+SLOW_DISK = ("--host-memory", "96GiB", "--disk", "0.2")
 CONFIGS = ROOT.parent / "shared" / "models"
 
 
@@ -84,7 +85,7 @@ def test_a_described_machine_is_not_measured_and_a_card_goes_by_its_usual_names(
 
 def test_a_model_that_does_not_fit_is_told_a_format_that_does(plan):
     for flags in ((), ("--quantization", "int8")):
-        result = plan("standin:qwen3.5-122b-a10b", "--card", "4090", "--host-memory", "96GiB", *flags)
+        result = plan("standin:qwen3.5-122b-a10b", "--card", "4090", *SLOW_DISK, *flags)
         assert not result["fits"] and [*listed(result)] == [("standin:qwen3.5-122b-a10b", "int4")]
         assert "standin:qwen3.5-122b-a10b -q int4" in report.as_text(result)
     assert plan("standin:qwen3.5-122b-a10b", "--card", "4090", "--host-memory", "96GiB", "-q", "int4")["fits"]
@@ -95,7 +96,7 @@ def test_a_quantised_release_is_not_told_to_be_rounded_again(plan, tmp_path):
     scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     config = KNOWN_CONFIGS["Qwen/Qwen3.5-122B-A10B"] | {"quantization_config": scheme}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    result = plan(str(tmp_path), "--card", "4090", "--host-memory", "96GiB")
+    result = plan(str(tmp_path), "--card", "4090", *SLOW_DISK)
     assert [*listed(result)] == [("ITS-UNQUANTISED-RELEASE", "int4")]
 
 

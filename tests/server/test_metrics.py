@@ -13,6 +13,7 @@ def test_the_engines_figures_are_exported(server):
     assert metric(server.url, "vllm:kv_cache_usage_perc", model_name="scripted", engine="0") == 0.25
     assert metric(server.url, "vllm:num_preemptions_total") == 3
     assert metric(server.url, "rimuru:host_tier_bytes") == 4096
+    assert metric(server.url, "rimuru:expert_disk_read_bytes_total") == 8192
 
 
 def test_every_series_of_vllm_s_grafana_dashboard_has_its_kind_and_labels(client):

@@ -1,13 +1,16 @@
 """Fixtures for every test that builds an engine."""
 
+from contextlib import contextmanager
 from functools import cache, partial
 
 import pytest
+import torch
 
 from rimuru.engine import builder
 from rimuru.experts.lanes import cpu
 from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.operands import CpuCosts
+from rimuru.kernels.streams import SideStream
 from tests.support.checkpoints import save_tiny
 
 
@@ -30,6 +33,18 @@ def even_split(monkeypatch):
         builder, "measure_costs", lambda lane, context: [CpuCosts(0.1, 0.5, 0.05)] * len(lane.costs)
     )
     monkeypatch.setattr(cpu.Pace, "observe", lambda *counters: False)
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
+    @contextmanager
+    def late(self, fork=SideStream.fork):
+        with fork(self):
+            if torch.cuda.is_available():
+                torch.cuda._sleep(2_000_000)  # cycles
+            yield
+
+    monkeypatch.setattr(SideStream, "fork", late)
 
 
 @pytest.fixture

@@ -225,6 +225,7 @@ class ScriptedEngine:
             kv_usage=0.25,
             pool_bytes={holder: 1024 * index for index, holder in enumerate(HOLDERS)},
             host_tier_bytes=4096,
+            disk_read_bytes=8192,
             steps=self.steps,
             preemptions=3,
             expert_uses={lane: 10 * index for index, lane in enumerate(LANES)},

@@ -24,7 +24,7 @@ class RoundingWeights:
     """`Weights` over others, whose experts are plain. Every target has the same layout."""
 
     def __init__(self, plain: Weights) -> None:
-        self._plain, self._rounder = plain, Rounder()
+        self._plain, self._rounder, self.files = plain, Rounder(), plain.files
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         return self._plain.dense_parts(name, dtype)

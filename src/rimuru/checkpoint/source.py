@@ -12,6 +12,7 @@ from rimuru.quant.tables import StoredTable
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rimuru.checkpoint.reading import OpenFiles
     from rimuru.kernels.matrices import Expert, Matrix
 
 
@@ -30,6 +31,8 @@ class Weights(Protocol):
 
     Targets are contiguous, on any device and of any float dtype. Several threads may read at once.
     """
+
+    files: OpenFiles  # that all of it is read through
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         """The runs of rows of a weight that stays quantised, wholly or in part. Empty for any other.

@@ -33,6 +33,8 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("quantization", str, "FORMAT", f"round unquantised experts while loading: {', '.join(ROUNDINGS)}"),
         ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
         ("host_memory", byte_size, "SIZE", "plan as if the machine had this much RAM"),
+        ("expert_host_memory", byte_size, "SIZE", "the most RAM for experts; the others stay on the disk"),
+        ("repack_dir", str, "DIR", "keep experts that RAM lacks here, ready to use, which is faster"),
         ("device_memory", byte_size, "SIZE", "the most GPU memory that the server may use, such as 24GiB"),
         ("pool_memory", byte_size, "SIZE", "the size of the pool that experts and requests share"),
         ("max_model_len", token_count, "N", "the most tokens in a prompt and its reply together"),

@@ -37,6 +37,7 @@ _AS_FOR_SERVE = (
     "memory_policy",
     "resident_experts",
     "expert_offload_limit",
+    "expert_host_memory",
     "kv_offloading_size",
     "target_tpot_ms",
     "cpu_threads",
@@ -78,6 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_part(machine, "--card", machines.CARDS, machines.given_card, "GB/s,TFLOP/s")
     _add_part(machine, "--bus", machines.BUSES, machines.given_bus, "GB/s")
     _add_part(machine, "--cpu", machines.CPUS, machines.given_cpu, "GB/s")
+    _add_part(machine, "--disk", machines.DISKS, machines.given_disk, "GB/s")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -110,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _machine(args: argparse.Namespace) -> Machine:
-    given = {part: value for part in ("card", "bus", "cpu") if (value := getattr(args, part))}
+    given = {part: value for part in ("card", "bus", "cpu", "disk") if (value := getattr(args, part))}
     if not args.this_machine and (args.model is not None or given):
         return Machine(**given)
 

@@ -42,6 +42,7 @@ class Findings:
     obstacles: list[str] = field(default_factory=list)  # each names its remedy
     is_complete: bool = False
     cards_are_known: bool = False
+    disk_rate: float | None = None  # under the hub's cache, if that holds a large file
 
 
 def examine(device: str, seconds: float | None = None) -> Findings:

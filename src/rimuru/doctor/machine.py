@@ -6,7 +6,7 @@ from rimuru.doctor.checks import Findings
 from rimuru.engine.sizing.budget import DESKTOP_HEADROOM
 from rimuru.engine.sizing.machine import MachineMemory
 from rimuru.errors import StartupError
-from rimuru.plan.machines import GB, MEASURED, THIS_MACHINE, Bus, Card, Machine, given_cpu
+from rimuru.plan.machines import GB, MEASURED, THIS_MACHINE, Bus, Card, Disk, Machine, given_cpu
 
 
 def measured_machine(found: Findings, memory: MachineMemory) -> Machine:
@@ -24,4 +24,6 @@ def measured_machine(found: Findings, memory: MachineMemory) -> Machine:
     shared = max(rates.cpu or 0, rates.bus_and_cpu or 0, rates.bus or 0)
     threads = (rates.cpu_threads or 0) if rates.cpu else 0
     cpu = replace(given_cpu(shared / GB), name=THIS_MACHINE, source=MEASURED, threads=threads)
-    return Machine(card, Bus(THIS_MACHINE, MEASURED, rates.bus) if rates.bus else Machine().bus, cpu, memory)
+    bus = Bus(THIS_MACHINE, MEASURED, rates.bus) if rates.bus else Machine().bus
+    disk = Disk(THIS_MACHINE, MEASURED, found.disk_rate) if found.disk_rate else Machine().disk
+    return Machine(card, bus, cpu, memory, disk)

@@ -5,10 +5,12 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import pynvml
 import torch
+from huggingface_hub import constants
 
 from rimuru.bench import rate_probe
 from rimuru.doctor.checks import CardCheck, Findings
@@ -16,12 +18,14 @@ from rimuru.errors import StartupError
 from rimuru.kernels import native
 from rimuru.kernels.device import choose_device
 from rimuru.kernels.pinned import HostBuffer
+from rimuru.utils.direct_io import read_rate
 from rimuru.utils.host_memory import available_host_memory
-from rimuru.utils.units import GIB, format_size
+from rimuru.utils.units import GIB, MIB, format_size
 
 # What other programs may be about to take must stay theirs.
 _SHARE_OF_FREE_RAM = 0.25  # for each of the two buffers
 _LEAST_FREE_ON_CARD = 3 * GIB  # for a context and 1 GiB of buffers
+_LEAST_DISK_TRIAL = 256 * MIB
 _MATRIX_SIDE, _PRODUCTS = 8192, 8
 
 
@@ -46,8 +50,19 @@ def probe(device: str) -> Iterator[Findings]:
             _read_link(card)  # again, since an idle card may narrow its link
             yield found
             found.flops = _flops()
+    yield found
+    found.disk_rate = _disk_rate()
     found.is_complete = True
     yield found
+
+
+def _disk_rate() -> float | None:
+    """Of the largest download, since a trial file's reads would show the drive's own cache."""
+    with suppress(OSError):
+        sizes = {path: path.stat().st_size for path in Path(constants.HF_HUB_CACHE).glob("*/blobs/*")}
+        if max(sizes.values(), default=0) >= _LEAST_DISK_TRIAL:
+            return read_rate(max(sizes, key=sizes.__getitem__))
+    return None
 
 
 def _buffer_bytes(found: Findings) -> int | None:

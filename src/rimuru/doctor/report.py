@@ -12,7 +12,7 @@ import psutil
 
 from rimuru.config import EngineConfig
 from rimuru.doctor.checks import CardCheck, Findings
-from rimuru.engine.sizing.budget import DESKTOP_HEADROOM
+from rimuru.engine.sizing.budget import DESKTOP_HEADROOM, LEAST_DISK_RATE
 from rimuru.engine.sizing.machine import SYSTEM_RESERVE, this_machine
 from rimuru.plan.machines import GB, TFLOP
 from rimuru.utils.host_cpus import usable_cpus
@@ -73,6 +73,8 @@ def plan_options(found: Findings, host: Host) -> Iterator[str]:
         # The planner's figure is what bus and CPU share.
         shared = max(rates.cpu, rates.bus_and_cpu or 0)
         yield f"--cpu {max(shared / GB, 0.1):.1f} --cpu-threads {rates.cpu_threads}"
+    if found.disk_rate:
+        yield f"--disk {max(found.disk_rate / GB, 0.1):.1f}"
     yield f"--host-memory {host.total_bytes // MIB}MiB"
 
 
@@ -97,6 +99,11 @@ def _facts(found: Findings, host: Host) -> Iterator[tuple[str, str]]:
     trial = f"a trial of {format_size(found.pinned_bytes)} succeeded" if found.pinned_bytes else "unconfirmed"
     limit = "unlimited" if host.lock_limit is None else format_size(host.lock_limit)
     yield "Pinnable", f"up to {format_size(host.room_bytes)} ({trial}; `ulimit -l`: {limit})"
+    untried = found.is_complete and found.disk_rate is None
+    yield (
+        "Disk",
+        _rate(found.disk_rate) + (", as it holds no download" if untried else "") + " (the hub's cache)",
+    )
 
 
 def _describe(card: CardCheck) -> str:
@@ -130,6 +137,8 @@ def _advice(found: Findings, host: Host) -> Iterator[str]:
             f"Other programs or a container's limit keep {format_size(held)} of RAM from the experts: "
             "free it if a model does not fit"
         )
+    if found.disk_rate is not None and found.disk_rate < LEAST_DISK_RATE:
+        yield "This disk is too slow for models larger than RAM: set HF_HOME to a folder on an SSD"
     if host.busy_percent > _BUSY_PERCENT:
         yield f"The CPUs were {host.busy_percent:.0f}% busy, so rates may be low: measure again when idle"
 

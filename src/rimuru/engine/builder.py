@@ -16,6 +16,7 @@ from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
 from rimuru.distributed.group import Ranks
+from rimuru.engine.disk_tier import attach_disk, report_cost
 from rimuru.engine.profiles import Profiles
 from rimuru.engine.ranks.checks import report_buses, require_same_routers, require_same_settings
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
@@ -26,13 +27,15 @@ from rimuru.engine.runner.runner import Runner
 from rimuru.engine.runner.warmup import SAMPLERS, dummy_run
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
-from rimuru.engine.sizing.governing import make_governor
+from rimuru.engine.sizing.governing import make_governor, with_disk
 from rimuru.engine.sizing.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.sizing.plan import MemoryPlan
 from rimuru.engine.sizing.reserve import Reservation, reserve
 from rimuru.engine.sleep import DeviceSleep, DeviceWeights
 from rimuru.errors import StartupError
 from rimuru.experts.cache import ExpertCache
+from rimuru.experts.disk.cache import DiskCache
+from rimuru.experts.disk.store import DiskStore
 from rimuru.experts.lanes.cpu import CpuLane
 from rimuru.experts.lanes.rates import PROBE_TOKENS, measure_bus, measure_costs
 from rimuru.experts.layout import ExpertLayout
@@ -111,7 +114,8 @@ class _Parts:
 
     def moe_context(self, huge_pages: int) -> MoEContext:
         pool = Pool(self.needs.geometry, huge_pages, self.memory)
-        cache = ExpertCache(self.layout, self.store, pool, self.kernels, self.profile)
+        kind = DiskCache if self.needs.uses_disk else ExpertCache
+        cache = kind(self.layout, self.store, pool, self.kernels, self.profile)
         return MoEContext(cache, self.kernels, self.scratch, self.counters)
 
     def runner(self, kind: Callable[..., Runner], huge_pages: int, max_pages: int, tier: Tensor) -> Runner:
@@ -156,14 +160,20 @@ def _assemble(
     profile = ranks.first(profiles.loaded, Profile | None)
     card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
     host = reserve(spec, config, card, ranks, partial(_make_store, spec, profile), resources)
-    config, needs, pool_bytes = host.plan.config, host.plan.needs, host.plan.pool_bytes
+    asked, config, needs, pool_bytes = config, host.plan.config, host.plan.needs, host.plan.pool_bytes
+    disk = host.store if isinstance(host.store, DiskStore) else None
+    if disk is None and config.repack_dir is not None:
+        logger.info("No expert stays on the disk, so nothing is written to --repack-dir")
     lane_threads = _lane_threads(config, needs, ranks, on_gpu=card is not None)
     if spec.ngram_blocks and (reason := native.unavailable_reason()):
         raise StartupError(f"the n-gram table of {source.name} is read by C++ threads, but {reason}")
     # Whatever can be refused without the weights has been by now.
-    with ranks.open_slice(source) as weights:
+    with ExitStack() as loading:
+        weights = (loading if disk is None else resources).enter_context(ranks.open_slice(source))
         require_same_routers(ranks, source, weights)
         profiles.check_weights(weights)
+        if disk is not None:
+            attach_disk(disk, weights, source.name, spec, asked, device, ranks, resources)
         parts = _load(weights, spec, host, profile, device, ranks, resources)
         ranks.links.gather(None)  # rates are measured with every rank loaded and on its bus
         if lane_threads:
@@ -174,6 +184,8 @@ def _assemble(
             pool_bytes = _warm_up(parts, host, card)
             torch.cuda.empty_cache()
         huge_pages = budget.huge_pages(needs, pool_bytes)
+        if disk is not None:
+            rates = with_disk(rates, needs, pool_bytes, disk.rate)
         governor = make_governor(spec, needs, config, rates, on_gpu=card is not None)
         allocator = Allocator(needs.geometry, huge_pages)
         scheduler = _make_scheduler(host.plan, allocator, governor)
@@ -196,6 +208,8 @@ def _assemble(
         needs.experts.total,
         min(scheduler.pool_tokens, needs.max_model_len),
     )
+    if disk is not None and ranks.leads:
+        report_cost(host.plan, governor.forecast, scheduler.slot_count, on_gpu=card is not None)
     sleep = None
     if isinstance(memory := parts.memory, ReleasableMemory):
         ram = math.inf if card is None else host.machine.ram_room(config) - host.plan.pinned_bytes
@@ -211,7 +225,10 @@ def _expert_layout(spec: ModelSpec, needs: Needs) -> ExpertLayout:
 
 
 def _make_store(spec: ModelSpec, profile: Profile | None, needs: Needs) -> HostStore:
-    return HostStore(_expert_layout(spec, needs), needs.experts.offloadable, profile)
+    layout, offloadable = _expert_layout(spec, needs), needs.experts.offloadable
+    if needs.uses_disk:
+        return DiskStore(layout, offloadable, needs.store_pages, profile)
+    return HostStore(layout, offloadable, profile)
 
 
 def _lane_threads(config: EngineConfig, needs: Needs, ranks: Ranks, on_gpu: bool) -> int:
@@ -226,7 +243,8 @@ def _lane_threads(config: EngineConfig, needs: Needs, ranks: Ranks, on_gpu: bool
         )
         return 0
     if asked is None:  # without a GPU the cores are busy with the resident experts
-        return max(cores - (_CORES_FOR_SERVING if ranks.leads else 1), 0) if on_gpu else 0
+        others = (_CORES_FOR_SERVING if ranks.leads else 1) + needs.uses_disk  # whose mailbox is polled too
+        return max(cores - others, 0) if on_gpu else 0
     if asked > cores:
         logger.warning(
             "--cpu-threads is %d, but this process has %d cores: expect it to be slow", asked, cores
@@ -271,7 +289,8 @@ def _load(
     load_dense(weights, spec, dense, ranks)
     tables = open_tables(weights, spec, plan.pass_tokens, needs.dtype, device, resources)
     model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch), memory, tables)
-    load_experts(weights, spec, layout, store.experts, store.page, ranks)
+    if not needs.uses_disk:
+        load_experts(weights, spec, layout, store.experts, store.page, ranks)
     counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=device)
     return _Parts(
         plan.config,

@@ -64,7 +64,7 @@ class Engine:
         self._in_flight: QueuedStep | None = None
         self._steps, self._step_seconds, self._last_seconds, self._stream_seconds = 0, 0.0, 0.0, 0.0
         self._counters = self._counters_at_start = parts.counters.tolist()
-        self._cpu_seconds_at_start = self._cpu_seconds()
+        self._cpu_seconds_at_start, self._disk_bytes_at_start = self._cpu_seconds(), self._disk_bytes()
         assert parts.scheduler.governor is not None
         self._step_stats = StepStats(parts.scheduler.governor, parts.runner.cache, self._counters)
 
@@ -96,8 +96,7 @@ class Engine:
         with self._on_device():
             self._finish(emit)
             Marker(self._runner.cache.pool.device).wait()  # pages may be on the move with no step behind them
-            if self._cpu_lane is not None:
-                self._cpu_lane.workers.sleep()
+            self._runner.stop_polling()
             if not self._sleep.sleep(copies_weights=level == 1, owns_process=owns_process):
                 self._requests.start_over()
 
@@ -137,6 +136,9 @@ class Engine:
             },
             expert_map=self._expert_map(),
             is_asleep=self.is_asleep,
+            disk_read_bytes=None
+            if self._runner.disk is None
+            else self._disk_bytes() - self._disk_bytes_at_start,
         )
 
     def close(self) -> None:
@@ -193,17 +195,25 @@ class Engine:
 
     def _start_over(self, emit: Emit) -> None:
         """The step that stalled has spoilt pages, and so has any that was queued behind it."""
-        logger.warning(
-            "The CPU lane gave no answer in time, as when the process is paused, so open requests are "
-            "computed again. If this keeps happening, lower --cpu-threads"
-        )
         self._finish(emit)
         self._runner.recover()
+        late, remedy = "CPU lane", "lower --cpu-threads"
+        if self._runner.disk is not None:
+            late, remedy = f"disk or the {late}", f"stop other programs that use the disk, or {remedy}"
+        logger.warning(
+            "The %s gave no answer in time, as when the process is paused, so open requests are computed "
+            "again. If this keeps happening, %s",
+            late,
+            remedy,
+        )
         self._requests.start_over()
         self._counters[Counters.CPU_STALLED] = 0
 
     def _cpu_seconds(self) -> float:
         return 0.0 if self._cpu_lane is None else self._cpu_lane.workers.busy_seconds
+
+    def _disk_bytes(self) -> int:
+        return 0 if self._runner.disk is None else self._runner.disk.store.bytes_read
 
     def _finish(self, emit: Emit) -> None:
         """Waits for the step in flight, if any, and hands on its tokens."""

@@ -3,7 +3,7 @@
 Nothing here waits for the device, so all of it applies in stream order, between steps.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -101,7 +101,11 @@ class ExpertCache:
             count = min(max(most_bytes // sum(self.layout.class_bytes), 1), count)
         self.maybe_empty -= count
         for each in self.classes:
-            each.fill_empty(min(count, each.count))
+            each.fill_empty(min(count, each.count), self.homes_of)
+
+    def homes_of(self, experts: Tensor, chosen: Tensor) -> Tensor:
+        """Addresses in the store, from which those of `experts` that are `chosen` may be copied next."""
+        return self.homes[experts]
 
     def _by_class(self, slots: Sequence[Slot]) -> Iterator[tuple["ClassSlots", list[int]]]:
         for number, each in enumerate(self.classes):
@@ -172,11 +176,11 @@ class ClassSlots:
         self.tables.table.index_fill_(0, occupants.long(), -1)
         occupants.masked_fill_(occupants != self._no_slot, self.empty)
 
-    def fill_empty(self, count: int) -> None:
+    def fill_empty(self, count: int, homes_of: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.rank()
         scores, experts = self.wanted(count)
         fits = (scores >= 0) & (self.tables.victim_scores[:count] < 0)
-        self._overwrite_coldest(experts, fits, self._store.buffer.bytes, self.tables.homes[experts])
+        self._overwrite_coldest(experts, fits, self._store.buffer.bytes, homes_of(experts, fits))
 
     def _overwrite_coldest(self, experts: Tensor, chosen: Tensor, source: Tensor, addresses: Tensor) -> None:
         """`chosen` is true on a prefix. Entries that are not chosen write to the pseudo-expert instead."""

@@ -15,14 +15,18 @@ class HostStore:
     def __init__(self, layout: ExpertLayout, offloadable: int, profile: Profile | None = None) -> None:
         # Layers share the permanent experts evenly, profile or not: `ExpertCounts.of` counts on it.
         order = layout.hot_order() if profile is None else profile.layer_by_layer()
-        self._layout = layout
+        self.layout = layout
         self.permanent: list[int] = order[: layout.total - offloadable].tolist()
         self.experts: list[int] = sorted(order[layout.total - offloadable :].tolist())
-        starts = np.cumsum([0, *map(layout.page_bytes, self.experts)], dtype=np.int64)
         self.homes = np.full(layout.total, -1, dtype=np.int64)  # each expert's address here
+        self.buffer = HostBuffer(max(self._lay_out(), PAGE_UNIT))
+
+    def _lay_out(self) -> int:
+        """Sets `homes`, and gives the bytes that the pages take."""
+        starts = np.cumsum([0, *map(self.layout.page_bytes, self.experts)], dtype=np.int64)
         self.homes[self.experts] = starts[:-1] // PAGE_UNIT
-        self.buffer = HostBuffer(max(int(starts[-1]), PAGE_UNIT))
+        return int(starts[-1])
 
     def page(self, expert: int) -> Tensor:
         start = int(self.homes[expert]) * PAGE_UNIT
-        return self.buffer.bytes[start : start + self._layout.page_bytes(expert)]
+        return self.buffer.bytes[start : start + self.layout.page_bytes(expert)]

@@ -6,6 +6,7 @@ from typing import Literal
 from rimuru.kernels.reference import (
     attention,
     conv,
+    disk,
     gates,
     indexer,
     joint_norm,
@@ -69,6 +70,7 @@ class Kernels:
     fetch_pages = staticmethod(pages.fetch_pages)
     post_to_cpu = staticmethod(mailbox.post_to_cpu)
     await_cpu = staticmethod(mailbox.await_cpu)
+    ask_for_homes = staticmethod(disk.ask_for_homes)
 
 
 def load_kernels(package: Literal["gpu", "reference"]) -> Kernels:

@@ -33,7 +33,7 @@ class Counters(IntEnum):
     CPU_SENT = 7  # the last sequence number posted to the CPU lane
     CPU_ANSWERED = 8
     CPU_WRITERS = 9  # programs that have written their part of the request being posted
-    CPU_STALLED = 10  # sticky
+    CPU_STALLED = 10  # a wait for the host has run out, for the CPU lane or for the disk; sticky
     COPIES_DONE = 11
     CPU_PLANNED = 12  # the work given to the CPU lane, by its `CpuCosts`; fixed point
     CPU_SLOWDOWN = 13  # set by the host: the CPU takes 1 + this times its costs; fixed point
@@ -199,3 +199,17 @@ class MissPlan(NamedTuple):
     placement: Placement
     fetches: Tensor  # copy list that this layer waits for
     refills: Tensor  # copy list of experts on the CPU lane that are worth keeping; nothing waits for it
+
+
+class DiskMailbox(NamedTuple):
+    """How the device asks for experts that may be on the disk. All but `sent` lie in host memory.
+
+    It writes `wanted`, and then, with release order, the next sequence number to `request`. The host writes
+    `homes`, and the same number to `done` once the experts are there.
+    """
+
+    request: Tensor  # [1]
+    done: Tensor  # [1]
+    wanted: Tensor  # [E]: an expert's number in the model, or -1
+    homes: Tensor  # int64 [E]
+    sent: Tensor  # [1]: the device's own copy of `request`

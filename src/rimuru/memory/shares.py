@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from rimuru.memory.geometry import Geometry
+from rimuru.utils.direct_io import whole_blocks
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,21 @@ class SlotShares:
             taken.append(taken[-1] + opens)
             pages[page_class] += 1
         return taken
+
+    def store_pages(self, nbytes: int) -> tuple[int, ...]:
+        """By class, in a host store of `nbytes` that is a cache over the disk.
+
+        Every class has room for two layers, even if that takes more. From there, all keep the same fraction.
+        """
+        least = [min(2 * own.floor, own.offloadable) for _, own in self._sized]
+        others = [own.offloadable - pages for pages, (_, own) in zip(least, self._sized, strict=True)]
+        whole = max(self.store_bytes(others), 1)
+        spare = min(max(nbytes - self.store_bytes(least), 0), whole)
+        return tuple(pages + more * spare // whole for pages, more in zip(least, others, strict=True))
+
+    def store_bytes(self, pages: Sequence[int]) -> int:
+        """Of such a store, whose pages are aligned for direct reads."""
+        return sum(whole_blocks(size) * count for (size, _), count in zip(self._sized, pages, strict=True))
 
     def fitting(self, huge_pages: int) -> int:
         """The slots in so many huge pages. Negative if the permanent experts do not fit.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rimuru.checkpoint.shards import slice_spec
-from rimuru.config import DTYPE_BYTES, EngineConfig
+from rimuru.config import EngineConfig
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
 from rimuru.engine.sizing.machine import PROCESS_BYTES, RANK_BYTES, CardRoom, MachineMemory
@@ -13,12 +13,10 @@ from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.machines import Card
 from rimuru.scheduler.cache_manager import trusted_prefix_bytes
-from rimuru.scheduler.policy.costs import SLICE_TOKENS
 from rimuru.scheduler.slots import ExpertSlots
 from rimuru.utils.host_memory import HostMemory
-from rimuru.utils.units import GIB, MIB
+from rimuru.utils.units import GIB
 
-_CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
 _ENDLESS = MachineMemory(ram=1 << 60, free=HostMemory(1 << 60, "no other limit"))
 
 
@@ -78,11 +76,11 @@ def fit(
 ) -> Fit:
     """Raises the `StartupError` that the server would. Without `memory`, only `config` limits the RAM."""
     spec = slice_spec(whole, config.tensor_parallel_size)
-    room = CardRoom(card.usable_bytes or config.device_memory or GIB, _CUDA_BYTES) if card else None
+    room = CardRoom(card.usable_bytes or config.device_memory or GIB, budget.CUDA_BYTES) if card else None
     machine = replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
     plan = plan_memory(spec, config, machine)
     needs = plan.needs
-    working = _CUDA_BYTES + _activation_values(spec, plan.pass_tokens) * DTYPE_BYTES[needs.dtype]
+    working = budget.working_bytes(spec, needs, plan.pass_tokens)
     if room is not None:
         plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
@@ -91,11 +89,3 @@ def fit(
     return Fit(
         spec, plan.config, needs, slots, allocator.total_bytes, working, plan.tier_bytes, plan.pass_tokens
     )
-
-
-def _activation_values(spec: ModelSpec, tokens: int) -> int:
-    """Of the largest pass. The multiple of the widest projection is fitted."""
-    inputs = (".qkv", ".recurrent_in", ".mlp_gate_up")
-    widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
-    experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.hidden_size + spec.expert_width)
-    return tokens * ((2 + spec.residual.streams) * spec.hidden_size + 5 * widest // 2) + experts

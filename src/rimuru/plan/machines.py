@@ -1,4 +1,4 @@
-"""Cards, buses and CPUs that a plan can assume, each with where its figures come from."""
+"""Cards, buses, CPUs and disks that a plan can assume, each with where its figures come from."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ THIS_MACHINE = "this machine"
 _DRIVER_BYTES = 512 * MIB  # of a card's nominal size, which no process can have
 # Shares of a specification that the measured machine reaches. RAM's is assumed.
 _CARD_SHARE, _BUS_SHARE, _RAM_SHARE = 0.9, 0.83, 0.7
+_DISK_SHARE = 0.7  # assumed
 _THREAD_READ = 9.3 * GB
 _AMX_THREAD_FLOPS = 175e9  # the most that the CPU lane's kernel was seen to reach
 _AVX2_THREAD_FLOPS = 60e9  # assumed: half the peak at 3.75 GHz
@@ -43,6 +44,13 @@ class Cpu:
     read_with_bus: float  # the sum of both
     threads: int  # that the CPU lane takes by default
     thread_flops: float
+
+
+@dataclass(frozen=True)
+class Disk:
+    name: str
+    source: str
+    rate: float  # of direct reads
 
 
 def _specified_card(name: str, gib: float, gb_per_second: float, tflops: float) -> Card:
@@ -111,6 +119,10 @@ CPUS = {
         _specified_cpu("server", 460.8, 32),  # twelve channels of DDR5-4800
     )
 }
+DISKS = {
+    name: Disk(name, SPECIFIED, _DISK_SHARE * gb_per_second * GB)
+    for name, gb_per_second in (("nvme4", 7.0), ("nvme5", 14.0), ("nvme3", 3.5))
+}
 
 
 def given_card(gb_per_second: float, tflops: float) -> Card:
@@ -119,6 +131,10 @@ def given_card(gb_per_second: float, tflops: float) -> Card:
 
 def given_bus(gb_per_second: float) -> Bus:
     return Bus("custom", GIVEN, gb_per_second * GB)
+
+
+def given_disk(gb_per_second: float) -> Disk:
+    return Disk("custom", GIVEN, gb_per_second * GB)
 
 
 def given_cpu(gb_per_second: float) -> Cpu:
@@ -133,6 +149,7 @@ class Machine:
     bus: Bus = BUSES["pcie5"]
     cpu: Cpu = CPUS["xeon"]
     memory: MachineMemory | None = None  # `None`: as much RAM as --host-memory
+    disk: Disk = DISKS["nvme4"]
 
     def lane_threads(self, asked: int | None, ranks: int = 1) -> int:
         """Of each rank. Each keeps a core for its own loop."""

@@ -9,6 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 from rimuru.config import EngineConfig
+from rimuru.engine.sizing.budget import check_disk
+from rimuru.engine.sizing.governing import with_disk
 from rimuru.engine.sizing.machine import SYSTEM_RESERVE
 from rimuru.errors import StartupError
 from rimuru.plan.fit import Fit, fit
@@ -16,7 +18,7 @@ from rimuru.plan.known import Edition, smaller_editions
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, THIS_MACHINE, Machine
 from rimuru.plan.simulation import SimulatedArrival, Simulation
 from rimuru.plan.speed import Speeds
-from rimuru.plan.survey import appraise, fitting, survey, table_lines
+from rimuru.plan.survey import appraise, fitting, survey, table_lines, without_disk
 from rimuru.quant.formats import page_classes
 from rimuru.utils.units import GIB, format_size
 
@@ -40,14 +42,18 @@ def make_plan(
     plan = {"version": 1, "model": edition.model} | _setting(config, machine)
     try:
         if machine.card is None:
-            return plan | {"fits": True, "models": [appraise(edition, config, machine)]}
+            return plan | {"fits": True, "models": [appraise(edition, config, machine, may_use_disk=True)]}
         fitted = fit(edition.spec, config, machine.card, machine.memory)
+        if fitted.needs.uses_disk and config.expert_host_memory is None:
+            check_disk(machine.disk.rate, "the disk")
     except StartupError as error:
         smaller = smaller_editions(edition.model, edition.stored, edition.spec)
         return plan | {"fits": False, "reason": str(error), "models": [*fitting(smaller, config, machine)]}
     ranks = config.tensor_parallel_size
-    speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads, ranks), ranks))
+    rates = machine.rates(machine.lane_threads(config.cpu_threads, ranks), ranks)
+    speeds = Speeds(fitted, with_disk(rates, fitted.needs, fitted.pool_bytes, machine.disk.rate / ranks))
     plan |= {"fits": True} | _memory(fitted) | _speed(fitted, speeds)
+    plan["disk"] = _disk(edition, config, machine, fitted) if fitted.needs.uses_disk else None
     return plan | {"workload": _workload(Simulation(fitted, speeds), phases)} if phases else plan
 
 
@@ -63,6 +69,7 @@ def _setting(config: EngineConfig, machine: Machine) -> dict[str, Any]:
         "card": card and {"name": card.name, "source": card.source, "rate": card.read, "flops": card.flops},
         "bus": card and {"name": bus.name, "source": bus.source, "rate": bus.rate},
         "cpu": {"name": cpu.name, "source": cpu.source, "rate": rate, "threads": threads},
+        "disk": asdict(machine.disk),
     }
     ram = machine.memory.ram if machine.memory else None
     sizes = {
@@ -105,6 +112,16 @@ def _memory(fitted: Fit) -> dict[str, Any]:
     }
 
 
+def _disk(edition: Edition, config: EngineConfig, machine: Machine, fitted: Fit) -> dict[str, Any]:
+    needs, smaller = fitted.needs, smaller_editions(edition.model, edition.stored, edition.spec)
+    return {
+        "experts_in_ram": sum(needs.store_pages),
+        "share_of_misses": needs.disk_share(fitted.pool_bytes),
+        "with_more_ram": without_disk(edition, config, machine),
+        "models": [*fitting(smaller, config, machine)],
+    }
+
+
 def _speed(fitted: Fit, speeds: Speeds) -> dict[str, Any]:
     prompts = sorted({min(tokens, fitted.longest_context - 1) for tokens in _PROMPTS})
     return {
@@ -143,6 +160,9 @@ def as_text(plan: dict[str, Any]) -> str:
         return "\n\n".join("\n".join(lines) for lines in _listing_parts(plan) if lines)
     verdict = f"{plan['model']} fits, on a machine with {format_size(plan['host_bytes']['machine'])} of RAM."
     parts = [[verdict], _memory_lines(plan), _machine_lines(plan), _speed_lines(plan)]
+    if plan["disk"]:
+        parts[0].append("RAM cannot hold its experts, so some are read from the disk.")
+        parts += _disk_parts(plan["disk"], plan["machine"]["disk"])
     if "workload" in plan:
         parts.append([_phase_line(phase) for phase in plan["workload"]["phases"]])
     parts.append(["Speeds are estimates."])
@@ -171,6 +191,22 @@ def _listing_parts(plan: dict[str, Any]) -> list[list[str]]:
     verdict = f"{'These models fit' if table else 'No known model fits'}, with {memory}."
     more = f"`rimuru plan MODEL{' --this-machine' * _is_measured_here(plan)}`, with the same flags"
     return [[verdict], table, too_large, _machine_lines(plan), [f"For any one model: {more}."]]
+
+
+def _disk_parts(tier: dict[str, Any], disk: dict[str, Any]) -> list[list[str]]:
+    lines = [
+        f"--disk      {disk['name']}: {disk['rate'] / GB:,.1f} GB/s, {_SOURCES[disk['source']]}",
+        f"RAM holds {tier['experts_in_ram']:,} experts, and about {tier['share_of_misses']:.0%} of the "
+        "misses read the disk. The speeds above are with --repack-dir.",
+    ]
+    if (row := tier["with_more_ram"]) and row["tokens_per_second"]:
+        lines.append(
+            f"With {format_size(row['ram_bytes'])} of RAM it needs no disk, and one request gets "
+            f"{row['tokens_per_second']:,.0f} tok/s."
+        )
+    if not tier["models"]:
+        return [[*lines, "No smaller format of it fits without the disk."]]
+    return [[*lines, "A smaller format needs no disk:"], table_lines(tier["models"])]
 
 
 def _is_measured_here(plan: dict[str, Any]) -> bool:

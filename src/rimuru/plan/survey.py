@@ -1,5 +1,6 @@
 """Which models, in which formats, suit one machine: as the JSON that docs/planning.md lists, and as text."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,28 +8,58 @@ from typing import Any
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
-from rimuru.plan.fit import fit
+from rimuru.plan.fit import Fit, fit
 from rimuru.plan.known import KNOWN_CONFIGS, Edition, expert_bytes, known_editions
 from rimuru.plan.machines import Machine
 from rimuru.plan.speed import Speeds
 from rimuru.utils.units import GIB
 
 USEFUL_CONTEXT = 8192  # tokens; a model that leaves room for fewer is not suggested
+_MOST_RAM_GIB = 4096
 
 
-def appraise(edition: Edition, config: EngineConfig, machine: Machine) -> dict[str, Any]:
-    """Raises the `StartupError` that the server would."""
-    spec, ranks = edition.spec, config.tensor_parallel_size
-    fitted = fit(spec, replace(config, quantization=edition.quantization), machine.card, machine.memory)
+def _useful_fit(edition: Edition, config: EngineConfig, machine: Machine, may_use_disk: bool = False) -> Fit:
+    fitted = fit(
+        edition.spec, replace(config, quantization=edition.quantization), machine.card, machine.memory
+    )
     if fitted.longest_context < min(USEFUL_CONTEXT, fitted.needs.max_model_len):
         raise StartupError(f"it leaves room for a context of only {fitted.longest_context:,} tokens")
+    if fitted.needs.uses_disk and not may_use_disk:
+        raise StartupError("RAM cannot hold its experts")
+    return fitted
+
+
+def without_disk(edition: Edition, config: EngineConfig, machine: Machine) -> dict[str, Any] | None:
+    """The model's row on this machine with more RAM: the fewest GiB, in `ram_bytes`, that need no disk."""
+
+    def with_ram(gib: int) -> tuple[Edition, EngineConfig, Machine]:
+        settings = replace(config, host_memory=gib * GIB, expert_host_memory=None)
+        return edition, settings, replace(machine, memory=None)
+
+    def suffices(gib: int) -> bool:
+        try:
+            _useful_fit(*with_ram(gib))
+        except StartupError:
+            return False
+        return True
+
+    gib = 1 + bisect_left(range(1, _MOST_RAM_GIB + 1), True, key=suffices)
+    return None if gib > _MOST_RAM_GIB else appraise(*with_ram(gib)) | {"ram_bytes": gib * GIB}
+
+
+def appraise(
+    edition: Edition, config: EngineConfig, machine: Machine, may_use_disk: bool = False
+) -> dict[str, Any]:
+    """Raises the `StartupError` that the server would. Of a model that uses the disk it gives no speed."""
+    spec, ranks = edition.spec, config.tensor_parallel_size
+    fitted = _useful_fit(edition, config, machine, may_use_disk)
     experts, speed, share = fitted.needs.experts, None, None
     if machine.card is not None:
         threads = machine.lane_threads(config.cpu_threads, ranks)
         decode = Speeds(fitted, machine.rates(threads, ranks)).decode(1)
         speed = decode and 1 / decode.step_seconds
         share = (experts.permanent + len(fitted.slots.slots)) / experts.total if experts.total else 1.0
-    elif machine.cpu.threads:
+    elif machine.cpu.threads and not fitted.needs.uses_disk:
         speed = machine.cpu.read / _bytes_per_token(spec)
     return {
         "model": edition.model,
@@ -46,7 +77,7 @@ def appraise(edition: Edition, config: EngineConfig, machine: Machine) -> dict[s
 
 
 def fitting(editions: Iterable[Edition], config: EngineConfig, machine: Machine) -> Iterator[dict[str, Any]]:
-    """Ends with the first that the GPU holds whole, since a smaller one would lose more than it gains."""
+    """Those that need no disk, up to the first that the GPU holds whole: a smaller one would only lose."""
     for edition in editions:
         try:
             row = appraise(edition, config, machine)

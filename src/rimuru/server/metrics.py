@@ -140,4 +140,6 @@ class Metrics(Collector):
         family.add_metric((*self._labels, "weights_offloaded"), stats.is_asleep)
         yield family
         yield gauge("rimuru:host_tier_bytes", "The part of the host tier in use.", stats.host_tier_bytes)
+        text = "Read from the disk for experts that RAM lacked."
+        yield counter("rimuru:expert_disk_read_bytes", text, stats.disk_read_bytes or 0)
         yield counter("rimuru:steps", "Steps that the engine has run.", stats.steps)

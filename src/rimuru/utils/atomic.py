@@ -8,14 +8,19 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from rimuru.utils.direct_io import drop_from_cache
+
 
 def check_folder(path: Path) -> None:
     """Raises the `OSError` that writing `path` would, for before the work whose result goes there."""
     tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
 
 
-def atomic_write(path: Path, data: bytes | Iterable[bytes]) -> None:
-    """An existing file keeps its mode, and a link stays a link."""
+def atomic_write(path: Path, data: bytes | Iterable[bytes | bytearray], uncached: bool = False) -> None:
+    """An existing file keeps its mode, and a link stays a link.
+
+    If `uncached`, the page cache holds no more than one piece of `data` at a time.
+    """
     path = Path(os.path.realpath(path))
     prefix = f".{path.name[:50]}.rimuru-"
     for leftover in path.parent.glob(f"{glob.escape(prefix)}*.tmp"):
@@ -26,7 +31,12 @@ def atomic_write(path: Path, data: bytes | Iterable[bytes]) -> None:
         with open(descriptor, "wb") as file:
             if path.exists():
                 os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
-            file.writelines([data] if isinstance(data, bytes) else data)
+            for piece in [data] if isinstance(data, bytes) else data:
+                file.write(piece)
+                if uncached:
+                    file.flush()
+                    os.fdatasync(descriptor)
+                    drop_from_cache(descriptor)
             file.flush()
             os.fsync(descriptor)
             if not is_named:

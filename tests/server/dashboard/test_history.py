@@ -26,6 +26,13 @@ def test_each_second_has_its_own_counts_and_the_gauges_that_it_ended_with():
     assert [uses["resident"] for uses in column(history, "expert_uses")] == [0, 0, 0, 7, 0]
 
 
+def test_the_disks_reads_are_by_second_and_absent_without_that_tier():
+    assert column(History(IDLE, now=0.0), "disk_read_bytes") == [None]
+    history = History(dataclasses.replace(IDLE, disk_read_bytes=0), now=0.0)
+    history.advance(dataclasses.replace(IDLE, disk_read_bytes=70), 2.5)
+    assert column(history, "disk_read_bytes") == [0, 70, 0]
+
+
 def test_a_long_silence_leaves_nothing_of_what_came_before():
     history = History(IDLE, now=0.0)
     history.count_token()

@@ -24,7 +24,7 @@ class GgufWeights:
 
     def __init__(self, layout: GgufLayout) -> None:
         self._layout, self._tensors = layout, layout.tensors
-        self._files = OpenFiles(tensor.path for tensor in layout.tensors.values())
+        self.files = OpenFiles(tensor.path for tensor in layout.tensors.values())
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         if name not in self._layout.spec.piece_formats:
@@ -61,7 +61,7 @@ class GgufWeights:
         return StoredTable(((table.path, table.start),), rows, columns, table.type.name, scale)
 
     def close(self) -> None:
-        self._files.close()
+        self.files.close()
 
     def _runs(self, name: str) -> list[tuple[Format, list[Selection]]]:
         return [(format, [*run]) for format, run in groupby(self._layout.dense(name), self._dense_format)]
@@ -172,7 +172,7 @@ class GgufWeights:
     def _read_rows(self, selection: Selection, first: int, out: Tensor) -> None:
         tensor = self._tensors[selection.tensor]
         offset = tensor.start + tensor.type.nbytes(first * selection.row_length)
-        self._files.fill(tensor.path, offset, out, tensor.name)
+        self.files.fill(tensor.path, offset, out, tensor.name)
 
     def _scale(self, selection: Selection) -> float:
         is_scaled = self._tensors[selection.tensor].type.name == "NVFP4"
@@ -182,7 +182,7 @@ class GgufWeights:
         if (tensor := self._tensors.get(name)) is None:
             return 1.0
         out = torch.empty(1, dtype=torch.float32, device="cpu")
-        self._files.fill(tensor.path, tensor.start + out.nbytes * index, out, tensor.name)
+        self.files.fill(tensor.path, tensor.start + out.nbytes * index, out, tensor.name)
         return float(out)
 
 

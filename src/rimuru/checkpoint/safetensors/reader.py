@@ -26,7 +26,7 @@ class FileWeights:
         self._tensors = tensors
         self._layout = layout
         self._rounder = Rounder()  # for what a quantised release leaves plain, if that is asked for
-        self._files = OpenFiles(tensor.path for tensor in tensors.values())
+        self.files = OpenFiles(tensor.path for tensor in tensors.values())
 
     def dense_parts(self, name: str, dtype: str) -> tuple[MatrixLayout, ...]:
         weight = self._layout.dense[name]
@@ -75,7 +75,7 @@ class FileWeights:
 
     def close(self) -> None:
         self._rounder.close()
-        self._files.close()
+        self.files.close()
 
     def _read_expert(self, layer: int, expert: int, out: Expert) -> None:
         weights = self._layout.experts[layer, expert]
@@ -183,7 +183,7 @@ class FileWeights:
 
     def _fill(self, name: str, first: int, out: Tensor) -> None:
         tensor = self._tensors[name]
-        self._files.fill(tensor.path, tensor.start + first * out.element_size(), out, name)
+        self.files.fill(tensor.path, tensor.start + first * out.element_size(), out, name)
 
     def _dtype(self, name: str) -> torch.dtype:
         return getattr(torch, READ_TYPES[self._tensors[name].dtype])

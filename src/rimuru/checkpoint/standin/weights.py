@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.reading import OpenFiles
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.checkpoint.standin.table import cold_table
 from rimuru.kernels.matrices import Expert, Matrix
@@ -83,7 +84,7 @@ def _as_nvfp4(signs: np.ndarray) -> np.ndarray:
 class StandInWeights:
     def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
         """`spec` is the rank's own. Ranks have the same embedding, routers and head, and differ elsewhere."""
-        self._spec, self._shard = spec, shard
+        self._spec, self._shard, self.files = spec, shard, OpenFiles(())
         self._code_size = spec.hidden_size // 2
         self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
         self._blocks: dict[tuple[torch.device, int | None], Tensor] = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import TypeVar
 
 import torch
@@ -20,18 +20,19 @@ from rimuru.quant.formats import PLAIN, MatrixLayout
 from rimuru.utils.progress import tracking
 
 _ALIGNMENT = 512  # bytes
-_MAX_READERS = 16
+MAX_READERS = 16
 
 Item = TypeVar("Item")
 
 
-def _read_all(what: str, items: Sequence[Item], read: Callable[[Item], None], cores: int) -> None:
+def read_all(what: str | None, items: Sequence[Item], read: Callable[[Item], None], cores: int) -> None:
+    """Without `what`, the caller shows the progress."""
     if not items:
         return
     torch_threads = torch.get_num_threads()
-    readers = ThreadPoolExecutor(min(cores, _MAX_READERS), initializer=torch.set_num_threads, initargs=(1,))
+    readers = ThreadPoolExecutor(min(cores, MAX_READERS), initializer=torch.set_num_threads, initargs=(1,))
     try:
-        with tracking(f"Loading {what}", len(items)) as advance:
+        with tracking(f"Loading {what}", len(items)) if what else nullcontext(lambda done: None) as advance:
             for done, _ in enumerate(readers.map(read, items), start=1):
                 advance(done)
     finally:
@@ -77,7 +78,7 @@ def load_dense(weights: Weights, spec: ModelSpec, targets: dict[str, Dense], ran
         else:
             weights.read_parts(name, target)
 
-    _read_all("dense weights", list(targets), read, ranks.cores)
+    read_all("dense weights", list(targets), read, ranks.cores)
 
 
 def open_tables(
@@ -100,9 +101,15 @@ def load_experts(
     ranks: Ranks,
 ) -> None:
     def read(number: int) -> None:
-        layer, expert = divmod(number, layout.per_layer)
-        out = Expert.at(page(number), layout.pages[layer])
-        weights.read_expert(spec.expert_layers[layer], expert, out)
-        _count_once(out.down_bias, ranks)
+        read_page(weights, spec, layout, ranks, number, page(number))
 
-    _read_all("experts", sorted(experts), read, ranks.cores)
+    read_all("experts", sorted(experts), read, ranks.cores)
+
+
+def read_page(
+    weights: Weights, spec: ModelSpec, layout: ExpertLayout, ranks: Ranks, number: int, page: Tensor
+) -> None:
+    layer, expert = divmod(number, layout.per_layer)
+    out = Expert.at(page, layout.pages[layer])
+    weights.read_expert(spec.expert_layers[layer], expert, out)
+    _count_once(out.down_bias, ranks)

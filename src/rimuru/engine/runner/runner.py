@@ -11,6 +11,8 @@ from rimuru.config import EngineConfig
 from rimuru.engine.runner.graphs import DecodeGraphs
 from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.engine.sample.sampler import Extras, Sampler, Samples
+from rimuru.experts.disk.cache import DiskCache
+from rimuru.experts.disk.lanes import DiskLanes
 from rimuru.experts.lanes.cpu import CpuLane
 from rimuru.experts.lanes.demand import DemandRuntime
 from rimuru.experts.lanes.stream import StreamRuntime
@@ -67,8 +69,15 @@ class Runner:
         # What a pass hands to the sampler.
         hidden = pool.memory.take(max_rows * spec.hidden_size * model.dtype.itemsize, "activations")
         self._hidden = hidden.view(model.dtype).view(max_rows, spec.hidden_size)
-        self.lanes = ExpertRuntime(context), DemandRuntime(context, cpu_lane), StreamRuntime(context)
-        self._resident, self._demand, self._stream = self.lanes
+        self._resident = ExpertRuntime(context)
+        self.disk = DiskLanes(context, cpu_lane) if isinstance(context.cache, DiskCache) else None
+        if self.disk is None:
+            # Only over a disk do the steps that replay no graph have a runtime of their own.
+            self._demand = self._eager_demand = DemandRuntime(context, cpu_lane)
+            self._stream = StreamRuntime(context)
+        else:
+            self._demand, self._eager_demand, self._stream = self.disk.runtimes
+        self.lanes = self._resident, self._demand, self._stream, self._eager_demand
         self._graphs: dict[ExpertRuntime, DecodeGraphs] = {}
         self._counter: UseCounter | None = None
 
@@ -113,16 +122,18 @@ class Runner:
 
     def replays_graph(self, plan: StepPlan) -> bool:
         """Whether `launch` will replay a graph, and so return at once."""
-        return self._preferred_lanes(plan.streams) in self._graphs and Shape.of(plan.spans).is_decode
+        return self._preferred_lanes(plan) in self._graphs and Shape.of(plan.spans).is_decode
 
     def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> QueuedStep:
         """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""
         shape, device = Shape.of(plan.spans), self.cache.pool.device
         lanes = self._choose_lanes(plan)
         if lanes is self._stream and not self._prepare_stream():
-            lanes = self._demand
-        if lanes is self._demand and self._cpu_lane is not None:
+            lanes = self._demand_lanes(plan)
+        if lanes in (self._demand, self._eager_demand) and self._cpu_lane is not None:
             self._cpu_lane.workers.wake()
+        if self.disk is not None:
+            self.disk.begin_step(lanes)
         graphs = self._graphs.get(lanes) if shape.is_decode else None
         if graphs is not None:
             shape = Shape.decode(graphs.padded(shape.rows))
@@ -150,23 +161,33 @@ class Runner:
         return counters
 
     def recover(self) -> None:
-        """From a stall of any rank's CPU lane, once no step is queued."""
+        """From a stall of any rank's CPU lane or disk, once no step is queued."""
+        if self.disk is not None:
+            self.disk.recover()
         self._context.counters[Counters.CPU_STALLED].zero_()
         if self._cpu_lane is not None:
             self._cpu_lane.suspend()
 
     def rest(self) -> bool:
         """Uses a moment in which no step is queued. Returns whether there is more to do."""
-        if self._cpu_lane is not None:
-            self._cpu_lane.workers.sleep()
+        self.stop_polling()
         if self.cache.maybe_empty:
             self.cache.fill_empty(_IDLE_FILL_BYTES)
             Marker(self.cache.pool.device).wait()
-        return self.cache.maybe_empty > 0
+        if self.cache.maybe_empty:
+            return True
+        return isinstance(self.cache, DiskCache) and self.cache.fill_store(_IDLE_FILL_BYTES)
+
+    def stop_polling(self) -> None:
+        """Once no step is queued. The next launch wakes the threads that it needs."""
+        if self._cpu_lane is not None:
+            self._cpu_lane.workers.sleep()
+        if self.disk is not None:
+            self.disk.store.readers.set_awake(False)
 
     # The runners of several ranks extend these three.
     def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
-        return self._preferred_lanes(plan.streams)
+        return self._preferred_lanes(plan)
 
     def _prepare_stream(self) -> bool:
         return self._stream.prepare()
@@ -180,12 +201,19 @@ class Runner:
         if self.cache.store.experts:
             yield self._demand
 
-    def _preferred_lanes(self, streams: bool) -> ExpertRuntime:
+    def _preferred_lanes(self, plan: StepPlan) -> ExpertRuntime:
         if self.cache.complete:
             return self._resident
-        if self._loading != "auto":
-            streams = self._loading == "stream"
-        return self._stream if streams else self._demand
+        streams = plan.streams if self._loading == "auto" else self._loading == "stream"
+        return self._stream if streams else self._demand_lanes(plan)
+
+    def _demand_lanes(self, plan: StepPlan) -> ExpertRuntime:
+        if self.disk is None:
+            return self._demand
+        shape = Shape.of(plan.spans)
+        return (
+            self._demand if shape.is_decode and self.disk.device_may_ask(shape.rows) else self._eager_demand
+        )
 
     def _forward(self, lanes: ExpertRuntime, shape: Shape) -> None:
         context = self._context

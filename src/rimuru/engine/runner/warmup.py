@@ -25,6 +25,6 @@ def dummy_run(runner: Runner, decode_sizes: list[int], max_rows: int) -> None:
     runner.rearrange(StepPlan(moves={"kv": [(0, 0)]}))
     for slot in (Slot(number, 0) for number, own in enumerate(runner.cache.classes) if own.members.any()):
         runner.rearrange(StepPlan(granted=[slot]))
-        runner.rest()
+        runner.cache.fill_empty(most_bytes=1)
         runner.rearrange(StepPlan(revoked=[slot]))
     torch.cuda.synchronize()

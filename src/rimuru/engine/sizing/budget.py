@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rimuru.config import EngineConfig
+from rimuru.config import DTYPE_BYTES, EngineConfig
 from rimuru.errors import StartupError
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.geometry import PAGE_UNIT, Geometry, StateSize, choose_geometry
 from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import page_classes
+from rimuru.scheduler.policy.costs import SLICE_TOKENS
 from rimuru.utils.units import GIB, MIB, format_size
 
 DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
+CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
 GROWTH_MARGIN = 128 * MIB  # for what CUDA loads lazily after the warm-up, and the allocator's rounding
 HOST_OVERHEAD = 1 * GIB  # that the process may still take besides weights and pool
+LEAST_DISK_RATE = 0.5e9  # bytes a second; a slower disk is used only if that is asked for
 _CPU_KV_BYTES = 2 * GIB  # what a default pool on the CPU holds besides all experts
 _HOST_TIER_BYTES = 4 * GIB
 _MAX_HUGE_PAGES = 1 << 18
@@ -30,6 +33,7 @@ class Needs:
     host_embedding_bytes: int  # 0 where the embedding is among the dense weights
     max_model_len: int
     state: StateSize
+    store_limit: int | None = None  # bytes
 
     @cached_property
     def shares(self) -> SlotShares:
@@ -41,8 +45,23 @@ class Needs:
         return min(_MAX_HUGE_PAGES, (PAGE_UNIT << 31) // self.geometry.huge_bytes)
 
     @property
+    def uses_disk(self) -> bool:
+        """Whether the host store holds only some of the experts that may leave the device."""
+        return self.store_limit is not None and self.store_limit < self.shares.offloadable_bytes
+
+    @property
+    def store_pages(self) -> tuple[int, ...]:
+        """By class, if it `uses_disk`."""
+        return self.shares.store_pages(self.store_limit or 0)
+
+    @property
     def store_bytes(self) -> int:
-        return self.shares.offloadable_bytes
+        return self.shares.store_bytes(self.store_pages) if self.uses_disk else self.shares.offloadable_bytes
+
+    def disk_share(self, pool_bytes: int) -> float:
+        """Of the misses, if all experts were as popular and the store held none that the pool does."""
+        absent = self.shares.total_bytes - pool_bytes
+        return max(1 - self.store_bytes / absent, 0.0) if self.uses_disk and absent > 0 else 0.0
 
     @property
     def state_pool_bytes(self) -> int:
@@ -72,6 +91,16 @@ class Needs:
             return "use a smaller model"
         return (
             "let more experts leave the device (--memory-policy, --resident-experts, --expert-offload-limit)"
+        )
+
+
+def check_disk(rate: float, where: str) -> None:
+    """For a disk that the memory plan has chosen, without --expert-host-memory."""
+    if rate < LEAST_DISK_RATE:
+        raise StartupError(
+            f"RAM cannot hold the experts, and {where} reads only {rate / 1e9:.2f} GB/s, where "
+            f"{LEAST_DISK_RATE / 1e9:g} is the least worth serving from: move the model to an SSD, give "
+            "--repack-dir a folder on one, or give --expert-host-memory to start anyway"
         )
 
 
@@ -108,6 +137,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
         host_embedding_bytes=host_embedding,
         max_model_len=max_model_len,
         state=caches.state_size,
+        store_limit=config.expert_host_memory and config.expert_host_memory // config.tensor_parallel_size,
     )
 
 
@@ -124,6 +154,19 @@ def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) 
     if room < 2 * GIB:
         room = gpu_pool_bytes - needs.shares.permanent_bytes
     return 16384 if room >= 16 * GIB else 8192 if room >= 8 * GIB else 4096 if room >= 2 * GIB else 2048
+
+
+def working_bytes(spec: ModelSpec, needs: Needs, tokens: int) -> int:
+    """An estimate of what the warm-up will find on the GPU, besides dense weights and the pool."""
+    return CUDA_BYTES + _activation_values(spec, tokens) * DTYPE_BYTES[needs.dtype]
+
+
+def _activation_values(spec: ModelSpec, tokens: int) -> int:
+    """Of the largest pass. The multiple of the widest projection is fitted."""
+    inputs = (".qkv", ".recurrent_in", ".mlp_gate_up")
+    widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
+    experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.hidden_size + spec.expert_width)
+    return tokens * ((2 + spec.residual.streams) * spec.hidden_size + 5 * widest // 2) + experts
 
 
 def huge_pages(needs: Needs, pool_bytes: int) -> int:

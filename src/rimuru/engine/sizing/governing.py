@@ -1,6 +1,7 @@
 """Sets up the cost model for a model and a machine. Arithmetic only, so the planner does the same."""
 
 import math
+from dataclasses import replace
 from statistics import harmonic_mean
 
 from rimuru.config import EngineConfig
@@ -19,6 +20,12 @@ def make_governor(
     rations = config.memory_policy == "auto" and (on_gpu or config.target_tpot_ms is not None)
     forecast = Forecast(CostModel(_model_sizes(spec, needs, config), rates), needs.experts)
     return Governor(forecast, rations, config.target_tpot_ms)
+
+
+def with_disk(rates: Rates, needs: Needs, pool_bytes: int, page_rate: float) -> Rates:
+    """`page_rate` is the bytes a second at which experts reach one rank's RAM."""
+    share = needs.disk_share(pool_bytes)
+    return replace(rates, disk=page_rate / share) if share else rates
 
 
 def _model_sizes(spec: ModelSpec, needs: Needs, config: EngineConfig) -> ModelSizes:

@@ -31,6 +31,7 @@ class MachineMemory:
     others_embedding: int = 0  # what its other ranks keep in RAM of the embedding
     pinnable: int | None = None  # by this rank; known only once CUDA has refused
     most_offloaded: int | None = None  # experts: all ranks keep the same ones on the device alone
+    most_stored: int | None = None  # as --expert-host-memory: if one rank reads from the disk, all do
 
     @property
     def process_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The memory plan: a pure function of a model's spec, the settings and a machine, for server and planner.
 
-When host memory is short, the host tier gives way first. Then experts stay on the GPU alone.
+When host memory is short, the host tier gives way first. Then experts stay on the GPU alone. If the GPU
+cannot hold so many, they stay on the disk instead, and RAM is a cache over it.
 """
 
 from bisect import bisect_right
@@ -24,7 +25,7 @@ _PIN_REMEDY = (
 class MemoryPlan:
     """Of one rank."""
 
-    config: EngineConfig  # with any offload limit that the plan chose
+    config: EngineConfig  # with any offload limit, or bound on the store, that the plan chose
     needs: Needs
     pool_bytes: int
     tier_bytes: int
@@ -39,11 +40,44 @@ class MemoryPlan:
 
 def plan_memory(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
     """`spec` is the rank's slice. Raises a `StartupError`, with cause and remedy, if it does not fit."""
+    return _plan(spec, replace(config, expert_host_memory=store_bound(spec, config, machine)), machine)
+
+
+def store_bound(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> int | None:
+    """The value of --expert-host-memory to go by: a lower one, where only that lets the model start."""
+    if machine.most_stored is not None:
+        return machine.most_stored
+    if _fits(spec, config, machine):
+        return config.expert_host_memory
+    needs = budget.assess(spec, config, on_gpu=machine.card is not None)
+    # Without a GPU the pool is RAM too, and the better place for experts.
+    room = 0 if machine.card is None else _store_room(needs, config, machine)
+    own = max(room, needs.shares.store_bytes(needs.shares.store_pages(0)))
+    if own >= needs.store_bytes:
+        return config.expert_host_memory
+    bounded = replace(config, expert_host_memory=own * config.tensor_parallel_size)
+    return (bounded if _fits(spec, bounded, machine) else config).expert_host_memory
+
+
+def _fits(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> bool:
+    """Experts that would stay on the GPU alone must also leave room for what the warm-up will take."""
+    try:
+        plan = _plan(spec, config, machine)
+        if plan.shortage is not None and machine.card is not None:
+            working = budget.working_bytes(spec, plan.needs, plan.pass_tokens)
+            with_overhead(plan, replace(machine, card=machine.card._replace(overhead=working)))
+    except StartupError:
+        return False
+    return True
+
+
+def _plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
     asked, card = config.expert_offload_limit, machine.card
     config = replace(config, expert_offload_limit=offload_limit(spec, config, machine))
     needs = budget.assess(spec, config, on_gpu=card is not None)
     shortage = None if config.expert_offload_limit == asked else _shortage(needs, config, machine)
     budget.check_pool_memory(needs, config)
+    _check_store(needs, config, machine)
     tier = budget.asked_host_tier_bytes(needs, config)
     if card is None:
         available = min(machine.free.available, config.host_memory or machine.free.available)
@@ -75,8 +109,9 @@ def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory)
     if machine.card is None or config.expert_offload_limit is not None or config.memory_policy == "resident":
         return config.expert_offload_limit
     needs = budget.assess(spec, config, on_gpu=True)
-    others = needs.host_embedding_bytes + budget.asked_host_tier_bytes(needs, config)
-    left = max(_host_room(needs, config, machine) - others, 0)
+    if needs.uses_disk:
+        return None
+    left = _store_room(needs, config, machine)
 
     def store_bytes(limit: int) -> int:
         return budget.assess(spec, replace(config, expert_offload_limit=limit), on_gpu=True).store_bytes
@@ -87,6 +122,27 @@ def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory)
         else bisect_right(range(needs.experts.total), left, key=store_bytes) - 1
     )
     return min((limit for limit in (own, machine.most_offloaded) if limit is not None), default=None)
+
+
+def _store_room(needs: Needs, config: EngineConfig, machine: MachineMemory) -> int:
+    others = needs.host_embedding_bytes + budget.asked_host_tier_bytes(needs, config)
+    return max(_host_room(needs, config, machine) - others, 0)
+
+
+def _check_store(needs: Needs, config: EngineConfig, machine: MachineMemory) -> None:
+    if not needs.uses_disk:
+        return
+    size, ranks = format_size(needs.store_bytes * config.tensor_parallel_size), config.tensor_parallel_size
+    if needs.store_bytes > (needs.store_limit or 0):
+        raise StartupError(
+            f"--expert-host-memory is {format_size(config.expert_host_memory or 0)}, but RAM must hold two "
+            f"layers' experts ({size}): raise it"
+        )
+    if machine.card is not None and needs.store_bytes > (room := _store_room(needs, config, machine)):
+        raise StartupError(
+            f"--expert-host-memory keeps {size} of experts in RAM, which has room for "
+            f"{format_size(room * ranks)}: lower it, or leave it out"
+        )
 
 
 def _host_room(needs: Needs, config: EngineConfig, machine: MachineMemory) -> int:
@@ -118,14 +174,18 @@ def _gpu_pool_bytes(needs: Needs, config: EngineConfig, machine: MachineMemory, 
     except StartupError as error:
         if shortage is None:
             raise
-        raise StartupError(f"{error}. {shortage}; with more RAM, or a quantised model, fewer would") from None
+        raise StartupError(
+            f"{error}. {shortage}; with more RAM, or a quantised model, fewer would, and with "
+            "--expert-host-memory they stay on the disk instead"
+        ) from None
 
 
 def _check_ram(
     needs: Needs, config: EngineConfig, machine: MachineMemory, tier: int, cpu_pool: int | None
 ) -> None:
     each = needs.store_bytes + tier + budget.HOST_OVERHEAD
-    what = f"{needs.experts.offloadable} experts ({format_size(needs.store_bytes)})"
+    count = sum(needs.store_pages) if needs.uses_disk else needs.experts.offloadable
+    what = f"{count} experts ({format_size(needs.store_bytes)})"
     remedy = "keep more experts on the GPU alone with --expert-offload-limit, or use a smaller model"
     if cpu_pool is not None:
         each += needs.dense_bytes + cpu_pool

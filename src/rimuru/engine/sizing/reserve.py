@@ -13,7 +13,7 @@ from rimuru.distributed.group import Ranks
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
 from rimuru.engine.sizing.machine import CardRoom, MachineMemory, this_machine
-from rimuru.engine.sizing.plan import MemoryPlan, offload_limit, plan_memory, with_overhead
+from rimuru.engine.sizing.plan import MemoryPlan, offload_limit, plan_memory, store_bound, with_overhead
 from rimuru.experts.store import HostStore
 from rimuru.kernels.device import CardMemory
 from rimuru.kernels.pinned import HostBuffer, PinRefused, pinning_up_to
@@ -74,8 +74,14 @@ def _card_room(card: CardMemory, dense_bytes: int) -> CardRoom:
 
 
 def _agreed_plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory, ranks: Ranks) -> MemoryPlan:
-    limits = [each for each in ranks.links.gather(offload_limit(spec, config, machine)) if each is not None]
-    plan = plan_memory(spec, config, replace(machine, most_offloaded=min(limits, default=None)))
+    def least(own: int | None) -> int | None:
+        return min((each for each in ranks.links.gather(own) if each is not None), default=None)
+
+    machine = replace(machine, most_stored=least(store_bound(spec, config, machine)))
+    config = replace(config, expert_host_memory=machine.most_stored)
+    plan = plan_memory(
+        spec, config, replace(machine, most_offloaded=least(offload_limit(spec, config, machine)))
+    )
     tokens = ranks.least(plan.pass_tokens)
     return replace(
         plan,

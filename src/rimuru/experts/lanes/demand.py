@@ -11,11 +11,12 @@ from rimuru.experts.runtime import ExpertRuntime, MoEContext
 from rimuru.kernels.operands import Lane, MissPlan, Placement, Routing
 from rimuru.kernels.streams import SideStream
 
-_MAX_REFILLS = 4  # pending at once
 _LAYERS_PER_REFILL = 4  # the step waits for its refills at the end, so its last layers start fewer
 
 
 class DemandRuntime(ExpertRuntime):
+    _most_refills = 4  # pending at once
+
     def __init__(self, context: MoEContext, cpu_lane: CpuLane | None) -> None:
         super().__init__(context)
         self._cpu_lane = cpu_lane
@@ -44,7 +45,7 @@ class DemandRuntime(ExpertRuntime):
         plan, cpu, page_class = self._plans[layer], self._cpu, self._layout.layer_classes[layer]
         tables, page_bytes = self._cache.classes[page_class].tables, self._layout.class_bytes[page_class]
         refill_limit = (
-            min(_MAX_REFILLS, 1 + (self._layout.layers - layer) // _LAYERS_PER_REFILL) if cpu else 0
+            min(self._most_refills, 1 + (self._layout.layers - layer) // _LAYERS_PER_REFILL) if cpu else 0
         )
         costs = cpu.costs[page_class] if cpu else None
         self._kernels.plan_misses(routing.counts, layer, tables, costs, refill_limit, plan, self._counters)

@@ -48,6 +48,7 @@ class Rates:
     cpu_read: float  # of a plain read by the CPU lane's threads; 0 without that lane
     cpu_flops: float
     host_read: float  # the most that bus and CPU get of RAM together
+    disk: float = math.inf  # of missed bytes: the disk's rate, over the share of them that RAM lacks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +119,7 @@ class CostModel:
             traffic.used, tokens * model.top_k
         )
         copies = traffic.missed * (model.slot_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
+        copies = max(copies, self._disk_seconds(traffic))
         # Each layer's copies run beside the layer before.
         return model.expert_layers * max(compute, copies) + min(compute, copies)
 
@@ -136,8 +138,15 @@ class CostModel:
         activations = _BYTES_PER_ASSIGNED_VALUE * assignments * model.hidden_size / self.rates.gpu_read
         return _MULTIPLY_SECONDS + max(read, arithmetic, activations)
 
+    def _disk_seconds(self, traffic: LayerTraffic) -> float:
+        return traffic.missed * self.model.slot_bytes / self.rates.disk
+
     def _demand_seconds(self, tokens: float, traffic: LayerTraffic) -> float:
-        """One layer. A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
+        """One layer, whose lanes start once RAM has all that it misses."""
+        return self._disk_seconds(traffic) + self._lane_seconds(tokens, traffic)
+
+    def _lane_seconds(self, tokens: float, traffic: LayerTraffic) -> float:
+        """A lone miss cannot be shared by two lanes, so few misses cost more than their bytes."""
         assignments, mean = tokens * self.model.top_k, traffic.missed
         if not mean:
             return self._multiply_seconds(traffic.used, assignments)

@@ -18,6 +18,7 @@ class Second(TypedDict):
     prompt_tokens: int
     generated_tokens: int
     expert_uses: dict[str, int]
+    disk_read_bytes: int | None  # None where RAM holds every expert
     first_tokens: int
     first_token_seconds: float  # their mean wait
 
@@ -28,7 +29,7 @@ class History:
     def __init__(self, stats: EngineStats, now: float) -> None:
         self.seconds: deque[Second] = deque(maxlen=KEPT_SECONDS)
         self._ends = now  # the second that is under way
-        self._expert_uses = stats.expert_uses
+        self._expert_uses, self._disk_bytes = stats.expert_uses, stats.disk_read_bytes or 0
         self._prompt_tokens = self._generated_tokens = 0
         self._waits: list[float] = []
         self.advance(stats, now)
@@ -60,9 +61,10 @@ class History:
                 expert_uses={
                     lane: uses - self._expert_uses[lane] for lane, uses in stats.expert_uses.items()
                 },
+                disk_read_bytes=stats.disk_read_bytes and stats.disk_read_bytes - self._disk_bytes,
                 first_tokens=len(self._waits),
                 first_token_seconds=round(statistics.fmean(self._waits or [0]), 4),
             )
         )
-        self._expert_uses, self._waits = stats.expert_uses, []
+        self._expert_uses, self._disk_bytes, self._waits = stats.expert_uses, stats.disk_read_bytes or 0, []
         self._prompt_tokens = self._generated_tokens = 0

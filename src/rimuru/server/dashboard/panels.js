@@ -29,6 +29,8 @@ function smoothed(values) {
   });
 }
 
+const usesDisk = (seconds) => seconds.at(-1).disk_read_bytes !== null;
+
 function showFigure(panel, figure, note) {
   $(`${panel} .figure b`).textContent = figure;
   $(`${panel} .figure span`).textContent = note;
@@ -83,11 +85,13 @@ function showLanes(seconds, isLive) {
     });
     return { ...lane, values, figure: percent(share) };
   });
-  drawLegend($("#lanes .legend"), series);
+  const read = size(smoothed(seconds.map((second) => second.disk_read_bytes)).at(-1));
+  const disk = usesDisk(seconds) ? [{ name: "Read from the disk first", color: "muted", figure: `${read}/s` }] : [];
+  drawLegend($("#lanes .legend"), [...series, ...disk]);
   drawChart($("#lanes .chart"), series, { style: "bands", format: percent, top: 1 });
 }
 
-function showExperts(layers, before) {
+function showExperts(layers, before, absent) {
   const rows = layers.map((digits, layer) =>
     [...digits].map((digit, expert) => (digit === "0" ? "empty" : before[layer]?.[expert] === "0" ? "ice" : "blue")),
   );
@@ -98,7 +102,7 @@ function showExperts(layers, before) {
   drawLegend($("#experts .legend"), [
     { name: "In the pool", color: "blue" },
     { name: "Just arrived", color: "ice" },
-    { name: "In host RAM only", color: "empty" },
+    { name: absent, color: "empty" },
   ]);
   drawGrid($("#experts canvas"), rows);
 }
@@ -116,7 +120,7 @@ function drawPanels() {
   if (!figures || !$("#pool").clientWidth) return;
   for (const show of [showRequests, showThroughput, showLatency, showPool]) show(figures.seconds);
   showLanes(figures.seconds, !figures.problem);
-  showExperts(figures.experts, earlierExperts);
+  showExperts(figures.experts, earlierExperts, usesDisk(figures.seconds) ? "In RAM or on the disk" : "In host RAM only");
 }
 
 addEventListener("resize", drawPanels);

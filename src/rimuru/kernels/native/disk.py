@@ -1,0 +1,207 @@
+"""Host threads that keep experts from the disk in a store that is too small for all (csrc/disk.cpp)."""
+
+import ctypes
+import errno
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_double, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rimuru.errors import EngineError, RimuruError
+from rimuru.kernels.native import library
+from rimuru.kernels.operands import DiskMailbox
+from rimuru.memory.geometry import PAGE_UNIT
+
+PATIENCE_SECONDS = 60.0  # of the host, while no read ends
+
+# By `Status` in csrc/disk.cpp. Any positive one is an errno.
+_BUSY, _BAD_REQUEST, _SHORT_READ, _FILE_CHANGED = -2, -3, -4, -5
+
+
+class StorePages(NamedTuple):
+    expert_classes: np.ndarray  # by expert
+    classes: np.ndarray  # by page
+    starts: np.ndarray  # by page, in bytes
+
+
+class PageFile(NamedTuple):
+    """An open file of ready pages."""
+
+    path: Path
+    descriptor: int
+    offsets: np.ndarray  # int64, by expert, with the file's end last
+    modified_ns: int
+
+
+class _StoreShape(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("expert_classes", "page_classes", "page_starts", "scores")),
+        *(("decay", c_double), ("experts", c_int32), ("pages", c_int32)),
+    )
+
+
+class _DiskMailbox(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("request", "done", "wanted", "homes")),
+        *(("length", c_int32), ("address_unit", c_int32)),
+    )
+
+
+class _PageFile(ctypes.Structure):
+    _fields_ = (
+        *(("store", c_void_p), ("offsets", c_void_p)),
+        *(("bytes", c_int64), ("modified_ns", c_int64), ("descriptor", c_int32)),
+    )
+
+
+class _PageRead(ctypes.Structure):
+    _fields_ = (("start", c_int64), ("expert", c_int32))
+
+
+# Name: (result, arguments).
+_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "create": (c_int32, [POINTER(_StoreShape), POINTER(_DiskMailbox), POINTER(c_void_p)]),
+    "stop": (None, [c_void_p]),
+    "destroy": (None, [c_void_p]),
+    "read_from": (c_int32, [c_void_p, POINTER(_PageFile), c_int32]),
+    "ask": (c_int32, [c_void_p, c_void_p, c_int32, c_bool, c_void_p, c_double]),
+    "wait": (c_int32, [c_void_p, c_double]),
+    "take": (c_bool, [c_void_p, POINTER(_PageRead)]),
+    "finish": (None, [c_void_p, c_int32]),
+    "set_awake": (None, [c_void_p, c_bool]),
+    "bytes_read": (c_int64, [c_void_p]),
+}
+
+
+@cache
+def _function(name: str) -> Any:
+    function = getattr(library.load(), f"rimuru_disk_{name}")
+    function.restype, function.argtypes = _FUNCTIONS[name]
+    return function
+
+
+class DiskReaders:
+    """Serves requests for experts, from `ask` and from the mailbox. One request is read at a time.
+
+    An expert's page stays as it is until the second request after the last that named it. Then it may go to
+    another of its class, lowest score first. After any failure, nothing more is served.
+    """
+
+    def __init__(self, store: Tensor, pages: StorePages, mailbox: DiskMailbox, decay: float) -> None:
+        """`read_pages` or `convert_with` must follow. `decay` is that of the scores, each step."""
+        self.scores = np.zeros(len(pages.expert_classes))  # the first use adds 1, and later ones more
+        classes = [each.astype(np.int32) for each in (pages.expert_classes, pages.classes)]
+        arrays = [*classes, pages.starts.astype(np.int64), self.scores]
+        shape = _StoreShape(*(each.ctypes.data for each in arrays), decay, *map(len, classes))
+        fields = (mailbox.request, mailbox.done, mailbox.wanted, mailbox.homes)
+        shared = _DiskMailbox(*(each.data_ptr() for each in fields), len(mailbox.wanted), PAGE_UNIT)
+        self._store, self._path, self._pointer = store, Path(), c_void_p()
+        self._threads: list[threading.Thread] = []
+        self._failures: list[Exception] = []
+        self._kept: list[object] = [store, mailbox, arrays]
+        self._check(_function("create")(shape, shared, self._pointer))
+        self.close = weakref.finalize(self, _destroy, self._pointer, self._threads, self._kept)
+
+    def read_pages(self, file: PageFile, threads: int) -> None:
+        """Native threads read each page straight into the store."""
+        self._path = file.path
+        self._kept.append(file)
+        described = _PageFile(
+            self._store.data_ptr(),
+            file.offsets.ctypes.data,
+            file.offsets[-1],
+            file.modified_ns,
+            file.descriptor,
+        )
+        self._check(_function("read_from")(self._handle(), described, threads))
+
+    def convert_with(self, fill: Callable[[int, int], None], threads: int) -> None:
+        """Python's threads call `fill` with an expert, and the byte of the store at which it is to start."""
+        torch_threads, started = torch.get_num_threads(), threading.Barrier(threads + 1)
+        for _ in range(threads):
+            arguments = self._handle(), fill, started, self._failures
+            self._threads.append(threading.Thread(target=_convert, args=arguments, name="disk", daemon=True))
+            self._threads[-1].start()
+        started.wait()
+        torch.set_num_threads(torch_threads)
+
+    def ask(self, experts: np.ndarray, used: bool) -> np.ndarray:
+        """Where each will start in the store, once `wait` has returned. They rise, and share a class.
+
+        Unless they are `used`, their scores stay as they are.
+        """
+        numbers, starts = experts.astype(np.int32), np.empty(len(experts), dtype=np.int64)
+        arguments = numbers.ctypes.data, len(numbers), used, starts.ctypes.data, PATIENCE_SECONDS
+        self._check(_function("ask")(self._handle(), *arguments))
+        return starts
+
+    def wait(self) -> None:
+        self._check(_function("wait")(self._handle(), PATIENCE_SECONDS))
+
+    def set_awake(self, awake: bool) -> None:
+        """While awake, a thread polls the mailbox, which keeps a core busy. It starts out asleep."""
+        _function("set_awake")(self._handle(), awake)
+
+    @property
+    def bytes_read(self) -> int:
+        """By `read_pages`."""
+        return _function("bytes_read")(self._handle())
+
+    def _handle(self) -> c_void_p:
+        if not self._kept:
+            raise ValueError("the disk's readers are closed")
+        return self._pointer
+
+    def _check(self, status: int) -> None:
+        if status == 0:
+            return
+        if status == _BAD_REQUEST:
+            raise ValueError("experts must rise, share a page class, and fit beside the last request's")
+        if status == library.NO_RESOURCES:
+            raise EngineError("the system has no memory or threads left to read experts: stop other programs")
+        if status == _BUSY:
+            raise EngineError(
+                f"the disk has given no expert in {PATIENCE_SECONDS:g} s: check it, and restart"
+            )
+        if self._failures:
+            if not isinstance(failure := self._failures[0], RimuruError):
+                raise failure
+            raise EngineError(f"an expert could not be read from the disk: {failure}")
+        causes = {_SHORT_READ: "ended before an expert did", _FILE_CHANGED: "was changed while serving"}
+        cause = causes.get(status) or f"cannot be read ({os.strerror(status)})"
+        raise EngineError(
+            f"{self._path} {cause}: check its disk, delete it, and restart to have it made again"
+        )
+
+
+def _convert(
+    pointer: c_void_p, fill: Callable[[int, int], None], started: threading.Barrier, failures: list[Exception]
+) -> None:
+    torch.get_num_threads()  # or torch would apply the process's count here, when first used
+    torch.set_num_threads(1)
+    started.wait()
+    while _function("take")(pointer, read := _PageRead()):
+        status = 0
+        try:
+            fill(read.expert, read.start)
+        except Exception as error:
+            failures.append(error)
+            status = errno.EIO
+        _function("finish")(pointer, status)
+
+
+def _destroy(pointer: c_void_p, threads: list[threading.Thread], kept: list[object]) -> None:
+    """`kept` holds the memory that the threads use until they have ended."""
+    _function("stop")(pointer)
+    for thread in threads:
+        thread.join()
+    _function("destroy")(pointer)
+    kept.clear()
