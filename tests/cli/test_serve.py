@@ -28,6 +28,8 @@ def test_every_setting_has_a_flag():
         quantization="int8",
         kv_cache_dtype="fp8",
         host_memory=32 * GIB,
+        expert_host_memory=8 * GIB,
+        repack_dir="pages",
         device_memory=24 * GIB,
         pool_memory=GIB,
         max_model_len=100,
