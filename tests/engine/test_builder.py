@@ -65,7 +65,7 @@ def test_a_gpu_that_is_too_small(settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, r"host RAM for 6144 experts \(54\.00 GiB\).*8\.00 GiB available under the container's limit"),
+        ({}, r"host RAM for 6144 experts \(54\.00 GiB\).*4\.00 GiB available under the container's limit"),
         ({"pool_memory": 512 * MIB}, r"--pool-memory is 512\.00 MiB, but the pool needs at least 1\.13 GiB"),
         ({"max_model_len": 50_000}, "--max-model-len is 50000, but the model has 40960 positions"),
         ({"device_memory": GIB}, "use --pool-memory"),
@@ -74,7 +74,7 @@ def test_a_gpu_that_is_too_small(settings, message):
     ],
 )
 def test_refusals_come_before_any_weights_are_fetched(monkeypatch, settings, message):
-    limit = host_memory.HostMemory(8 * GIB, "the container's limit of 8.00 GiB")
+    limit = host_memory.HostMemory(4 * GIB, "the container's limit of 4.00 GiB")
     monkeypatch.setattr(machine, "available_host_memory", lambda: limit)
     with pytest.raises(StartupError, match=message):
         Engine(Unopened(), EngineConfig(**{"device": "cpu"} | settings))

@@ -167,6 +167,8 @@ def _assemble(
     lane_threads = _lane_threads(config, needs, ranks, on_gpu=card is not None)
     if spec.ngram_blocks and (reason := native.unavailable_reason()):
         raise StartupError(f"the n-gram table of {source.name} is read by C++ threads, but {reason}")
+    if disk is not None and (reason := native.unavailable_reason()):
+        raise StartupError(f"RAM cannot hold the experts, and they cannot be read from the disk: {reason}")
     # Whatever can be refused without the weights has been by now.
     with ExitStack() as loading:
         weights = (loading if disk is None else resources).enter_context(ranks.open_slice(source))

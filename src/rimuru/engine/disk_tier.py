@@ -22,7 +22,6 @@ from rimuru.engine.sizing.plan import MemoryPlan
 from rimuru.errors import EngineError, StartupError
 from rimuru.experts.disk.repack import Repack
 from rimuru.experts.disk.store import DiskStore
-from rimuru.kernels import native
 from rimuru.kernels.native.disk import PageFile
 from rimuru.models.spec import ModelSpec
 from rimuru.scheduler.policy.forecast import Forecast
@@ -50,8 +49,6 @@ def attach_disk(
 
     `asked` is the user's settings, without what the memory plan has chosen.
     """
-    if reason := native.unavailable_reason():
-        raise StartupError(f"RAM cannot hold the experts, and they cannot be read from the disk: {reason}")
     if not weights.files.read_directly():
         logger.warning(
             "The checkpoint's file system has no direct I/O, so experts pass through the page cache, which "
