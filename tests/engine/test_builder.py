@@ -65,7 +65,7 @@ def test_a_gpu_that_is_too_small(settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, r"host RAM for 6144 experts \(54\.00 GiB\).*4\.00 GiB available under the container's limit"),
+        ({}, r"host RAM for .* 6144 experts \(54\.00 GiB\).*4\.00 GiB available under the container's limit"),
         ({"pool_memory": 512 * MIB}, r"--pool-memory is 512\.00 MiB, but the pool needs at least 1\.13 GiB"),
         ({"max_model_len": 50_000}, "--max-model-len is 50000, but the model has 40960 positions"),
         ({"device_memory": GIB}, "use --pool-memory"),
