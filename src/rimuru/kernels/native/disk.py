@@ -99,7 +99,7 @@ class DiskReaders:
         """`read_pages` or `convert_with` must follow. `decay` is that of the scores, each step."""
         self.scores = np.zeros(len(pages.expert_classes))  # the first use adds 1, and later ones more
         classes = [each.astype(np.int32) for each in (pages.expert_classes, pages.classes)]
-        arrays = [*classes, pages.starts.astype(np.int64), self.scores]
+        arrays: list[np.ndarray] = [*classes, pages.starts.astype(np.int64), self.scores]
         shape = _StoreShape(*(each.ctypes.data for each in arrays), decay, *map(len, classes))
         fields = (mailbox.request, mailbox.done, mailbox.wanted, mailbox.homes)
         shared = _DiskMailbox(*(each.data_ptr() for each in fields), len(mailbox.wanted), PAGE_UNIT)
