@@ -73,6 +73,10 @@ def test_expert_host_memory_bounds_the_store_and_less_ram_bounds_it_further(plan
     assert needs.uses_disk and needs.experts.offloadable == 4000
     with pytest.raises(StartupError, match=r"is 1.00 GiB, but RAM must hold two layers' experts \(3.1\d GiB"):
         plan(128, expert_host_memory=GIB)
+    with pytest.raises(
+        StartupError, match=r"Nor does it fit with experts on the disk: .* would hold 3.1\d GiB"
+    ):
+        plan(11)
 
 
 def test_a_model_beyond_host_memory_is_refused():

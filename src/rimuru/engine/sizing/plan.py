@@ -40,35 +40,48 @@ class MemoryPlan:
 
 def plan_memory(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
     """`spec` is the rank's slice. Raises a `StartupError`, with cause and remedy, if it does not fit."""
-    return _plan(spec, replace(config, expert_host_memory=store_bound(spec, config, machine)), machine)
+    bound = store_bound(spec, config, machine)
+    try:
+        return _plan(spec, replace(config, expert_host_memory=bound), machine)
+    except StartupError as error:
+        smaller = _with_smaller_store(spec, config, machine)
+        if smaller is None or (obstacle := _obstacle(spec, smaller, machine)) in (None, str(error)):
+            raise
+        raise StartupError(f"{error}. Nor does it fit with experts on the disk: {obstacle}") from None
 
 
 def store_bound(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> int | None:
     """The value of --expert-host-memory to go by: a lower one, where only that lets the model start."""
     if machine.most_stored is not None:
         return machine.most_stored
-    if _fits(spec, config, machine):
-        return config.expert_host_memory
+    if _obstacle(spec, config, machine):
+        smaller = _with_smaller_store(spec, config, machine)
+        if smaller is not None and not _obstacle(spec, smaller, machine):
+            return smaller.expert_host_memory
+    return config.expert_host_memory
+
+
+def _with_smaller_store(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> EngineConfig | None:
+    """One that RAM has room for, or else the smallest. `None` if the store is no larger than that."""
     needs = budget.assess(spec, config, on_gpu=machine.card is not None)
     # Without a GPU the pool is RAM too, and the better place for experts.
     room = 0 if machine.card is None else _store_room(needs, config, machine)
     own = max(room, needs.shares.store_bytes(needs.shares.store_pages(0)))
     if own >= needs.store_bytes:
-        return config.expert_host_memory
-    bounded = replace(config, expert_host_memory=own * config.tensor_parallel_size)
-    return (bounded if _fits(spec, bounded, machine) else config).expert_host_memory
+        return None
+    return replace(config, expert_host_memory=own * config.tensor_parallel_size)
 
 
-def _fits(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> bool:
+def _obstacle(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> str | None:
     """Experts that would stay on the GPU alone must also leave room for what the warm-up will take."""
     try:
         plan = _plan(spec, config, machine)
         if plan.shortage is not None and machine.card is not None:
             working = budget.working_bytes(spec, plan.needs, plan.pass_tokens)
             with_overhead(plan, replace(machine, card=machine.card._replace(overhead=working)))
-    except StartupError:
-        return False
-    return True
+    except StartupError as error:
+        return str(error)
+    return None
 
 
 def _plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
@@ -101,7 +114,8 @@ def _plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> Memo
 
 def with_overhead(plan: MemoryPlan, machine: MachineMemory) -> MemoryPlan:
     """The same plan with a smaller pool, once `machine.card.overhead` counts what the largest step takes."""
-    return replace(plan, pool_bytes=_gpu_pool_bytes(plan.needs, plan.config, machine, plan.shortage))
+    shortage = plan.shortage and f"{plan.shortage}, unless --expert-host-memory keeps them on the disk"
+    return replace(plan, pool_bytes=_gpu_pool_bytes(plan.needs, plan.config, machine, shortage))
 
 
 def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> int | None:
@@ -140,8 +154,8 @@ def _check_store(needs: Needs, config: EngineConfig, machine: MachineMemory) -> 
         )
     if machine.card is not None and needs.store_bytes > (room := _store_room(needs, config, machine)):
         raise StartupError(
-            f"--expert-host-memory keeps {size} of experts in RAM, which has room for "
-            f"{format_size(room * ranks)}: lower it, or leave it out"
+            f"RAM has room for {format_size(room * ranks)} of experts, and as a cache over the disk it would "
+            f"hold {size}, of which two layers' are the least: free some, or use a smaller model"
         )
 
 
@@ -174,10 +188,7 @@ def _gpu_pool_bytes(needs: Needs, config: EngineConfig, machine: MachineMemory, 
     except StartupError as error:
         if shortage is None:
             raise
-        raise StartupError(
-            f"{error}. {shortage}; with more RAM, or a quantised model, fewer would, and with "
-            "--expert-host-memory they stay on the disk instead"
-        ) from None
+        raise StartupError(f"{error}. {shortage}; with more RAM, or a quantised model, fewer would") from None
 
 
 def _check_ram(
