@@ -120,6 +120,7 @@ def test_logits_are_right_after_a_hundred_cycles_under_load(tiny, even_split, fa
         ("qwen3_moe", LANE, 1),
         ("gpt_oss", {"pool_memory": 8 * MIB}, 2),
         ("qwen3_5_moe", {"pool_memory": 8 * MIB}, 1),
+        ("gemma4", {"pool_memory": 8 * MIB}, 1),
         ("qwen3_moe", {"memory_policy": "resident", "pool_memory": 8 * MIB}, 2),
         ("qwen3_moe", {"expert_loading": "stream", "pool_memory": 8 * MIB}, 1),
     ],

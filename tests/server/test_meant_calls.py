@@ -103,7 +103,26 @@ def harmony(arguments):
     )
 
 
+def minimax(arguments):
+    values = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in arguments.items())
+    return f'<minimax:tool_call>\n<invoke name="add">\n{values}</invoke>\n</minimax:tool_call>'
+
+
+def gemma(arguments):
+    """A string can hold its own quote only spelt out."""
+    quote = '<|"|>'
+    values = (
+        f"{key}:{quote}{value.replace(quote, f'<{SPELT}{quote[1:]}')}{quote}"
+        if key == "note"
+        else f"{key}:{value}"
+        for key, value in arguments.items()
+    )
+    return f"<|tool_call>call:add{{{','.join(values)}}}<tool_call|>"
+
+
 WRITERS = {
+    "minimax-m2": minimax,
+    "gemma 4": gemma,
     "qwen3": hermes,
     "qwen1.5": hermes,  # none of its tags is a token
     "qwen3.5": coder,
