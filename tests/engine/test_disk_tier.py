@@ -43,7 +43,7 @@ def model(tiny, tmp_path_factory):
     @cache
     def build(name):
         if name != "gguf":
-            return tiny({"plain": "qwen3_moe", "hybrid": "qwen3_5_moe"}[name], num_hidden_layers=7)
+            return tiny({"plain": "qwen3_moe", "hybrid": "qwen3_5_moe"}.get(name, name), num_hidden_layers=7)
         original = tiny(num_hidden_layers=16, moe_intermediate_size=64)
         return save_mixed_gguf(*original, tmp_path_factory.mktemp("gguf") / "mixed.gguf")
 
@@ -82,6 +82,7 @@ def assert_exact(engine, oracle):
         ("plain", "stream", False),
         ("hybrid", "fetch", False),
         ("hybrid", "stream", True),
+        ("qwen4_exp", "fetch", True),
         ("gguf", "fetch", False),
         ("gguf", "cpu", True),
         ("gguf", "stream", False),

@@ -205,7 +205,7 @@ def test_rows_that_come_too_late_cost_only_time(tiny, caplog):
         engine.add("0", PROMPTS[0], full_logprobs(8))
         while engine.step(replies.extend):
             hold()
-    assert len(replies) == 8 and "gave no answer in time" in caplog.text
+    assert len(replies) == 8 and "The disk or the CPU lane gave no answer" in caplog.text
     assert oracle_errors(oracle, PROMPTS[:1], [replies]).max() < TOLERANCE
 
 

@@ -198,7 +198,7 @@ class Engine:
         self._finish(emit)
         self._runner.recover()
         late, remedy = "CPU lane", "lower --cpu-threads"
-        if self._runner.disk is not None:
+        if self._runner.reads_disk:
             late, remedy = f"disk or the {late}", f"stop other programs that use the disk, or {remedy}"
         logger.warning(
             "The %s gave no answer in time, as when the process is paused, so open requests are computed "

@@ -81,6 +81,11 @@ class Runner:
         self._graphs: dict[ExpertRuntime, DecodeGraphs] = {}
         self._counter: UseCounter | None = None
 
+    @property
+    def reads_disk(self) -> bool:
+        """Whether a step may wait for it, for experts or for a table's rows."""
+        return self.disk is not None or bool(self._model.tables)
+
     def count_uses(self, whole_prompts: bool) -> UseCounter:
         """From now on. Unless `whole_prompts`, a prompt counts as it scores: by its last tokens."""
         self._inputs.whole_prompts, self._counter = whole_prompts, UseCounter(self.cache)

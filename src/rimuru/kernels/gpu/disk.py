@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import CPU_STALLED, block_size, clock_ns
-from rimuru.kernels.gpu.mailbox import _acquire, _release
+from rimuru.kernels.gpu.mailbox import acquire, release
 from rimuru.kernels.operands import CacheTables, DiskMailbox
 
 
@@ -35,13 +35,13 @@ def _ask(
     sequence = tl.load(sent) + 1
     tl.store(wanted + index, tl.where(missing, first + index, -1), mask=inside)
     tl.debug_barrier()  # which, with the release, orders every thread's part of the list before the flag
-    _release(request, sequence)
+    release(request, sequence)
     tl.store(sent, sequence)
 
     deadline = clock_ns() + timeout_ns.to(tl.int64)
-    answered = _acquire(done) == sequence
+    answered = acquire(done) == sequence
     while (not answered) & (clock_ns() < deadline):
-        answered = _acquire(done) == sequence
+        answered = acquire(done) == sequence
     if answered:
         tl.store(homes + first + index, tl.load(answers + index, mask=missing, volatile=True), mask=missing)
     else:

@@ -23,7 +23,7 @@ _MAX_WRITERS = 32
 
 
 @triton.jit
-def _release(flag: tl.tensor, value: tl.tensor) -> None:
+def release(flag: tl.tensor, value: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
         " @first st.release.sys.global.b32 [$1], $2; }",
@@ -36,7 +36,7 @@ def _release(flag: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def _acquire(flag: tl.tensor) -> tl.tensor:
+def acquire(flag: tl.tensor) -> tl.tensor:
     address = flag.to(tl.int64, bitcast=True)
     return tl.inline_asm_elementwise(
         "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [address], tl.int32, False, 1
@@ -86,7 +86,7 @@ def _post(
         last = tl.atomic_add(counters + CPU_WRITERS, 1, sem="acq_rel", scope="sys") == tl.num_programs(0) - 1
     if last:
         tl.store(counters + CPU_WRITERS, 0)
-        _release(request, (tl.atomic_add(counters + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
+        release(request, (tl.atomic_add(counters + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
 
 
 @triton.jit
@@ -94,9 +94,9 @@ def _await(done: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
     sent = tl.load(counters + CPU_SENT)
     if sent != tl.load(counters + CPU_ANSWERED):
         deadline = clock_ns() + timeout_ns.to(tl.int64)
-        answered = _acquire(done) == sent.to(tl.int32)
+        answered = acquire(done) == sent.to(tl.int32)
         while (not answered) & (clock_ns() < deadline):
-            answered = _acquire(done) == sent.to(tl.int32)
+            answered = acquire(done) == sent.to(tl.int32)
         if not answered:
             tl.store(counters + CPU_STALLED, 1)
         tl.store(counters + CPU_ANSWERED, sent)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import CPU_STALLED, blocks, clock_ns
-from rimuru.kernels.gpu.mailbox import _acquire, _release
+from rimuru.kernels.gpu.mailbox import acquire, release
 from rimuru.kernels.ngram_operands import RowMailbox
 
 _BLOCK, _TAKEN_VALUES = 256, 1024
@@ -28,7 +28,7 @@ def _request_rows(
     if tokens > 0:
         tl.store(request + 1, tokens * HEADS)
         tl.debug_barrier()
-        _release(request, tl.atomic_add(sent, 1, sem="relaxed") + 1)
+        release(request, tl.atomic_add(sent, 1, sem="relaxed") + 1)
 
 
 @triton.jit
@@ -36,9 +36,9 @@ def _await_rows(done: tl.tensor, sent: tl.tensor, counters: tl.tensor, timeout_n
     if tl.load(counters + CPU_STALLED) == 0:
         number = tl.load(sent)
         deadline = clock_ns() + timeout_ns.to(tl.int64)
-        answered = _acquire(done) == number
+        answered = acquire(done) == number
         while (not answered) & (clock_ns() < deadline):
-            answered = _acquire(done) == number
+            answered = acquire(done) == number
         if not answered:
             tl.store(counters + CPU_STALLED, 1)
 
