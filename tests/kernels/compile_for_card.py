@@ -18,7 +18,7 @@ from rimuru.kernels import operands as o
 from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
 from rimuru.kernels.ngram_operands import Hashing, NgramNorms, RowMailbox
@@ -134,7 +134,7 @@ def launch_flash_next(dtype):
     streams, norm = torch.empty(128, 4, 2560, dtype=dtype), o.Norm(FLOATS, 1e-6)
     x, state = streams[:, 0], r.StateLayer(INTS.view(torch.uint8), 0, 1, 256, 256)
     tokens, sequences = o.Tokens(INTS, INTS, INTS, FLOATS), o.Sequences(INTS, INTS[:2], INTS, INTS, 1)
-    index, selection = o.KVLayer(x, 4, 1, 128), Selection(INTS.new_empty(4, 513), INTS, 4)
+    index, selection = o.KVLayer(x, 4, 1, 128), SelectedTokens(INTS.new_empty(4, 513), INTS, 4)
     for rows in (1, 128):
         KERNELS.read_streams(streams[:rows], x[:, :320], x, x)
     KERNELS.select_entries(streams[:4, :, :128], tokens, sequences, index, 65536, selection, SCRATCH)

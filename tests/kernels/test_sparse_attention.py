@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rimuru.kernels.gpu import attention, indexer, top_entries
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Norm, Rotary, Tokens
 from rimuru.kernels.reference.attention import pages_by_address
 from rimuru.kernels.reference.indexer import keys_by_address, live_sequences
@@ -18,7 +18,7 @@ SIZE, ROTATED = (128, 64) if ON_GPU else (20, 8)
 
 
 def empty_selection(rows, most=MOST):
-    return Selection(ints([[-1] * (most + 1)] * rows), ints([-1] * rows), ENTRY_TOKENS)
+    return SelectedTokens(ints([[-1] * (most + 1)] * rows), ints([-1] * rows), ENTRY_TOKENS)
 
 
 def listed(selection):

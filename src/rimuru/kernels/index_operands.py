@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Selection(NamedTuple):
+class SelectedTokens(NamedTuple):
     """The tokens that each row attends to: those of its chosen entries, then those of its unfinished one."""
 
     entries: Tensor  # [T, most that are chosen + 1], ascending

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rimuru.blocks.attention import Rope
 from rimuru.blocks.indexer import MeanIndexer
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Rotary
 from rimuru.layers.batch import Batch
@@ -32,12 +32,12 @@ class Indexer:
             shape=shape, index=site.kv_index + 1, state=site.state_index, rotary=rotary, project=project
         )
 
-    def __call__(self, batch: Batch, x: Tensor) -> Selection:
+    def __call__(self, batch: Batch, x: Tensor) -> SelectedTokens:
         """The result is scratch."""
         kernels, scratch, size = batch.kernels, batch.scratch, self.shape.entry_tokens
         index, state = batch.kv[self.index], batch.states[self.state]
         entries = scratch.take(torch.int32, len(x), self.shape.most_chosen + 1)
-        selection = Selection(entries, scratch.take(torch.int32, len(x)), size)
+        selection = SelectedTokens(entries, scratch.take(torch.int32, len(x)), size)
         with scratch.scope():
             heads = batch.linear(x, self.project).view(len(x), -1, self.shape.size)
             query, keys = heads[:, :-1], heads[:, -1]

@@ -9,7 +9,7 @@ from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
 from rimuru.kernels.gpu.kv_types import from_stored, to_stored
 from rimuru.kernels.gpu.segments import CHUNK, chunk_grid, find_chunk, read_position, read_segment
 from rimuru.kernels.gpu.top_entries import choose_entries
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Rotary, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, Round, StateLayer
 from rimuru.kernels.scratch import Scratch
@@ -183,7 +183,7 @@ def select_entries(
     sequences: Sequences,
     index: KVLayer,
     max_entries: int,
-    out: Selection,
+    out: SelectedTokens,
     scratch: Scratch,
 ) -> None:
     (rows, heads, size), stride = query.shape, blocks(max(max_entries, 1), 16) * 16

@@ -15,7 +15,7 @@ from rimuru.kernels.gpu.common import block_size, page_pointer
 from rimuru.kernels.gpu.indexer import find_sequence
 from rimuru.kernels.gpu.kv_types import from_stored
 from rimuru.kernels.gpu.tiles import decode_tile
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.scratch import Scratch
 
@@ -85,7 +85,7 @@ def _attend_selected(
 def attend_selected(
     query: Tensor,
     sequences: Sequences,
-    selection: Selection,
+    selection: SelectedTokens,
     kv: KVLayer,
     scale: float,
     out: Tensor,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import Tokens
 
 _LEAST = tl.constexpr(-(1 << 31))
@@ -80,7 +80,7 @@ def _choose_entries(
         equals += total >> 16
 
 
-def choose_entries(scores: Tensor, tokens: Tokens, rows: range, out: Selection) -> None:
+def choose_entries(scores: Tensor, tokens: Tokens, rows: range, out: SelectedTokens) -> None:
     """`scores` is float32, begins at the first of `rows`, and is read only where a row must choose."""
     block = min(block_size(scores.shape[1]), _BLOCK)
     _choose_entries[(len(rows),)](

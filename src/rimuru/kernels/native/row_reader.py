@@ -35,7 +35,7 @@ _CODED: dict[str, tuple[int, int, list[float]]] = {
 }
 
 
-class _Run(ctypes.Structure):
+class _RowRun(ctypes.Structure):
     _fields_ = (("start", c_int64), ("file", c_int32))
 
 
@@ -48,7 +48,7 @@ class _Code(ctypes.Structure):
 
 class _Job(ctypes.Structure):
     _fields_ = (
-        ("runs", POINTER(_Run)),
+        ("runs", POINTER(_RowRun)),
         *((name, c_int64) for name in ("run_count", "run_rows", "row_bytes", "columns")),
         ("code", _Code),
         *((name, c_void_p) for name in ("request", "done", "ids", "rows")),
@@ -96,9 +96,9 @@ class RowReader:
                 files = {path: resources.enter_context(path.open("rb")) for path in dict(table.runs)}
             except OSError as error:
                 raise StartupError(f"cannot open {error.filename} ({error.strerror})") from None
-            runs = [_Run(start, files[path].fileno()) for path, start in table.runs]
+            runs = [_RowRun(start, files[path].fileno()) for path, start in table.runs]
             job = _Job(
-                (_Run * len(runs))(*runs), len(runs), table.run_rows, table.row_bytes, table.columns,
+                (_RowRun * len(runs))(*runs), len(runs), table.run_rows, table.row_bytes, table.columns,
                 _code(table), *(part.data_ptr() for part in self.mailbox[:4]), rows,
                 DTYPES.index(str(dtype).removeprefix("torch.")),
             )  # fmt: skip

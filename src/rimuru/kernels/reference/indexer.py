@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Rotary, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 from rimuru.kernels.reference.attention import from_stored, to_stored
@@ -66,7 +66,7 @@ def select_entries(
     sequences: Sequences,
     index: KVLayer,
     max_entries: int,
-    out: Selection,
+    out: SelectedTokens,
     scratch: Scratch,
 ) -> None:
     """Chooses the whole entries with the best scores, and of equal ones the earlier.

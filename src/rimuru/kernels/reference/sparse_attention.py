@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rimuru.kernels.index_operands import Selection
+from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.reference.attention import from_stored, pages_by_address
 from rimuru.kernels.reference.indexer import live_sequences
@@ -15,7 +15,7 @@ _GATHERED_VALUES = 1 << 22  # at a time
 def attend_selected(
     query: Tensor,
     sequences: Sequences,
-    selection: Selection,
+    selection: SelectedTokens,
     kv: KVLayer,
     scale: float,
     out: Tensor,
