@@ -15,7 +15,7 @@ import torch
 from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 
 from rimuru.kernels.gpu import moe, quantised
-from rimuru.kernels.gpu.tiles import Tile
+from rimuru.kernels.gpu.tiles import Tile, fitted
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.reference.codecs import REFERENCES
@@ -108,8 +108,8 @@ def with_tile(tile, timing):
     if tile is None:
         return timing()
     with (
-        mock.patch.object(moe, "quantised_expert_tile", return_value=tile),
-        mock.patch.object(quantised, "linear_tile", return_value=tile),
+        mock.patch.object(moe, "quantised_expert_tile", lambda *choice: fitted(tile, choice[-1])),
+        mock.patch.object(quantised, "linear_tile", lambda *choice: fitted(tile, choice[-1])),
     ):
         return timing()
 
@@ -126,11 +126,11 @@ def main():
         nargs="+",
         type=lambda text: Tile(*map(int, text.split(","))),
         default=[],
-        help="tokens, rows, columns, warps and stages to try, after the kernels' own",
+        help="tokens, rows, columns, warps, stages and any splits to try, after the kernels' own",
     )
     args = parser.parse_args()
     torch.manual_seed(0)
-    print(f"{'':18} tokens         us   TB/s  TFLOP/s  tile")
+    print(f"{'':18} tokens         us   TB/s  T weights/s  TFLOP/s  tile")
     for name, (layout, top_k) in CASES.items():
         if args.format and name.split()[1] not in args.format:
             continue
@@ -141,7 +141,8 @@ def main():
         )
         for tokens, tile in itertools.product(args.tokens, [None, *args.tile]):
             time, read, operations = with_tile(tile, partial(timing, tokens))
-            rates = f"{read / time / 1e6:6.2f} {operations / time / 1e6:8.0f}"
+            weights = read / layout.nbytes * 3 * layout.hidden * layout.width
+            rates = f"{read / time / 1e6:6.2f} {weights / time / 1e6:12.2f} {operations / time / 1e6:8.0f}"
             print(f"{name:18} {tokens:6} {time:10.1f} {rates}  {','.join(map(str, tile or ()))}", flush=True)
 
 

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 from rimuru.kernels import operands as o
 from rimuru.kernels import recurrent_operands as r
 from rimuru.kernels.backend import load_kernels
-from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
+from rimuru.kernels.gpu.tiles import expert_tile, linear_tile, quantised_expert_tile
 from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import Mailbox
@@ -25,7 +25,7 @@ from rimuru.kernels.ngram_operands import Hashing, NgramNorms, RowMailbox
 from rimuru.kernels.scratch import Scratch
 from rimuru.quant.codecs.blocks import Q8_0
 from rimuru.quant.codecs.grids import IQ3_S
-from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.integer import Int4
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import ExpertFormats, MatrixLayout, PageLayout
 
@@ -57,9 +57,8 @@ def launch_tiled(dtype):
 def launch_quantised(dtype):
     """Shared memory follows a tile's bytes, so 8-bit codes take every tile and 4-bit ones only one."""
     name, values = str(dtype).removeprefix("torch."), torch.empty(1, dtype=dtype)
-    by_tiles = {
-        quantised_expert_tile((1 << power) * TOP_K / EXPERTS, dtype, Fp8()): 1 << power for power in range(14)
-    }
+    widest, counts = MatrixLayout(Q8_0(), HIDDEN, 2 * HIDDEN, name), [1 << power for power in range(14)]
+    by_tiles = {quantised_expert_tile(tokens * TOP_K / EXPERTS, dtype, widest): tokens for tokens in counts}
     cases = [(tokens, Fp8(128)) for tokens in by_tiles.values()]
     for tokens, format in [*cases, (1, Int4(128, True, True)), (1, Fp4(32)), (1, Q8_0()), (512, IQ3_S())]:
         x, outputs = values.new_empty(tokens, HIDDEN), values.new_empty(tokens * TOP_K, HIDDEN)
@@ -68,7 +67,10 @@ def launch_quantised(dtype):
             x, routing(tokens), o.Placement(INTS, INTS), (o.Lane.FETCH,), pages, outputs, SCRATCH
         )
     KERNELS.quantised_rows(INTS, LONGS, Matrix.empty(MatrixLayout(Int4(128, True, True), 8, HIDDEN, name)), x)
-    KERNELS.quantised_linear(x, Matrix.empty(MatrixLayout(Int8(), HIDDEN, HIDDEN, name)), None, x, SCRATCH)
+    for tokens in {linear_tile(tokens, dtype, widest): tokens for tokens in counts}.values():
+        x, out = values.new_empty(tokens, widest.columns), values.new_empty(tokens, widest.rows)
+        with mock.patch.object(torch, "mm"):
+            KERNELS.quantised_linear(x, Matrix.empty(widest), None, out, SCRATCH)
 
 
 def launch_gpt_oss_attention(dtype):

@@ -34,13 +34,14 @@ def check_weights(format, columns, dtype, tokens=None):
 
 @pytest.mark.parametrize("format", BLOCKS + GRIDS, ids=str)
 def test_weights_are_read_as_the_reference_reads_them(format):
-    check_weights(format, 512, torch.float16, tokens=16)
+    check_weights(format, 512, torch.float16, tokens=8)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 64, None])
 @pytest.mark.parametrize("format", BLOCKS + GRIDS, ids=str)
-def test_every_weight_in_bfloat16(format):
-    check_weights(format, 512, torch.bfloat16)
+def test_weights_in_bfloat16(format, tokens):
+    check_weights(format, 1024, torch.bfloat16, tokens)
 
 
 @pytest.mark.parametrize(
@@ -78,20 +79,21 @@ def test_the_ptx_of_blocks_rounds_once(format, dtype):
     low, high = torch.randint(-(2**15), 2**15, (2, 4096), dtype=torch.int16, generator=generator)
     scale, offset = (torch.randn(2, 4096, generator=generator) / 64).to(dtype)
     for plane, ptx in enumerate(walk.recipes):
-        (words,) = run_ptx(ptx, 1, *(pairs.view(torch.int32) for pairs in (low, high, scale, offset)))
+        operands = low, high, scale * walk.lift, offset
+        (words,) = run_ptx(ptx, 1, *(pairs.view(torch.int32) for pairs in operands))
         codes = low >> plane * format.low_bits & (1 << format.low_bits) - 1
         codes |= (high >> plane * format.high_bits & (1 << format.high_bits) - 1) << format.low_bits
         values = torch.tensor(format.table)[codes.int()] if format.table else codes - walk.centre
         expected = values * scale.double() + (offset if format.minimum_at else 0)
-        assert torch.equal(words.int().view(dtype), expected.to(dtype))
+        assert torch.equal(words.int().view(dtype) * walk.gain, expected.to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_the_ptx_of_grids_rounds_once(dtype):
-    generator = torch.Generator().manual_seed(0)
+    walk, generator = recipes(IQ2_XS(), dtype), torch.Generator().manual_seed(0)
     magnitudes = torch.randint(63, (999, 4), dtype=torch.uint8, generator=generator)
     signs = torch.randint(-(2**31), 2**31, (999, 1), generator=generator)
     scale = torch.randn(999, 1, generator=generator).to(dtype)
-    operands = magnitudes.view(torch.int32), signs, scale.view(torch.int16).long() & 0xFFFF
-    weights = torch.cat(run_ptx(recipes(IQ2_XS(), dtype).recipe, 4, *operands), dim=1).short().view(dtype)
-    assert torch.equal(weights, magnitudes * (1 - 2 * (signs >> torch.arange(4) & 1)) * scale)
+    operands = magnitudes.view(torch.int32), signs, (scale * walk.lift).view(torch.int16).long() & 0xFFFF
+    weights = torch.cat(run_ptx(walk.recipe, 4, *operands), dim=1).short().view(dtype) * walk.gain
+    assert torch.equal(weights, magnitudes * (1 - 2 * (signs >> torch.arange(7, 32, 8) & 1)) * scale)

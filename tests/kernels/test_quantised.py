@@ -1,11 +1,14 @@
 import pytest
 import torch
 
+from rimuru.kernels.gpu import quantised
+from rimuru.kernels.gpu.tiles import linear_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.operands import Norm, Residual
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.scratch import Scratch
 from rimuru.layers.linear import Linear
+from rimuru.quant.codecs.blocks import Q6_K
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Format, MatrixLayout
@@ -51,7 +54,7 @@ def test_each_weight_is_read_as_the_reference_reads_it(format, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [3, 37])
+@pytest.mark.parametrize("tokens", [3, 37, 65])
 def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
     parts = tuple(
         random_matrix(format, rows, 200, dtype)
@@ -61,6 +64,25 @@ def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
     expected = x.float() @ torch.cat([dequantised(part) for part in parts]).float().T + bias
     for kernels in (TRITON, REFERENCE):
         assert_near(Linear(kernels, Scratch(DEVICE))(x, parts, bias), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize(
+    ("format", "columns"), [(Int4(128), 4096), (Int8(64), 1500), (Q6_K(), 1536)], ids=str
+)
+def test_warps_share_out_long_rows(format, columns, tokens, dtype):
+    matrix, x = random_matrix(format, 20, columns, dtype), random(tokens, columns, dtype=dtype)
+    assert linear_tile(tokens, dtype, matrix.layout).splits > 1
+    expected = x.float() @ dequantised(matrix).float().T
+    assert_near(Linear(TRITON, Scratch(DEVICE))(x, (matrix,)), expected, dtype)
+
+
+def test_a_long_prompt_decodes_a_matrix_piece_by_piece(monkeypatch):
+    monkeypatch.setattr(quantised, "_DECODED_WEIGHTS", 32 * 256)
+    matrix, x, bias = random_matrix(Q6_K(), 70, 256, torch.float32), random(300, 256), random(70)
+    result = Linear(TRITON, Scratch(DEVICE))(x, (matrix,), bias)
+    assert_near(result, x @ dequantised(matrix).T + bias, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -267,7 +267,7 @@ def expert_mlp(
         for gated, source, target in ((True, x, inner), (False, inner, outputs)):
             matrix, projection = page.gate_up if gated else page.down, _projection(page, gated, top_k)
             if matrix.format.quantised:
-                tile = quantised_expert_tile(assignments / experts, x.dtype, matrix.format)
+                tile = quantised_expert_tile(assignments / experts, x.dtype, matrix)
             else:
                 tile = expert_tile(assignments / experts, x.dtype)
             if matrix.format.ordered:
@@ -282,7 +282,7 @@ def expert_mlp(
             column_blocks = blocks(projection.n, tile.n // 2 if gated else tile.n)
             most_tiles = min(assignments, experts + assignments // tile.m)
             _expert_gemm[(most_tiles * column_blocks,)](
-                source, pool, target, *lookup, *layout, column_blocks, projection, *reading(matrix, tile.k),
+                source, pool, target, *lookup, *layout, column_blocks, projection, *reading(matrix, tile),
                 tile.m, tile.n, tile.k, **tile.options,
             )  # fmt: skip
 

@@ -1,8 +1,10 @@
-"""Products with quantised matrices, which are read as they lie and never written out in a wider type.
+"""Products with quantised matrices, which are read as they lie and decoded in registers.
 
-The weights are the left operand, which tensor cores take from registers, and the few tokens the right.
+The weights are the left operand, which tensor cores take from registers, and the few tokens the right. Only
+for a long prompt is a dense matrix written out, a piece at a time, since cuBLAS then wins that time back.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -12,23 +14,30 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.codecs import READS
 from rimuru.kernels.gpu.codecs.read import Walk
-from rimuru.kernels.gpu.common import INTERPRETED, blocks
-from rimuru.kernels.gpu.tiles import linear_tile
+from rimuru.kernels.gpu.common import INTERPRETED, block_size, blocks
+from rimuru.kernels.gpu.tiles import Tile, linear_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
 from rimuru.quant.formats import MatrixLayout
 
 _SECTOR_BYTES = tl.constexpr(32)  # what a cache miss brings
+_ROW_THREADS = tl.constexpr(4)  # that hold a row of a tensor core's left operand
 _LOOKUP_TOKENS, _LOOKUP_COLUMNS = 8, 256  # at most, for one program
+_DECODED_ROWS = 32  # by one program
+_DECODED_WEIGHTS = 1 << 24  # about so many are written out at a time
 
 
 @cache
-def reading(layout: MatrixLayout, most_columns: int) -> tuple[Walk, object] | tuple[None, None]:
+def reading(layout: MatrixLayout, tile: Tile) -> tuple[Walk, object] | tuple[None, None]:
     """A kernel's WALK and READ. They are two arguments so that Triton's cache sees the function's source."""
     if not layout.format.quantised:
         return None, None
     read = READS[layout.format.code]
-    return read.walk(layout, most_columns), read.weights
+    walk = read.walk(layout, tile.k)
+    # Hopper's wider products take their tokens from shared memory, in an order that is not cheap to change.
+    dealt = 0 < walk.piece < walk.run and layout.dtype != "float32" and (tile.m < 16 or tile.splits > 1)
+    stretches = min(_ROW_THREADS.value, walk.run // walk.piece) if dealt else 1
+    return replace(walk, splits=tile.splits, stretches=stretches), read.weights
 
 
 @triton.jit
@@ -52,6 +61,31 @@ def _finished(product: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dealt_columns(WALK: tl.constexpr) -> tl.tensor:
+    """Tensor cores give a row's columns to its threads in turn, a few neighbours at a time. A product may
+    take them in any order, and in this one each thread keeps to one stretch of the run."""
+    column = tl.arange(0, WALK.run)
+    if WALK.stretches > 1:
+        TURN: tl.constexpr = _ROW_THREADS * WALK.neighbours
+        WIDTH: tl.constexpr = TURN // WALK.stretches
+        stretch = column % TURN // WIDTH * (WALK.run // WALK.stretches)
+        column = tl.max_contiguous(
+            tl.multiple_of(stretch + column // TURN * WIDTH + column % WIDTH, WIDTH), WIDTH
+        )
+    return column
+
+
+@triton.jit
+def _dealt(weights: tl.tensor, WALK: tl.constexpr) -> tl.tensor:
+    """In the order of `_dealt_columns`."""
+    if WALK.stretches > 1:
+        TURN: tl.constexpr = _ROW_THREADS * WALK.neighbours
+        SHAPE: tl.constexpr = (weights.shape[0], WALK.stretches, WALK.run // TURN, TURN // WALK.stretches)
+        weights = tl.reshape(tl.permute(tl.reshape(weights, SHAPE), (0, 2, 1, 3)), weights.shape)
+    return weights
+
+
+@triton.jit
 def quantised_product(
     inputs: tl.tensor,
     live: tl.tensor,
@@ -60,22 +94,40 @@ def quantised_product(
     WALK: tl.constexpr,
     READ: tl.constexpr,
 ) -> tl.tensor:
-    """`inputs` points at each token's row, which is read if it is `live`. Gives [tokens, weight rows]."""
+    """`inputs` points at each token's row, which is read if it is `live`. Gives [tokens, weight rows].
+
+    With several splits, each warp takes its own columns of all the rows, and their sums are added at the end.
+    """
     RUN: tl.constexpr = WALK.run
     RUNS: tl.constexpr = WALK.runs
+    SPLITS: tl.constexpr = WALK.splits
+    ROWS: tl.constexpr = weight_row.shape[0]
     base = matrix.to(tl.pointer_type(tl.uint8))
     _prefetch_rows(base + WALK.narrow_at, weight_row, WALK.narrow_bytes)
-    result = tl.zeros((weight_row.shape[0], inputs.shape[0]), tl.float32)
-    for step in range(WALK.padded_columns // (RUN * RUNS)):
+    own_run, own_column = tl.zeros((ROWS,), tl.int32), _dealt_columns(WALK)[:, None]
+    inputs, live = inputs[None, :], live[None, :]
+    result = tl.zeros((ROWS, inputs.shape[1]), tl.float32)
+    if SPLITS > 1:
+        own_run = tl.arange(0, SPLITS * ROWS) // ROWS * RUNS
+        weight_row = tl.reshape(tl.broadcast_to(weight_row[None, :], (SPLITS, ROWS)), (SPLITS * ROWS,))
+        own_column = tl.arange(0, SPLITS)[:, None, None] * (RUNS * RUN) + own_column[None, :, :]
+        inputs, live = inputs[None, :, :], live[None, :, :]
+        result = tl.zeros((SPLITS, ROWS, inputs.shape[2]), tl.float32)
+    for step in range(WALK.padded_columns // (SPLITS * RUNS * RUN)):
         for run in tl.static_range(RUNS):
-            weights = READ(base, weight_row, step * RUNS + run, WALK, inputs.dtype.element_ty)
-            column, wanted = (step * RUNS + run) * RUN + tl.arange(0, RUN)[:, None], live[None, :]
+            first = step * (SPLITS * RUNS) + run
+            weights = _dealt(READ(base, weight_row, first + own_run, WALK, inputs.dtype.element_ty), WALK)
+            if SPLITS > 1:
+                weights = tl.reshape(weights, (SPLITS, ROWS, RUN))
+            column, wanted = first * RUN + own_column, live
             if WALK.columns < WALK.padded_columns:
                 wanted &= column < WALK.columns
-            x = tl.load(inputs[None, :] + column, mask=wanted, other=0.0)
+            x = tl.load(inputs + column, mask=wanted, other=0.0)
             result = tl.dot(weights, x, result, input_precision="ieee")
         result = _finished(result)
-    return tl.trans(result)
+    if SPLITS > 1:
+        result = tl.sum(result, 0)
+    return tl.trans(result * WALK.gain)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -116,12 +168,29 @@ def _rows(
     token = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
     known = tl.load(ids + token, mask=token < tokens, other=0).to(tl.int64)
     known = tl.where(known < 0, tl.load(sampled - known - 1, mask=known < 0), known)
-    values = READ(matrix, known, tl.program_id(1), WALK, out.dtype.element_ty)
+    values = READ(matrix, known, tl.full((BLOCK,), tl.program_id(1), tl.int32), WALK, out.dtype.element_ty)
     column = tl.program_id(1) * WALK.run + tl.arange(0, WALK.run)
     inside = (token < tokens)[:, None] & (column < WALK.columns)[None, :]
     if order is not None:
         column = tl.load(order + column, mask=column < WALK.columns)
-    tl.store(out + token[:, None] * WALK.columns + column[None, :], values, mask=inside)
+    tl.store(out + token[:, None] * WALK.columns + column[None, :], values * WALK.gain, mask=inside)
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def _decode_rows(
+    matrix: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    WALK: tl.constexpr,
+    READ: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, run = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.full((BLOCK,), tl.program_id(0), tl.int32)
+    values = READ(matrix, first + tl.minimum(row, count - 1), run, WALK, out.dtype.element_ty)
+    column = tl.program_id(0) * WALK.run + tl.arange(0, WALK.run)[None, :]
+    inside = (row < count)[:, None] & (column < WALK.columns)
+    tl.store(out + row[:, None] * WALK.columns + column, values * WALK.gain, mask=inside)
 
 
 def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -133,12 +202,32 @@ def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) ->
     )
 
 
+def _decoded_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
+    layout, read = matrix.layout, READS[matrix.layout.format.code]
+    walk = read.walk(layout, _LOOKUP_COLUMNS)
+    most_rows = min(layout.rows, block_size(_DECODED_WEIGHTS // layout.columns))
+    decoded = scratch.take(x.dtype, most_rows, layout.columns)
+    for first in range(0, layout.rows, most_rows):
+        count = min(most_rows, layout.rows - first)
+        _decode_rows[(walk.padded_columns // walk.run, blocks(count, _DECODED_ROWS))](
+            matrix.bytes, decoded, first, count, walk, read.weights, _DECODED_ROWS
+        )
+        rows, weights = slice(first, first + count), decoded[:count].T
+        if bias is None:
+            torch.mm(x, weights, out=out[:, rows])
+        else:
+            torch.addmm(bias[rows], x, weights, out=out[:, rows])
+
+
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
-    layout, tile = matrix.layout, linear_tile(len(x), x.dtype, matrix.layout.format)
+    layout = matrix.layout
     with scratch.scope():
         if layout.format.ordered:
             x = torch.index_select(x, 1, matrix.order, out=scratch.take(x.dtype, *x.shape))
+        if (tile := linear_tile(len(x), x.dtype, layout)) is None:
+            _decoded_linear(x, matrix, bias, out, scratch)
+            return
         _linear[(blocks(layout.rows, tile.n), blocks(len(x), tile.m))](
-            x, matrix.bytes, bias, out, len(x), out.stride(0), layout.rows, *reading(layout, tile.k),
+            x, matrix.bytes, bias, out, len(x), out.stride(0), layout.rows, *reading(layout, tile),
             tile.m, tile.n, **tile.options,
         )  # fmt: skip

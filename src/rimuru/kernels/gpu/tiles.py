@@ -3,13 +3,15 @@
 Each must fit the 99 KiB of shared memory that consumer cards give a block.
 """
 
+import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from rimuru.kernels.gpu.codecs import READS
 from rimuru.kernels.gpu.common import block_size
-from rimuru.quant.formats import Format
+from rimuru.quant.formats import MatrixLayout
 
 
 class Tile(NamedTuple):
@@ -18,6 +20,7 @@ class Tile(NamedTuple):
     k: int  # attention has none: it takes a whole head at once
     warps: int
     stages: int
+    splits: int = 1  # warps that share out the columns of a quantised matrix: one, or all
 
     @property
     def options(self) -> dict[str, int]:
@@ -60,12 +63,24 @@ def expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
     return Tile(128, 256, 64, 8, 3)
 
 
-def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, format: Format) -> Tile:
+@cache
+def fitted(tile: Tile, layout: MatrixLayout) -> Tile:
+    """Splits must divide a row's steps. The warps that this leaves over take further rows."""
+    walk = READS[layout.format.code].walk(layout, tile.k)
+    splits = math.gcd(tile.splits, walk.padded_columns // (walk.run * walk.runs))
+    if splits == tile.splits:
+        return tile
+    if splits == 1:
+        return tile._replace(n=64, warps=4, splits=1)
+    return tile._replace(warps=splits, splits=splits)
+
+
+def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, layout: MatrixLayout) -> Tile:
     """`k` is an upper bound: the codec and the row's length may call for less."""
     if dtype == torch.float32:
         return Tile(16, 32, 64, 4, 2)
     for most_tokens, tile in (
-        (2, Tile(READS[format.code].fewest_tokens(format), 64, 256, 4, 3)),
+        (2, Tile(READS[layout.format.code].fewest_tokens(layout.format), 64, 256, 4, 3)),
         (16, Tile(32, 128, 128, 4, 3)),
         (64, Tile(64, 128, 128, 4, 3)),
     ):
@@ -74,8 +89,19 @@ def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, format: 
     return Tile(128, 128, 64, 8, 3)
 
 
-def linear_tile(tokens: int, dtype: torch.dtype, format: Format) -> Tile:
-    """A few tokens take few rows at a time, since one matrix must keep the whole card busy."""
-    if tokens <= 16 and dtype != torch.float32:
-        return Tile(16, 16, 256, 1, 4)
-    return quantised_expert_tile(tokens / 4, dtype, format)
+def linear_tile(tokens: int, dtype: torch.dtype, layout: MatrixLayout) -> Tile | None:
+    """None where it is faster to write the weights out.
+
+    One matrix must keep the whole card busy, so with few rows the warps share out the columns. Each then
+    loads its own part of every token, which pays only for a few.
+    """
+    few_rows, many_rows = layout.rows < 4096, layout.rows > 8192
+    if tokens > (256 if many_rows else 64):
+        return None
+    if dtype == torch.float32 or tokens > 64 or (many_rows and tokens <= 8):
+        return quantised_expert_tile(tokens / 4, dtype, layout)
+    if tokens <= 8:
+        return fitted(Tile(8, 16, 256, 4, 3, 4) if few_rows else Tile(8, 16, 256, 2, 3, 2), layout)
+    if tokens <= 16:
+        return fitted(Tile(16, 16, 256, 2, 3, 2), layout) if few_rows else Tile(16, 64, 256, 4, 4)
+    return Tile(32, 64, 256, 4, 3)

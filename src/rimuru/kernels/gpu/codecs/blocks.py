@@ -17,12 +17,15 @@ from rimuru.quant.codecs.planes import BLOCK_WORDS
 from rimuru.quant.formats import MatrixLayout
 
 _QUAD, _WORDS = tl.constexpr(QUAD), tl.constexpr(BLOCK_WORDS)
+SUBNORMAL_GAP = 2.0**133  # over the least bfloat16
+_GAIN = 2.0**32  # what is left of a gap, so that no scale overflows
 
 
 @dataclass(frozen=True)
 class SuperblockWalk(Walk):
     """Offsets are in bytes from the matrix's start."""
 
+    lift: float  # of the scales that recipes are given
     row_bytes: int  # of codes
     group: int
     superblock: int
@@ -44,8 +47,11 @@ class BlockWalk(SuperblockWalk):
     recipes: tuple[str, ...]  # by plane
 
 
-def superblock_walk(layout: MatrixLayout, most_columns: int, narrow: str) -> SuperblockWalk:
-    format = layout.format
+def superblock_walk(
+    layout: MatrixLayout, most_columns: int, narrow: str, piece: int, gap: float
+) -> SuperblockWalk:
+    """Codes that read `gap` times too small get most of that back with their scale."""
+    format, gain = layout.format, min(gap, _GAIN)
     assert isinstance(format, Superblocks)
     columns = format.padded(layout.columns)
     run = math.gcd(columns, most_columns)
@@ -56,6 +62,9 @@ def superblock_walk(layout: MatrixLayout, most_columns: int, narrow: str) -> Sup
         runs=max(count for count in range(1, most_columns // run + 1) if columns // run % count == 0),
         narrow_at=layout.offsets[narrow],
         narrow_bytes=layout.parts[narrow].row_bytes,
+        gain=gain,
+        piece=piece,
+        lift=gap / gain,
         row_bytes=layout.row_bytes,
         group=format.group,
         superblock=format.superblock,
@@ -79,29 +88,37 @@ def _placed(target: str, words: str, at: int, bits: int, to: int, rest: str) -> 
     return shift + f"lop3.b32 {target}, v, {twice((1 << bits) - 1 << to)}, {rest}, 0xea;"
 
 
+def _code(format: Blocks, plane: int, rest: str) -> str:
+    low, high = format.low_bits, format.high_bits
+    ptx = _placed("w", "$1", plane * low, low, 0, rest)
+    return ptx + (_placed("w", "$2", plane * high, high, low, "w") if high else "")
+
+
 def _even_steps(format: Blocks, plane: int, half: Half) -> str:
     """A code in the mantissa of 2 ** m reads as 2 ** m plus the code."""
-    low, high, base, one = format.low_bits, format.high_bits, 1 << half.mantissa, half.constant(1)
-    ptx = _placed("w", "$1", plane * low, low, 0, half.constant(base))
-    if format.bits > half.mantissa:  # the high bits need a float of their own, whose steps are larger
-        taken = half.constant(-(base << low) - base - _centre(format))
-        ptx += _placed("u", "$2", plane * high, high, 0, half.constant(base << low))
-        ptx += f"mov.b32 f, {one}; mov.b32 t, {taken}; fma.rn.{half.name}x2 u, u, f, t;"
-        return ptx + half.multiply(one, "u")
-    ptx += _placed("w", "$2", plane * high, high, low, "w") if high else ""
-    return ptx + half.multiply(one, half.constant(-base - _centre(format)))
+    base = 1 << half.mantissa
+    taken = half.multiply(half.constant(1), half.constant(-base - _centre(format)))
+    return _code(format, plane, half.constant(base)) + taken
+
+
+def _subnormal_steps(format: Blocks, plane: int, half: Half) -> str:
+    """The code alone reads as so many of the least float. Its zero is a power of two, so the zero's product
+    with the scale is exact, and one instruction takes that off and scales the rest."""
+    zero = f"mov.b32 w, {twice(0x8000 | format.zero)};" + half.multiply("$3") + "mov.b32 u, w;"
+    return zero + _code(format, plane, "0") + half.multiply("$3", "u")
 
 
 def _e2m1(plane: int, half: Half) -> str:
     """The code's fields are moved into the float's, which then reads too small by a power of two."""
-    place, gap = half.mantissa - 1, half.constant(2.0 ** (half.bias - 1))
+    place = half.mantissa - 1
     if place + 4 > 12:
         ptx = _placed("w", "$1", plane * 4, 3, place, "0") + _placed("w", "$1", plane * 4 + 3, 1, 15, "w")
-        return ptx + half.multiply(gap)
+        return ptx + half.multiply(half.constant(2.0 ** (half.bias - 1)))
     at = plane % 2 * 4  # one product makes both copies of the code, since they do not overlap
     ptx = f"shr.b32 v, $1, {plane // 2 * 8}; and.b32 v, v, {twice(15 << at)};"
-    ptx += f"mul.lo.u32 v, v, {(1 << place | 1 << 12) >> at}; and.b32 w, v, {twice(0x8000 | 7 << place)};"
-    return ptx + half.multiply(gap)
+    return (
+        ptx + f"mul.lo.u32 v, v, {(1 << place | 1 << 12) >> at}; and.b32 w, v, {twice(0x8000 | 7 << place)};"
+    )
 
 
 def _looked_up(table: tuple[float, ...], plane: int, half: Half) -> str:
@@ -119,18 +136,32 @@ def _looked_up(table: tuple[float, ...], plane: int, half: Half) -> str:
 def _recipe(format: Blocks, plane: int, half: Half) -> str:
     """From two words of low bits, two of high bits, their scales and their offsets, to two weights."""
     if isinstance(format, Nvfp4):
-        ptx = _e2m1(plane, half)
+        ptx = _e2m1(plane, half) + half.multiply("$3")
+    elif format.table:
+        ptx = _looked_up(format.table, plane, half) + half.multiply("$3")
+    elif format.minimum_at:
+        ptx = _even_steps(format, plane, half) + half.multiply("$3", "$4")
+    elif half.name == "bf16":
+        ptx = _subnormal_steps(format, plane, half)
     else:
-        ptx = _looked_up(format.table, plane, half) if format.table else _even_steps(format, plane, half)
-    ptx += half.multiply("$3", "$4") if format.minimum_at else half.multiply("$3")
+        ptx = _even_steps(format, plane, half) + half.multiply("$3")
     return f"{{ .reg .b32 w, u, v, f, t; {ptx} mov.b32 $0, w; }}"
+
+
+def _gap(format: Blocks, half: Half) -> float:
+    """How many times too small the recipe's codes read."""
+    if half.name != "bf16":
+        return 1.0
+    if isinstance(format, Nvfp4):
+        return 2.0 ** (half.bias - 1)
+    return 1.0 if format.table or format.minimum_at else SUBNORMAL_GAP
 
 
 def _walk(layout: MatrixLayout, most_columns: int) -> BlockWalk:
     format = layout.format
     assert isinstance(format, Blocks)
     return BlockWalk(
-        **vars(superblock_walk(layout, most_columns, "scales")),
+        **vars(superblock_walk(layout, most_columns, "scales", QUAD, _gap(format, half_of(layout)))),
         low_bits=format.low_bits,
         high_bits=format.high_bits,
         high_at=format.field_words(format.low_bits, layout.columns),
@@ -156,12 +187,21 @@ def widen_half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shifted(words: tl.tensor, count: tl.tensor) -> tl.tensor:
+def as_loaded(values: tl.tensor, anywhere: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Triton decodes weights in the threads that will multiply them only if they come from nothing but loads
+    and constants. Otherwise they pass through shared memory. No row is negative, so nothing is read."""
+    if not INTERPRETED:
+        pointers = anywhere.to(tl.pointer_type(values.dtype)) + tl.zeros(values.shape, tl.int32)
+        values = tl.load(pointers, mask=row < 0, other=values)
+    return values
+
+
+@triton.jit
+def _shifted(words: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """Two words at a time, so the bits that come in mean nothing."""
     if INTERPRETED:
-        words = (words >> count).to(tl.int16)
+        words = (words >> counts).to(tl.int16)
     else:
-        counts = tl.full(words.shape, count, tl.int32)
         words = tl.inline_asm_elementwise(
             "shr.b32 $0, $1, $2;", "=r,r,r,r", [words, counts], tl.int16, True, 2
         )
@@ -169,21 +209,22 @@ def _shifted(words: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _field(first: tl.tensor, run: tl.tensor, BITS: tl.constexpr, QUADS: tl.constexpr) -> tl.tensor:
+def _field(
+    first: tl.tensor, row: tl.tensor, run: tl.tensor, BITS: tl.constexpr, QUADS: tl.constexpr
+) -> tl.tensor:
     """`first` points at each row's field. Gives words whose lowest bits are their quad's four planes."""
     ROWS: tl.constexpr = first.shape[0]
     SHARING: tl.constexpr = 4 // BITS  # quads in a block of words
     BLOCKS: tl.constexpr = (QUADS + SHARING - 1) // SHARING
     start = run * BLOCKS if QUADS >= SHARING else run // (SHARING // QUADS)
-    words = tl.load(first[:, None] + start * _WORDS + tl.arange(0, BLOCKS * _WORDS)[None, :])
-    if QUADS < SHARING:
-        words = _shifted(words, (run * QUADS - start * SHARING) * 4 * BITS)
-    if QUADS // BLOCKS == 2:
-        words = tl.join(words, _shifted(words, 4 * BITS))
-    elif QUADS // BLOCKS == 4:
-        words = join_four(words, _shifted(words, 4), _shifted(words, 8), _shifted(words, 12))
-    if QUADS > BLOCKS:
-        words = tl.permute(tl.reshape(words, (ROWS, BLOCKS, _WORDS, QUADS // BLOCKS)), (0, 1, 3, 2))
+    words = tl.load((first + start * _WORDS)[:, None] + tl.arange(0, BLOCKS * _WORDS)[None, :])
+    if SHARING > 1:
+        OWN: tl.constexpr = QUADS // BLOCKS
+        quad = tl.broadcast_to(tl.arange(0, OWN)[None, :], (ROWS, OWN))
+        if OWN < SHARING:
+            quad += (run * QUADS - start * SHARING)[:, None]
+        counts = as_loaded(quad * (4 * BITS), first[:, None], row[:, None])[:, None, :, None]
+        words = _shifted(tl.reshape(words, (ROWS, BLOCKS, 1, _WORDS)), counts)
     return tl.reshape(words, (ROWS, QUADS, _WORDS))
 
 
@@ -193,7 +234,7 @@ def _entries(base: tl.tensor, row: tl.tensor, run: tl.tensor, WALK: tl.constexpr
     TYPE: tl.constexpr = tl.int16 if BITS == 16 else tl.int32 if BITS == 32 else tl.int64
     QUADS: tl.constexpr = WALK.run // _QUAD
     first = (base + WALK.scales_at).to(tl.pointer_type(TYPE)) + row * (WALK.padded_columns // _QUAD)
-    return tl.load(first[:, None] + run * QUADS + tl.arange(0, QUADS)[None, :])[:, :, None]
+    return tl.load((first + run * QUADS)[:, None] + tl.arange(0, QUADS)[None, :])[:, :, None]
 
 
 @triton.jit
@@ -209,25 +250,27 @@ def _supers(
         if WALK.superblock >= WALK.run:
             supers = tl.load(first + run // (WALK.superblock // WALK.run))[:, None, None]
         else:
-            column = run * WALK.run + tl.arange(0, WALK.run // _QUAD) * _QUAD + SPAN * (_QUAD // 2)
-            supers = tl.load(first[:, None] + column[None, :] // WALK.superblock)[:, :, None]
+            within = tl.arange(0, WALK.run // _QUAD)[None, :] * _QUAD + SPAN * (_QUAD // 2)
+            supers = tl.load(first[:, None] + (run[:, None] * WALK.run + within) // WALK.superblock)[
+                :, :, None
+            ]
     return supers
 
 
 @triton.jit
 def _factors(entries: tl.tensor, supers: tl.tensor, PLANE: tl.constexpr, WALK: tl.constexpr) -> tl.tuple:
-    """The plane's scale, and its weight at the centre code."""
+    """The plane's lifted scale, and its weight at the centre code."""
     entry = entries >> PLANE * _WORDS // WALK.group * WALK.entry_bits
     if WALK.scale_type == "e4m3":
-        scale = widen_half((entry & 0x7F) << 7) * (supers * 256.0)
+        scale = widen_half((entry & 0x7F) << 7) * (supers * (256.0 * WALK.lift))
     elif WALK.scale_type == "float16":
-        scale = widen_half(entry)
+        scale = widen_half(entry) * WALK.lift
     elif WALK.minimum_at:
         MASK: tl.constexpr = (1 << WALK.minimum_at) - 1
         scale = (entry & MASK).to(tl.float32) * widen_half(supers)
         offset = (entry >> WALK.minimum_at & MASK).to(tl.float32) * -widen_half(supers >> 16)
     else:
-        scale = entry.to(tl.int8).to(tl.float32) * widen_half(supers)
+        scale = entry.to(tl.int8).to(tl.float32) * (widen_half(supers) * WALK.lift)
     if WALK.minimum_at == 16:
         offset = widen_half(entry >> 16)
     return scale, offset + WALK.centre * scale if WALK.minimum_at else scale
@@ -245,7 +288,9 @@ def _decode(
         value = (code - WALK.centre).to(tl.float32)
         for index in tl.static_range(len(WALK.table)):
             value = tl.where(code == index, 1.0 * WALK.table[index], value)
-        weights = (value * scale + offset if WALK.minimum_at else value * scale).to(DTYPE)
+        weights = (value * scale + offset if WALK.minimum_at else value * (scale / WALK.lift / WALK.gain)).to(
+            DTYPE
+        )
     else:
         operands = [low, high, scale.to(DTYPE), offset.to(DTYPE)]
         RECIPE: tl.constexpr = WALK.recipes[PLANE]
@@ -259,8 +304,8 @@ def _weights(
 ) -> tl.tensor:
     QUADS: tl.constexpr = WALK.run // _QUAD
     first = base.to(tl.pointer_type(tl.int16)) + row * (WALK.row_bytes // 2)
-    low = _field(first, run, WALK.low_bits, QUADS)
-    fields = low, _field(first + WALK.high_at, run, WALK.high_bits, QUADS) if WALK.high_bits else low
+    low = _field(first, row, run, WALK.low_bits, QUADS)
+    fields = low, _field(first + WALK.high_at, row, run, WALK.high_bits, QUADS) if WALK.high_bits else low
     entries = _entries(base, row, run, WALK)
     early = _supers(base, row, run, 0, WALK) if WALK.supers_at else entries
     late = _supers(base, row, run, 1, WALK) if WALK.superblock < _QUAD else early

@@ -139,7 +139,7 @@ def read_planes(
     RUN: tl.constexpr = WALK.run
     codes = base.to(tl.pointer_type(tl.int16))
     codes += row[:, None] * (WALK.padded_columns // PLANES) + tl.arange(0, RUN // PLANES)[None, :]
-    first, words = run * RUN, tl.load(codes + run * (RUN // PLANES))
+    first, words = run * RUN, tl.load(codes + run[:, None] * (RUN // PLANES))
     factors = FACTORS(base, row * WALK.groups + (first // WALK.group if WALK.groups > 1 else 0), WALK, DTYPE)
     even, odd = _decode(words, factors, 0, WALK, DTYPE, VALUE), _decode(words, factors, 1, WALK, DTYPE, VALUE)
     if WALK.bits == 4:

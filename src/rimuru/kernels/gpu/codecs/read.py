@@ -1,7 +1,7 @@
 """What a codec gives the kernels of `quantised`, which own the loop, the activations and the product."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 from rimuru.quant.formats import Format, MatrixLayout
@@ -18,10 +18,19 @@ class Walk:
     # A part to prefetch, as it is too narrow for the loop to load ahead: its offset and row, in bytes.
     narrow_at: int
     narrow_bytes: int
+    _: KW_ONLY
+    gain: float = 1.0  # the read gives weights that are so many times too small: a power of two
+    piece: int = 0  # so many neighbouring columns take less work if one thread decodes them all
+    neighbours: int = (
+        4  # columns that Triton gives a thread at a time: 64 over the bits of the narrowest load
+    )
+    # The kernel's own choices.
+    splits: int = 1  # warps that each take a step of the same rows at once
+    stretches: int = 1  # of a run, each of which goes to threads of its own
 
 
 class GpuRead(NamedTuple):
     walk: Callable[[MatrixLayout, int], Walk]  # given the most columns that a step of the loop may take
-    # A Triton function of (the matrix, rows, a run's number, WALK, DTYPE), which gives [rows, WALK.run].
+    # A Triton function of (the matrix, rows, each row's run, WALK, DTYPE), which gives [rows, WALK.run].
     weights: Any
     fewest_tokens: Callable[[Format], int]  # that a tile should have
