@@ -88,6 +88,30 @@ def test_sentencepieces_settings(opened, settings, expected):
     assert pieces(Tokenizer(opened(**SENTENCEPIECE | settings).tokenizer_folder()), "a</s>a") == expected
 
 
+def test_ollamas_gemma_joins_by_its_merges_and_adds_no_space(opened):
+    ollamas = {"pre": "gemma4", "merges": ["a b", "b c"], "add_bos_token": False}
+    tokenizer = Tokenizer(opened(**SENTENCEPIECE | ollamas).tokenizer_folder())
+    assert pieces(tokenizer, "abc c") == ["ab", "c", "▁", "c"]
+
+
+def test_an_end_token_that_is_typed_as_text_still_ends_a_reply(opened):
+    more = {"tokens": "<eos>", "token_type": 1, "scores": 0.0}
+    source = opened(**SENTENCEPIECE | {key: [*SENTENCEPIECE[key], last] for key, last in more.items()})
+    tokenizer, end = Tokenizer(source.tokenizer_folder()), len(SENTENCEPIECE["tokens"])
+    assert source.end_tokens() == {2, end}
+    assert tokenizer.encode("<eos>", False) == [end]
+    assert not tokenizer.vocabulary.has_text(end)
+
+
+@pytest.mark.parametrize("name", ["padding", "unknown", "bos"])
+def test_an_ordinary_token_stays_text_whatever_names_it(draft, opened, name):
+    usual = Tokenizer(opened().tokenizer_folder()).encode("the other", False)
+    letter = draft.metadata["tokenizer.ggml.tokens"].index("h")
+    tokenizer = Tokenizer(opened(**{f"{name}_token_id": letter}).tokenizer_folder())
+    assert tokenizer.encode("the other", False) == usual
+    assert tokenizer.vocabulary.decode([letter]) == "h"
+
+
 def test_sampling_defaults_and_a_template_for_tools(opened):
     given = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.05}
     others = {f"general.sampling.{key}": value for key, value in given.items()}

@@ -79,7 +79,8 @@ class GgufVocabulary:
         self._metadata, self._model = metadata, model
         if (kind := self._get("model")) not in ("gpt2", "llama", "gemma4"):
             raise self._refusal("model", "'gpt2' (byte-level BPE), 'llama' (SentencePiece) or 'gemma4'")
-        self._rule, self._is_gemma = None, kind == "gemma4"  # which is SentencePiece with its merges listed
+        # Gemma's is SentencePiece with its merges listed. Ollama calls it 'llama', and its scores are void.
+        self._rule, self._is_gemma = None, kind != "gpt2" and "gemma4" in (kind, self._get("pre"))
         if kind == "gpt2":
             if (name := pre_tokenizer or self._get("pre")) not in tuple(SPLITTING_RULES):
                 raise self._refusal("pre", f"a pre-tokenizer known here ({', '.join(SPLITTING_RULES)})")
@@ -88,16 +89,21 @@ class GgufVocabulary:
         kinds = self._list("token_type", int, len(tokens))
         # By id. The unused only pad the vocabulary, and have no text.
         self._tokens = {index: text for index, text in enumerate(tokens) if text and kinds[index] != _UNUSED}
-        self._kinds = kinds
+        self._kinds = list(kinds)
         if not self._tokens or max(self._tokens) >= vocab_size:
             raise self._refusal("tokens", f"from 1 to {vocab_size} tokens, which the embedding has rows for")
         if len(set(self._tokens.values())) < len(self._tokens):
             raise self._refusal("tokens", "a list in which no token comes twice")
         self.end_tokens = self._end_tokens()
+        for index in self.end_tokens:
+            if kinds[index] == _NORMAL:  # as published files of Gemma 4 have <eos>
+                self._kinds[index] = _CONTROL
 
     def files(self) -> dict[str, str]:
         """By name, as transformers would save them."""
-        named = {key: self._tokens.get(self._id(name)) for key, name in _NAMED.items()}
+        # A name would make an ordinary token special, and a config's stray pad_token_id of 0 is "!".
+        added = self._added()
+        named = {key: added.get(self._id(name)) for key, name in _NAMED.items()}
         sampling = {key: self._metadata.get(f"general.sampling.{name}") for key, name in _SAMPLING.items()}
         files = {
             names.TOKENIZER: json.dumps(self._tokenizer()),
@@ -113,7 +119,7 @@ class GgufVocabulary:
         ends = {self._id(name) for name in ("eos", "eot", "eom")}
         if self._get("eos_token_ids") is not None:  # Ollama's key
             ends.update(self._list("eos_token_ids", int))
-        ends.update(index for index, text in self._added().items() if text in _ENDS)
+        ends.update(index for index, text in self._tokens.items() if text in _ENDS)
         return frozenset(ends & self._tokens.keys())
 
     def _added(self) -> dict[int, str]:
