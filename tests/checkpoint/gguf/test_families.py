@@ -114,6 +114,22 @@ def test_ollamas_gpt_oss(tiny, tmp_path):
     assert source.spec() == usual.spec()
     assert source.end_tokens() == usual.end_tokens() | {7, 8}
     assert_same_weights(source, str(folder))
+    for name in [name for name in draft.tensors if "ffn_gate_exps" in name]:
+        pair = draft.tensors.pop(name), draft.tensors.pop(name.replace("gate", "up"))
+        rows = np.stack(pair, axis=2).reshape(len(pair[0]), -1, *pair[0].shape[2:])
+        draft.tensors[name.replace("gate", "gate_up")] = rows
+    with pytest.raises(StartupError, match="interleaves its experts' gates and ups"):
+        open_model(draft.write(tmp_path / "sha256-4567"))
+
+
+def test_ollamas_gemma_4(tiny, tmp_path):
+    folder, model = tiny("gemma4")
+    draft = convert(folder, model)
+    for name in (scales := [name for name in draft.tensors if name.endswith("down_exps.scale")]):
+        draft.tensors[name.replace("down_exps.", "gate_inp.per_expert_")] = draft.tensors.pop(name)
+    assert scales
+    draft.tensors |= dict.fromkeys(("a.blk.0.ln1.weight", "model.vision_tower.std_bias"), np.ones(4, "f4"))
+    assert_same_weights(open_model(draft.write(tmp_path / "m.gguf")), str(folder))
 
 
 def test_ollamas_qwen3_5(tiny, tmp_path):
@@ -153,6 +169,7 @@ def test_overrides_lengthen_the_context_and_are_checked(draft, tmp_path):
         ({"qwen3moe.attention.head_count_kv": [2, 1, 2]}, "attention.head_count_kv in MODEL is [2, 1, 2]"),
         ({"qwen3moe.attention.causal": False}, "attention.causal in MODEL is False"),
         ({"qwen3moe.expert_weights_scale": 2.0}, "expert_weights_scale in MODEL is 2.0"),
+        ({"qwen3moe.norm_top_k_prob": False}, "norm_top_k_prob in MODEL is False"),
         ({"qwen3moe.expert_gating_func": 2}, "expert_gating_func in MODEL is 2"),
         ({"qwen3moe.rope.scaling.factor": 2.0}, "RoPE scaling of type 'linear'"),
     ],

@@ -200,6 +200,7 @@ OTHER_NAMES = {
     "attn_output.bias": "attn_out.bias",
     "attn_sinks.weight": "attn_sinks",
     "ssm_dt.bias": "ssm_dt",
+    "ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale",
 }
 # Older files keep these modules as the checkpoint has them.
 UNSPLIT = {"linear_attn.in_proj_qkvz": "ssm_in"}

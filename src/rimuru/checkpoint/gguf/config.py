@@ -20,6 +20,7 @@ _NEUTRAL = {
     "pooling_type": (-1, 0),
     "hidden_activation": ("silu", "swish"),
     "expert_weights_scale": (0, 1),
+    "norm_top_k_prob": (True,),  # Ollama's key
     "rope.scale_linear": (0, 1),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
@@ -45,6 +46,11 @@ def read_architecture(header: Header, model: str) -> Architecture:
     if "blk.0.ffn_gate.0.weight" in header.tensors:
         raise StartupError(
             f"{model} has a tensor for each expert, as files had until April 2024: use a newer conversion"
+        )
+    if name == "gptoss" and "blk.0.ffn_gate_up_exps.weight" in header.tensors:
+        raise StartupError(
+            f"{model} interleaves its experts' gates and ups, as Ollama's first gpt-oss did: "
+            "use a newer conversion"
         )
     architecture = ARCHITECTURES[name]
     reordered = metadata.get(f"{name}.ssm.v_head_reordered", architecture.tiled)  # Ollama's key

@@ -26,7 +26,7 @@ PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_FACTORS = "rope_freqs.weight"
 
 # Ollama's towers for images and sound, its multi-token prediction, and the scales of activations.
-_UNUSED = re.compile(r"(v|a|mm|mtp)\..+|.+\.input_scale")
+_UNUSED = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..+|.+\.input_scale")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 _PAIRED = ("self_attn.q_proj.", "self_attn.k_proj.")
 
