@@ -144,6 +144,18 @@ def test_ollamas_qwen3_5(tiny, tmp_path):
     assert_same_weights(open_model(draft.write(tmp_path / "m.gguf")), str(folder))
 
 
+def test_yarns_attention_factor_is_llama_cpps_unless_overridden(draft, tmp_path, caplog):
+    """DeepSeek's Qwen3 has an attn_factor, which the converter stores as it would an attention_factor."""
+    yarn = {"type": "yarn", "factor": 4.0, "original_context_length": 4096}
+    draft.metadata |= {f"qwen3moe.rope.scaling.{key}": value for key, value in yarn.items()}
+    usual = open_model(draft.write(tmp_path / "m.gguf")).spec()
+    draft.metadata["qwen3moe.rope.scaling.yarn_attn_factor"] = 0.878
+    assert open_model(path := draft.write(tmp_path / "m.gguf")).spec() == usual
+    assert "yarn_attn_factor" in caplog.text
+    overridden = open_model(path, overrides={"rope_scaling": {"attention_factor": 1.0}}).spec()
+    assert overridden.layers[0][0].rope.scaling.attention_factor == 1
+
+
 def test_overrides_lengthen_the_context_and_are_checked(draft, tmp_path):
     path = draft.write(tmp_path / "m.gguf")
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}

@@ -1,5 +1,6 @@
 """Turns a GGUF header into the config.json that the model had, so that its family can wire it."""
 
+import logging
 import re
 import reprlib
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from rimuru.checkpoint.gguf.header import Header
 from rimuru.checkpoint.gguf.ngrams import ngram_config
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
+
+logger = logging.getLogger(__name__)
 
 # Keys that would change the results, with the values that do not. An architecture that reads one is exempt.
 _NEUTRAL = {
@@ -178,6 +181,12 @@ def _rope_scaling(values: ConfigValues) -> dict[str, Any] | None:
     kind = values.get("rope.scaling.type") or "linear"
     if kind == "none" or (kind == "linear" and values.get("rope.scaling.factor") in (None, 0, 1)):
         return None
+    if values.is_set(ambiguous := "rope.scaling.yarn_attn_factor"):
+        logger.warning(
+            "The file's %s may replace YaRN's attention factor or multiply it. As in llama.cpp, the usual "
+            "factor applies, unless --hf-overrides gives an attention_factor in rope_scaling",
+            ambiguous,
+        )
     return {"rope_type": kind} | {
         key: values.get(name) for key, name in YARN_KEYS.items() if values.is_set(name)
     }
