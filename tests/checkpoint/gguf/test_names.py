@@ -31,6 +31,8 @@ OTHERS = [
     "tiny.i1-IQ4_XS",
     "tiny-Q8_0-imat",
     "mmproj-BF16",
+    "eagle3-tiny-BF16",
+    "._tiny-Q4_K_M",
 ]
 
 
@@ -122,7 +124,9 @@ def test_only_opening_downloads_and_a_cached_model_takes_no_request(hub, tiny, n
     assert hub.requests == []
 
 
-@pytest.mark.parametrize(("tag", "files"), [(":BF16", PARTS), ("", ["tiny-Q4_K_M.gguf"])])
+@pytest.mark.parametrize(
+    ("tag", "files"), [(":BF16", PARTS), *((tag, ["tiny-Q4_K_M.gguf"]) for tag in ("", ":latest"))]
+)
 def test_a_hub_name_may_be_spelled_as_for_ollama(hub, tiny, tag, files):
     assert_is_tiny(open_model(f"hf.co/{REPO}{tag}"), tiny)
     assert hub.downloads == set(files)

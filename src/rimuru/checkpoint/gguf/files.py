@@ -17,10 +17,12 @@ from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.errors import StartupError
 
 _DEFAULT_TAG = "Q4_K_M"
-_OLLAMA_PREFIX = "hf.co/"
+_OLLAMA_PREFIX, _OLLAMA_NO_TAG = "hf.co/", "latest"
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
-# Vision towers, draft layers and importance matrices, which releases put beside the model.
-_NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/.]*\.gguf$", re.IGNORECASE)
+# Vision towers, draft models and importance matrices, which releases put beside the model, and macOS's notes.
+_NO_MODEL = re.compile(
+    r"mmproj|(^|/)((mtp|eagle3|dflash|dspark)-|\._)|(^|[/.])imatrix[^/.]*\.gguf$", re.IGNORECASE
+)
 _CHOICES_SHOWN = 40
 
 
@@ -111,7 +113,7 @@ def _by_hub_name(model: str, revision: str | None) -> GgufFiles | None:
     if "/" not in repo:
         return None
     if tag or is_ollamas:
-        return find_on_hub(repo, tag or None, revision)
+        return find_on_hub(repo, None if tag in ("", _OLLAMA_NO_TAG) else tag, revision)
     cached = Snapshot.cached(repo, revision)
     return find_on_hub(repo, None, revision) if cached and has_only_gguf(_known_sizes(cached)) else None
 
