@@ -69,6 +69,8 @@ def test_a_scheme_gives_its_format(settings, expected, key):
             "compressed-tensors in the 'int-quantized'",
         ),
         (W4A16 | {"transform_config": {"config_groups": {}}}, "compressed-tensors' rotations"),
+        ({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "AutoRound's rotations"),
+        ({"quant_method": "auto-round", "spinquant_config": {"r1": True}}, "AutoRound's rotations"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "compressed-tensors' sparse"),
     ],
 )

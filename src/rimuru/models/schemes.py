@@ -229,6 +229,8 @@ def _modelopt(settings: ConfigValues) -> Scheme | None:
 
 
 def _auto_round(settings: ConfigValues) -> Scheme:
+    if any(map(settings.get, ("rotation_config", "spinquant_config"))):
+        raise _refusal("AutoRound's rotations")
     values = settings.over({"sym": True, "data_type": "int"})
     stored = _word(values, "packing_format", "auto_round:auto_gptq").removeprefix("auto_round").lstrip(":")
 
