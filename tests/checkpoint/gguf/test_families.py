@@ -150,7 +150,8 @@ def test_yarns_attention_factor_is_llama_cpps_unless_overridden(draft, tmp_path,
     draft.metadata |= {f"qwen3moe.rope.scaling.{key}": value for key, value in yarn.items()}
     usual = open_model(draft.write(tmp_path / "m.gguf")).spec()
     draft.metadata["qwen3moe.rope.scaling.yarn_attn_factor"] = 0.878
-    assert open_model(path := draft.write(tmp_path / "m.gguf")).spec() == usual
+    path = draft.write(tmp_path / "m.gguf")
+    assert open_model(path).spec() == usual
     assert "yarn_attn_factor" in caplog.text
     overridden = open_model(path, overrides={"rope_scaling": {"attention_factor": 1.0}}).spec()
     assert overridden.layers[0][0].rope.scaling.attention_factor == 1
