@@ -12,15 +12,17 @@ __attribute__((always_inline)) inline void prefetch(const char* start, int64_t b
   __builtin_prefetch(start + bytes - 1);
 }
 
-// A block's rows of every part but the first, such as scales.
-inline void prefetch_small_parts(const Block& block) {
+// One half's rows of every part but the first, such as scales.
+__attribute__((always_inline)) inline void prefetch_small_parts(const Block& block, int half) {
   if (block.rows == 0) return;
   for (int i = 1; i < Projection::kMaxParts && block.matrix->parts[i].row_bytes; ++i) {
     const Part& part = block.matrix->parts[i];
-    for (int half = 0; half < 2; ++half) {
-      prefetch(block.page + part.at + block.first_row(half) * part.row_bytes, block.rows * part.row_bytes);
-    }
+    prefetch(block.page + part.at + block.first_row(half) * part.row_bytes, block.rows * part.row_bytes);
   }
+}
+
+__attribute__((always_inline)) inline void prefetch_small_parts(const Block& block) {
+  for (int half = 0; half < 2; ++half) prefetch_small_parts(block, half);
 }
 
 // Spreads the prefetches of a block evenly over `steps` steps of arithmetic. Memory then never idles,

@@ -76,10 +76,10 @@ struct Blocks : InPairs<Blocks<T>> {
       return codes;
     }
 
-    template <class V>
+    template <class V, bool kUsual = false>
     RIMURU_INLINE GroupFactors<V> factors(int group) const {
       using Floats = typename V::Floats;
-      const auto entries = entries_.template lanes<V>(group);
+      const auto entries = entries_.template lanes<V, kUsual>(group);
       Floats scales;
       if constexpr (T::kScale == Scale::kFloat16) {
         scales = from_low_halves<V>(entries);
@@ -89,10 +89,11 @@ struct Blocks : InPairs<Blocks<T>> {
       } else if constexpr (T::kMinimumAt > 0) {
         const Floats small = __builtin_convertvector(entries & ((1 << T::kMinimumAt) - 1), Floats);
         const Floats minimums = __builtin_convertvector(entries >> T::kMinimumAt, Floats);
-        return {small * supers_.template of_groups<V>(group, 0),
-                -minimums * supers_.template of_groups<V>(group, 1)};
+        return {small * supers_.template of_groups<V, kUsual>(group, 0),
+                -minimums * supers_.template of_groups<V, kUsual>(group, 1)};
       } else {
-        scales = __builtin_convertvector((entries ^ 128) - 128, Floats) * supers_.template of_groups<V>(group, 0);
+        scales = __builtin_convertvector(entries << 24 >> 24, Floats) *
+                 supers_.template of_groups<V, kUsual>(group, 0);
       }
       return {scales, scales * static_cast<float>(-T::kZero)};
     }

@@ -65,10 +65,10 @@ class ByteProduct {
                                      float* sums, float* scratch) {
     const Sizes sizes(*block.matrix);
     const WidenedRows<V, C> widened(*block.matrix, scratch);
-    prefetch_small_parts(next);
     const int64_t tiles = 2 * divide_up(block.rows, kRows) * divide_up(tokens, kPanel);
     Ahead ahead(next.rows ? next : block, tiles * divide_up(block.length, kStepColumns));
     for (int half = 0; half < 2; ++half) {
+      prefetch_small_parts(next, half);  // which keeps memory busy while the scales are widened
       widened.template fill<C::kHasMinimums>(block, half);
       for (int row = 0; row < block.rows; row += kRows) {
         Tile tile{{}, C::high_at(*block.matrix), widened.scales + row * widened.groups, widened.groups,

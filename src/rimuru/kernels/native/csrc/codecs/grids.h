@@ -50,7 +50,7 @@ struct Grid : InPairs<Grid<T>> {
       return (V::widen_octets(octets) ^ negative) - negative;
     }
 
-    template <class V>
+    template <class V, bool kUsual = false>
     RIMURU_INLINE GroupFactors<V> factors(int group) const {
       constexpr int kInSpan = kSpan / kGroup;
       typename V::Ints scales{};
@@ -59,7 +59,7 @@ struct Grid : InPairs<Grid<T>> {
         scales[i] = extras(std::min(group / kInSpan + i / kInSpan, last_span_)) >> i % kInSpan * 4;
       }
       const auto odd = __builtin_convertvector(2 * (scales & 15) + 1, typename V::Floats);
-      return {odd * T::kUnit * supers_.template of_groups<V>(group, 0), typename V::Floats{}};
+      return {odd * T::kUnit * supers_.template of_groups<V, kUsual>(group, 0), typename V::Floats{}};
     }
 
    private:

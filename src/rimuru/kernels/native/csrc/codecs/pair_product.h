@@ -10,7 +10,8 @@
 //   rows_run_on        whether a row's `factors` go on into those of the next rows
 //   C::Row             made from the page, the matrix and a row's number, with
 //     values<V>        2 * V::kLanes of them, from a column within a step of `kStepColumns`
-//     factors<V>       of V::kLanes groups. Those beyond the row's end may be anything
+//     factors<V>       of V::kLanes groups. Those beyond the row's end may be anything. A second argument, kUsual,
+//                      promises whole superblocks, and at least kMaxLanes further rows that may be read
 // Beside what vectors.h lists, `V` gives `reduce` as in dot_kernel.h, and:
 //   Pairs              2 * kLanes signed 16-bit lanes
 //   kMultipliesPairs   if so, multiply_pairs: each 32-bit lane's sum of two products
@@ -59,13 +60,27 @@ struct WidenedRows {
 
   template <bool kOffsets>
   RIMURU_TARGET __attribute__((noinline)) void fill(const Block& block, int half) const {
+    const Projection& matrix = *block.matrix;
+    const bool far_from_end = block.first_row(half) + block.rows + kMaxLanes <= matrix.second + matrix.rows;
+    if (far_from_end && superblock_of(matrix) == kStepColumns) return fill<kOffsets, true>(block, half);
+    fill<kOffsets, false>(block, half);
+  }
+
+  float* end() const { return scales + 2 * to_offsets; }
+
+  float* const scales;
+  const int64_t groups, to_offsets;
+
+ private:
+  template <bool kOffsets, bool kUsual>
+  RIMURU_INLINE void fill(const Block& block, int half) const {
     const Projection matrix = *block.matrix;  // copies, which the stores below cannot change
     const int together = C::rows_run_on(matrix) ? block.rows : 1, count = together * groups, gap = to_offsets;
     float* out = scales;
     for (int i = 0; i < block.rows; i += together, out += count) {
       const typename C::Row row(block.page, matrix, block.first_row(half) + i);
       for (int group = 0; group < count; group += V::kLanes) {
-        const auto [scale, offset] = row.template factors<V>(group);
+        const auto [scale, offset] = row.template factors<V, kUsual>(group);
         store(out + group, scale);
         if (kOffsets) store(out + gap + group, offset);
       }
@@ -73,11 +88,6 @@ struct WidenedRows {
     store(out, typename V::Floats{});
     store(out + gap, typename V::Floats{});
   }
-
-  float* end() const { return scales + 2 * to_offsets; }
-
-  float* const scales;
-  const int64_t groups, to_offsets;
 };
 
 // A token is staged as its values, each group's factor, and each group's total. As float32, a vector's
@@ -113,11 +123,11 @@ class PairProduct {
   RIMURU_TARGET static void multiply(const Block& block, const Block& next, const char* staged, int tokens,
                                      float* sums, float* scratch) {
     const Sizes sizes(*block.matrix);
-    prefetch_small_parts(next);
     const int64_t steps = 2 * block.rows * divide_up(block.length, kStepColumns);
     Ahead ahead(next.rows ? next : block, steps * divide_up(tokens, kPanel));
     const Widened widened(*block.matrix, scratch);
     for (int half = 0; half < 2; ++half) {
+      prefetch_small_parts(next, half);  // which keeps memory busy while the scales are widened
       widened.template fill<C::kHasOffsets>(block, half);
       for (int first = 0; first < tokens; first += kPanel) {
         multiply_rows(block, half, staged + first * sizes.token_bytes, tokens - first, ahead, widened,

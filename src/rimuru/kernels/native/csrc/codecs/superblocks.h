@@ -40,18 +40,18 @@ class Entries {
   const char* at(int64_t entry) const { return first_ + entry * kBytes; }
 
   // Nothing is read beyond the part's end, which may be the page's: there the bytes are copied to `last`.
-  template <int kSize>
+  template <bool kUsual, int kSize>
   RIMURU_INLINE const char* readable(int64_t entry, char (&last)[kSize]) const {
-    if (__builtin_expect(entry * kBytes + kSize <= readable_, 1)) return at(entry);
+    if (kUsual || entry * kBytes + kSize <= readable_) return at(entry);
     copy_last(at(entry), readable_ - entry * kBytes, last, kSize);
     return last;
   }
 
   // V::kLanes entries, unsigned.
-  template <class V>
+  template <class V, bool kUsual>
   RIMURU_INLINE typename V::Ints lanes(int64_t entry) const {
     char last[V::kLanes * kBytes];
-    const char* bytes = readable(entry, last);
+    const char* bytes = readable<kUsual>(entry, last);
     if constexpr (kBytes == 1) return V::load_bytes(bytes);
     if constexpr (kBytes == 2) return V::load_words(bytes);
     if constexpr (kBytes == 4) return load<typename V::Ints>(bytes);
@@ -81,17 +81,15 @@ class Supers {
       : entries_(page, matrix, part, row), shift_(__builtin_ctz(superblock_of(matrix) / kGroup)) {}
 
   // Factor `which` of V::kLanes groups.
-  template <class V>
+  template <class V, bool kUsual>
   RIMURU_INLINE typename V::Floats of_groups(int first, int which) const {
-    using Floats = typename V::Floats;
-    using Ints = typename V::Ints;
-    if (1 << shift_ >= V::kLanes) {
-      return V::from_halves(typename V::Shorts{} + load<int16_t>(entries_.at(first >> shift_) + 2 * which));
-    }
-    if (1 << shift_ < kCount) return from_low_halves<V>(entries_.template lanes<V>(first) >> 16 * which);
+    const int shift = kUsual ? __builtin_ctz(kStepColumns / kGroup) : shift_;
+    if (1 << shift < kCount) return from_low_halves<V>(entries_.template lanes<V, kUsual>(first) >> 16 * which);
     char last[sizeof(typename V::Shorts)];
-    const Floats factors = V::from_halves(load<typename V::Shorts>(entries_.readable(first >> shift_, last)));
-    return V::pick_floats(factors, (lane_numbers<Ints>() >> shift_) * kCount + which);
+    const char* halves = entries_.template readable<kUsual>(first >> shift, last);
+    const typename V::Floats factors = V::from_halves(load<typename V::Shorts>(halves));
+    if (1 << shift >= V::kLanes) return factors[which] - typename V::Floats{};
+    return V::pick_floats(factors, (lane_numbers<typename V::Ints>() >> shift) * kCount + which);
   }
 
  private:
