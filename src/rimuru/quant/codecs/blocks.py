@@ -94,10 +94,12 @@ class _SmallBlocks(Blocks):
 
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-# Estimates, from the measured speeds of the codecs of `integer` and `minifloat` and a count of instructions.
-_TWO_BITS = KernelSpeeds(0.45, 0.35, 0.60, 0.28, 0.08)
-_FOUR_BITS = KernelSpeeds(0.66, 0.37, 0.85, 0.50, 0.30)
-_SIX_BITS = KernelSpeeds(0.72, 0.35, 0.85, 0.55, 0.35)
+# Measured for Q4_K, Q5_K, Q6_K and NVFP4. Other types follow the nearest of those, by their bytes a weight.
+_TWO_BITS = KernelSpeeds(0.40, 0.30, 0.50, 0.30, 0.15)
+_FOUR_BITS = KernelSpeeds(0.76, 0.36, 0.78, 0.49, 0.25)
+_FIVE_BITS = KernelSpeeds(0.75, 0.29, 0.80, 0.55, 0.28)
+_SIX_BITS = KernelSpeeds(0.85, 0.30, 0.82, 0.60, 0.29)
+_LOOKED_UP = _FOUR_BITS._replace(gpu_read=0.55, gpu_arithmetic=0.30)
 
 
 class Q4_0(_SmallBlocks):
@@ -109,11 +111,11 @@ class Q4_1(_SmallBlocks):
 
 
 class Q5_0(_SmallBlocks):
-    code, high_bits, zero, speeds = "q5_0", 1, 16, _SIX_BITS
+    code, high_bits, zero, speeds = "q5_0", 1, 16, _FIVE_BITS
 
 
 class Q5_1(_SmallBlocks):
-    code, high_bits, minimum_at, speeds = "q5_1", 1, 16, _SIX_BITS
+    code, high_bits, minimum_at, speeds = "q5_1", 1, 16, _FIVE_BITS
 
 
 class Q8_0(_SmallBlocks):
@@ -122,7 +124,7 @@ class Q8_0(_SmallBlocks):
 
 
 class IQ4_NL(_SmallBlocks):
-    code, table, speeds = "iq4_nl", _UNEVEN, _FOUR_BITS
+    code, table, speeds = "iq4_nl", _UNEVEN, _LOOKED_UP
 
 
 class Q2_K(Blocks):
@@ -138,7 +140,7 @@ class Q4_K(Blocks):
 
 
 class Q5_K(Blocks):
-    code, high_bits, minimum_at, speeds = "q5_k", 1, 8, _SIX_BITS
+    code, high_bits, minimum_at, speeds = "q5_k", 1, 8, _FIVE_BITS
 
 
 class Q6_K(Blocks):
@@ -146,13 +148,14 @@ class Q6_K(Blocks):
 
 
 class IQ4_XS(Blocks):
-    code, table, speeds = "iq4_xs", _UNEVEN, _FOUR_BITS
+    code, table, speeds = "iq4_xs", _UNEVEN, _LOOKED_UP
 
 
 class Nvfp4(Blocks):
     """Its codes are E2M1, and its scales E4M3 without a sign."""
 
-    code, group, scale_type, has_superblocks, speeds = "nvfp4", 16, "e4m3", False, _FOUR_BITS
+    code, group, scale_type, has_superblocks = "nvfp4", 16, "e4m3", False
+    speeds = _FOUR_BITS._replace(gpu_read=0.80, gpu_arithmetic=0.43)
     table = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 

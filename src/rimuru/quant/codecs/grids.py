@@ -16,7 +16,7 @@ from rimuru.quant.formats import KernelSpeeds, Part
 
 
 class Grid(Superblocks):
-    speeds = KernelSpeeds(0.30, 0.25, 0.40, 0.22, 0.08)  # estimates, from a count of instructions
+    speeds = KernelSpeeds(0.40, 0.15, 0.40, 0.22, 0.08)  # the CPU's are estimates
     entry: ClassVar[int] = 8  # weights
     high_bits: ClassVar[int] = 0  # of an index
     parity: ClassVar[bool] = True
