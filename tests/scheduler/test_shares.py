@@ -165,6 +165,19 @@ def test_priority_orders_a_key_and_gains_nothing_against_another():
     assert first_token_steps(rig, bob) == 2
 
 
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 3}, {}], ids=["rows", "pages"])
+@pytest.mark.parametrize("priority", [-1, 1])
+def test_a_turn_takes_the_place_of_a_flood_that_is_less_urgent_and_of_no_other(limit, priority):
+    rig = Rig(20, **limit)
+    replies = [rig.add(str(index), 20, 40, origin=ANN._replace(user="flood")) for index in range(20)]
+    for _ in range(5):
+        rig.step()
+    steps = first_token_steps(rig, turn := rig.add("turn", 50, 3, origin=ANN, priority=priority))
+    assert steps == 2 if priority < 0 else steps > 30
+    rig.drain()
+    assert all(reply.complete for reply in [turn, *replies])
+
+
 def test_the_least_urgent_is_passed_only_so_often():
     rig = Rig(max_num_seqs=1)
     patient = rig.add("patient", 4, 1, priority=1)

@@ -177,10 +177,14 @@ class Shares:
         return not share.children
 
     def _peers(self, arrival: int) -> Iterator[tuple[Share, Iterable[Share]]]:
-        """From the key down: the request's share, and all that have the same parent."""
+        """From the key down: the request's share, and all that have the same parent and are no more urgent."""
         for parent, own in pairwise(self._paths[arrival]):
-            if parent.level != _KEY_LEVEL and len(parent.children) > 1:
-                yield own, parent.children.values()
+            if len(parent.children) == 1:
+                continue
+            peers: Iterable[Share] = parent.children.values()
+            if parent.level == _KEY_LEVEL:
+                peers = [each for each in peers if int(each.name) >= int(own.name)]
+            yield own, peers
 
     def _load(self, share: Share) -> int:
         return max(share.pages * self._max_running, len(share.running) * self._max_pages)
