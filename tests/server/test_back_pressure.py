@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
 
 from rimuru.records import TokenEvent
-from rimuru.sampling import SamplingParams
+from rimuru.sampling import Origin, SamplingParams
 from rimuru.server import dispatch
 from rimuru.server.errors import QueueFull
 from rimuru.server.generation import Generation
@@ -60,22 +61,34 @@ def test_a_stream_waits_for_a_client_that_pauses_and_goes_on_when_it_reads(serve
     eventually(lambda: held(server) == 0)
 
 
-def test_when_all_backlogs_together_are_too_large_the_largest_goes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("other", "loser"), [(Origin("ann"), 0), (Origin("bob"), 2), (Origin("ann", "a user"), 2)]
+)
+def test_when_backlogs_are_too_large_the_caller_with_most_loses_its_largest(
+    tmp_path, monkeypatch, other, loser
+):
     monkeypatch.setattr(dispatch, "MAX_BACKLOG", 5000)
     vocabulary, prompts = Tokenizer(save_tokenizer(tmp_path)).vocabulary, [Prompt([1], None, True)]
-    small, large = (Generation(vocabulary, prompts, SamplingParams(), Reading()) for _ in range(2))
+    runs = [
+        Generation(vocabulary, prompts, SamplingParams(origin=origin), Reading())
+        for origin in (other, Origin("ann"), Origin("ann"))
+    ]
     updates = asyncio.Queue()
     engine = Mock(update=updates.get)
     dispatcher = dispatch.Dispatcher(engine, Mock(), watchdog=Mock())
 
     async def serve():
         running = asyncio.create_task(dispatcher.run())
-        with dispatcher.run_for(small, 0, True), dispatcher.run_for(large, 0, True):
-            updates.put_nowait([TokenEvent(each, ord("a"), None, None) for each in "0" * 2000 + "1" * 4000])
-            assert await asyncio.wait_for(small.take(), 10)
+        with ExitStack() as stack:
+            for each in runs:
+                stack.enter_context(dispatcher.run_for(each, 0, True))
+            ids = "0" * 2500 + "1" * 1500 + "2" * 2000
+            updates.put_nowait([TokenEvent(each, ord("a"), None, None) for each in ids])
+            assert await asyncio.wait_for(runs[1].take(), 10)
             with pytest.raises(QueueFull, match="held most"):
-                await large.take()
-            assert (dispatcher.count_open(), large.backlog, engine.send.call_args.args) == (1, 0, (("1",),))
+                await runs[loser].take()
+            assert (dispatcher.count_open(), runs[loser].backlog) == (2, 0)
+            assert engine.send.call_args.args == ((str(loser),),)
         running.cancel()
 
     asyncio.run(serve())

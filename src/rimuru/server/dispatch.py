@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -139,7 +140,7 @@ class Dispatcher:
                 self._send(Pause(request_id, paused))
 
     def _limit_backlogs(self) -> None:
-        """A stream that is far ahead of its client waits for it. Failing that, the largest backlog goes."""
+        """A stream that is far ahead of its client waits for it. Failing that, a large backlog goes."""
         self._unchecked = 0
         for generation, (ids, is_streamed) in self._runs.items():
             is_ahead = is_streamed and generation.backlog > PAUSE_BACKLOG and generation.has_pieces()
@@ -148,7 +149,7 @@ class Dispatcher:
                 self._pause(ids, True)
         unfinished = [generation for generation in self._runs if not generation.is_over]
         if unfinished and sum(generation.backlog for generation in self._runs) > MAX_BACKLOG:
-            largest = max(unfinished, key=lambda generation: generation.backlog)
+            largest = _holding_most(unfinished)
             self._abort(self._runs[largest].ids)
             largest.drop(
                 QueueFull(
@@ -186,3 +187,16 @@ class Dispatcher:
                 del self._open[event.request_id]
                 if event.finish_reason is None:
                     self._send(Abort(event.request_id))
+
+
+def _holding_most(generations: list[Generation]) -> Generation:
+    """Of the key that holds most and of its user who does, so that none is refused for another's many."""
+    held: Counter[tuple[object, ...]] = Counter()
+    for each in generations:
+        for level in (1, 2):
+            held[each.params.origin[:level]] += each.backlog
+
+    def rank(each: Generation) -> tuple[int, int, int]:
+        return held[each.params.origin[:1]], held[each.params.origin[:2]], each.backlog
+
+    return max(generations, key=rank)
