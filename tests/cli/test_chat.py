@@ -40,6 +40,14 @@ def test_a_refused_turn_is_reported_and_left_out_of_the_history(chat, url):
     assert bytes(json.loads(out)["prompt"][1:]) == b"[user]tell;\n[assistant]"
 
 
+def test_a_reply_that_fails_does_not_end_the_conversation(chat, url):
+    status, out, err = chat(url, f"{say('Nile')}\nfault;\ntell;\n")
+    *replies, told = out.splitlines()
+    assert (status, replies) == (1, ["Nile", "a"]) and err.startswith("rimuru: error: ")
+    prompt = bytes(json.loads(told)["prompt"][1:]).decode()
+    assert prompt == f"[user]{say('Nile')}\n[assistant]Nile\n[user]tell;\n[assistant]"
+
+
 def test_reasoning_is_shown_apart_from_the_answer(chat, url):
     assert chat(url, say("<think>hm\x1b.</think>Nile")) == (0, "Nile\n", "hm\\x1b.\n\n")
 

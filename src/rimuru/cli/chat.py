@@ -93,7 +93,7 @@ def _model_name(client: httpx.Client) -> str:
 
 
 def _converse(client: httpx.Client, model: str, opening: list[dict[str, str]]) -> int:
-    """Returns the exit status: 1 if a message that was piped in was refused."""
+    """Returns the exit status: 1 if a message that was piped in got no whole reply."""
     interactive = sys.stdin.isatty()
     if interactive:
         _edit_lines()
@@ -117,6 +117,7 @@ def _converse(client: httpx.Client, model: str, opening: list[dict[str, str]]) -
                 reply += text
                 print(_shown(text), end="", flush=True)
         except RequestError as error:
+            print(end="\n" * bool(reply), flush=True)
             print(f"rimuru: error: {error}", file=sys.stderr)
             status = int(not interactive)
             continue
@@ -165,7 +166,7 @@ def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) ->
                 continue
             chunk = json.loads(line.removeprefix("data: "))
             if "error" in chunk:
-                raise RimuruError(_shown(chunk["error"]["message"]))
+                raise RequestError(_shown(chunk["error"]["message"]))
             for choice in chunk["choices"]:
                 text = choice["delta"].get("content") or ""
                 if reasoning := choice["delta"].get("reasoning"):
@@ -190,7 +191,7 @@ def _check(response: httpx.Response) -> None:
         raise RimuruError(
             f"{response.url} answered with status {response.status_code}: check --url"
         ) from None
-    raise (RequestError if response.is_client_error else RimuruError)(_shown(message))
+    raise RequestError(_shown(message))
 
 
 def _shown(text: str) -> str:
