@@ -48,6 +48,15 @@ def listed(result):
     return {(row["model"], row["quantization"]): row for row in result["models"]}
 
 
+@pytest.mark.parametrize(
+    ("flags", "bus"),
+    [("4090", "pcie4"), ("4060", "pcie3"), ("5090", "pcie5"), ("4090 --bus pcie3", "pcie3")],
+)
+def test_a_card_gets_no_faster_bus_than_it_has(plan, flags, bus):
+    result = plan("standin:gpt-oss-20b", "--device-memory", "1GiB", "--card", *flags.split())
+    assert result["machine"]["bus"]["name"] == bus
+
+
 def test_a_bare_plan_lists_what_fits_the_measured_machine(plan):
     result = plan(found=DESKTOP)
     rows = listed(result)

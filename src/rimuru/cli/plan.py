@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
 def _machine(args: argparse.Namespace) -> Machine:
     given = {part: value for part in ("card", "bus", "cpu", "disk") if (value := getattr(args, part))}
     if not args.this_machine and (args.model is not None or given):
-        return Machine(**given)
+        return Machine(**{"bus": machines.BUSES[(args.card or Machine.card).bus]} | given)
 
     from rimuru.doctor.checks import examine
     from rimuru.doctor.machine import measured_machine
@@ -177,7 +177,8 @@ def _add_part(
             f"{text[:100]!r} is not known: use {choices}, from {_LEAST_RATE} to {_MOST_RATE}"
         )
 
-    group.add_argument(flag, type=parse, help=f"{choices} (default: the first)")
+    default = "the card's" if flag == "--bus" else "the first"
+    group.add_argument(flag, type=parse, help=f"{choices} (default: {default})")
 
 
 def _bare(name: str) -> str:

@@ -27,6 +27,7 @@ class Card:
     read: float
     flops: float
     usable_bytes: int | None  # `None`: as large as --device-memory
+    bus: str = "pcie5"  # the one in `BUSES` that is as fast as its own link
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,9 @@ class Disk:
     rate: float  # of direct reads
 
 
-def _specified_card(name: str, gib: float, gb_per_second: float, tflops: float) -> Card:
-    return Card(
-        name, SPECIFIED, _CARD_SHARE * gb_per_second * GB, tflops * TFLOP, int(gib * GIB) - _DRIVER_BYTES
-    )
+def _specified_card(name: str, gib: float, gb_per_second: float, tflops: float, bus: str = "pcie4") -> Card:
+    read = _CARD_SHARE * gb_per_second * GB
+    return Card(name, SPECIFIED, read, tflops * TFLOP, int(gib * GIB) - _DRIVER_BYTES, bus)
 
 
 def _specified_cpu(name: str, gb_per_second: float, cores: int) -> Cpu:
@@ -76,8 +76,8 @@ CARDS = {
         _specified_card("rtx-3080-ti", 12, 912, 68),
         _specified_card("rtx-3090", 24, 936, 71),
         _specified_card("rtx-3090-ti", 24, 1008, 80),
-        _specified_card("rtx-4060", 8, 272, 30),
-        _specified_card("rtx-4060-ti", 16, 288, 44),
+        _specified_card("rtx-4060", 8, 272, 30, "pcie3"),  # eight lanes of PCIe 4
+        _specified_card("rtx-4060-ti", 16, 288, 44, "pcie3"),  # eight lanes of PCIe 4
         _specified_card("rtx-4070", 12, 504, 58),
         _specified_card("rtx-4070-super", 12, 504, 71),
         _specified_card("rtx-4070-ti", 12, 504, 80),
@@ -85,21 +85,21 @@ CARDS = {
         _specified_card("rtx-4080", 16, 717, 97),
         _specified_card("rtx-4080-super", 16, 736, 104),
         _specified_card("rtx-4090", 24, 1008, 165),
-        _specified_card("rtx-5060", 8, 448, 38),
-        _specified_card("rtx-5060-ti", 16, 448, 47),
-        _specified_card("rtx-5070", 12, 672, 62),
-        _specified_card("rtx-5070-ti", 16, 896, 88),
-        _specified_card("rtx-5080", 16, 960, 113),
-        _specified_card("rtx-5090", 32, 1792, 210),
+        _specified_card("rtx-5060", 8, 448, 38),  # eight lanes of PCIe 5
+        _specified_card("rtx-5060-ti", 16, 448, 47),  # eight lanes of PCIe 5
+        _specified_card("rtx-5070", 12, 672, 62, "pcie5"),
+        _specified_card("rtx-5070-ti", 16, 896, 88, "pcie5"),
+        _specified_card("rtx-5080", 16, 960, 113, "pcie5"),
+        _specified_card("rtx-5090", 32, 1792, 210, "pcie5"),
         _specified_card("rtx-a6000", 48, 768, 155),
         _specified_card("rtx-6000-ada", 48, 960, 364),
-        _specified_card("rtx-pro-6000", 96, 1792, 504),
+        _specified_card("rtx-pro-6000", 96, 1792, 504, "pcie5"),
         _specified_card("a10", 22.5, 600, 125),
         _specified_card("l4", 22.5, 300, 121),
         _specified_card("l40s", 45, 864, 362),
         _specified_card("a100-40gb", 40, 1555, 312),
         _specified_card("a100", 80, 1935, 312),
-        _specified_card("h200", 140, 4800, 989),
+        _specified_card("h200", 140, 4800, 989, "pcie5"),
     )
 }
 BUSES = {
