@@ -114,7 +114,9 @@ def run(args: argparse.Namespace) -> int:
 def _machine(args: argparse.Namespace) -> Machine:
     given = {part: value for part in ("card", "bus", "cpu", "disk") if (value := getattr(args, part))}
     if not args.this_machine and (args.model is not None or given):
-        return Machine(**{"bus": machines.BUSES[(args.card or Machine.card).bus]} | given)
+        if args.card:
+            given.setdefault("bus", machines.BUSES[args.card.bus])
+        return Machine(**given)
 
     from rimuru.doctor.checks import examine
     from rimuru.doctor.machine import measured_machine

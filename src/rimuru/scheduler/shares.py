@@ -177,7 +177,7 @@ class Shares:
         return not share.children
 
     def _peers(self, arrival: int) -> Iterator[tuple[Share, Iterable[Share]]]:
-        """From the key down: the request's share, and all that have the same parent and are no more urgent."""
+        """From the key down: the request's share, and its siblings but for the more urgent ones."""
         for parent, own in pairwise(self._paths[arrival]):
             if len(parent.children) == 1:
                 continue
