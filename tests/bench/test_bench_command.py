@@ -178,7 +178,7 @@ def test_a_server_that_cannot_start_ends_the_run(bench, capfd, tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with pytest.raises(BenchError, match="status 1 before it was ready"):
         bench()
-    assert "Cannot write the stand-in's tokenizer" in capfd.readouterr().err
+    assert "Cannot write the model's tokenizer" in capfd.readouterr().err
 
 
 def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkeypatch):
