@@ -118,6 +118,7 @@ def test_the_file_is_followed_and_a_broken_one_changes_nothing(team):
 
         team.file.write_text(f"ann {ANN}\nbob {NEW}\n")
         eventually(lambda: opens() == [True, False, True])
+        eventually(lambda: "No key is marked admin any more" in team.log)
         team.file.write_text(f"{BOB}\n")
         eventually(lambda: "The API keys stay as they were" in team.log)
         assert opens() == [True, False, True]

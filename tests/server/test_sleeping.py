@@ -71,6 +71,7 @@ def test_it_sleeps_and_wakes_and_refuses_requests_between(server, admin):
     for path in ("/wake_up?tags=weights", "/wake_up?tags=kv_cache"):
         assert admin.post(path).status_code == 200
     assert not is_sleeping(admin) and text(complete(admin)) == "hi"
+    assert all(f"The key root asks the server to {order}" in server.log for order in ("sleep", "wake up"))
 
 
 def test_only_an_admin_may_ask(server, admin):

@@ -59,7 +59,10 @@ class Keyring:
             if isinstance(last, str):
                 logger.error("The API keys stay as they were. %s", last)
             else:
+                had_admins = self._admins
                 self._take(last)
+                if had_admins and not self._admins:
+                    logger.warning("No key is marked admin any more, so every key may act as one")
                 logger.info("Read %s again. Keys: %d, marked admin: %d", self._file, len(last), self._admins)
 
     def _take(self, filed: dict[bytes, Caller]) -> None:

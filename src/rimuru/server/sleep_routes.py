@@ -1,5 +1,6 @@
 """vLLM's routes for sleeping and waking."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +11,8 @@ from rimuru.errors import RequestError
 from rimuru.server.guards import require_admin
 from rimuru.server.settings import ServerSettings
 from rimuru.server.sleep import SleepControl
+
+logger = logging.getLogger(__name__)
 
 _SLEEP = {"level": ("1", "2"), "mode": ("wait", "abort", "keep")}  # the first of each is its default
 _WAKE_UP = {"tags": ("weights", "kv_cache", "scheduling")}  # they share one pool, so any wakes all
@@ -26,6 +29,7 @@ def add_sleep_routes(app: FastAPI, settings: ServerSettings, control: Callable[[
     async def sleep(request: Request) -> Response:
         """Gives the GPU's memory back. The query may have `level` (1 or 2) and `mode` (wait, abort, keep)."""
         sleeper, given = allowed(request), _query(request, _SLEEP)
+        _log_order(request, "sleep")
         await sleeper.sleep(int(given["level"]), given["mode"])
         return Response()
 
@@ -33,6 +37,7 @@ def add_sleep_routes(app: FastAPI, settings: ServerSettings, control: Callable[[
     async def wake_up(request: Request) -> Response:
         sleeper = allowed(request)
         _query(request, _WAKE_UP)
+        _log_order(request, "wake up")
         await sleeper.wake_up()
         return Response()
 
@@ -41,6 +46,11 @@ def add_sleep_routes(app: FastAPI, settings: ServerSettings, control: Callable[[
     @app.get("/is_sleeping", include_in_schema=may_sleep)
     async def is_sleeping(request: Request) -> Response:
         return JSONResponse({"is_sleeping": allowed(request, may_sleep).is_asleep})
+
+
+def _log_order(request: Request, order: str) -> None:
+    if owner := request.state.owner:
+        logger.info("The key %s asks the server to %s", owner, order)
 
 
 def _query(request: Request, choices: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
