@@ -43,7 +43,7 @@ def test_it_answers_the_openai_client(path):
 def test_its_perplexity_is_llama_cpps(path):
     """llama.cpp scores the second half of each chunk."""
     page = ROOT / "docs" / "api.md"
-    flags = "-m", path, "-f", page, "-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "--no-escape"
+    flags = "-m", path, "-f", page, "-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "--no-escape", "-t", 1
     result = llama_cpp.program("perplexity", *flags)
     theirs = float(re.search(rb"PPL = ([0-9.]+)", result.stdout + result.stderr)[1])
     tokens = llama_cpp.tokens(path, page.read_text())
