@@ -40,8 +40,9 @@ def quantise(path, kind, *flags):
     return target
 
 
-def tokens(path, text):
-    listed = program("tokenize", "-m", path, "--ids", "--no-escape", "--log-disable", "--stdin", given=text)
+def tokens(path, text, *flags):
+    flags = "--ids", "--no-escape", "--log-disable", "--stdin", *flags
+    listed = program("tokenize", "-m", path, *flags, given=text)
     return json.loads(listed.stdout)
 
 

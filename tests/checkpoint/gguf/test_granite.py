@@ -41,12 +41,12 @@ def test_it_answers_the_openai_client(path):
 
 
 def test_its_perplexity_is_llama_cpps(path):
-    """llama.cpp scores the second half of each chunk."""
+    """llama.cpp scores the second half of each chunk, and reads a special token's spelling as text."""
     page = ROOT / "docs" / "api.md"
     flags = "-m", path, "-f", page, "-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "--no-escape", "-t", 1
     result = llama_cpp.program("perplexity", *flags)
     theirs = float(re.search(rb"PPL = ([0-9.]+)", result.stdout + result.stderr)[1])
-    tokens = llama_cpp.tokens(path, page.read_text())
+    tokens = llama_cpp.tokens(path, page.read_text(), "--no-parse-special")
     chunks = [tokens[start : start + LENGTH] for start in range(0, CHUNKS * LENGTH, LENGTH)]
     with LLM(path, pool_memory="1GiB", max_model_len=2 * LENGTH) as llm:
         outputs = llm.generate(
