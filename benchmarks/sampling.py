@@ -18,6 +18,7 @@ from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
 from rimuru.engine.sample.sampler import Sampler
+from rimuru.kernels.backend import load_kernels
 from rimuru.scheduler.plan import Span
 from tests.support.checkpoints import save_tiny
 from tests.support.families import FAMILIES
@@ -30,7 +31,8 @@ CUTS = {"no cut": {}, "top-p": {"top_p": 0.95}, "top-k and top-p": {"top_k": 20,
 
 def draw_seconds(rows, params):
     model = SimpleNamespace(device=DEVICE, dtype=torch.bfloat16, spec=SimpleNamespace(vocab_size=VOCABULARY))
-    sampler, logits = Sampler(model, rows, None), torch.randn(rows, VOCABULARY, device=DEVICE).bfloat16()
+    sampler = Sampler(model, rows, None, load_kernels("gpu" if DEVICE.type == "cuda" else "reference"))
+    logits = torch.randn(rows, VOCABULARY, device=DEVICE).bfloat16()
     spans = [Span("", 0, [0], 0, array("i"), params, row) for row in range(rows)]
     repeats, times = 100 if DEVICE.type == "cuda" else 1, []
     for _ in range(3):

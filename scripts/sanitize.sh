@@ -27,7 +27,7 @@ declare -A groups=(
     [recurrent]="recurrent window: new_and_resumed or (in_a_window and triton)"
     [chunked]="recurrent: chunked_form"
     [lanes]="mailbox pages misses: triton or 12-30 or split"
-    [small]="gates residual: test"
+    [small]="gates residual top_k: test"
 )
 
 declare -A pids

@@ -106,4 +106,5 @@ def test_nothing_is_compiled_once_ready(model, even_split, monkeypatch):
         )
         prompts = random_prompts([4090, 1, 16, 700] + [3] * 40)
         run(engine, prompts, SamplingParams(top_p=0.9, logprobs=5, max_tokens=50, ignore_eos=True))
+        run(engine, prompts[-2:], [SamplingParams(top_k=20, presence_penalty=each) for each in (0, 1)])
     assert compiled == []

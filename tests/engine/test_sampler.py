@@ -6,18 +6,20 @@ import torch
 
 from rimuru.engine.sample import sampler
 from rimuru.engine.sample.sampler import draw
+from rimuru.kernels.backend import load_kernels
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
 from tests.support.engines import harsh_engine, pool_memory, random_prompts, run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+KERNELS = load_kernels("gpu" if DEVICE == "cuda" else "reference")
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
 
 
 def drawn(logits, count, **settings):
     """At `count` positions of one request."""
     spans = [Span("", at, [0], 0, array("i"), SamplingParams(**settings), 7) for at in range(count)]
-    return draw(logits.to(DEVICE).expand(count, -1), spans, torch.Generator(DEVICE)).cpu()
+    return draw(logits.to(DEVICE).expand(count, -1), spans, torch.Generator(DEVICE), KERNELS).cpu()
 
 
 @pytest.mark.parametrize("seed", [None, 7])
@@ -49,12 +51,24 @@ def test_rounding_in_the_logits_seldom_changes_a_seeded_draw(settings):
     assert changed.sum() < 12
 
 
+@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_short_top_k_draws_what_a_whole_sort_does(monkeypatch, dtype, seed):
+    logits = torch.randn(5000, generator=torch.Generator().manual_seed(0)).to(dtype)
+    settings = {"seed": seed, "top_k": 50, "top_p": 0.9, "temperature": 0.7}
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.Tensor, "sort", None)
+        found = drawn(logits, 200, **settings)
+    monkeypatch.setattr(sampler, "MOST_TOP_K", 0)
+    assert torch.equal(found, drawn(logits, 200, **settings)) and len(found.unique()) > 30
+
+
 def test_a_seeded_draw_is_the_same_beside_rows_that_are_cut():
     logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0)).bfloat16().to(DEVICE)
     spans = [Span("", at, [0], 0, array("i"), SamplingParams(seed=7), 7) for at in range(64)]
-    alone = draw(logits, spans, torch.Generator(DEVICE))
+    alone = draw(logits, spans, torch.Generator(DEVICE), KERNELS)
     spans[0].params.top_k = 1
-    beside = draw(logits, spans, torch.Generator(DEVICE))
+    beside = draw(logits, spans, torch.Generator(DEVICE), KERNELS)
     assert beside.tolist() == [logits[0].argmax().item(), *alone[1:].tolist()]
 
 

@@ -163,6 +163,8 @@ def launch_the_rest(dtype):
         tokens, rotary = o.Tokens(INTS, INTS, INTS, FLOATS), o.Rotary(torch.empty(2, rotated), norm, norm)
         KERNELS.rope_and_store(x.view(2, -1, size), tokens, rotary, o.KVLayer(x, 16, 2, size))
     KERNELS.sigmoid_gate(x, x)
+    with mock.patch.object(torch.Tensor, "gather"):  # nothing has run to fill its indices
+        KERNELS.top_k(x, 20)
     KERNELS.swiglu(x, x, x, x[:, :512])
     KERNELS.branch_norms(x, norm, FLOATS, x)
     KERNELS.add_normed(x, o.Sandwich(norm, (FLOATS, FLOATS), FLOATS), residual, norm)

@@ -24,6 +24,7 @@ from rimuru.kernels.reference import (
     sandwich,
     sparse_attention,
     streams,
+    top_k,
     window,
 )
 
@@ -65,6 +66,7 @@ class Kernels:
     route_sigmoid = staticmethod(routing.route_sigmoid)
     expert_mlp = staticmethod(moe.expert_mlp)
     combine = staticmethod(moe.combine)
+    top_k = staticmethod(top_k.top_k)
     plan_misses = staticmethod(misses.plan_misses)
     copy_pages = staticmethod(pages.copy_pages)
     fetch_pages = staticmethod(pages.fetch_pages)

@@ -65,7 +65,7 @@ class Runner:
         self._inputs = StepInputs(
             max_rows, max_pages, pool.geometry.kv_tokens, caches.state_size, self._adaptive, pool.device
         )
-        self._sampler = Sampler(model, max_rows, context.scratch)
+        self._sampler = Sampler(model, max_rows, context.scratch, context.kernels)
         # What a pass hands to the sampler.
         hidden = pool.memory.take(max_rows * spec.hidden_size * model.dtype.itemsize, "activations")
         self._hidden = hidden.view(model.dtype).view(max_rows, spec.hidden_size)

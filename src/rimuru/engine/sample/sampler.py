@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 from rimuru.engine.sample import logits_processors
 from rimuru.engine.sample.logits_processors import LogitChanges
 from rimuru.engine.sample.logprobs import PromptScores, read_score, score
+from rimuru.kernels.backend import Kernels
+from rimuru.kernels.reference.top_k import MOST_TOP_K
 from rimuru.kernels.scratch import Scratch
 from rimuru.kernels.streams import download, upload
 from rimuru.models.decoder import Decoder
@@ -32,7 +34,7 @@ def _key(span: Span) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def draw(logits: Tensor, spans: list[Span], generator: torch.Generator) -> Tensor:
+def draw(logits: Tensor, spans: list[Span], generator: torch.Generator, kernels: Kernels) -> Tensor:
     """A token for each row of `logits`. The spans all have a seed of their request's own, or none has.
 
     With a seed, each token gets its own Gumbel noise and the highest sum wins, so that rounding changes the
@@ -49,7 +51,7 @@ def draw(logits: Tensor, spans: list[Span], generator: torch.Generator) -> Tenso
     sums = None if all_params[0].seed is None else _with_noise(logits / temperature, spans, generator)
     if sums is not None and min(counts) == vocab and all(params.top_p == 1 for params in all_params):
         return sums.argmax(dim=-1)
-    ordered, tokens = (each[:, : max(counts)] for each in logits.sort(dim=-1, descending=True, stable=True))
+    ordered, tokens = _likeliest(logits, max(counts), kernels)
     mass = (ordered.float() - ordered[:, :1]).div_(temperature).exp_().cumsum_(dim=-1)
     last = top_k.long() - 1
     last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))
@@ -63,6 +65,14 @@ def draw(logits: Tensor, spans: list[Span], generator: torch.Generator) -> Tenso
             torch.gather(sums, 1, tokens, out=mass).masked_fill_(is_cut, -math.inf).argmax(1, keepdim=True)
         )
     return tokens.gather(1, chosen)[:, 0]
+
+
+def _likeliest(logits: Tensor, count: int, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    """Logits and their tokens, in descending and stable order."""
+    if count <= MOST_TOP_K:
+        return kernels.top_k(logits, count)
+    ordered, tokens = logits.sort(dim=-1, descending=True, stable=True)
+    return ordered[:, :count], tokens[:, :count]
 
 
 def _with_noise(scores: Tensor, spans: list[Span], generator: torch.Generator) -> Tensor:
@@ -102,8 +112,8 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, model: Decoder, max_rows: int, scratch: Scratch) -> None:
-        self._model, self._scratch, self._device = model, scratch, model.device
+    def __init__(self, model: Decoder, max_rows: int, scratch: Scratch, kernels: Kernels) -> None:
+        self._model, self._scratch, self._kernels, self._device = model, scratch, kernels, model.device
         self.sampled = torch.zeros(max_rows, dtype=torch.int64, device=self._device)  # read by the next step
         self._peaks = torch.zeros(max_rows, dtype=model.dtype, device=self._device)
         self._generator = torch.Generator(self._device)
@@ -140,7 +150,8 @@ class Sampler:
             np.arange(edits), np.ones((edits, 3), np.float32), mask, 1.0, np.array([[0, 1]])
         )
         params = spans[0].params
-        for each in (params, replace(params, seed=0), replace(params, temperature=0)):
+        others: tuple[dict[str, Any], ...] = {"seed": 0}, {"top_k": MOST_TOP_K}, {"temperature": 0}
+        for each in (params, *(replace(params, **other) for other in others)):
             span = replace(spans[0], params=each)
             for changes in ({}, {span.request_id: fullest}):
                 self.sample(hidden, [span] * min(len(spans), _SORTED_ROWS), Extras(changes))
@@ -172,9 +183,10 @@ class Sampler:
                 if is_changed:
                     theirs = theirs.float()
                     logits_processors.apply(theirs, [changes[span.request_id] for span in members])
-                tokens.index_copy_(
-                    0, rows, draw(theirs, members, self._generator) if is_drawn else theirs.argmax(-1)
+                found = (
+                    draw(theirs, members, self._generator, self._kernels) if is_drawn else theirs.argmax(-1)
                 )
+                tokens.index_copy_(0, rows, found)
 
     def _score(
         self, logits: Tensor, spans: list[Span], tokens: Tensor, first: int
