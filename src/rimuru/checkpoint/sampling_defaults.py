@@ -44,6 +44,11 @@ def read_sampling_defaults(
             f"--generation-config finds no {path}: give auto, vllm, or a folder with that file"
         )
     given = ({} if mode == "vllm" else read_object(path)) | dict(overrides)
+    if given.get("suppress_tokens"):
+        raise StartupError(
+            f"{path} has suppress_tokens, which is not supported: start with --generation-config vllm to "
+            "serve the model without that file's settings, and bar those tokens with logit_bias"
+        )
     defaults = {}
     for name in _NAMES:
         if given.get(name) is None:

@@ -105,6 +105,7 @@ class GgufVocabulary:
         added = self._added()
         named = {key: added.get(self._id(name)) for key, name in _NAMED.items()}
         sampling = {key: self._metadata.get(f"general.sampling.{name}") for key, name in _SAMPLING.items()}
+        sampling["suppress_tokens"] = self._get("suppress_tokens")
         files = {
             names.TOKENIZER: json.dumps(self._tokenizer()),
             names.TOKENIZER_CONFIG: json.dumps({key: text for key, text in named.items() if text}),
