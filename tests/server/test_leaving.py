@@ -7,7 +7,7 @@ from tests.support.protocols import CHAT, KEYS, MESSAGES, RESPONSES
 from tests.support.scripted import user
 from tests.support.serving import eventually, held, launched, metric, open_request
 
-CONTEXT = 1 << 16  # far more steps than `eventually` waits for, and the model has no end token
+CONTEXT = 1 << 16  # far more steps than `eventually` waits for
 BODIES = {
     "/v1/completions": lambda text: {"prompt": text, "n": 2, "max_tokens": CONTEXT},
     CHAT.path: lambda text: {"messages": user(text), "n": 2},
@@ -19,9 +19,7 @@ BODIES = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
-    save_tiny("qwen3_5_moe", folder, max_position_embeddings=CONTEXT, eos_token_id=None)
-    config = folder / "tokenizer_config.json"
-    config.write_text(config.read_text().replace('"eos_token"', '"sep_token"'))
+    save_tiny("qwen3_5_moe", folder, max_position_embeddings=CONTEXT)
     flags = ["--device", "cpu", "--pool-memory", "128MiB", "--api-key", KEYS[0]]
     with launched(folder, *flags, "--max-num-seqs", 2, "--max-num-batched-tokens", 2) as server:
         yield server.wait_until_healthy()
@@ -40,7 +38,9 @@ def generated(server):
 @pytest.mark.parametrize("path", BODIES)
 def test_its_pages_return_from_the_queue_from_prefill_and_from_decode(server, path, stream):
     def request(path, text):
-        return open_request(server, path, BODIES[path](text) | {"stream": stream}, KEYS[0])
+        return open_request(
+            server, path, BODIES[path](text) | {"stream": stream, "ignore_eos": True}, KEYS[0]
+        )
 
     def all_return():
         eventually(lambda: held(server, KEYS[0]) == 0 and pages(server) == [0, 0, 0])
