@@ -94,7 +94,7 @@ class _SmallBlocks(Blocks):
 
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-# Measured for Q4_K, Q5_K, Q6_K and NVFP4. Other types follow the nearest of those, by their bytes a weight.
+# From measurements of Q4_K and Q6_K, and on the GPU of Q2_K, Q5_K, IQ4_XS and NVFP4. The rest are estimates.
 _TWO_BITS = KernelSpeeds(0.40, 0.30, 0.50, 0.30, 0.15)
 _FOUR_BITS = KernelSpeeds(0.76, 0.36, 0.78, 0.49, 0.25)
 _FIVE_BITS = KernelSpeeds(0.75, 0.29, 0.80, 0.55, 0.28)
