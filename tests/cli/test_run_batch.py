@@ -1,5 +1,6 @@
 """`rimuru run-batch`, with the scripted engine."""
 
+import itertools
 import json
 import os
 import signal
@@ -7,10 +8,12 @@ import subprocess
 import sys
 import threading
 
+import httpx
 import pytest
 
 from rimuru.cli import main, serve
 from rimuru.server import run
+from rimuru.server.batch import job
 from tests.support.scripted import ScriptedEngine, ScriptedSource, save_tokenizer, say, user
 from tests.support.serving import ROOT, eventually
 
@@ -240,3 +243,17 @@ def test_a_batch_that_cannot_start_writes_nothing(batch, capsys, lines, flags, c
     assert batch.run(*flags) == 1
     assert cause in capsys.readouterr().err
     assert not batch.output.exists()
+
+
+def test_a_refusal_that_comes_after_the_other_lines_have_ended_is_no_failure(batch, monkeypatch):
+    post, calls = job._post, itertools.count()
+
+    async def crowded_at_first(routes, line):
+        if next(calls) >= 2:
+            return await post(routes, line)
+        return httpx.Response(429, json={"error": {"message": "full", "type": "rate_limit_error"}})
+
+    monkeypatch.setattr(job, "_post", crowded_at_first)
+    batch.write(completion("first", "a"), completion("second", "a"))
+    assert batch.run() == 0
+    assert [each["response"]["status_code"] for each in batch.results()] == [200, 200]

@@ -49,6 +49,7 @@ class BatchJob:
         sent: dict[asyncio.Task[httpx.Response], BatchLine] = {}
         ended: asyncio.Queue[asyncio.Task[httpx.Response]] = asyncio.Queue()
         window = float(self._max_inflight)
+        alone = None  # sent with no other line open, and with none to follow before it ends
         try:
             with tracking("Answering the batch", total, "line") as advance:
                 while waiting or sent:
@@ -56,10 +57,10 @@ class BatchJob:
                         task = asyncio.create_task(_post(routes, waiting[0]))
                         task.add_done_callback(ended.put_nowait)
                         sent[task] = waiting.popleft()
-                    was_alone = len(sent) == 1 and window < 2
+                        alone = task if window < 2 else None
                     task = await ended.get()
                     line, response = sent.pop(task), task.result()
-                    if response.status_code == httpx.codes.TOO_MANY_REQUESTS and not was_alone:
+                    if response.status_code == httpx.codes.TOO_MANY_REQUESTS and task is not alone:
                         waiting.appendleft(line)
                         window = max(len(sent) / 2, 1)
                         continue
