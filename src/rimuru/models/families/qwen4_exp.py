@@ -21,6 +21,7 @@ DEFAULTS = {
     "hc_lowrank": 320,
 }
 _MAX_STREAMS, _MAX_INDEX_HEADS, _MAX_INDEX_SIZE, _MAX_ENTRY_TOKENS = 16, 64, 256, 16
+_SAVED_AS = "qwen_sparse_attention", "indexed_attention"  # by transformers 5.17 and 5.27
 
 
 def wire(config: ConfigValues) -> ModelSpec:
@@ -31,7 +32,7 @@ def wire(config: ConfigValues) -> ModelSpec:
     sigmoid = config.get("output_gate_type") == "sigmoid"
     streams = config.count("hc_count", _MAX_STREAMS, least=2)
     with_experts = config.under({"decoder_sparse_step": 1, "mlp_only_layers": None})
-    spec = qwen3_next.wire(with_experts, grouped=False, attends_as=("qwen_sparse_attention",))
+    spec = qwen3_next.wire(with_experts, grouped=False, attends_as=_SAVED_AS)
     spec = spec.with_blocks(GatedDeltaBlock, lambda _, block: replace(block, sigmoid_gate=sigmoid))
     spec = spec.with_blocks(AttentionBlock, lambda _, block: replace(block, indexer=_indexer(config, block)))
     residual = GatedStreamsResidual(streams=streams, rank=config.count("hc_lowrank", MAX_WIDTH))
