@@ -4,7 +4,6 @@ import os
 import pickle
 import resource
 import shutil
-import signal
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -19,8 +18,7 @@ from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
 from tests.support.checkpoints import END_TOKEN
-from tests.support.hub import REPO, running_hub, serving_from
-from tests.support.serving import eventually
+from tests.support.hub import REPO, running_hub, serving_from, stop_while_downloading
 
 INDEX = "model.safetensors.index.json"
 SHARDS = {"dense.safetensors", "experts[1].safetensors"}
@@ -149,13 +147,7 @@ def test_too_little_disk_stops_the_download(hub, published, monkeypatch):
 
 
 def test_a_stop_while_downloading_leaves_no_part_of_a_file(hub, tmp_path):
-    hub.stalls_in = "dense.safetensors"
-    with serving_from(tmp_path) as server:
-        eventually(lambda: not hub.answering.is_set(), 120)
-        assert list(tmp_path.rglob("*.incomplete"))
-        children = server.children()
-        os.killpg(server.process.pid, signal.SIGTERM)
-        assert server.ends_with(children) == 0
+    stop_while_downloading(hub, "dense.safetensors", tmp_path)
     assert list(tmp_path.rglob("*.incomplete")) == []
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
-from tests.support.serving import launched
+from tests.support.serving import eventually, launched
 
 REPO = "owner/tiny"
 
@@ -123,3 +124,14 @@ def serving_from(cache, **options):
     }
     env = os.environ | settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
     return launched(REPO, "--download-dir", cache, "--device", "cpu", env=env, **options)
+
+
+def stop_while_downloading(hub, name, cache):
+    """Ends a server once a part of that file is in `cache`."""
+    hub.stalls_in = name
+    with serving_from(cache) as server:
+        eventually(lambda: not hub.answering.is_set(), 120)
+        assert list(cache.rglob("*.incomplete"))
+        children = server.children()
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.ends_with(children) == 0

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,7 @@ from rimuru.cli.main import main
 from rimuru.errors import StartupError
 from rimuru.experts.profiles.file import read_profile
 from tests.support.gguf_files import convert
-from tests.support.hub import REPO, running_hub, serving_from
-from tests.support.serving import eventually
+from tests.support.hub import REPO, running_hub, stop_while_downloading
 from tests.support.weights import read_all
 
 SPLIT = {"split_max_tensors": 14, "small_first_shard": True}
@@ -176,13 +174,7 @@ def test_a_missing_or_truncated_part_on_the_hub_costs_no_download(hub):
 
 
 def test_a_stop_while_downloading_leaves_no_part_of_a_file(hub, tmp_path):
-    hub.stalls_in = "tiny-Q4_K_M.gguf"
-    with serving_from(tmp_path) as server:
-        eventually(lambda: not hub.answering.is_set(), 120)
-        assert list(tmp_path.rglob("*.incomplete"))
-        children = server.children()
-        os.killpg(server.process.pid, signal.SIGTERM)
-        assert server.ends_with(children) == 0
+    stop_while_downloading(hub, "tiny-Q4_K_M.gguf", tmp_path)
     assert list(tmp_path.rglob("*.incomplete")) == []
 
 
