@@ -3,17 +3,14 @@
 The cases share their shapes, and layouts that become one format share its kernels, so that few are compiled.
 """
 
-from contextlib import contextmanager
 from functools import cache
 
 import pytest
-import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.engine.runner import recurrent_metadata
 from rimuru.kernels import native
-from rimuru.kernels.streams import SideStream
 from rimuru.quant.codecs import ROUNDINGS
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
@@ -139,15 +136,7 @@ def test_only_some_modules_are_quantised(model, case):
 
 @pytest.mark.parametrize("resident", ["one", "resized"])
 @pytest.mark.parametrize("case", ["fp8-block-hybrid", "gptq-4-ordered", "gpt-oss-mxfp4"])
-def test_scales_travel_with_their_weights_when_copies_are_late(model, monkeypatch, case, resident):
-    @contextmanager
-    def late(self, fork=SideStream.fork):
-        with fork(self):
-            if torch.cuda.is_available():
-                torch.cuda._sleep(2_000_000)  # cycles
-            yield
-
-    monkeypatch.setattr(SideStream, "fork", late)
+def test_scales_travel_with_their_weights_when_copies_are_late(model, late_copies, case, resident):
     errors, uses = serve(model, case, resident)
     assert errors.max() < TOLERANCE
     assert uses["stream" if resident == "resized" else "fetch"] > 0
