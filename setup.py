@@ -1,12 +1,31 @@
 """Builds the C++ expert kernel. Everything else is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = "src/rimuru/kernels/native/csrc"
 
+
+class ParallelBuild(build_ext):
+    """Setuptools compiles one extension's sources in turn."""
+
+    def build_extension(self, extension):
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources, **options):
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as compilers:
+                return list(compilers.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extension(extension)
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         # A plain C library for ctypes, not a Python module: one build serves every Python and every torch.
         Extension(
@@ -27,5 +46,5 @@ setup(
             py_limited_api=True,
             optional=True,
         )
-    ]
+    ],
 )

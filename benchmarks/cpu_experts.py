@@ -17,6 +17,7 @@ from rimuru.kernels.native import ExpertWorkers, Mailbox, instruction_sets, unav
 from rimuru.kernels.reference.codecs import REFERENCES
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.codecs.integer import Int4, Int8
+from rimuru.quant.codecs.lossless import Bf12
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import PLAIN, ExpertFormats, PageLayout
 from rimuru.utils.host_cpus import usable_cpus
@@ -28,6 +29,7 @@ SECONDS_PER_CASE = 0.06
 TIMEOUT_SECONDS = 30
 FORMATS = {
     "bf16": PLAIN,
+    "bf12": Bf12(),
     "int4": Int4(128, zeros=True),
     "int4-symmetric": Int4(128),
     "int4-32": Int4(32, zeros=True),
@@ -71,6 +73,10 @@ def fill(store: torch.Tensor, page: PageLayout) -> range:
     for matrix in Expert.at(first, page)[:2]:
         if not matrix.layout.format.quantised:
             matrix.values.normal_(std=0.02)
+            continue
+        if matrix.layout.format.lossless:
+            values = torch.randn(matrix.layout.rows, matrix.layout.columns).mul_(0.02).bfloat16()
+            assert REFERENCES[matrix.layout.format.code].pack(matrix, values)
             continue
         matrix.bytes.random_(256)
         REFERENCES[matrix.layout.format.code].scale_random(matrix, -6)

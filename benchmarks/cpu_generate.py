@@ -34,7 +34,7 @@ def main():
     args = parser.parse_args()
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
-    llm = LLM(args.model, device="cpu", dtype=args.dtype)
+    llm = LLM(args.model, device="cpu", dtype=args.dtype, speculation=False)
 
     def theirs(prompts, count):
         mask = torch.ones_like(prompts)

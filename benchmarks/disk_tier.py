@@ -34,7 +34,7 @@ from rimuru.bench.token_runs import TokenRuns
 from rimuru.checkpoint.opening import open_model
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.budget import assess
-from rimuru.engine.sizing.machine import PROCESS_BYTES
+from rimuru.engine.sizing.machine import PROCESS_BYTES, READER_BYTES
 from rimuru.utils.direct_io import drop_from_cache, read_rate
 from rimuru.utils.units import format_size
 
@@ -179,7 +179,7 @@ def main() -> int:
         verdicts.append(within("  Its time", 1e3 * cost.seconds, 1e3 * bound, "{:,.2f} ms".format))
         unseen = max(cost.disk_bytes - cost.device_bytes, 0)
         verdicts.append(within("  Not read from the device", unseen, 0.05 * cost.disk_bytes, format_size))
-    planned = store + needs.host_embedding_bytes + PROCESS_BYTES
+    planned = store + needs.host_weight_bytes + PROCESS_BYTES + READER_BYTES
     title = f"Peak RAM, with {format_size(cached)} of its files in the page cache"
     verdicts.append(within(title, footprint.peaks().host_bytes + cached, planned, format_size))
     bound = (needs.dense_bytes + needs.host_embedding_bytes) / rate + MOST_START_SECONDS

@@ -47,7 +47,7 @@ class RecitingEngine(ScriptedEngine):
         self._step_seconds = float(os.environ[STEP_SECONDS])
         self._due = 0.0
 
-    def add(self, request_id, prompt, params):
+    def add(self, request_id, prompt, params, images=()):
         def scores(token):
             if params.logprobs is None:
                 return None

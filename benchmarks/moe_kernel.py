@@ -13,6 +13,7 @@ from kernel_timing import DEVICE, capture, median_microseconds, random_routing
 
 from rimuru.kernels.gpu import moe
 from rimuru.kernels.gpu.moe import find_tile, multiply_tile
+from rimuru.kernels.gpu.overlap import await_earlier, overlapped, wait_then_admit
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
@@ -22,22 +23,29 @@ HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 2048, 768, 128, 8, 4
 PAGE_VALUES = 3 * HIDDEN * WIDTH
 
 
+@overlapped
 @triton.jit(do_not_specialize=["lane_bits"])
 def contiguous_gemm(
     inputs, stacked, outputs, counts, members, pages, lanes, lane_bits,
     MEMBER_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
-    PROJECTION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PROJECTION: tl.constexpr, WALK: tl.constexpr, READ: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Takes the real kernel's arguments, and never reads `pages` or `lanes`."""
-    count = tl.load(counts + tl.arange(0, BLOCK_E))
+    """Takes the real kernel's arguments, and never reads `pages` or `lanes`. It waits as that one does."""
+    IS_DOWN: tl.constexpr = PROJECTION.activation == ""
+    if not IS_DOWN:
+        wait_then_admit()
+    count = tl.load(counts + tl.arange(0, BLOCK_E), cache_modifier=".cg")
     owner, first_row, rows = find_tile(count, tl.program_id(0) // COLUMN_BLOCKS, BLOCK_M)
     if rows == 0:
         return
+    if IS_DOWN:
+        await_earlier()
     expert = tl.sum(tl.where(owner, tl.arange(0, BLOCK_E), 0))
     multiply_tile(
         inputs, stacked + expert.to(tl.int64) * (3 * PROJECTION.n * PROJECTION.k), outputs,
         members + expert * MEMBER_STRIDE + first_row, rows, tl.program_id(0) % COLUMN_BLOCKS,
-        PROJECTION, BLOCK_M, BLOCK_N, BLOCK_K,
+        PROJECTION, WALK, READ, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
 
 
@@ -77,11 +85,11 @@ def main():
     contiguous = [(weights, placement) for weights, (_, placement) in zip(stacked, paged, strict=True)]
 
     print("tokens  contiguous us   paged us  (difference)  half in buffers     TB/s  TFLOP/s")
-    for tokens in (1, 16, 64, 256, 1024, 8192):
+    for tokens in (2, 16, 64, 256, 1024, 8192):
         x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device=DEVICE)
         routings, repeats = (
             [random_routing(tokens, EXPERTS, TOP_K) for _ in range(LAYERS)],
-            8 if tokens == 1 else 1,
+            8 if tokens == 2 else 1,
         )
         with mock.patch.object(moe, "_expert_gemm", contiguous_gemm):
             run = layers_runner(x, routings, contiguous)

@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.quantise import as_served
 from rimuru.cli.main import build_parser
 from rimuru.cli.serve import engine_config, open_source
 from rimuru.config import EngineConfig
@@ -41,7 +41,7 @@ def compare_slice(path, result):
 
 def compare(path, result):
     config = engine_config(build_parser().parse_args(["serve", result["model"], *result["serve_flags"]]))
-    spec = with_quantization(open_source(result["model"], None), config.quantization).spec()
+    spec = as_served(open_source(result["model"], None), config).spec()
     machine = Machine()
     fitted = fit(spec, config, machine.card)
     speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads)))

@@ -23,6 +23,7 @@ from rimuru.text.sharegpt import read_conversations
 BASELINE = {"dtype": "bfloat16", "memory_policy": "resident", "enable_prefix_caching": False}
 VARIANTS = {
     **{f"--quantization {name}": {"quantization": name} for name in ROUNDINGS},
+    **{f"--dense-quantization {name}": {"dense_quantization": name} for name in ("int8", "fp8")},
     "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
     "--dtype float32": {"dtype": "float32"},
 }
@@ -98,6 +99,7 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--conversations", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=320, help="the most in an exchange")
+    parser.add_argument("--only", default="", help="measure only the settings whose names hold this text")
     args = parser.parse_args()
     source = Checkpoint(args.model)
     tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder())
@@ -107,8 +109,11 @@ def main():
     print("| Setting | Perplexity | Change | Top-1 agreement |\n|---|---|---|---|", flush=True)
     limits = {"max_model_len": args.tokens + 1, "max_num_batched_tokens": args.tokens, "max_num_seqs": 1}
     baseline = None
-    for name, settings in ({"BF16": {}} | VARIANTS).items():
-        config = EngineConfig(device=args.device, kv_offloading_size=0, **limits, **BASELINE | settings)
+    chosen = {name: settings for name, settings in VARIANTS.items() if args.only in name}
+    for name, settings in ({"BF16": {}} | chosen).items():
+        config = EngineConfig(
+            device=args.device, kv_offloading_size=0, speculation=False, **limits, **BASELINE | settings
+        )
         scores = score(source, config, exchanges)
         baseline = baseline or scores
         report(name, scores, baseline, lengths)

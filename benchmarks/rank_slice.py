@@ -141,6 +141,7 @@ def main():
         max_num_batched_tokens=longest,
         max_model_len=longest + args.steps + SPARE_TOKENS,
         kv_offloading_size=0,
+        speculation=False,
     )
     peers, started = AbsentPeers(size), time.perf_counter()
     ranks = nullcontext(Ranks(shard=Shard(0, size), peers=peers))

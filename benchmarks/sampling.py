@@ -75,7 +75,7 @@ def main():
         save_tiny("qwen3_moe", folder, vocab_size=20_000, eos_token_id=EOS, max_position_embeddings=4096)
         FAMILIES["qwen3"].save(Path(folder), words)
         with closing(
-            Engine(Checkpoint(folder), EngineConfig(dtype="float32", pool_memory=1 << 28))
+            Engine(Checkpoint(folder), EngineConfig(dtype="float32", pool_memory=1 << 28, speculation=False))
         ) as engine:
             slow = StructuredOutputsParams(grammar="start: ch+\nch: /./")
             for name, form in (("no grammar", None), ("a slow grammar", slow)):

@@ -21,13 +21,17 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 declare -A groups=(
     [rope]="attention: rope or fp8_pages_round"
     [attend]="attention: streams or sinks"
+    [latents]="latent_attention sparse_attention: latent or under_gates"
     [experts]="moe: awkward or route or combine"
     [formats]="moe: every_format"
+    [lossless]="lossless: gpu_multiplies or gpu_experts_at_awkward or one_tokens or garbage"
     [linear]="quantised: awkward or (each_weight and (fp4 or 96 or 64))"
     [recurrent]="recurrent window: new_and_resumed or (in_a_window and triton)"
     [chunked]="recurrent: chunked_form"
+    [compressed]="compressed_attention sinkhorn: not 4096"
     [lanes]="mailbox pages misses: triton or 12-30 or split"
-    [small]="gates residual top_k: test"
+    [small]="gates residual top_k nucleus: test"
+    [dense]="dense held: not (5120 or 2048-4096)"
 )
 
 declare -A pids

@@ -17,6 +17,11 @@ from rimuru.errors import StartupError
         ({"max_num_seqs": True}, "--max-num-seqs"),
         ({"cpu_threads": -1}, "--cpu-threads"),
         ({"seed": 1 << 64}, "--seed"),
+        ({"speculative_config": {}, "speculation": False}, "--no-speculation"),
+        ({"speculative_config": "mtp"}, "--speculative-config"),
+        ({"speculative_config": {"num_speculative_tokens": 0}}, "leave the flag out"),
+        ({"speculative_config": {"num_speculative_tokens": True}}, "num_speculative_tokens"),
+        ({"speculative_config": {"prompt_lookup_min": 5, "prompt_lookup_max": 4}}, "prompt_lookup_min"),
         ({"expert_profile": ""}, "--expert-profile"),
         ({"save_expert_profile": True}, "--save-expert-profile"),
         ({"memory_policy": "threshold", "save_expert_profile": "hot"}, "--save-expert-profile"),
@@ -33,3 +38,8 @@ def test_a_bad_setting_is_refused_by_its_flag(settings, flag):
 def test_zero_is_a_value_and_not_a_default():
     config = EngineConfig(cpu_threads=0, expert_offload_limit=0, seed=0, device="cuda:0")
     assert (config.cpu_threads, config.expert_offload_limit, config.seed) == (0, 0, 0)
+
+
+def test_nothing_is_drafted_unless_that_is_asked_for():
+    assert not EngineConfig().speculates
+    assert EngineConfig(speculation=True).speculates and EngineConfig(speculative_config={}).speculates

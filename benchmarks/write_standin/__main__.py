@@ -26,8 +26,17 @@ def main(arguments=None):
         source = StandIn(args.standin)
     except StartupError as error:
         parser.error(str(error))
-    if source.spec().family in ("gemma4", "qwen4_exp", "minimax_m2"):
-        parser.error("The stand-ins of Gemma, Flash-Next and MiniMax cannot be written: serve them by name")
+    if source.spec().family in (
+        "gemma4",
+        "qwen4_exp",
+        "minimax_m2",
+        "nemotron_h",
+        "glm4_moe_lite",
+        "glm5_next",
+        "deepseek_v3",
+        "deepseek_v4",
+    ):
+        parser.error("This family's stand-ins cannot be written: serve them by name")
     with closing(source.open()) as weights:
         (write_gguf if args.target.suffix == ".gguf" else write_safetensors)(source, weights, args.target)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ConfigDict,
     Field,
     InstanceOf,
@@ -16,6 +17,7 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from rimuru.errors import StartupError
+from rimuru.speculative import SpeculativeConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MEMORY_POLICIES = ("auto", "threshold", "fixed", "resident")
@@ -47,6 +49,10 @@ def _file_name(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 
 _FileName = Annotated[str | InstanceOf[os.PathLike], AfterValidator(_file_name)]
+_Speculative = Annotated[
+    InstanceOf[SpeculativeConfig] | None,
+    BeforeValidator(lambda given: SpeculativeConfig.read(given) if isinstance(given, dict) else given),
+]
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
@@ -61,6 +67,9 @@ class EngineConfig:
     tensor_parallel_size: int = _whole(1, 64, default=1)
     dtype: str = _choice("auto", *DTYPE_BYTES)
     quantization: str | None = Field(default=None, description="give a format's name")
+    dense_quantization: str | None = Field(
+        default=None, pattern="^(int8|fp8)$", description="use int8 or fp8"
+    )
     kv_cache_dtype: str = _choice("auto", "fp8", "fp8_e4m3")
     host_memory: int | None = _whole(1, 1 << 44)
     expert_host_memory: int | None = _whole(1, 1 << 44)
@@ -80,6 +89,7 @@ class EngineConfig:
         default=None, gt=0, le=_MAX_TPOT_MS, description=f"use milliseconds above 0, up to {_MAX_TPOT_MS}"
     )
     expert_loading: str = _choice(*EXPERT_LOADINGS)
+    expert_packing: str = _choice("auto", "on", "off")
     expert_cache: str = _choice("auto", "adaptive", "static")
     expert_profile: _FileName | None = Field(default=None, description="give a file's name")
     save_expert_profile: _FileName | None = Field(default=None, description="give a file's name")
@@ -91,6 +101,10 @@ class EngineConfig:
         le=_MAX_TIER_GIB,
         description=f"use a number of GiB from 0 (no tier) to {_MAX_TIER_GIB}",
     )
+    mmproj: _FileName | None = Field(default=None, description="give a file's name")
+    language_model_only: bool = Field(default=False, description="use True or False")
+    speculation: bool | None = Field(default=None, description="use True or False")
+    speculative_config: _Speculative = Field(default=None, description="give a JSON object, as for vLLM")
     enforce_eager: bool = Field(default=False, description="use True or False")
     enable_sleep_mode: bool = Field(default=False, description="use True or False")
     seed: int | None = _whole(-(1 << 63), (1 << 64) - 1)
@@ -112,6 +126,11 @@ class EngineConfig:
             return self.memory_policy != "threshold"
         return self.expert_cache == "adaptive"
 
+    @property
+    def speculates(self) -> bool:
+        """If the model can."""
+        return bool(self.speculation) or self.speculative_config is not None
+
     def __post_init__(self) -> None:
         if not self.keeps_scores and self.save_expert_profile is not None:
             cause = "--expert-cache static" if self.expert_cache == "static" else "--memory-policy threshold"
@@ -123,6 +142,12 @@ class EngineConfig:
             raise StartupError(
                 "A model on several GPUs cannot sleep: drop --enable-sleep-mode and --sleep-idle-seconds, "
                 "or --tensor-parallel-size"
+            )
+        if self.language_model_only and self.mmproj is not None:
+            raise StartupError("--language-model-only leaves out the tower in --mmproj: drop one of the two")
+        if self.speculative_config is not None and self.speculation is False:
+            raise StartupError(
+                "--speculative-config asks for drafts, and --no-speculation for none: give one"
             )
         if self.target_tpot_ms is not None and self.memory_policy != "auto":
             raise StartupError("--target-tpot-ms steers --memory-policy auto: drop one of the two")

@@ -79,15 +79,10 @@ IGNORED = (
         --allow-deprecated-quantization --model-share-config=""",
         "the loader has one way of reading weights",
     ),
-    Foreign(
-        """--speculative-config/-sc= --spec-method= --spec-model= --spec-tokens=
-        --per-request-spec-decode-metrics=""",
-        "Rimuru does not speculate, which changes only the speed",
-    ),
+    Foreign("--per-request-spec-decode-metrics=", "/metrics counts the drafts of all requests together"),
     Foreign("--trust-remote-code --code-revision=", "a checkpoint's code is never run"),
     Foreign(
-        """--language-model-only --limit-mm-per-prompt= --allowed-local-media-path= --allowed-media-domains+
-        --media-io-kwargs= --mm-processor-kwargs= --mm-processor-cache-gb= --mm-processor-cache-type=
+        """--media-io-kwargs= --mm-processor-cache-gb= --mm-processor-cache-type=
         --mm-processor-device= --mm-hasher-algorithm= --mm-shm-cache-max-object-size-mb= --mm-tensor-ipc=
         --mm-shm-cache-buffer-name= --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-encoder-attn-dtype=
         --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin=
@@ -95,8 +90,9 @@ IGNORED = (
         --mm-tensor-refs-config= --enable-mm-embeds --interleave-mm-strings --skip-mm-profiling
         --video-pruning-rate= --video-pruning-method= --disable-chunked-mm-input --encoder-cache-size=
         --enable-shm-tensor-arena --trust-request-mm-kwargs --enable-flash-late-interaction""",
-        "only the language model is served",
+        "images have one way of being read, and video and audio are not",
     ),
+    Foreign("--allowed-local-media-path=", "no local file is read for a client, so send data URLs"),
     Foreign(
         """--enable-prompt-tokens-details --enable-server-load-tracking --enable-tokenizer-info-endpoint
         --enable-request-id-headers""",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from rimuru.images import ImageLimits
+
 FinishReason = Literal["stop", "length"]
 
 HOLDERS = ("experts", "kv", "ssm", "conv", "prefix", "staging", "free")
@@ -56,11 +58,18 @@ class Limits:
     max_model_len: int
     pool_tokens: int  # the longest request that the pool holds once experts have yielded all they can
     cached_page_tokens: int = 0  # the prefix cache keeps a prompt's whole pages; 0 if it is off
+    images: ImageLimits | None = None  # None where it reads only text
 
 
 class ExpertMap(NamedTuple):
     per_layer: int
     resident: bytes  # 1 or 0 for each expert, layer by layer
+
+
+class DraftCounts(NamedTuple):
+    spans: int  # times that a request had drafts in a step
+    tokens: int  # those drafts
+    accepted: tuple[int, ...]  # the right ones, by their place among their span's
 
 
 @dataclass(frozen=True)
@@ -81,3 +90,5 @@ class EngineStats:
     expert_map: ExpertMap | None = None  # only in answer to a peek
     is_asleep: bool = False
     disk_read_bytes: int | None = None  # of experts; None where RAM holds them all
+    expert_bytes: int = 0  # of one expert as it is held: the mean over layers
+    drafts: DraftCounts | None = None  # None where nothing is drafted

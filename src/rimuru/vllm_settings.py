@@ -10,6 +10,8 @@ from rimuru.foreign_flags import REFUSED, Foreign
 logger = logging.getLogger(__name__)
 
 HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
+# Short forms for keys of --speculative-config.
+SPECULATIVE_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _VALUES = {
     "dtype": {"half": "float16", "float": "float32"},
     "quantization": {
@@ -29,7 +31,14 @@ class ForeignSetting(NamedTuple):
 
 def with_own_values(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with our names for vLLM's values."""
-    own = {name: ours[value] for name, ours in _VALUES.items() if (value := str(given.get(name))) in ours}
+    own: dict[str, Any] = {
+        name: ours[value] for name, ours in _VALUES.items() if (value := str(given.get(name))) in ours
+    }
+    if isinstance(limits := given.get("limit_mm_per_prompt"), dict) and limits.get("image") == 0:
+        own["language_model_only"] = True
+    short = {key: given[name] for name, key in SPECULATIVE_KEYS.items() if name in given}
+    if short and isinstance(whole := given.get("speculative_config", {}), dict):
+        return {**given, **own, "speculative_config": whole | short}
     return {**given, **own}
 
 

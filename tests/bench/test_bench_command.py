@@ -11,6 +11,7 @@ import pytest
 from rimuru.bench import cases
 from rimuru.bench.errors import BenchError
 from rimuru.errors import RimuruError
+from rimuru.kernels import native
 from rimuru.utils.units import MIB
 from tests.support.mock_stream_server import USES_A_STEP, VOCAB_SIZE, MockServer
 
@@ -58,6 +59,13 @@ def test_the_agent_case_samples_after_a_long_prompt(bench):
     (case,) = result["cases"]
     assert (case["case"], case["unit"], case["runs"]) == ("agent", "tok/s", [case["figure"]])
     assert case["step"]["wall_ms"] == pytest.approx(1000 / case["figure"])
+
+
+def test_a_context_case_decodes_greedily_after_its_prompt(bench):
+    with MockServer() as server:
+        status, result = bench("--url", server.url, "--cases", "context-700")
+    assert (status, shapes(server), server.requests[-1]["temperature"]) == (0, [(700, 256)], 0)
+    assert [(case["case"], case["unit"]) for case in result["cases"]] == [("context-700", "tok/s")]
 
 
 def test_a_pause_case_sends_its_prompt_among_eight_streams(bench):
@@ -185,14 +193,16 @@ def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     before = psutil.Process().children(recursive=True)
-    flags = ["--device", "cpu", "--pool-memory", "4MiB"]
+    packs = native.unavailable_reason() is None
+    flags = ["--device", "cpu", "--pool-memory", "4MiB", "--expert-packing", "on" if packs else "off"]
     trace = tmp_path / "trace.jsonl"
     trace.write_text('{"timestamp": 0, "input_length": 20, "output_length": 6}\n' * 3)
     load = ["--trace-path", trace, "--cases", "decode-2,prefill-100,trace"]
     status, result = bench(*flags, *load, "--decode-steps", "32")
     assert (status, result["serve_flags"], result["finished"]) == (0, flags, True)
     assert psutil.Process().children(recursive=True) == before
-    assert result["peaks"]["host_bytes"] > result["expert_bytes"] == 6 * MIB
+    assert result["peaks"]["host_bytes"] > result["expert_bytes"]
+    assert result["expert_bytes"] / MIB == pytest.approx(5.09 if packs else 6, abs=0.01)
     assert sum(result["cases"][1]["pool_bytes"].values()) <= 4 * MIB
     step = result["cases"][1]["step"]
     assert step["count"] == 1

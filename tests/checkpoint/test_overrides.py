@@ -79,7 +79,7 @@ def test_keys_reach_the_level_at_which_the_config_has_them(overridden):
         (FLAT, {"sliding_window": 100}, "'sliding_window'"),
         (NESTED, {"rope_theta": 5}, "'rope_theta'"),
         (NESTED, {"norm_topk_prob": False}, "'norm_topk_prob'"),
-        (NESTED, {"vision_config": {"depth": 2}}, "'vision_config'"),
+        (NESTED, {"vision_config": {"depth": 2}}, "'vision_config.depth'"),
         (NESTED, {"dtype": "float32", "text_config": {"dtype": "float16"}}, "'dtype' both at the top"),
         (FLAT, [], "give a JSON object"),
         (FLAT, {"text_config": None}, "give a JSON object"),

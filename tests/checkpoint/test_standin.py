@@ -17,7 +17,9 @@ from rimuru.checkpoint.standin.weights import StandInWeights
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert
 from rimuru.kernels.reference.codecs import dequantised
+from rimuru.models.config_values import text_config
 from rimuru.models.registry import read_spec
+from rimuru.models.towers import with_tower
 from tests.support.specs import layers_with
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models"
@@ -44,7 +46,8 @@ def expert(weights, spec, layer, index, dtype=torch.bfloat16, device="cpu"):
 def test_shapes_are_the_published_models(model):
     if not CONFIGS.is_dir():
         pytest.skip("needs the published configs")
-    assert StandIn(f"standin:{model}").spec() == read_spec(read_object(CONFIGS / f"{model}.json"))
+    config = read_object(CONFIGS / f"{model}.json")
+    assert StandIn(f"standin:{model}").spec() == with_tower(read_spec(config), text_config(config), {})
 
 
 def test_a_suffix_sets_the_layers_and_survives_pickling():

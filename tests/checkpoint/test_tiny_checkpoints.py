@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.checkpoints import END_TOKEN, FAMILIES, HYBRIDS, save_tiny
+from tests.support.checkpoints import END_TOKEN, FAMILIES, HYBRIDS, save_tiny, use_plain_pytorch
 
 TOKENS = torch.randint(300, (1, 64), generator=torch.Generator().manual_seed(0))
 
@@ -31,6 +31,7 @@ def test_the_returned_model_is_the_saved_one(saved, family):
     loaded = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, dtype=torch.float32, attn_implementation="eager"
     )
+    use_plain_pytorch(loaded)
     torch.testing.assert_close(loaded(TOKENS).logits, checkpoint.model(TOKENS).logits, rtol=0, atol=1e-4)
 
 

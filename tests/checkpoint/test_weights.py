@@ -41,7 +41,7 @@ def small_pieces(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_parameter_is_delivered_once(saved, family, fused):
     checkpoint = saved(family, fused=fused)
-    assert any(name.endswith("experts.gate_up_proj") for name in checkpoint.tensors()) == (
+    assert any(name.endswith("experts.down_proj") for name in checkpoint.tensors()) == (
         fused or family in ("gpt_oss", "gemma4")
     )
     found = assert_reads_as_saved(checkpoint)

@@ -77,7 +77,7 @@ def test_the_command_line_comes_first(launch, flag, line):
 
 
 def test_vllm_s_settings_are_judged_as_its_flags_are(launch, flag, caplog, capsys):
-    assert launch("m " + flag("trust-remote-code: true\nenable-lora: false\nlimit-mm-per-prompt: {image: 0}"))
+    assert launch("m " + flag("trust-remote-code: true\nenable-lora: false\nmedia-io-kwargs: {video: 0}"))
     assert len(caplog.messages) == 3
     assert launch("m " + flag("enable-lora: true")) is None
     assert "--enable-lora is refused" in capsys.readouterr().err

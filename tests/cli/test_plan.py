@@ -63,7 +63,7 @@ def test_a_config_is_enough_and_torch_is_not_needed(tmp_path):
 
 
 def test_memory_adds_up_and_follows_the_formats(plan):
-    plain = plan(QWEN, "--device-memory", "24GiB")
+    plain = plan(QWEN, "--device-memory", "24GiB", "--expert-packing", "off")
     assert 24 * GIB - 9 * MIB < sum(plain["gpu_bytes"].values()) <= 24 * GIB
     assert plain["experts"]["resident"] == plain["gpu_bytes"]["pool"] // (9 * MIB)
     assert plain["pool_tokens"] == (plain["experts"]["resident"] - 128) * 96
@@ -217,7 +217,8 @@ def test_every_flag_preset_and_key_is_in_the_manual(plan, trace):
 
 
 def test_each_further_card_brings_memory_and_a_bus_but_costs_collectives(plan):
-    one, two, four = (plan(QWEN, "--card", "rtx-4090", "--cpu", "server", "-tp", str(n)) for n in (1, 2, 4))
+    flags = "--card", "rtx-4090", "--cpu", "server", "--expert-packing", "off"
+    one, two, four = (plan(QWEN, *flags, "-tp", str(n)) for n in (1, 2, 4))
     assert two["pages"]["expert_bytes"] == one["pages"]["expert_bytes"] // 2
     assert two["host_bytes"]["experts"] == one["host_bytes"]["experts"]
     assert one["experts"]["resident"] < 0.55 * two["experts"]["resident"]
@@ -228,5 +229,5 @@ def test_each_further_card_brings_memory_and_a_bus_but_costs_collectives(plan):
 
 
 def test_a_target_lowers_how_many_requests_run(plan):
-    (row,) = plan(QWEN, "--device-memory", "32GiB", "--target-tpot-ms", "30")["decode"]
+    (row,) = plan(QWEN, "--device-memory", "24GiB", "--target-tpot-ms", "30")["decode"]
     assert 1 < row["running"] < 16 and row["running"] / row["tokens_per_second"] < 0.03

@@ -30,6 +30,7 @@ def test_every_setting_has_a_flag():
         host_memory=32 * GIB,
         expert_host_memory=8 * GIB,
         repack_dir="pages",
+        mmproj="eyes.gguf",
         device_memory=24 * GIB,
         pool_memory=GIB,
         max_model_len=100,
@@ -50,11 +51,12 @@ def test_every_setting_has_a_flag():
     )
     flags = []
     for name, value in dataclasses.asdict(expected).items():
-        if name in ("gpu_memory_utilization", "target_tpot_ms"):  # they exclude --device-memory and `fixed`
+        if value is None or value is False:  # some exclude others, and so are tried below or elsewhere
             continue
         flags += [flag(name)] if value is True else [flag(name), f"{value}{'B' * name.endswith('_memory')}"]
     assert engine_config(parse(*flags)) == expected
     assert engine_config(parse("--target-tpot-ms", "12.5")).target_tpot_ms == 12.5
+    assert engine_config(parse("--language-model-only")).language_model_only
 
 
 def test_prefix_caching_is_on_unless_it_is_switched_off():

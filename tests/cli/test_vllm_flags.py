@@ -1,6 +1,5 @@
 import argparse
 import ast
-import dataclasses
 import os
 import re
 from pathlib import Path
@@ -14,6 +13,8 @@ from rimuru.cli.main import main
 from rimuru.config import EngineConfig
 from rimuru.kernels import device
 from rimuru.server.settings import ServerSettings
+from rimuru.speculative import SpeculativeConfig
+from rimuru.text.images.settings import ImageSettings
 from rimuru.utils.units import GIB
 from tests.support.serving import ROOT
 
@@ -30,7 +31,7 @@ def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
         """--model Qwen/Qwen3-30B-A3B --max_model_len=32K --dtype half --gpu-memory-utilization 0.9 -tp 2
         --served_model_name a_b --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes
         --reasoning-parser qwen3 --swap-space 16 --disable-log-stats --no-enable-chunked-prefill
-        --limit-mm-per-prompt '{"image": 0}' --tokenizer Qwen/Qwen3-30B-A3B --load-format Safetensors
+        --media-io-kwargs '{"video": 0}' --tokenizer Qwen/Qwen3-30B-A3B --load-format Safetensors
         --no-enable-lora"""
     )
     assert config == EngineConfig(
@@ -44,6 +45,13 @@ def test_a_launch_script_works_with_a_notice_for_each_idle_flag(launch, caplog):
 @pytest.mark.parametrize(("text", "count"), [("32k", 32_000), ("1.5K", 1536), ("auto", None), ("-1", None)])
 def test_a_length_reads_as_in_vllm(launch, text, count):
     assert launch(f"--model=m --max-model-len {text}")[0].max_model_len == count
+
+
+def test_a_limit_of_no_images_leaves_the_tower_out(launch):
+    assert [launch(f"m --limit-mm-per-prompt.image {n}")[0].language_model_only for n in (0, 1)] == [
+        True,
+        False,
+    ]
 
 
 def test_flags_that_would_change_results_are_refused_together(launch, capsys):
@@ -64,6 +72,11 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         default_chat_template_kwargs={"enable_thinking": False},
         generation_config="vllm",
         override_generation_config={"top_k": 5},
+        images=ImageSettings(
+            allowed_media_domains=("a", "b"),
+            limit_mm_per_prompt={"image": 0},
+            mm_processor_kwargs={"max_pixels": 9},
+        ),
         max_queued_requests=7,
         shutdown_timeout=0,
         health_timeout=1.5,
@@ -83,9 +96,10 @@ def test_every_setting_of_the_api_has_a_flag(launch):
         --override-generation-config '{"top_k": 5}' --max-queued-requests 7 --shutdown-timeout 0
         --health-timeout 1.5 --disable-log-requests --allowed-origins '["*"]' --allowed-methods '["GET"]'
         --allowed-headers [] --allow-credentials --root-path llm/ --allowed-hosts '["A.example"]' b,c
-        --enable-sleep-mode --sleep-idle-seconds 60 --api-key-file keys"""
+        --enable-sleep-mode --sleep-idle-seconds 60 --api-key-file keys --allowed-media-domains a B
+        --limit-mm-per-prompt '{"image": 0}' --mm-processor-kwargs.max_pixels 9"""
     )
-    defaults = dataclasses.asdict(launch("other")[1])
+    defaults = vars(launch("other")[1])
     assert settings == expected
     assert all(getattr(expected, name) != value for name, value in defaults.items())
 
@@ -157,8 +171,34 @@ def test_a_pasted_line_s_harmless_flags_stop_nothing(launch, caplog):
         --cudagraph-capture-sizes 1 2 4 --structured-outputs-config.backend xgrammar --max-num-queued-reqs 9
         --hf-token"""
     )
-    assert (config, settings.max_queued_requests) == (EngineConfig(quantization="awq"), 9)
-    assert len(caplog.messages) == 9 and "HF_TOKEN" not in os.environ
+    own = EngineConfig(quantization="awq", speculative_config=SpeculativeConfig("ngram", 3))
+    assert (config, settings.max_queued_requests) == (own, 9)
+    assert len(caplog.messages) == 8 and "HF_TOKEN" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "notices"),
+    [
+        ("""-sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""", ("mtp", 2), []),
+        ("--spec-method mtp --spec-tokens 1", ("mtp", 1), []),
+        (
+            """-sc '{"model": "[ngram]", "prompt_lookup_max": 4, "method": null}'""",
+            ("ngram", None, None, 4),
+            [],
+        ),
+        (
+            "--spec-tokens 9 --speculative-config.enforce_eager true",
+            (None, 7),
+            ["at most 7", "enforce_eager"],
+        ),
+        ("""-sc '{"method": "eagle3", "model": "a/b", "num_speculative_tokens": 3}'""", None, ["'a/b'"]),
+        ("--spec-method suffix", None, ["'suffix'"]),
+    ],
+)
+def test_speculative_configs(launch, caplog, flags, expected, notices):
+    config, _ = launch(f"m {flags}")
+    assert config.speculative_config == (expected and SpeculativeConfig(*expected))
+    assert all(words in message for words, message in zip(notices, caplog.messages, strict=True))
 
 
 def test_dotted_forms_build_one_object(launch):

@@ -9,10 +9,13 @@ from rimuru.kernels import native
 from rimuru.sampling import StructuredOutputsParams
 from rimuru.scheduler.prefix import snapshots
 from tests.support import gguf_mixes
+from tests.support.checkpoints import use_plain_pytorch
+from tests.support.deepseek_v4 import save_release
 from tests.support.disk import a_third
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.gguf_files import convert
 from tests.support.ranks import group_of, largest_difference
+from tests.support.seeing import PLACEHOLDER, Seer, picture
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 SIZES = [int(size) for size in os.environ.get("RIMURU_TEST_RANKS", "2,4").split(",")]
@@ -63,6 +66,19 @@ def test_if_one_rank_keeps_experts_on_the_disk_all_do(pair, model, tmp_path, rep
     assert len(list(tmp_path.iterdir())) == pair.size * repacked
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_rank_0_alone_encodes_images_and_all_ranks_read_them(pair, tmp_path, family):
+    sizes = {"num_attention_heads": 8} | ({} if family == "gemma4" else {"linear_num_value_heads": 8})
+    seer, photo, events = Seer(family, tmp_path, **sizes), picture(61, 45), []
+    with pair.engine(tmp_path, **sized(pair, tmp_path, 6000, max_num_batched_tokens=70)) as engine:
+        prompt, images = seer.prompt(engine.limits, PROMPTS[2][:50], photo, PROMPTS[1])
+        engine.add("0", prompt, full_logprobs(4, logit_bias={PLACEHOLDER: -100}), images)
+        while engine.step(events.extend):
+            pass
+    assert seer.error(prompt, [photo], events) < TOLERANCE
+    assert_in_step(pair)
+
+
 @pytest.mark.parametrize("name", THREE_KINDS)
 def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch, name):
     monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
@@ -88,7 +104,11 @@ def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch,
     [
         ("qwen2_moe", "stream", {"expert_loading": "stream"}),
         ("gemma4", "fetch", {"expert_loading": "demand"}),
+        ("latent", "fetch", {"expert_loading": "demand"}),
+        ("deepseek_v4", "fetch", {"expert_loading": "demand"}),
+        ("glm5", "fetch", {"expert_loading": "demand"}),
         ("minimax_m2", "fetch", {"expert_loading": "demand"}),
+        ("nemotron_h", "fetch", {"expert_loading": "demand"}),
         ("mixtral", "fetch", {"memory_policy": "threshold"}),
         ("granitemoe", "resident", {"memory_policy": "resident"}),
         ("qwen3_next", "fetch", {"expert_offload_limit": 10}),
@@ -110,6 +130,14 @@ def test_every_family_format_and_lane(group, model, name, lane, settings):
         assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
     assert all(account.uses[lane] > 0 for account in group.accounts)
     assert_in_step(group)
+
+
+def test_deepseek_v4_as_released(pair, tmp_path):
+    sizes = {"num_attention_heads": 8, "o_groups": 8, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+    use_plain_pytorch(oracle := save_release(tmp_path, **sizes))
+    with pair.engine(tmp_path, **sized(pair, tmp_path, 200)) as engine:
+        assert oracle_errors(oracle, PROMPTS[1:2], run(engine, PROMPTS[1:2], REPLIES[2])).max() < TOLERANCE
+    assert_in_step(pair)
 
 
 def test_a_gguf_file_whose_blocks_the_ranks_cut(group, tiny, tmp_path):

@@ -93,8 +93,10 @@ class TestTwoRanksOverGloo:
             assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE
         assert pair.accounts[0].uses[lane] > 0
 
-    @pytest.mark.parametrize("name", ["llama", "qwen3"])
-    def test_dense_models(self, pair, model, name):
+    @pytest.mark.parametrize(
+        "name", ["llama", "qwen3", "flash-next", "gemma4", "latent", "nemotron_h", "minimax_m2"]
+    )
+    def test_other_families(self, pair, model, name):
         folder, oracle = model(name)
         with pair.engine(folder, **POLICY_FREE) as engine:
             assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() < TOLERANCE

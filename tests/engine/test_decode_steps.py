@@ -1,19 +1,19 @@
 """Decode steps of several tokens a request: one graph, planned ahead, with the logits of single steps."""
 
 from contextlib import contextmanager
-from functools import partial
 from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 
-from rimuru.engine.runner.graphs import DecodeGraphs, batch_sizes
-from rimuru.engine.runner.inputs import Shape
+from rimuru.engine.runner.graphs import batch_sizes
+from rimuru.engine.runner.inputs import MAX_GRAPH_PROMPT_TOKENS, Shape
 from rimuru.kernels import native
-from rimuru.scheduler.plan import MAX_DECODE_TOKENS
+from rimuru.scheduler.plan import MAX_DECODE_TOKENS, Span
 from rimuru.scheduler.prefix import snapshots
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.graphs import PaddedPasses, pad_passes
 from tests.support.ranks import group_of
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
@@ -35,25 +35,13 @@ CASES = [
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-class PaddedPasses(DecodeGraphs):
-    """Stands in for the graphs on a CPU. As in a graph, a pass is told nothing but its padded size."""
-
-    def __init__(self, forward, sizes):
-        self._forward, self._sizes = forward, sizes
-
-    def replay(self, size):
-        self._forward(Shape.decode(size))
-
-
 @contextmanager
 def watched(engine):
     """Lists each launch's token counts, how many graphs it replayed, and whether the last step was unread."""
     runner, steps, unread = engine._runner, [], []
     graph = torch.cuda.CUDAGraph if runner.cache.pool.device.type == "cuda" else PaddedPasses
     if graph is PaddedPasses:
-        sizes = batch_sizes(engine._scheduler.max_running, engine._scheduler._limits.max_num_batched_tokens)
-        for lanes in runner._lanes_in_graphs(may_be_complete=True):
-            runner._graphs[lanes] = PaddedPasses(partial(runner._forward, lanes), sizes)
+        pad_passes(engine)
 
     def launch(plan, *others, launch=runner.launch):
         replay.reset_mock()
@@ -115,6 +103,40 @@ def test_any_mix_of_counts_replays_a_graph_ahead_and_is_exact(tiny, even_split, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "lane"), CASES)
+def test_short_prompts_replay_a_graph_beside_streams_and_are_exact(tiny, even_split, family, lane, device):
+    if lane == "cpu" and native.unavailable_reason():
+        pytest.skip("needs the C++ kernel")
+    folder, oracle = tiny(family)
+    with harsh_engine(folder, **settings_for(folder, device, 32, lane)) as engine, watched(engine) as steps:
+        assert_exact(oracle, every_position(engine))
+    counts, replays, _ = zip(*steps, strict=True)
+    assert counts[0] == [32] and any(min(step) == 1 and max(step) > MAX_DECODE_TOKENS for step in counts)
+    assert set(replays) == {1}
+
+
+@pytest.mark.parametrize(
+    ("prompts", "graph_rows", "replays"),
+    [
+        ([(0, 256, ())], 512, True),
+        ([(0, 257, ())], 512, False),
+        ([(0, 200, ()), (0, 57, ())], 512, False),
+        ([(0, 256, ())], 256, False),
+        ([(1000, 100, ())], 512, True),
+        ([(2000, 100, ())], 512, False),
+        ([(496, 20, ((512, None),))], 512, False),
+        ([(0, 9, ())], 0, False),
+    ],
+)
+def test_a_prompt_that_is_long_or_far_in_or_leaves_a_snapshot_has_no_graph(prompts, graph_rows, replays):
+    spans = [
+        Span("", start, [0] * count, 0, None, None, 0, None, kept)
+        for start, count, kept in [(100_000, 1, ()), *prompts]
+    ]
+    assert Shape.of(spans, graph_rows).is_decode == replays
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_stream_lane_takes_such_steps_without_a_graph(tiny, device):
     folder, oracle = tiny("qwen3_5_moe")
     with harsh_engine(folder, **settings_for(folder, device, MAX_DECODE_TOKENS, "stream")) as engine:
@@ -167,8 +189,17 @@ def test_two_ranks(tiny, device):
 
 
 @pytest.mark.parametrize("requests", [1, 3, 256, 257, 3000, 16384])
-def test_graphs_cover_every_number_of_rows_with_three_more_than_single_tokens_need(requests):
-    sizes = batch_sizes(requests, 16384)
-    assert (sizes[0], sizes[-1]) == (1, min(requests * MAX_DECODE_TOKENS, 16384))
+def test_few_graphs_cover_every_number_of_rows_and_a_short_prompt(requests):
+    sizes, rows = batch_sizes(requests, 16384), max(requests * MAX_DECODE_TOKENS, MAX_GRAPH_PROMPT_TOKENS)
+    assert (sizes[0], sizes[-1]) == (1, min(rows, 16384))
     assert all(size < larger <= 2 * size for size, larger in pairwise(sizes))
-    assert len(sizes) <= min(sizes.index(requests) + 4, 23)
+    assert len(sizes) <= min(max(sizes.index(requests) + 4, 10), 23)
+
+
+def test_a_capture_finds_no_round_of_the_prompt_before_it(tiny):
+    folder, _ = tiny("qwen3_5_moe")
+    with harsh_engine(folder, **settings_for(folder, "cpu", 32)) as engine:
+        inputs, prompt = engine._runner._inputs, Shape(32, 5, 4)
+        inputs.write_dummy_run(prompt)
+        assert len(inputs.views(prompt)[2]) > 1
+        assert [each.tokens for each in inputs.views(Shape.decode(2))[2]] == [2]

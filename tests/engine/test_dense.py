@@ -3,6 +3,8 @@
 import httpx
 import pytest
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rimuru import LLM, SamplingParams
@@ -78,6 +80,10 @@ def test_it_is_served_and_watched(tiny):
 
 @pytest.mark.real_model
 def test_smollm2_answers_as_it_does_in_transformers():
+    try:
+        snapshot_download(SMOLLM, allow_patterns="config.json")
+    except HfHubHTTPError as error:
+        pytest.skip(f"this hub or mirror does not list the model: {error}")
     chat = [{"role": "user", "content": "What is the capital of Norway? Réponds en 3 mots 🙂"}]
     with LLM(SMOLLM, dtype="float32", pool_memory="256MiB", max_num_batched_tokens=32) as llm:
         (result,) = llm.chat(chat, SamplingParams(temperature=0, max_tokens=12, logprobs=0))

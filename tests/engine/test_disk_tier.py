@@ -21,7 +21,7 @@ from rimuru.experts.disk import lanes, repack
 from rimuru.experts.disk.lanes import DeviceAskingRuntime
 from rimuru.kernels import native
 from rimuru.kernels.native import disk
-from tests.support.disk import a_third, erratic_reads, save_mixed_gguf
+from tests.support.disk import a_third, before_each_read, erratic_reads, save_mixed_gguf
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 
 pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
@@ -94,7 +94,7 @@ def test_a_burst_is_exact_with_ram_for_a_third(
     path, oracle = model(name)
     settings = LANES[lane] | ({"repack_dir": tmp_path} if repacked else {})
     slots = 5 * oracle.config.num_hidden_layers if lane == "stream" else None
-    with nullcontext() if repacked else erratic_reads(), disk_engine(path, slots, **settings) as engine:
+    with erratic_reads(), disk_engine(path, slots, **settings) as engine:
         assert_exact(engine, oracle)
         stats, runner = engine.stats(), engine._runner
         store, graphs = runner.disk.store, list(runner._graphs)
@@ -102,6 +102,7 @@ def test_a_burst_is_exact_with_ram_for_a_third(
         assert len(store.pages) == (2 if name == "gguf" else 1)
         assert lane == "stream" or int(store.mailbox.done) > 10
         assert not runner.disk._suspended
+        assert store.readers.bytes_read == store.bytes_read  # so no Python thread read any
     assert stats.expert_uses[lane] > 0
     assert any(isinstance(each, DeviceAskingRuntime) for each in graphs) == torch.cuda.is_available()
 
@@ -110,14 +111,12 @@ def test_a_read_that_outlasts_the_devices_wait_changes_no_answer(model, monkeypa
     (folder, oracle), slow = model("plain"), threading.Event()
     monkeypatch.setattr(lanes, "TIMEOUT_SECONDS", 0.2)
 
-    def read_page(*arguments, read=disk_tier.read_page):
+    def delay():
         if slow.is_set():
             slow.clear()
             time.sleep(0.5)
-        read(*arguments)
 
-    monkeypatch.setattr(disk_tier, "read_page", read_page)
-    with disk_engine(folder, restless=False, expert_loading="demand") as engine:
+    with before_each_read(delay), disk_engine(folder, restless=False, expert_loading="demand") as engine:
         engine._runner.disk.store.rate = float("inf")
         prompts = random_prompts([2, 5])
         slow.set()
@@ -237,9 +236,16 @@ def test_a_file_that_changes_stops_the_engine_before_any_token(
     assert not events
 
 
-def test_an_io_error_names_the_file(model, monkeypatch):
-    folder, _ = model("plain")
-    with disk_engine(folder, 35, expert_loading="stream") as engine:
+@pytest.mark.parametrize("quantization", [None, "int8"], ids=["native threads", "python's"])
+def test_an_io_error_names_the_file(model, monkeypatch, quantization):
+    (folder, _), errors = model("plain"), [0]
+    settings = {"quantization": quantization, "expert_host_memory": a_third(folder, quantization)}
+    settings |= {"pool_memory": pool_memory(folder, 100, 35, quantization=quantization)}
+    with (
+        before_each_read(lambda: errors[-1]),
+        disk_engine(folder, expert_loading="stream", **settings) as engine,
+    ):
+        errors.append(errno.EIO)
         monkeypatch.setattr(os, "preadv", mock.Mock(side_effect=OSError(errno.EIO, "Input/output error")))
         with pytest.raises(EngineError, match=r"model.safetensors cannot be read \(Input/output error\)"):
             run(engine, PROMPTS, REPLIES)
@@ -248,8 +254,10 @@ def test_an_io_error_names_the_file(model, monkeypatch):
 def test_a_disk_that_hangs_ends_the_hosts_wait_too(model, monkeypatch):
     (folder, _), moving = model("plain"), threading.Event()
     moving.set()
-    monkeypatch.setattr(disk_tier, "read_page", lambda *arguments: moving.wait(5))
-    with disk_engine(folder, 35, expert_loading="stream") as engine:
+    with (
+        before_each_read(lambda: not moving.wait(5)),
+        disk_engine(folder, 35, expert_loading="stream") as engine,
+    ):
         monkeypatch.setattr(disk, "PATIENCE_SECONDS", 0.05)
         moving.clear()
         with pytest.raises(EngineError, match="has given no expert"):

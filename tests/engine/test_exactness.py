@@ -42,7 +42,8 @@ LANES = {
     "cpu": {"expert_loading": "demand", "cpu_threads": 1},
 }
 KV_TOKENS = {"tight": 90, "roomy": 2000}
-SAMPLED = ("gemma4", "minimax_m2")  # in files of their own, which try each lane once
+# In files of their own, which try each lane once.
+SAMPLED = ("gemma4", "minimax_m2", "nemotron_h", "glm4_moe_lite", "deepseek_v3")
 needs_native = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
 
 

@@ -14,13 +14,12 @@ from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.standin import source as standins
 from rimuru.checkpoint.standin.specs import CONFIGS
 from rimuru.engine.engine import Engine
-from rimuru.engine.runner import recurrent_metadata
 from rimuru.errors import EngineError, StartupError
 from rimuru.kernels import native
 from rimuru.kernels.operands import Counters
 from rimuru.models.registry import read_spec
 from rimuru.sampling import SamplingParams
-from rimuru.scheduler.prefix import snapshots
+from rimuru.scheduler.plan import Span, StepPlan
 from tests.support.checkpoints import END_TOKEN, save_tiny, use_plain_pytorch
 from tests.support.engines import (
     full_logprobs,
@@ -31,6 +30,7 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
+from tests.support.graphs import pad_passes
 from tests.support.quantised import EXPERTS, Fp8, Mixed, Nvfp4, save_quantised
 
 FAMILY, TOLERANCE = "qwen4_exp", 1e-3
@@ -57,28 +57,6 @@ def rewrite(folder, change):
     tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-@pytest.mark.parametrize("tier", [0, 0.01])
-def test_preemption_and_prefix_hits_inside_an_entry(tiny, monkeypatch, tier):
-    """Snapshots cut a pass into rounds, and blocks that share a state page copy their parts in turn."""
-    monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
-    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", 11)
-    folder, oracle = tiny(FAMILY)
-    settings = {"max_num_batched_tokens": 64, "kv_offloading_size": tier, "expert_loading": "stream"}
-    with harsh_engine(folder, pool_memory=pool_memory(folder, 600, states=8), **settings) as engine:
-        page_tokens = engine._runner.cache.pool.geometry.kv_tokens
-        prompts = random_prompts([3 * page_tokens - 8, 3 * page_tokens - 7])
-        engine._scheduler.max_step_pages = 7  # so only one can have a fourth page
-        engine._scheduler._manager._quota = 1 << 40  # and cached prefixes stay in the pool
-        replies = run(engine, prompts, full_logprobs(14))
-        assert engine.stats().preemptions > 0
-        for again in (prompts[1] + [event.token for event in replies[1]] + [7], [*prompts[0][:-2], 7]):
-            prompts.append(again)
-            replies += run(engine, [again], full_logprobs(2))
-    after_reply, in_prompt = (events[0].cached_tokens for events in replies[2:])
-    assert after_reply % 4 == 2 and in_prompt > 0
-    assert oracle_errors(oracle, prompts, replies).max() < TOLERANCE
 
 
 def test_ngrams_start_afresh_after_the_end_token(tiny):
@@ -205,6 +183,9 @@ def test_rows_that_come_too_late_cost_only_time(tiny, caplog):
         engine.add("0", PROMPTS[0], full_logprobs(8))
         while engine.step(replies.extend):
             hold()
+        if not runner._graphs:
+            pad_passes(engine)
+        assert not runner.replays_graph(StepPlan(spans=[Span("", 0, [0] * 20, 0, None, None, 0)]))
     assert len(replies) == 8 and "The disk or the CPU lane gave no answer" in caplog.text
     assert oracle_errors(oracle, PROMPTS[:1], [replies]).max() < TOLERANCE
 

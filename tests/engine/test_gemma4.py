@@ -94,7 +94,7 @@ def real_widths(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "worst", "median"), [("float32", 2e-3, 1e-3), ("bfloat16", 1.0, 0.3)])
+@pytest.mark.parametrize(("dtype", "worst", "median"), [("float32", 1e-3, 1e-4), ("bfloat16", 0.3, 0.15)])
 def test_real_widths(real_widths, dtype, worst, median):
     folder, oracle = real_widths
     prompts, params = random_prompts([1, 1015, 1400, 5]), [full_logprobs(count) for count in (20, 20, 9, 14)]
@@ -107,3 +107,16 @@ def test_real_widths(real_widths, dtype, worst, median):
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
     assert replies[-1][0].cached_tokens > 1024
     assert errors.max() < worst and errors.median() < median
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tier", [0, 0.25])
+def test_preemption_at_real_widths_beyond_the_window(real_widths, tier):
+    (folder, oracle), prompts = real_widths, random_prompts([1100, 1100])
+    settings = {"pool_memory": GIB, "max_num_batched_tokens": 512, "max_num_seqs": 4}
+    with harsh_engine(folder, dtype="bfloat16", kv_offloading_size=tier, **settings) as engine:
+        page_tokens = engine._runner.cache.pool.geometry.kv_tokens
+        engine._scheduler.max_step_pages = 2 * -(-1100 // page_tokens) + 2
+        replies = run(engine, prompts, full_logprobs(4 * page_tokens))
+        assert engine.stats().preemptions > 0
+    assert oracle_errors(oracle, prompts, replies).max() < 0.3

@@ -11,13 +11,13 @@ import torch
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
-from rimuru.engine.runner.inputs import Shape
 from rimuru.engine.sizing import budget
 from rimuru.errors import StartupError
 from rimuru.kernels.pinned import HostBuffer
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.utils.units import GIB, KIB, MIB
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.graphs import PaddedPasses
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 HYBRID = "qwen3_5_moe"
@@ -81,19 +81,6 @@ def test_a_page_that_held_an_expert_and_then_a_state_serves_as_kv(tiny):
     assert any(re.search("expert.*ssm.*kv", " ".join(kinds)) for kinds in uses.values())
 
 
-class EagerGraphs:
-    """Pads every decode step to a multiple of four rows, as CUDA graphs do, on any device."""
-
-    def __init__(self, forward):
-        self._forward = forward
-
-    def padded(self, size):
-        return size + -size % 4
-
-    def replay(self, size):
-        self._forward(Shape.decode(size))
-
-
 @pytest.mark.parametrize("family", ["qwen3_moe", HYBRID])
 def test_the_row_of_a_finished_request_is_padding_while_an_expert_has_its_pages(tiny, family):
     """Known fault 23."""
@@ -102,7 +89,8 @@ def test_the_row_of_a_finished_request_is_padding_while_an_expert_has_its_pages(
     with harsh_engine(folder, False, pool_memory=pool_memory(folder, 400, states=4), **settings) as engine:
         runner, plans = engine._runner, record_plans(engine)
         for lanes in (runner._resident, runner._demand):
-            runner._graphs[lanes] = EagerGraphs(partial(runner._forward, lanes))
+            runner._captured[lanes] = {}
+            runner._graphs[lanes] = PaddedPasses(partial(runner._capture_forward, lanes), [*range(4, 33, 4)])
         replies = run(engine, prompts, [full_logprobs(count) for count in (20, 19, 18, 4)])
         huge = runner.cache.pool.geometry.huge_bytes // PAGE_UNIT
     assert_exact(oracle, prompts, replies)

@@ -1,10 +1,15 @@
 """How much each lane moves. What they compute is the subject of test_exactness."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 import torch
 
 from rimuru.engine.runner.inputs import Shape
 from rimuru.experts import runtime
+from rimuru.experts.lanes.demand import DemandRuntime
+from rimuru.layers.mlp import GatedMLP
 from rimuru.scheduler.policy.governor import Governor
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts, run
 
@@ -36,6 +41,17 @@ def test_one_token_fetches_only_the_experts_that_it_routes_to(folder):
         run(engine, [[5]], full_logprobs(1))
         uses = engine.stats().expert_uses
     assert uses["resident"] + uses["fetch"] == sum(uses.values()) == 3 * 2
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "gemma4"])
+def test_a_shared_mlp_is_queued_before_the_wait_for_misses(tiny, family):
+    calls = mock.Mock()
+    with offloading(tiny(family)[0], 13, enforce_eager=True) as engine, ExitStack() as patches:
+        for owner, name in ((DemandRuntime, "serve"), (GatedMLP, "__call__"), (DemandRuntime, "join")):
+            spy = mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+            calls.attach_mock(patches.enter_context(spy), name.strip("_"))
+        run(engine, [[5]], full_logprobs(1))
+    assert [call[0] for call in calls.mock_calls[:3]] == ["serve", "call", "join"]
 
 
 @pytest.mark.parametrize("slice_tokens", [runtime.SLICE_TOKENS, 1000])

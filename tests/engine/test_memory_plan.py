@@ -7,7 +7,7 @@ import pytest
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.engine import Engine
-from rimuru.engine.sizing.machine import PROCESS_BYTES, CardRoom, MachineMemory
+from rimuru.engine.sizing.machine import PROCESS_BYTES, READER_BYTES, CardRoom, MachineMemory
 from rimuru.engine.sizing.plan import plan_memory
 from rimuru.errors import StartupError
 from rimuru.utils.host_memory import HostMemory
@@ -60,7 +60,7 @@ def test_the_disk_comes_in_only_where_the_card_cannot_hold_what_ram_lacks(plan):
     assert on_disk == list(range(13, on_disk[-1] + 1))
     assert plans[on_disk[-1] + 1].shares.permanent_bytes > 38 * GIB
     for gib in on_disk:
-        used = plans[gib].store_bytes + plans[gib].host_embedding_bytes + PROCESS_BYTES
+        used = plans[gib].store_bytes + plans[gib].host_embedding_bytes + PROCESS_BYTES + READER_BYTES
         assert 6 * GIB <= gib * GIB - used < 6 * GIB + 13 * MIB
         assert plans[gib].experts.permanent == 0
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rimuru.utils.units import GIB
-from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, check, needs_native
+from rimuru.utils.units import GIB, MIB
+from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, TOLERANCE, check, needs_native
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
 
@@ -16,6 +16,15 @@ def test_every_lane(tiny, even_split, lane):
 def test_preempted_requests(tiny):
     prompts, replies = random_prompts([20] * 3), [full_logprobs(40)] * 3
     assert check(tiny, "minimax_m2", 60, prompts, replies, kv_offloading_size=0.01).preemptions > 0
+
+
+def test_a_prefix_hit_after_chunks_of_three_tokens(tiny):
+    (folder, oracle), (prefix, *endings) = tiny("minimax_m2"), random_prompts([36, 2, 5])
+    prompts = [prefix + ending for ending in endings]
+    with harsh_engine(folder, pool_memory=8 * MIB, max_num_batched_tokens=3) as engine:
+        replies = [run(engine, [prompt], full_logprobs(2))[0] for prompt in prompts]
+    assert replies[1][0].cached_tokens > 0
+    assert oracle_errors(oracle, prompts, replies).max() < TOLERANCE
 
 
 @pytest.mark.gpu

@@ -70,6 +70,7 @@ def served(shared_engine, monkeypatch):
     """Snapshots are kept however little they save, and the cache leaves the pool only if it must."""
     monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
     monkeypatch.setattr(shared_engine.engine._scheduler._manager, "_quota", 1 << 40)
+    monkeypatch.setattr(shared_engine.engine._scheduler.governor, "rations", False)  # or it sets the quota
     shared_engine.empty_cache()
     return shared_engine
 

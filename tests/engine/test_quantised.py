@@ -62,11 +62,19 @@ CASES = {
     "gemma-nvfp4": ("gemma4", Nvfp4(), EXPERTS, QWEN),
     "gemma-fp8": ("gemma4", Fp8("channel", compressed=True), PROJECTIONS, QWEN),
     "minimax-fp8": ("minimax_m2", Fp8(), PROJECTIONS, {"intermediate_size": 96}),
+    "minimax-nvfp4": ("minimax_m2", Nvfp4(), EXPERTS, {"intermediate_size": 96}),
+    "nemotron-fp8": ("nemotron_h", Fp8("tensor"), PROJECTIONS, {}),
+    "nemotron-nvfp4": ("nemotron_h", Nvfp4(), PROJECTIONS, {}),
+    "deepseek-fp8": ("deepseek_v3", Fp8(), PROJECTIONS + "|mqa", QWEN),
+    "glm-flash-nvfp4": ("glm4_moe_lite", Nvfp4(), PROJECTIONS + "|mqa", QWEN),
+    "glm5-fp8": ("glm5_next", Fp8(), EXPERTS + r"|(mlp.*_proj|q_[ab]_proj|mqa|wq_b)\.weight", QWEN),
+    "glm5-nvfp4": ("glm5_next", Nvfp4(), PROJECTIONS, QWEN),
     "gpt-oss-mxfp4": ("gpt_oss", Mxfp4(), EXPERTS, {"intermediate_size": 96}),
 }
 # Other cases, or the tests of GGUF, have their experts' formats.
 ONCE = ["gptq-4-plain-router", "gptq-4-plain-shared-expert", "glm-fp8", "embedding", "tied", "nvfp4"]
-ONCE += ["gemma-nvfp4", "gemma-fp8", "minimax-fp8"]
+ONCE += ["gemma-nvfp4", "gemma-fp8", "minimax-fp8", "minimax-nvfp4", "nemotron-fp8", "nemotron-nvfp4"]
+ONCE += ["deepseek-fp8", "glm-flash-nvfp4", "glm5-fp8", "glm5-nvfp4"]
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +135,13 @@ def test_the_cpu_lane_takes_every_code(model, even_split, case):
     errors, uses = serve(model, case, "half", cpu_threads=1)
     assert errors.max() < TOLERANCE
     assert uses["cpu"] > 0
+
+
+def test_projections_that_a_release_leaves_plain_are_planned_so(model):
+    spec = Checkpoint(str(model("glm5-fp8")[0])).spec()
+    planned = spec.dense_bytes("bfloat16")
+    assert planned["layers.0.recurrent_in"] == 2 * spec.weights["layers.0.recurrent_in"].size
+    assert planned["layers.1.query_up"] < 2 * spec.weights["layers.1.query_up"].size
 
 
 @pytest.mark.parametrize("case", ONCE)

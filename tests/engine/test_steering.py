@@ -32,7 +32,10 @@ from tests.support.scripted import EOS, user
 from tests.support.speaking import chat_with, object_of, save_speaker
 
 FLAG = object_of(["p"], p={"const": True})
-CONFIG = EngineConfig(dtype="float32", pool_memory=32 << 20, cpu_threads=0, kv_offloading_size=0)
+# A puppet's wishes go by steps, so it cannot have drafts.
+CONFIG = EngineConfig(
+    dtype="float32", pool_memory=32 << 20, cpu_threads=0, kv_offloading_size=0, speculation=False
+)
 
 
 class Puppet:

@@ -70,6 +70,7 @@ def test_experts_beyond_512_gib_of_host_memory_are_served(monkeypatch, lane):
         routing, uses = runtime.prepare_routing(layer, torch.ones(3))
         kernels.route_softmax(torch.randn(3, 4), True, routing, uses)
         mixture, placement = runtime.serve(layer, x, routing)
+        runtime.join()
         runtime.end()
         outputs = (mixture.cpu_outputs if on_cpu else mixture.outputs).clone()
     ids = routing.ids.flatten().tolist()

@@ -134,9 +134,11 @@ def test_rope_in_place(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_proportional_rope_and_normalised_values(dtype):
+@pytest.mark.parametrize("first", [0, 262_000])
+def test_proportional_rope_without_a_table_and_normalised_values(first, dtype):
     context = Context(SHAPES[0], [17, 3], dtype)
-    table = rotary_table(17, context.size // 4, 1e4).to(DEVICE)
+    context.tokens.positions.add_(first)
+    table = rotary_table(17, context.size // 4, 1e4, tabled=False).to(DEVICE)
     rotary = Rotary(table, *(Norm(random(context.size), 1e-2) for _ in range(2)), v_norm=True, spread=True)
     in_place, stored = [context.qkv.clone(), context.qkv.clone()], []
     for kernels, qkv in zip((TRITON, REFERENCE), in_place, strict=True):
@@ -150,7 +152,7 @@ def test_proportional_rope_and_normalised_values(dtype):
 
 @pytest.mark.parametrize("programs", [1, 12])
 def test_decode_with_few_splits(programs, monkeypatch):
-    monkeypatch.setattr(attention, "_DECODE_PROGRAMS", programs)
+    monkeypatch.setattr(attention, "_PAGED_PROGRAMS", programs)
     check_attention(SHAPES[0], torch.float16, [333, 64], [1, 1], decoding=2)
 
 

@@ -19,7 +19,7 @@ def test_each_kernel_has_its_references_signature():
         assert inspect.signature(kernel) == inspect.signature(getattr(REFERENCE, name))
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 52), (89, 6), (120, 52)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 76), (89, 6), (120, 76)])
 def test_every_configuration_fits_consumer_cards(capability, count):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     program = Path(__file__).with_name("compile_for_card.py")

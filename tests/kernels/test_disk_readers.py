@@ -12,13 +12,14 @@ import torch
 
 from rimuru.errors import EngineError
 from rimuru.kernels import native
-from rimuru.kernels.native.disk import DiskReaders, PageFile, StorePages
+from rimuru.kernels.native.disk import DiskReaders, StoredFile, StorePages
 from rimuru.kernels.operands import DiskMailbox
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.pieces import Change, Conversion, PageRows, StoredPiece
 
 pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
 
-PER_LAYER, LAYERS, PAGE = 4, 6, 512
+PER_LAYER, LAYERS, PAGE = 4, 6, 4096
 CLASSES = np.arange(LAYERS).repeat(PER_LAYER) % 2
 PAGES = StorePages(CLASSES, np.repeat([0, 1], [9, 8]), PAGE * np.arange(17))
 
@@ -34,7 +35,11 @@ class Tier:
 
     def read_from(self, descriptor, offsets=None):
         offsets = PAGE * np.arange(len(CLASSES) + 1) if offsets is None else offsets
-        self.readers.read_pages(PageFile(self.path, descriptor, offsets, self.path.stat().st_mtime_ns), 3)
+        whole, status = Conversion(Change.READY, PageRows(0, PAGE), 1, PAGE, PAGE), self.path.stat()
+        files = {self.path: StoredFile(descriptor, status.st_size, status.st_mtime_ns)}
+        self.readers.read_pieces(
+            ([StoredPiece(self.path, at, whole)] for at in offsets[:-1]), files, 3, "restart"
+        )
 
     def fetch(self, experts, used=True):
         starts = self.readers.ask(np.array(experts), used)

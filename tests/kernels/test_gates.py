@@ -1,25 +1,26 @@
 import pytest
 
+from rimuru.quant.formats import GELU, RELU2, SILU, Activation
 from tests.support.kernels import DTYPES, REFERENCE, TRITON, assert_near, nans, random
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("width", "scaled"), [(50, True), (1100, True), (512, False)])
-def test_swiglu(width, scaled, dtype):
-    gate_up, x = random(3, 2 * width, dtype=dtype), random(3, 60, dtype=dtype)
+@pytest.mark.parametrize(
+    ("activation", "width", "scaled"),
+    [
+        (SILU, 50, True),
+        (SILU, 512, False),
+        (GELU, 1100, False),
+        (RELU2, 1100, False),
+        (Activation("clamped_silu", 0.7), 1100, True),
+    ],
+)
+def test_activate(activation, width, scaled, dtype):
+    projected, x = random(3, activation.inputs * width, dtype=dtype, scale=2), random(3, 60, dtype=dtype)
     scale_row = random(1, 60, dtype=dtype, scale=0.2) if scaled else None
     results = [nans(3, width, dtype=dtype) for _ in range(2)]
     for kernels, out in zip((TRITON, REFERENCE), results, strict=True):
-        kernels.swiglu(gate_up, x, scale_row, out)
-    assert_near(*results, dtype)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_geglu(dtype):
-    gate_up = random(3, 2200, dtype=dtype, scale=3)
-    results = [nans(3, 1100, dtype=dtype) for _ in range(2)]
-    for kernels, out in zip((TRITON, REFERENCE), results, strict=True):
-        kernels.geglu(gate_up, out)
+        kernels.activate(projected, activation, out, x, scale_row)
     assert_near(*results, dtype)
 
 

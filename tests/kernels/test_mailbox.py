@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rimuru.kernels.native import Mailbox
-from rimuru.kernels.operands import Counters, Lane
+from rimuru.kernels.operands import Counters, CpuWork, Lane
 from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints, random
 
 # The interpreter cannot run the flags' assembly.
@@ -29,7 +29,7 @@ class Exchange:
         ids = ints(torch.randint(len(HOMES), (tokens, SHAPE["top_k"])))
         lanes = ints([lane.value for lane in lanes])
         self._kernels.post_to_cpu(
-            x, ids, lanes, torch.tensor(HOMES, device=DEVICE), 3, self.mailbox, self._counters
+            CpuWork(x, ids, 3), lanes, torch.tensor(HOMES, device=DEVICE), self.mailbox, self._counters
         )
         return x.cpu(), ids.cpu()  # which waits for the kernel
 

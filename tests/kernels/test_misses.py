@@ -3,8 +3,9 @@ import random
 import pytest
 import torch
 
-from rimuru.kernels.operands import CacheTables, Counters, CpuCosts, Lane, MissPlan, Placement
-from tests.support.kernels import DEVICE, REFERENCE, TRITON, ints
+from rimuru.kernels.native import Mailbox
+from rimuru.kernels.operands import CacheTables, Counters, CpuCosts, CpuWork, Lane, MissPlan, Placement
+from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints
 
 UNITS, FAR_HOME = 3, 1 << 33
 STRONG_CPU, WEAK_CPU = CpuCosts(0.125, 0.375, 0.0625), CpuCosts(0.5, 6.0, 1.0)
@@ -36,14 +37,16 @@ class Cache:
         torch.sort(tables.scores[tables.occupants], stable=True, out=(tables.victim_scores, tables.victims))
         tables.cursor[0] = 0
 
-    def plan(self, layer, counts, costs=None, refill_limit=0, pending=0):
+    def plan(self, layer, counts, costs=None, refill_limit=0, pending=0, posting=None):
         """Returns the needed experts' lanes, the pages of those on the device, and both copy lists."""
         counts = ints(counts)
         self.tables.scores[layer * self.experts :][: self.experts] += counts
         self.counters[Counters.COPIES_PENDING] = pending
         blank = [ints([-9] * size) for size in (self.experts, self.experts, *[1 + 2 * self.experts] * 2)]
         plan = MissPlan(Placement(*blank[:2]), *(copies.long() for copies in blank[2:]))
-        self.kernels.plan_misses(counts, layer, self.tables, costs, refill_limit, plan, self.counters)
+        self.kernels.plan_misses(
+            counts, layer, self.tables, costs, refill_limit, plan, self.counters, posting
+        )
         pages, lanes = (values[counts > 0] for values in plan.placement)
         lists = [copies[1 : 1 + 2 * int(copies[0])].view(-1, 2).tolist() for copies in plan[1:]]
         return lanes.tolist(), pages[lanes != Lane.CPU].tolist(), *lists
@@ -95,6 +98,25 @@ def test_the_split_lets_both_lanes_end_together(misses, costs, on_cpu):
     cache.begin_step()
     lanes, *_ = cache.plan(0, [2] * (misses - on_cpu) + [1] * on_cpu + [0] * (8 - misses), costs)
     assert lanes == [Lane.FETCH] * (misses - on_cpu) + [Lane.CPU] * on_cpu
+
+
+@pytest.mark.parametrize(
+    "kernels", [pytest.param(TRITON, marks=pytest.mark.gpu), REFERENCE], ids=["triton", "plain"]
+)
+@pytest.mark.parametrize("experts", [6, 300])
+def test_a_plan_posts_the_cpus_share_and_nothing_if_it_has_none(kernels, experts):
+    shape = {"hidden": 60, "num_experts": experts, "top_k": 2, "max_tokens": 4, "dtype": torch.bfloat16}
+    mailbox = Mailbox(torch.zeros(Mailbox.nbytes(**shape), dtype=torch.uint8, pin_memory=ON_GPU), **shape)
+    work = CpuWork(torch.randn(3, 60, device=DEVICE).bfloat16(), ints([[0, 1], [0, 2], [0, 5]]), 7)
+    cache, counts = Cache(kernels, 3, experts, experts), [3, 1, 1, 0, 0, 1] + [0] * (experts - 6)
+    cache.begin_step()
+    for layer, costs in ((0, WEAK_CPU), (0, STRONG_CPU), (2, STRONG_CPU)):  # all fetched, no miss, a split
+        assert mailbox.request.tolist() == [0, 0, 0]
+        lanes, *_ = cache.plan(layer, counts, costs, posting=(work, mailbox))
+    assert lanes == [Lane.FETCH, Lane.CPU, Lane.CPU, Lane.CPU] and mailbox.request.tolist() == [1, 3, 7]
+    homes = [FAR_HOME + (2 * experts + n) * UNITS if n in (1, 2, 5) else -1 for n in range(experts)]
+    assert mailbox.addresses.tolist() == homes
+    assert torch.equal(mailbox.x[:3], work.x.cpu()) and torch.equal(mailbox.ids[:3], work.ids.cpu())
 
 
 def test_a_step_that_needs_every_expert_leaves_the_hot_ones():

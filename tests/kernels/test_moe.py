@@ -16,10 +16,10 @@ from rimuru.kernels.operands import (
 )
 from rimuru.kernels.scratch import Scratch
 from rimuru.memory.geometry import PAGE_UNIT
-from rimuru.quant.codecs.blocks import Q4_K, Q6_K
+from rimuru.quant.codecs.blocks import Q4_K, Q5_0, Q6_K, Nvfp4
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
-from rimuru.quant.formats import GELU, PLAIN, Activation, ExpertFormats
+from rimuru.quant.formats import GELU, PLAIN, RELU2, Activation, ExpertFormats
 from tests.support.kernels import (
     DEVICE,
     DTYPES,
@@ -130,6 +130,8 @@ def test_expert_mlp_at_real_widths(tokens):
     ("tokens", "format", "extras"),
     [
         (1, Int4(64, zeros=True, ordered=True), {}),
+        (1, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
+        (1, PLAIN, {"activation": RELU2, "biased": True}),
         (19, Int8(), {}),
         (3, ExpertFormats(Fp4(32), Int8(32, ordered=True)), {}),
         (3, ExpertFormats(PLAIN, Int4(32)), {"biased": True}),
@@ -137,6 +139,9 @@ def test_expert_mlp_at_real_widths(tokens):
         (19, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
         (19, PLAIN, {"activation": GELU}),
+        (3, Fp4(32), {"activation": Activation("clamped_silu", 0.7)}),
+        (3, PLAIN, {"activation": RELU2, "biased": True}),
+        (3, Int4(32, ordered=True), {"activation": RELU2}),
     ],
     ids=str,
 )
@@ -155,6 +160,9 @@ def test_expert_mlp_in_the_types_of_a_sliced_gguf_file():
     [
         (3072, 1024, Int4(128), {}),
         (2048, 768, Int8(), {}),
+        (2688, 1856, PLAIN, {"activation": RELU2}),
+        (2688, 1856, Nvfp4(), {"activation": RELU2}),
+        (2688, 1856, ExpertFormats(Q5_0(), Fp8()), {"activation": RELU2}),
         (2048, 768, ExpertFormats(Q4_K(), Q6_K()), {}),
         (2880, 2880, Fp4(32), {"biased": True, "activation": Activation("gpt_oss", 0.7)}),
     ],
@@ -162,6 +170,17 @@ def test_expert_mlp_in_the_types_of_a_sliced_gguf_file():
 )
 def test_quantised_experts_at_real_widths(tokens, hidden, width, format, extras):
     check_experts(tokens, 12, 4, hidden, width, torch.bfloat16, format, **extras)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
+def test_combine_without_a_norm_overwrites_its_target(kernels):
+    routing, outputs, shared = routed(REFERENCE, random(2, 6), 3)[0], random(6, 60), random(2, 60)
+    target = Residual(nans(2, 60, dtype=torch.float32), nans(2, 60, dtype=torch.float32), 0.5)
+    placement = Placement(None, ints([0] * 6))
+    kernels.combine(Mixture(outputs, None, shared), routing, placement, target, None, new_counters())
+    expected = (outputs.view(2, 3, 60) * routing.weights[..., None]).sum(1) + shared
+    assert_near(target.hidden, expected / 2, torch.float32)
+    assert target.normed.isnan().all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

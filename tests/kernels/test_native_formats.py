@@ -4,9 +4,10 @@ import torch
 from rimuru.kernels.native import ExpertWorkers, unavailable_reason
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.reference.moe import apply_expert
+from rimuru.quant.codecs.blocks import Q5_0, Q8_0, Nvfp4
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
-from rimuru.quant.formats import GELU, PLAIN, SILU, Activation, ExpertFormats
+from rimuru.quant.formats import GELU, PLAIN, RELU2, SILU, Activation, ExpertFormats
 from tests.support.host_experts import (
     HostExperts,
     all_to_expert_zero,
@@ -58,6 +59,8 @@ def test_matches_pytorch_at_awkward_sizes(instruction_set, dtype, format):
         (3072, 256, {"format": Int4(128, zeros=True, ordered=True)}),
         (256, 1408, {"format": Int8()}),
         (2048, 128, {"format": Fp8(128)}),
+        (2688, 96, {"format": Nvfp4(), "activation": RELU2}),
+        (96, 1856, {"format": ExpertFormats(Q5_0(), Q8_0()), "activation": RELU2}),
         (2880, 192, {"format": Fp4(32), "biased": True, "activation": Activation("gpt_oss", 7.0)}),
     ],
 )
@@ -105,7 +108,14 @@ def test_decodes_every_code_exactly_in_every_place(instruction_set, dtype, forma
 @pytest.mark.parametrize("format", [PLAIN, Fp4(32)], ids=str)
 @pytest.mark.parametrize(
     ("biased", "activation"),
-    [(True, SILU), (False, GELU), (False, Activation("gpt_oss", 0.5)), (True, Activation("gpt_oss", 1.5))],
+    [
+        (True, SILU),
+        (False, GELU),
+        (False, Activation("gpt_oss", 0.5)),
+        (True, Activation("gpt_oss", 1.5)),
+        (False, Activation("clamped_silu", 0.5)),
+        (True, RELU2),
+    ],
 )
 def test_biases_and_activations(instruction_set, dtype, format, biased, activation):
     page = {"format": format, "biased": biased, "activation": activation}

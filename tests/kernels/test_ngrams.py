@@ -7,8 +7,8 @@ from tests.support.kernels import DEVICE, DTYPES, ON_GPU, REFERENCE, TRITON, ass
 from tests.support.rounds import Requests
 
 
-@pytest.mark.parametrize(("longest", "heads"), [(3, 16), (4, 3)])
-def test_hashes_follow_each_request_from_step_to_step(longest, heads):
+@pytest.mark.parametrize(("longest", "heads", "in_graphs"), [(3, 16, False), (4, 3, False), (3, 16, True)])
+def test_hashes_follow_each_request_from_step_to_step(longest, heads, in_graphs):
     """A quarter of the tokens are still being sampled, and a quarter are the boundary."""
     multipliers = torch.tensor([23703573157769, 20109073645365, 8052911324071, 7][:longest], device=DEVICE)
     sizes = 20_000_003 + 2 * torch.arange(heads, device=DEVICE)
@@ -16,7 +16,7 @@ def test_hashes_follow_each_request_from_step_to_step(longest, heads):
     sampled, results = torch.tensor([248_319, 5], device=DEVICE), ([], [])
     for kernels, own in zip((TRITON, REFERENCE), results, strict=True):
         requests = Requests()
-        for tokens, _, rounds, _ in requests.steps():
+        for tokens, _, rounds, _ in requests.steps(in_graphs):
             own.append(torch.full((len(tokens.ids), heads), -1, device=DEVICE))
             for round_ in rounds:
                 kernels.hash_ngrams(tokens.ids, sampled, round_, hashing, requests.state, own[-1])
@@ -41,7 +41,7 @@ def test_the_conv_reaches_back_across_steps(dtype):
     weights, (inputs, start) = random(4, channels, dtype=dtype), random(2, 128, channels + 8, dtype=dtype)
     for kernels, own in zip((TRITON, REFERENCE), results, strict=True):
         requests = Requests()
-        for step, (tokens, _, rounds, _) in enumerate(requests.steps()):
+        for step, (tokens, _, rounds, _) in enumerate(requests.steps(in_graphs=dtype == torch.float32)):
             own.append(start[: len(tokens.ids), :channels].contiguous())
             for round_ in rounds:
                 kernels.convolve_ngrams(inputs[step:, :channels], round_, weights, 3, requests.state, own[-1])

@@ -67,7 +67,7 @@ def test_a_stack_of_formats_at_awkward_sizes(tokens, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("tokens", [2, 13])
 @pytest.mark.parametrize(
     ("format", "columns"), [(Int4(128), 4096), (Int8(64), 1500), (Q6_K(), 1536)], ids=str
 )

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from rimuru.engine.runner import recurrent_metadata
 from rimuru.engine.runner.inputs import Shape, StepInputs
-from rimuru.kernels.gpu import chunked, recurrent
+from rimuru.kernels.gpu import chunked, chunked_kda, recurrent
 from rimuru.kernels.operands import Norm
 from rimuru.kernels.recurrent_operands import Recurrence, StateLayer
 from rimuru.kernels.scratch import Scratch
@@ -28,10 +28,19 @@ from tests.support.kernels import (
 )
 
 # delta rule, key heads, value heads, key size, value size, taps
-AWKWARD = [(True, 2, 4, 20, 6, 4), (False, 1, 2, 24, 10, 3)]
+AWKWARD = [(True, 2, 4, 20, 6, 4), (False, 1, 2, 24, 10, 3), (False, 3, 3, 8, 10, 4)]
 ALIGNED = [(True, 1, 2, 128, 64, 4), (False, 1, 2, 64, 32, 4)]
 FLASH_NEXT = (True, 16, 48, 128, 128, 4)
-REAL = [(True, 16, 32, 128, 128, 4), FLASH_NEXT, (False, 1, 48, 128, 64, 4)]
+REAL = [(True, 16, 32, 128, 128, 4), FLASH_NEXT, (False, 1, 48, 128, 64, 4), (False, 8, 64, 128, 64, 4)]
+
+
+class KdaShape(tuple):
+    """KDA has a step for each of a key's values."""
+
+
+AWKWARD.append(KdaShape((True, 2, 2, 7, 7, 4)))
+ALIGNED.append(KdaShape((True, 2, 2, 64, 64, 4)))
+REAL.append(KdaShape((True, 64, 64, 128, 128, 4)))
 
 
 class Layer:
@@ -51,7 +60,12 @@ class Layer:
             skip=None if delta else random(heads),
             norm=Norm(random(value_size if delta else self.width), 1e-6),
             sigmoid_gate=shape in (AWKWARD[0], FLASH_NEXT),
+            norm_groups=1 if delta else key_heads,
         )
+        if isinstance(shape, KdaShape):  # some values decay as fast as they may, and some hardly at all
+            self.columns += self.width - heads
+            gates = {"decay_log": random(heads) / 2, "step_bias": random(self.width) * 6 - 3}
+            recurrence = recurrence._replace(decay_floor=-5.0, sigmoid_gate=True, **gates)
         self.block = Recurrent(layer=0, recurrence=recurrence, project=None, out=None)
         self.sizes = (4 * self.width * key_size, dtype.itemsize * (taps - 1) * channels)
         self.units = [-(-size // PAGE_UNIT) for size in self.sizes]
@@ -118,9 +132,10 @@ def chunked_rounds(monkeypatch):
             return (tl.full((), index, tl.int32) for index in range(count))
 
         monkeypatch.setattr(chunk_delta_h, "range", tensors, raising=False)
-    seen, recur = [], chunked.recur
+    seen = []
     monkeypatch.setattr(recurrent, "_SEQUENTIAL_TOKENS", 0)
-    monkeypatch.setattr(chunked, "recur", lambda *arguments: seen.append(recur(*arguments)))
+    for form in (chunked, chunked_kda):
+        monkeypatch.setattr(form, "recur", lambda *given, recur=form.recur: seen.append(recur(*given)))
     return seen
 
 

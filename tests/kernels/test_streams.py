@@ -4,7 +4,7 @@ import torch
 from rimuru.kernels.operands import Norm
 from tests.support.kernels import DTYPES, ON_GPU, REFERENCE, TRITON, assert_near, nans, random
 
-SHAPES = [(3, 3, 20, 70), (66, 2, 24, 8)] + [(1, 4, 2560, 320), (200, 4, 2560, 320)] * ON_GPU
+SHAPES = [(3, 3, 20, 70), (66, 2, 24, 8), (1, 3, 20, 96)] + [(1, 4, 2560, 320), (200, 4, 2560, 320)] * ON_GPU
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -25,7 +25,7 @@ from tests.support.kernels import (
     random,
 )
 
-STEPS = [(5, 150), (1, 1), (8, 3), (70, 2), (2, 7), (1, 1)]  # each request's tokens
+STEPS = [(5, 150), (1, 1), (8, 3), (70, 2), (2, 21), (1, 1)]  # each request's tokens; up to 21 decode
 
 
 def dense(qkv, heads, window):
@@ -38,7 +38,7 @@ def dense(qkv, heads, window):
 
 
 def rounds_of(spans, size):
-    if not all(span.decodes for span in spans):
+    if any(len(span.tokens) > 21 for span in spans):
         return prompt_rounds(spans, 0, DEVICE, size)
     starts, counts = np.array([(span.start, len(span.tokens)) for span in spans]).T
     table = segment_table(spans, counts.cumsum() - counts, counts, starts, size)

@@ -23,7 +23,7 @@ def llm(tmp_path, monkeypatch):
 def test_without_parameters_the_checkpoints_sampling_applies(llm, monkeypatch):
     given, add = [], ScriptedEngine.add
     monkeypatch.setattr(
-        ScriptedEngine, "add", lambda *arguments: given.append(arguments[-1]) or add(*arguments)
+        ScriptedEngine, "add", lambda *arguments: given.append(arguments[3]) or add(*arguments)
     )
 
     def sampling(ask, *arguments):

@@ -121,7 +121,7 @@ def test_a_refused_call_leaves_nothing_behind(llm, engines):
     for prompts, params in (
         (["forever;", "refuse;"], None),
         (["forever;", [10**6]], None),
-        ({"prompt": "a", "multi_modal_data": {}}, None),
+        ({"prompt": "a", "multi_modal_data": {"image": "data:,"}}, None),
         (["a", "b"], [SamplingParams()]),
         ("a", {"max_tokens": 3}),
         ("a", changed),

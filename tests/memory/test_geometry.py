@@ -93,3 +93,9 @@ def test_mixed_sizes_share_a_modest_huge_page_and_waste_little(mix):
 def test_pages_that_do_not_tile_are_refused(sizes, message):
     with pytest.raises(ValueError, match=message):
         Geometry(*sizes)
+
+
+def test_kv_pages_of_long_entries_tile_a_huge_page():
+    """DeepSeek-V4-Flash on eight ranks, where an expert's page has room for one and nine tenths of them."""
+    geometry = choose_geometry([(1632 << 10, 11_008)], 6880, 268 << 10, 134 << 10, entry_tokens=128)
+    assert geometry.kv_tokens == 128 and geometry.huge_bytes % geometry.kv_bytes < geometry.huge_bytes / 32

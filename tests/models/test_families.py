@@ -43,7 +43,7 @@ def parameters(spec):
     biases = any(block.biased for block in spec.moe_blocks.values()) * (
         2 * spec.expert_width + spec.hidden_size
     )
-    return dense + spec.total_experts * (3 * spec.expert_width * spec.hidden_size + biases)
+    return dense + spec.total_experts * (spec.weights_per_expert + biases)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,17 @@ def test_published_quantised_models_have_their_formats(name, experts, dense):
     assert (spec.expert_formats[-1].down, spec.dense_format) == (experts, dense)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma4"])  # it has its own
+CHECKED_APART = (
+    "deepseek_v4",
+    "gemma4",
+    "nemotron_h",
+    "glm4_moe_lite",
+    "glm5_next",
+    "deepseek_v3",
+)  # in files of their own
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in CHECKED_APART])
 @pytest.mark.parametrize(
     "config",
     [

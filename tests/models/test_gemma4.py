@@ -42,12 +42,12 @@ def test_a_config_means_what_it_means_to_transformers(config):
     ]
 
 
-def test_proportional_angles_are_transformers_own():
+def test_proportional_frequencies_are_transformers_own():
     config = AutoConfig.for_model("gemma4_text", **PLAIN)
     frequencies = Gemma4TextRotaryEmbedding(config).full_attention_inv_freq
-    table = rotary_table(4096, *SPECS["gemma-4-26b-a4b"].layers[-1][0].rope)
+    ours = rotary_table(4096, *SPECS["gemma-4-26b-a4b"].layers[-1][0].rope)
     assert not frequencies[64:].any()
-    assert torch.equal(table[-1, 64:], (4095 * frequencies[:64]).sin())
+    assert torch.equal(ours, frequencies[:64])
 
 
 @pytest.mark.parametrize("name", ["gemma-4-26B-A4B", "Gemma-4-26B-A4B-NVFP4"])

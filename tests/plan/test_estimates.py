@@ -25,7 +25,8 @@ def spec_of(name):
     ],
 )
 def test_estimates_are_near_what_was_measured(name, cap, pool, ram, decode_1, decode_16, prefill):
-    fitted = fit(spec_of(name), EngineConfig(device_memory=cap * GIB), MACHINE.card)
+    config = EngineConfig(device_memory=cap * GIB, expert_packing="off", language_model_only=True)
+    fitted = fit(spec_of(name), config, MACHINE.card)
     speeds = Speeds(fitted, MACHINE.rates(14))
     assert (fitted.pool_bytes / GIB, fitted.host_bytes / GIB) == pytest.approx((pool, ram), abs=0.35)
     expected = [count / speeds.decode(count).step_seconds for count in (1, 16)]

@@ -127,9 +127,8 @@ def test_what_cannot_be_planned_is_an_error(plan, flags, found, message):
 @pytest.mark.parametrize("name", [name for name in KNOWN_CONFIGS if "granite-3.1" not in name])
 def test_a_known_model_has_its_published_dimensions(name):
     for edition in known_editions(name):
-        file = (
-            CONFIGS / f"{edition.model.partition('/')[2].removesuffix('-Instruct').removesuffix('-it')}.json"
-        )
+        stem = edition.model.partition("/")[2].removesuffix("-Instruct").removesuffix("-it")
+        file = CONFIGS / f"{stem.replace('A12B-BF16', 'A12B-FP8')}.json"  # which names no scheme
         published, ours = read_spec(json.loads(file.read_text())), edition.stored
         for facts in (lambda spec: spec.page_layouts("bfloat16"), lambda spec: spec.caches("bfloat16")):
             assert facts(ours) == facts(published)

@@ -17,6 +17,7 @@ ROOT = Path(rimuru.__file__).parent
 SCHEMES = {
     "models/schemes.py",
     "checkpoint/safetensors/unpacking.py",
+    "checkpoint/safetensors/draft_head.py",
     "checkpoint/standin/specs.py",
     "plan/known.py",
     "vllm_settings.py",

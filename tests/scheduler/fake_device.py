@@ -1,10 +1,12 @@
 """A device that only remembers what each page holds, and fails where a real one would compute nonsense."""
 
 from collections import Counter
+from dataclasses import replace
 
 from rimuru.memory.geometry import PAGE_UNIT
 
 VOCAB_SIZE = 23
+LAST_TOKENS = frozenset(range(6))  # no draft is accepted at one of these, or after it
 
 
 def next_token(context, seed):
@@ -56,7 +58,9 @@ class FakeDevice:
         self._pool, self._host = Memory(allocator), host and Memory(host)
         self._expert_units = [size // PAGE_UNIT for size in allocator.geometry.expert_bytes]
         self._huge_units = allocator.geometry.huge_bytes // PAGE_UNIT
-        self._sampled = []
+        self._sampled, self.accepted = [], []
+        self._outcomes = []  # of a step with drafts: each span's wrong ones, and its last draw
+        self._has_spare_state = scheduler.speculator is not None  # pages that it took for wrong drafts
         self.slots = set(scheduler.initial_slots)
         for page in scheduler.permanent_pages + scheduler.initial_slots:
             self._hold_expert(page)
@@ -76,10 +80,15 @@ class FakeDevice:
             self._hold_expert(slot)
         if not plan.spans:
             return []
+        plan = replace(plan, spans=list(map(self._caught_up, plan.spans)))
+        self._outcomes = []
         users = Counter(page for span in plan.spans for page in (*span.pages, *self._state_pages(span)))
         for span in plan.spans:
             written = [*span.pages[span.start // self._page_tokens :], *self._state_pages(span)]
             assert all(users[page] == 1 for page in written)
+        if plan.verifies:
+            return self._verify(plan.spans, contexts)
+        self.accepted = []
         for span in plan.spans:  # a span that ran first would otherwise hide that it overwrites another's
             self._write_kv(span, contexts[span.seed])
             self._write_states(span, contexts[span.seed])
@@ -91,6 +100,37 @@ class FakeDevice:
             if span.samples
         ]
         return self._sampled
+
+    def _caught_up(self, span):
+        if not self._outcomes or span.tokens[0] >= 0:
+            return span
+        wrong, token = self._outcomes[~span.tokens[0]]
+        return replace(span, start=span.start - wrong, tokens=[token, *span.tokens[1:]])
+
+    def _verify(self, spans, contexts):
+        """Only what the right drafts wrote means anything. The draws after a wrong one are -1."""
+        draws, self.accepted = [], []
+        for span in spans:
+            context, stop = contexts[span.seed], span.start + len(span.tokens)
+            assert span.samples and len(span.tokens) == 1 + span.drafts
+            assert stop <= len(span.pages) * self._page_tokens
+            assert 2 * self._state.pages(stop) <= len(span.state or ())
+            wrong = (
+                n
+                for n in range(1, span.drafts + 1)
+                if tuple(span.tokens[1 : n + 1]) != context[span.start + 1 :][:n]
+                or not LAST_TOKENS.isdisjoint(context[span.start :][: n + 1])
+            )
+            kept = replace(span, tokens=span.tokens[: next(wrong, None)])
+            self._write_kv(kept, context)
+            self._write_states(kept, context)
+            self._check_kv(kept, context)
+            ends = range(span.start + 1, span.start + len(kept.tokens) + 1)
+            draws += [next_token(context[:end], span.seed) for end in ends] + [-1] * (stop - ends[-1])
+            self.accepted.append(len(kept.tokens) - 1)
+            self._outcomes.append((stop - ends[-1], next_token(context[: ends[-1]], span.seed)))
+        self._sampled = []
+        return draws
 
     def _hold_expert(self, slot):
         assert slot.address % self._huge_units % self._expert_units[slot.page_class] == 0
@@ -119,7 +159,8 @@ class FakeDevice:
         positions = [position for position, _ in span.snapshots]
         assert positions == sorted(set(positions)) and all(span.start < each <= stop for each in positions)
         assert len(span.tokens) > 1 or not positions
-        assert len(span.state or ()) == 2 * self._state.pages(stop + span.unread)
+        spare = len(span.state or ()) - 2 * self._state.pages(stop + span.unread)
+        assert spare == 0 or (spare > 0 and self._has_spare_state)
         assert all(len(pages) == 2 * self._state.pages(position) for position, pages in span.snapshots)
         for kind, index, page in self._filled(span.state or (), span.start):
             assert not span.start or self._pool.read(kind, page) == (index, context[: span.start])

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from random import Random
 
 from rimuru.config import EngineConfig
 from rimuru.memory.adjuster import make_adjuster
@@ -12,7 +13,8 @@ from rimuru.records import HOLDERS
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.scheduler import BatchLimits, Scheduler
-from tests.scheduler.fake_device import VOCAB_SIZE, FakeDevice, next_token
+from rimuru.speculative import MAX_DRAFTS
+from tests.scheduler.fake_device import LAST_TOKENS, VOCAB_SIZE, FakeDevice, next_token
 from tests.support.restless import Restless
 
 EXPERTS = ExpertCounts(total=12, offloadable=12, floor=4)
@@ -37,6 +39,29 @@ class Reply:
         return self.received == self.expected
 
 
+class RandomDrafts:
+    """A speculator whose drafts are mostly right, and whose head's passes need pages too."""
+
+    end_tokens, needs_tokens = LAST_TOKENS, True
+
+    def __init__(self, seed, contexts, rows):
+        self._random, self._contexts, self._rows = Random(seed), contexts, rows
+
+    def propose(self, requests, *_):
+        random, drafts = self._random, {}
+        self.needs_tokens = random.random() < 0.3
+        for request in requests:
+            most = min(MAX_DRAFTS, request.limit - request.num_tokens - 1, self._rows // len(requests) - 1)
+            right = self._contexts[request.seed][request.num_tokens :][: random.randint(0, max(most, 0))]
+            drafts[request] = [token + (random.random() < 0.2) for token in right]
+        return drafts, random.choice([0, 0, 1, MAX_DRAFTS])
+
+    def skip(self, *_):
+        pass
+
+    learn = skip
+
+
 class Rig:
     """A scheduler and a device, driven as the engine drives them and checked after every step."""
 
@@ -54,6 +79,7 @@ class Rig:
         highest_first=False,
         restless_seed=None,
         governor=None,
+        drafts_seed=None,
         layers=0,
         state_page_tokens=0,
         ssm_per_huge=2,
@@ -74,6 +100,7 @@ class Rig:
         if restless_seed is not None:
             adjuster = Restless(adjuster, restless_seed)
         state = StateSize(layers, state_page_tokens)
+        self._contexts = []  # by seed: the prompt and the whole reply
         self.scheduler = Scheduler(
             self.allocator,
             experts,
@@ -83,17 +110,18 @@ class Rig:
             prefix_caching=caching,
             host=host,
             governor=governor,
+            speculator=None if drafts_seed is None else RandomDrafts(drafts_seed, self._contexts, budget),
         )
         self.longest = min(max_model_len, self.scheduler.pool_tokens)
         self.plans = []
         self.paused = set()
+        self._has_images = False  # a request may then sit out a step, until a whole one fits
         self._device = FakeDevice(self.allocator, host, self.scheduler, state)
         self._uncommitted = deque()
         self._replies = {}
-        self._contexts = []  # by seed: the prompt and the whole reply
         self._ends = []  # by seed: the length that a request may not run up to
 
-    def add(self, request_id, prompt, max_tokens, end_tokens=(), salt=None, **fields):
+    def add(self, request_id, prompt, max_tokens, end_tokens=(), salt=None, images=(), **fields):
         """`prompt` is tokens, or a count of tokens that no other prompt begins with."""
         seed = len(self._ends)
         context = [VOCAB_SIZE + seed, *range(prompt)][:prompt] if isinstance(prompt, int) else list(prompt)
@@ -103,13 +131,17 @@ class Rig:
             SamplingParams(max_tokens=max_tokens, cache_salt=salt, **fields),
             seed,
             frozenset(end_tokens),
+            images,
         )
+        self._has_images |= bool(images)
         self._ends.append(end := min(self.longest, len(context) + (max_tokens or self.longest)))
         expected, reason = [], None
         while reason is None:
             context.append(token := next_token(context, seed))
             reason = "stop" if token in end_tokens else "length" if len(context) == end else None
             expected.append((token, reason))
+        for _ in range(2 * (1 + MAX_DRAFTS) if self.scheduler.speculator else 0):  # steps run on past a stop
+            context.append(next_token(context, seed))
         self._contexts.append(tuple(context))
         reply = self._replies[request_id] = Reply(expected)
         return reply
@@ -148,16 +180,21 @@ class Rig:
     def plan(self):
         scheduler = self.scheduler
         self.commit(leave=1)
+        if any(plan.verifies for plan, *_ in self._uncommitted) and not scheduler.may_run_ahead():
+            self.commit()
         plan = scheduler.schedule()
         self.plans.append(plan)
         tokens = self._device.run(plan, self._contexts)
         if plan.spans:
-            self._uncommitted.append((plan, tokens))
+            self._uncommitted.append((plan, tokens, self._device.accepted))
         scheduler.check()
         sizes = [len(span.tokens) for span in plan.spans]
         assert all(sizes) and sum(sizes) <= self.limits.max_num_batched_tokens
-        assert sizes == sorted(sizes, key=lambda size: size > 1)
-        assert len(sizes) == scheduler.num_running <= scheduler.max_running
+        assert plan.spans == sorted(
+            plan.spans, key=lambda span: len(span.tokens) > 1 + span.drafts or span.shows_image
+        )
+        assert len(sizes) <= scheduler.num_running <= scheduler.max_running
+        assert len(sizes) == scheduler.num_running or (self._has_images and sizes)
         assert len(sizes) <= (self.limits.max_num_seqs or len(sizes))
         assert sum(len(span.pages) for span in plan.spans) <= scheduler.max_step_pages
         assert all(span.start + len(span.tokens) + span.unread < self._ends[span.seed] for span in plan.spans)
@@ -171,9 +208,11 @@ class Rig:
 
     def commit(self, leave=0):
         while len(self._uncommitted) > leave:
-            plan, tokens = self._uncommitted.popleft()
-            sampling = [span.request_id for span in plan.spans if span.samples]
-            for index, request_id, token, reason, cached in self.scheduler.commit(plan, tokens):
+            plan, tokens, accepted = self._uncommitted.popleft()
+            sampling = [
+                span.request_id for span in plan.spans if span.samples for _ in range(1 + span.drafts)
+            ]
+            for index, request_id, token, reason, cached in self.scheduler.commit(plan, tokens, (), accepted):
                 assert (sampling[index], tokens[index]) == (request_id, token)
                 reply = self._replies[request_id]
                 assert (token, reason) == reply.expected[len(reply.received)]

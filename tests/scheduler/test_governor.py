@@ -33,7 +33,9 @@ def small_samples(monkeypatch):
 
 
 def fit(model, **settings):
-    config = EngineConfig(pool_memory=7 * GIB, **settings)
+    config = EngineConfig(
+        pool_memory=7 * GIB, expert_packing="off", **settings
+    )  # as the figures were measured
     return fitting.fit(StandIn(f"standin:{model}").spec(), config, Machine().card)
 
 

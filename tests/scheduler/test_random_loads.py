@@ -36,7 +36,7 @@ class Fickle:
     keeps = streams = is_long = note_hit = admits
 
 
-def random_rig(random, policy, hybrid, caching):
+def random_rig(random, policy, hybrid, caching, drafts_seed=None):
     offloadable = 0 if policy == "resident" else random.choice([0, 3, 12, 24, 24])
     experts = ExpertCounts(offloadable + random.randint(1, 3), offloadable, -(-offloadable // 8))
     if mixed := random.random() < 0.3:
@@ -63,6 +63,7 @@ def random_rig(random, policy, hybrid, caching):
         highest_first=random.random() < 0.5,
         restless_seed=random.choice([None, random.getrandbits(32)]),
         governor=Fickle(random.random()) if policy == "auto" and random.random() < 0.5 else None,
+        drafts_seed=drafts_seed,
         layers=layers,
         state_page_tokens=random.choice([1, 3, 8]) if growing else 0,
         ssm_per_huge=random.choice([1, 2, 3]),
@@ -147,3 +148,17 @@ def test_every_request_ends_with_the_reply_that_it_gives_alone(
         assert seen["moves"]
     elif not hybrid:
         assert not seen["moves"]
+
+
+@pytest.mark.parametrize("hybrid", [False, True, "growing"])
+def test_drafts_change_no_reply_and_lose_no_page(small_snapshots, hybrid):
+    drafts = preemptions = 0
+    for seed in SEEDS[:9]:
+        random = Random(f"drafts {hybrid} {seed}")
+        rig = random_rig(random, random.choice(["auto", "threshold"]), hybrid, seed % 3 > 0, drafts_seed=seed)
+        assert all(reply.complete for reply in run_random_load(rig, random, shared=seed % 2))
+        held = rig.scheduler.pool_bytes()
+        assert held["kv"] == held["ssm"] == held["conv"] == 0
+        drafts += sum(span.drafts for plan in rig.plans for span in plan.spans)
+        preemptions += rig.scheduler.preemptions
+    assert drafts > 200 and preemptions

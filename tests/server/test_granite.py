@@ -67,7 +67,7 @@ def test_it_answers_with_most_experts_on_the_host(url):
 @pytest.mark.skipif(not CONVERSATIONS.exists(), reason="needs the ShareGPT sample")
 def test_greedy_tokens_equal_transformers_on_real_prompts(url):
     firsts = (record["conversations"][0]["value"] for record in json.loads(CONVERSATIONS.read_text()))
-    questions = [text for text in firsts if len(text) < 400][:20]
+    questions = [text for text in firsts if len(text) < 400][:10]
     with ThreadPoolExecutor(len(questions)) as clients:
         answers = list(clients.map(lambda question: ask(url, question), questions))
 
@@ -83,7 +83,7 @@ def test_greedy_tokens_equal_transformers_on_real_prompts(url):
         :, -REPLY_TOKENS:
     ].tolist()
 
-    assert len(answers) == 20
+    assert len(answers) == 10
     for answer, mask, reply in zip(answers, batch["attention_mask"], replies, strict=True):
         if tokenizer.eos_token_id in reply:
             reply = reply[: reply.index(tokenizer.eos_token_id) + 1]

@@ -20,7 +20,7 @@ from rimuru.server.protocols.responses_request import ResponsesRequest
 from rimuru.text.prompts import Prompter
 from rimuru.text.segments import settled
 from rimuru.text.tokenizer import Tokenizer
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, deepseek_v3, dsml
 from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES
 from tests.support.scripted import EOS, LIMITS
 
@@ -122,6 +122,8 @@ def gemma(arguments):
 
 WRITERS = {
     "minimax-m2": minimax,
+    "deepseek-v4": dsml,
+    "deepseek-v3.1": deepseek_v3,
     "gemma 4": gemma,
     "qwen3": hermes,
     "qwen1.5": hermes,  # none of its tags is a token
@@ -170,7 +172,7 @@ class Author:
 
     def paragraph(self, is_reasoning):
         choice, call = self.random.choice, self.write({"a": -1, "note": "rm -rf build"})
-        spelt = re.sub(r"(?<=[<\[])", SPELT, call)
+        spelt = re.sub(r"(?<=[<\[])|(?=DSML)", SPELT, call)
         call = spelt if self.is_harmony else call  # its tags end messages, so it can quote them only so
         unopened = call.removeprefix("<tool_call>").lstrip()
         fence = choice(["```", "~~~", "````"])

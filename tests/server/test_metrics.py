@@ -14,6 +14,9 @@ def test_the_engines_figures_are_exported(server):
     assert metric(server.url, "vllm:num_preemptions_total") == 3
     assert metric(server.url, "rimuru:host_tier_bytes") == 4096
     assert metric(server.url, "rimuru:expert_disk_read_bytes_total") == 8192
+    for name, count in (("drafts", 5), ("draft_tokens", 12), ("accepted_tokens", 7)):
+        assert metric(server.url, f"vllm:spec_decode_num_{name}_total", model_name="scripted") == count
+    assert metric(server.url, "vllm:spec_decode_num_accepted_tokens_per_pos_total", position="1") == 3
 
 
 def test_every_series_of_vllm_s_grafana_dashboard_has_its_kind_and_labels(client):

@@ -8,7 +8,12 @@ from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.initialization import no_init_weights
 
 END_TOKEN = 299  # <|im_end|>, the last of the tokenizer's 300 ids
@@ -56,6 +61,19 @@ _GATED_DELTA = {
     "shared_expert_intermediate_size": 112,
 }
 _DENSE = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 80}
+_LATENT = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 48,
+    "intermediate_size": 80,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 48,
+}
 _CONFIGS = {
     "qwen3_moe": {
         "num_attention_heads": 4,
@@ -143,6 +161,36 @@ _CONFIGS = {
         "topk_group": 2,
         "routed_scaling_factor": 2.5,
     },
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": {
+        **_LATENT,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 128,
+            "mscale": 0.7,
+            "mscale_all_dim": 0.7,
+        },
+    },
+    "glm5_next": {
+        **_LATENT,
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        "qk_rope_head_dim": 0,
+        "linear_num_heads": 4,
+        "linear_head_dim": 32,
+        "index_n_heads": 3,
+        "index_head_dim": 16,
+        "index_kpool": 4,
+        "index_topk": 12,  # so attention is sparse from 16 tokens on
+        "swiglu_limit": 1.5,
+        "hc_sinkhorn_iters": 3,
+        "pad_token_id": None,
+    },
     "gemma4": {
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -170,6 +218,48 @@ _CONFIGS = {
         "num_local_experts": 8,
         "intermediate_size": 48,
     },
+    "nemotron_h": {
+        "hybrid_override_pattern": "ME*-ME",
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 8,
+        "n_groups": 4,
+        "ssm_state_size": 16,
+        "chunk_size": 32,
+        "time_step_min": 0.3,  # above half of the steps, so that transformers 5.17's floor would show
+        "intermediate_size": 80,
+        "n_routed_experts": 8,
+        "moe_latent_size": 32,
+        "moe_intermediate_size": 48,
+        "moe_shared_expert_intermediate_size": 112,
+        "routed_scaling_factor": 2.5,
+    },
+    "deepseek_v4": {
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 4, 128, 4],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "num_attention_heads": 4,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 96,
+        "o_groups": 2,
+        "o_lora_rank": 160,
+        "sliding_window": 6,
+        "rope_theta": 50.0,
+        "compress_rope_theta": 800.0,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+        "index_n_heads": 3,
+        "index_head_dim": 16,
+        "index_topk": 3,  # so attention is sparse from 16 tokens on
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 128,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.5,
+        "hc_sinkhorn_iters": 3,
+    },
     "qwen3": _DENSE | {"head_dim": 32},
     "llama": {
         **_DENSE,
@@ -185,7 +275,10 @@ _CONFIGS = {
     },
 }
 DENSE = ("qwen3", "llama")
-FAMILIES = tuple(family for family in _CONFIGS if family not in DENSE)  # those with experts
+_CHECKED_APART = ("deepseek_v4", "glm5_next")
+FAMILIES = tuple(
+    family for family in _CONFIGS if family not in (*DENSE, *_CHECKED_APART)
+)  # those with experts
 HYBRIDS = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid")
 # Flash-Next is slow to compare, so it skips their larger matrices. See tests/engine/test_flash_next.py.
 ALL_HYBRIDS = (*HYBRIDS, "qwen4_exp")
@@ -213,8 +306,16 @@ def save_tiny(family, folder, *, seed=0, fused=False, **config_overrides):
         settings.setdefault("ple_layer_ids", [settings["num_hidden_layers"] - 1 | 1])
     nested = family in NESTED
     config = AutoConfig.for_model(family + "_text" * nested, **copy.deepcopy(settings))
+    kind = AutoModelForCausalLM
+    if family == "glm5_next":  # its language model has a head only beside a tower
+        tower = dict.fromkeys(("hidden_size", "intermediate_size", "projection_intermediate_size"), 32)
+        tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2}
+        kind, config = (
+            AutoModelForImageTextToText,
+            AutoConfig.for_model(family, text_config=settings, vision_config=tower),
+        )
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+        model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager")
     use_plain_pytorch(model)
     model.tie_weights()
     model.eval().requires_grad_(False)
@@ -237,8 +338,20 @@ def use_plain_pytorch(model):
     """transformers takes fla's kernels wherever they are installed. The oracle must share none with us."""
     module = inspect.getmodule(type(model))
     for name, function in list(vars(module).items()):
-        if name.startswith(("torch_chunk_", "torch_recurrent_", "causal_conv1d_", "mamba2_")):
+        if name.startswith(
+            (
+                "torch_chunk_",
+                "torch_recurrent_",
+                "causal_conv1d_",
+                "mamba2_",
+                "chunk_kimi_",
+                "recurrent_kimi_",
+            )
+        ):
             setattr(module, name, inspect.unwrap(function))
+    if model.config.model_type == "nemotron_h":  # 5.17 floors the step at `time_step_min`, as no release does
+        for layer in model.model.layers:
+            layer.mixer.time_step_limit = (0.0, torch.inf)
     for name, indexer in model.named_modules():
         if name.endswith(".indexer"):  # scores of 0 are common, and torch leaves the order of ties open
             indexer.forward = mock.patch.object(torch.Tensor, "topk", _earliest_top)(indexer.forward)
@@ -265,6 +378,10 @@ def _randomise(model, seed):
         for piece in weight.view(-1).split(_VALUES_PER_DRAW)
     ]
 
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # some rows list an expert twice
+            table.random_(model.config.n_routed_experts, generator=seeds)
+
     def draw(piece, mean, deviation, piece_seed):
         with torch.inference_mode():
             piece.normal_(mean, deviation, generator=torch.Generator().manual_seed(piece_seed))
@@ -283,6 +400,8 @@ def _distribution(name, weight, config):
         return 2 * (_LOGIT_SPREAD if "mixer" in name else 1.0) - added, 0.4
     if "input_mix" in name or "block_inject" in name:
         return 0.0, 2.5 * unit
+    if name.endswith(("_hc.scale", "hc_scale")):
+        return 1.0, 0.2
     if name.endswith("ngram_embedding.weight"):
         return 0.0, 1.0
     if config.model_type == "gemma4_text":
@@ -293,13 +412,15 @@ def _distribution(name, weight, config):
             return 1.0, 0.2
         if name.endswith("router.proj.weight"):
             return 0.0, _LOGIT_SPREAD
-    if name == "model.norm.weight":
+    if name in ("model.norm.weight", "model.norm_f.weight"):
         # Mixed signs, or a tied head would always predict the token that it has just read.
         head = embedding if config.tie_word_embeddings else unit
         return 0.0 - added, _LOGIT_SPREAD * getattr(config, "logits_scaling", 1.0) * unit / head
     if name.endswith("norm.weight") or ".ple.norm_" in name:
         return 1.0 - added, 0.2
     # With these two, a typical head's state fades by a thirtieth a token.
+    if config.model_type == "glm5_next" and name.endswith((".A_log", ".dt_bias", "_ape")):
+        return {"log": (0.0, 0.3), "ias": (-4.0, 2.0), "ape": (0.0, 1.0)}[name[-3:]]
     if name.endswith(".A_log"):
         return -2.5, 0.7
     if name.endswith(".dt_bias"):
@@ -315,7 +436,7 @@ def _distribution(name, weight, config):
         return 0.0, 1.0
     if name.endswith("bias"):
         return 0.0, 0.3
-    if name.endswith("embed_tokens.weight"):
+    if name.endswith(("embed_tokens.weight", "model.embeddings.weight")):
         return 0.0, embedding
     if name.endswith((".gate.weight", ".router.weight")):
         return 0.0, _LOGIT_SPREAD * unit

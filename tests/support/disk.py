@@ -1,6 +1,7 @@
 """Engines whose RAM holds a third of the experts, and a disk that is as awkward as one may be."""
 
 import copy
+import ctypes
 import random
 import time
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ import torch
 from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.config import EngineConfig
-from rimuru.engine import disk_tier
 from rimuru.engine.sizing.budget import assess
+from rimuru.kernels.native import disk
 from tests.support.gguf_files import convert
 
 
@@ -23,17 +24,26 @@ def a_third(model, quantization=None):
 
 
 @contextmanager
-def erratic_reads(seconds=0.002):
-    """Each read first spoils its page, and then takes a random time. So reads also end out of order."""
-    draw = random.Random(0)
+def before_each_read(hook):
+    """Of the native threads that start meanwhile. The read fails with any errno that `hook` returns."""
+    arguments = ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
+    signature = ctypes.CFUNCTYPE(*arguments, use_errno=True)
+    plain = ctypes.cast(disk.PREAD, signature)
 
-    def read_page(*arguments, read=disk_tier.read_page):
-        arguments[-1].fill_(0xFF)
-        time.sleep(seconds * draw.random() ** 3)
-        read(*arguments)
+    def read(*own):
+        if error := hook():
+            ctypes.set_errno(error)
+            return -1
+        return plain(*own)
 
-    with mock.patch.object(disk_tier, "read_page", read_page):
+    with mock.patch.object(disk, "PREAD", signature(read)):
         yield
+
+
+def erratic_reads(seconds=0.002):
+    """Each takes a random time, so they also end out of order."""
+    draw = random.Random(0)
+    return before_each_read(lambda: time.sleep(seconds * draw.random() ** 3))
 
 
 def save_mixed_gguf(folder, model, path):

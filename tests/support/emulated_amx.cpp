@@ -119,6 +119,6 @@ InstructionSet best_instruction_set() { return InstructionSet::kAmx; }
 Kernel portable_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
 Kernel avx2_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
 Kernel avx512_kernel(Dtype, const Projection& matrix) { return amx_kernel(matrix); }
-Kernel avx512_bf16_kernel() { return amx_kernel(Projection{}); }
+std::optional<Kernel> avx512_bf16_kernel(const Projection& matrix) { return amx_kernel(matrix); }
 
 }  // namespace rimuru

@@ -20,7 +20,8 @@ from rimuru.sampling import SamplingParams
 from tests.support.poison import PoisonedPool, poisoned
 from tests.support.restless import Restless
 
-_DEFAULTS = {"cpu_threads": 0, "kv_offloading_size": 0}  # the same with and without a GPU
+# The same with and without a GPU.
+_DEFAULTS = {"cpu_threads": 0, "kv_offloading_size": 0, "expert_packing": "off"}
 
 
 def pool_memory(folder, kv_tokens, slots=None, states=3, **settings):

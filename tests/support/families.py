@@ -1,8 +1,11 @@
 """Small chat templates with each family's habits, and the text in which each family calls `add` twice."""
 
+import json
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
+from rimuru.text import deepseek_v4
 from tests.support.scripted import save_tokenizer
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models" / "templates"
@@ -148,6 +151,64 @@ _gemma4 = Family(
     special=GEMMA,
 )
 
+
+def wide(text):
+    """With the bars and spaces of DeepSeek's tokens."""
+    return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "\N{LOWER ONE EIGHTH BLOCK}")
+
+
+def dsml(*calls, name="add"):
+    def parameter(key, value):
+        is_text = isinstance(value, str)
+        opening = wide(f'<|DSML|parameter name="{key}" string="{json.dumps(is_text)}">')
+        return opening + (value if is_text else json.dumps(value)) + wide("</|DSML|parameter>\n")
+
+    invocations = (
+        wide(f'<|DSML|invoke name="{name}">\n')
+        + "".join(starmap(parameter, call.items()))
+        + wide("</|DSML|invoke>\n")
+        for call in calls
+    )
+    return wide("<|DSML|tool_calls>\n") + "".join(invocations) + wide("</|DSML|tool_calls>")
+
+
+def deepseek_v3(*calls, name="add", fenced=False):
+    form = f"function<|tool~sep|>{name}\n```json\n@\n```" if fenced else f"{name}<|tool~sep|>@"
+    texts = (
+        wide(f"<|tool~call~begin|>{form}<|tool~call~end|>").replace("@", json.dumps(call, ensure_ascii=False))
+        for call in calls
+    )
+    return wide("<|tool~calls~begin|>") + ("\n" * fenced).join(texts) + wide("<|tool~calls~end|>")
+
+
+_THINKS = "{% set enable_thinking = enable_thinking | default(true) %}"  # as the other families do unasked
+_deepseek_v4 = Family(
+    _THINKS + deepseek_v4.template(),
+    dsml(*ARGUMENTS),
+    "hm</think>",
+    to_calls="\n\n",
+    special=(wide("|DSML|"),),
+    plain=TAGS[:2],
+)
+# Like the releases', these show no tools. The first takes arguments as text, and the second shows no calls.
+_deepseek_v31 = Family(
+    wide(
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% if message.tool_calls %}"
+        "<|tool~calls~begin|>{% for call in message.tool_calls %}<|tool~call~begin|>{{ call.function.name }}"
+        "<|tool~sep|>{{ call.function.arguments }}<|tool~call~end|>{% endfor %}<|tool~calls~end|>{% endif %}"
+        ";;{% endfor %}[assistant]"
+    ),
+    deepseek_v3(*ARGUMENTS),
+    plain=tuple(
+        wide(f"<|tool~{name}|>") for name in ("calls~begin", "calls~end", "call~begin", "call~end", "sep")
+    ),
+)
+_deepseek_v3 = _deepseek_v31._replace(
+    template=wide("{# <|tool~calls~begin|> ``` #}")
+    + "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
+    calls=deepseek_v3(*ARGUMENTS, fenced=True),
+)
+
 FAMILIES = {
     "qwen3": _qwen3,
     "qwen3.5": _qwen35,
@@ -157,6 +218,9 @@ FAMILIES = {
     "glm-4.7": _glm47,
     "gemma 4": _gemma4,
     "minimax-m2": _minimax,
+    "deepseek-v4": _deepseek_v4,
+    "deepseek-v3.1": _deepseek_v31,
+    "deepseek-v3": _deepseek_v3,
     "granite 3": Family(
         "{% if tools %}Use <|tool_call|> with {{ tools | tojson }}{% endif %}"
         "{% for message in messages %}[{{ message.role }}]{{ message.content }};;{% endfor %}[assistant]",
@@ -180,6 +244,7 @@ FAMILIES = {
     "published qwen3 instruct": _instruct._replace(template=PUBLISHED / "Qwen3-Instruct-2507.jinja"),
     "published glm-4.5": _glm45._replace(template=PUBLISHED / "GLM-4.5.jinja"),
     "published glm-4.7": _glm47._replace(template=PUBLISHED / "GLM-4.7-Flash.jinja"),
+    "published nemotron": _qwen35._replace(template=PUBLISHED / "Nemotron-3-Super.jinja"),
     "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
     "published gemma 4": _gemma4._replace(
         template=PUBLISHED / "google-gemma-4-31B-it.jinja",

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import torch
 
+from tests.support import gguf_glm5
 from tests.support.checkpoints import CHAT_TEMPLATE, END_TOKEN
 
 ARCHITECTURES = {
@@ -21,8 +22,12 @@ ARCHITECTURES = {
     "granitemoehybrid": "granitehybrid",
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
+    "glm4_moe_lite": "deepseek2",
+    "deepseek_v3": "deepseek2",
+    "glm5_next_text": "glm5-next",
     "gemma4_text": "gemma4",
     "minimax_m2": "minimax-m2",
+    "nemotron_h": "nemotron_h_moe",
     "qwen3": "qwen3",
     "llama": "llama",
 }
@@ -33,7 +38,7 @@ _KEYS = {
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon",
     "attention.sliding_window": "sliding_window",
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -49,10 +54,11 @@ _KEYS = {
     "expert_weights_norm": "norm_topk_prob",
     "leading_dense_block_count": "first_k_dense_replace",
     "rope.freq_base": "rope_theta",
-    "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv",
-    "ssm.state_size": "linear_key_head_dim mamba_d_state",
-    "ssm.group_count": "linear_num_key_heads mamba_n_groups",
-    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
+    "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv conv_kernel",
+    "ssm.state_size": "linear_key_head_dim mamba_d_state ssm_state_size",
+    "ssm.group_count": "linear_num_key_heads mamba_n_groups n_groups",
+    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads mamba_num_heads",
+    "moe_latent_size": "moe_latent_size",
     "hyper_connection.count": "hc_count",
     "hyper_connection.low_rank": "hc_lowrank",
     "attention.indexer.head_count": "indexer_n_heads",
@@ -134,30 +140,40 @@ def vocabulary_of(tokenizer_json, pre="gpt-2"):
 
 def convert(folder, model):
     """Of what `save_tiny` has saved and returned."""
-    config = model.config
+    config = model.config.get_text_config()
     architecture = ARCHITECTURES[config.model_type]
-    known = architecture.replace("qwen4exp", "qwen35moe")  # the package has not heard of it yet
+    # The package has not heard of these two yet.
+    known = {"qwen4exp": "qwen35moe", "glm5-next": "deepseek2"}.get(architecture, architecture)
     numbered = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(numbered, config.num_hidden_layers)
     tensors = {}
     for name, values in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
+        name = name.replace("language_model.", "")
+        if architecture == "glm5-next" and (
+            (parts := gguf_glm5.own_tensors(name, values)) or "visual" in name
+        ):
+            tensors |= {own: part.numpy().copy() for own, part in parts.items()}
+            continue
         if re.search(r"hyper_connection|\.indexer\.|\.ple\.", name):
             tensors |= {own: part.numpy().copy() for own, part in _of_flash_next(name, values, config)}
             continue
-        for own, part in _converted(name, values, config, known):
+        converted = _of_nemotron if config.model_type == "nemotron_h" else _converted
+        for own, part in converted(name, values, config, known):
             own = own if own.startswith("blk.") else names.get_name(own, try_suffixes=(".weight", ".bias"))
             assert own, name
             tensors[own] = np.ascontiguousarray(part.numpy())
     if architecture == "gemma4":
         turns = model.model.rotary_emb.full_attention_inv_freq > 0
         tensors["rope_freqs.weight"] = torch.where(turns, 1.0, 1e30).numpy()
-    elif config.rope_parameters["rope_type"] == "llama3":
+    elif _rope(config)["rope_type"] == "llama3":
         frequencies = model.model.rotary_emb.inv_freq
         steps = torch.arange(len(frequencies)) / len(frequencies)
         tensors["rope_freqs.weight"] = (config.rope_parameters["rope_theta"] ** -steps / frequencies).numpy()
     settings = _settings(config, architecture)
+    if architecture == "glm5-next":
+        settings |= gguf_glm5.settings(config)
     if architecture == "qwen4exp":
         settings |= _flash_next_settings(model)
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
@@ -166,8 +182,12 @@ def convert(folder, model):
     return Draft({"general.architecture": architecture} | metadata, tensors)
 
 
+def _rope(config):
+    return getattr(config, "rope_parameters", {"rope_type": "default"})
+
+
 def _settings(config, architecture):
-    rope = config.rope_parameters
+    rope = _rope(config)
     given = {key: value for key, value in (config.to_dict() | rope).items() if value is not None}
     own = {key: given[name] for key, names in _KEYS.items() for name in names.split() if name in given}
     if "partial_rotary_factor" in given:
@@ -185,13 +205,37 @@ def _settings(config, architecture):
     elif rope["rope_type"] == "yarn":
         own |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
         own["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if "kv_lora_rank" in given:
+        own |= _latent_settings(config)
+        if "mscale_all_dim" in rope:
+            own["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
     if "linear_value_head_dim" in given:
         own["ssm.inner_size"] = config.linear_value_head_dim * config.linear_num_value_heads
     if architecture == "granitehybrid":
         heads = [config.num_key_value_heads * ("full" in kind) for kind in config.layer_types]
         own |= {"attention.head_count_kv": heads, "ssm.inner_size": config.mamba_expand * config.hidden_size}
         own["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
+    if architecture == "nemotron_h_moe":
+        own |= {"block_count": len(config.layer_types), "rope.dimension_count": 84}
+        own["attention.head_count_kv"] = [
+            config.num_key_value_heads * ("full" in kind) for kind in config.layer_types
+        ]
+        own["ssm.inner_size"] = config.mamba_num_heads * config.mamba_head_dim
     return own
+
+
+def _latent_settings(config):
+    return {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config.q_lora_rank,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "expert_gating_func": 2,
+    }
 
 
 def _flash_next_settings(model):
@@ -224,6 +268,19 @@ def _of_flash_next(name, values, config):
     return [(name, (values + ("norm" in name)).squeeze())] if values.is_floating_point() else []
 
 
+def _of_nemotron(name, values, config, _):
+    if re.search(r"[qk]_proj", name):
+        values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    if name.endswith(("A_log", ".D")):
+        values = (-values.exp() if "A_log" in name else values)[:, None]
+    if name.endswith("mixer.norm.weight"):
+        values = values.view(config.n_groups, -1)
+    name = re.sub(r"model.layers(.\d+.)mixer.experts.(\w+)_proj", r"blk\1ffn_\2_exps.weight", name)
+    name = name.replace("model.", "backbone.")
+    name = name.replace("dt_bias", "dt.bias").replace("correction_bias", "correction.bias")
+    yield name, values.squeeze() if "conv1d" in name else values
+
+
 def _converted(name, values, config, architecture):
     """Yields tensors, under the file's names or under those that the `gguf` package maps to them."""
     block = "blk.{}.".format(*re.findall(r"\d+", name)) if ".layers." in name else ""
@@ -248,6 +305,10 @@ def _converted(name, values, config, architecture):
         yield block + "exp_probs_b.bias", values
     elif match := re.search(r"mlp\.(gate|up|down)_proj", name):
         yield f"{block}ffn_{match[1]}.weight", values
+    elif "kv_b_proj" in name:
+        heads = values.unflatten(0, (config.num_attention_heads, -1))
+        yield block + "attn_k_b.weight", heads[:, : config.qk_nope_head_dim].mT
+        yield block + "attn_v_b.weight", heads[:, config.qk_nope_head_dim :]
     elif "in_proj_qkvz" in name:
         keys = config.linear_key_head_dim
         rest = (len(values) // config.linear_num_key_heads - 2 * keys) // 2

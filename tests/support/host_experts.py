@@ -116,11 +116,17 @@ class HostExperts:
         def project(inputs, matrix, bias):
             return inputs.float() @ dequantised(matrix).float().T + (0 if bias is None else bias)
 
-        gate, up = project(x, expert.gate_up, expert.gate_up_bias).chunk(2, dim=1)
-        if limit := self.page.activation.limit:
+        kind, limit = self.page.activation
+        projected = project(x, expert.gate_up, expert.gate_up_bias)
+        gate, up = projected[:, : self.width], projected[:, -self.width :]
+        if kind == "relu2":
+            gated = up.clamp(min=0) ** 2
+        elif kind == "clamped_silu":
+            gated = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        elif kind == "gpt_oss":
             gate = gate.clamp(max=limit)
             gated = gate * torch.sigmoid(GATE_SLOPE * gate) * (up.clamp(-limit, limit) + 1)
-        elif self.page.activation.kind == "gelu":
+        elif kind == "gelu":
             gated = gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
         else:
             gated = torch.nn.functional.silu(gate) * up

@@ -32,6 +32,8 @@ _INSTRUCTIONS = {
     "shl.b32": torch.bitwise_left_shift,
     "shr.b32": torch.bitwise_right_shift,
     "and.b32": torch.bitwise_and,
+    "add.u32": torch.add,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "mul.lo.u32": torch.mul,
     "lop3.b32": _logic,
     "prmt.b32": _permuted,

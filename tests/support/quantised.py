@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny, use_plain_pytorch
 
 # Patterns for the names of the matrices to quantise.
 EXPERTS = r"\.experts\.(?!.*bias)|moe\.(in|out)put_linear"
@@ -259,7 +259,7 @@ def _unstacked(name, stack):
 
 def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
     """As `save_tiny`, but `layout` stores the matrices whose names match `quantised`."""
-    save_tiny(family, folder, **options)
+    kind = type(save_tiny(family, folder, **options))
     weights, packed = load_file(file := folder / "model.safetensors"), {}
     weights = {name: weight.clone() for name, weight in weights.items()}
     stacks = {name: weights.pop(name) for name in list(weights) if re.search(_STACK, name)}
@@ -277,7 +277,10 @@ def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
         for own, matrix in _unstacked(name, stack):
             matrix.copy_(weights.pop(own))
     save(weights | stacks)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if family == "gemma4":  # whose own class would not find the names of the nested model
+        kind = AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    use_plain_pytorch(model)
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.clone()  # off the file, which is about to change
     save(packed | stored)

@@ -26,8 +26,11 @@ class Requests:
         self._pages = (FAR + units * order).view(len(STEPS[0]), -1).tolist()
         self.state = StateLayer(far_pool(count * PAGE_BYTES), 0, 1, 0, 0)
 
-    def steps(self):
-        """Yields each one's tokens, sequences, rounds and live rows. Steps that only decode are padded."""
+    def steps(self, in_graphs=False):
+        """Yields each one's tokens, sequences, rounds and live rows. Steps that only decode are padded.
+
+        `in_graphs`, the prompts are short enough to decode too.
+        """
         starts, draws = [0] * len(self._pages), torch.Generator().manual_seed(1)
         inputs = StepInputs(128, len(starts) * _KV_PAGES, PAGE_TOKENS, StateSize(1), False, DEVICE)
         for sizes in STEPS:
@@ -36,7 +39,7 @@ class Requests:
                 ids = torch.randint(-2, 6, (size,), generator=draws).tolist()
                 state, kv = array("i", pages[:2]), array("i", pages[2:])
                 spans.append(Span("", start, ids, 0, kv, SamplingParams(), 0, state))
-            shape = Shape.of(spans)
+            shape = Shape.of(spans, 128 * in_graphs)
             inputs.write(spans, shape := Shape.decode(shape.rows + 1) if shape.is_decode else shape)
             yield *inputs.views(shape), sum(sizes)
             starts = [start + size for start, size in zip(starts, sizes, strict=True)]

@@ -35,7 +35,17 @@ from pathlib import Path
 import httpx
 
 from rimuru.errors import RequestError, SleepError, StartupError
-from rimuru.records import HOLDERS, LANES, MODEL_FAULT, EngineStats, Limits, Logprobs, Refused, TokenEvent
+from rimuru.records import (
+    HOLDERS,
+    LANES,
+    MODEL_FAULT,
+    DraftCounts,
+    EngineStats,
+    Limits,
+    Logprobs,
+    Refused,
+    TokenEvent,
+)
 from rimuru.utils.progress import tracking
 from tests.support.serving import launched
 
@@ -165,7 +175,7 @@ class ScriptedEngine:
         self.steps = 0
         self.closed = self.is_asleep = False
 
-    def add(self, request_id, prompt, params):
+    def add(self, request_id, prompt, params, images=()):
         text = bytes(token for token in prompt if token < 256).decode(errors="ignore")
         orders = re.findall(rf"({_ORDERS}) ?([\d,]*);", text)
         order, argument = orders[-1] if orders else ("forever", "")
@@ -226,6 +236,7 @@ class ScriptedEngine:
             pool_bytes={holder: 1024 * index for index, holder in enumerate(HOLDERS)},
             host_tier_bytes=4096,
             disk_read_bytes=8192,
+            drafts=DraftCounts(spans=5, tokens=12, accepted=(4, 3)),
             steps=self.steps,
             preemptions=3,
             expert_uses={lane: 10 * index for index, lane in enumerate(LANES)},

@@ -18,7 +18,24 @@ def gain(norm):
     return norm(torch.full_like(norm.weight, 2.0**20))
 
 
+def latent_weights(attention):
+    heads = attention.kv_b_proj.weight.unflatten(0, (attention.num_heads, -1))
+    keys, values = heads.split([attention.qk_nope_head_dim, attention.v_head_dim], dim=1)
+    return {
+        "qkv": torch.cat([attention.q_a_proj.weight, attention.kv_a_proj_with_mqa.weight]),
+        "query_norm": gain(attention.q_a_layernorm),
+        "query_up": attention.q_b_proj.weight,
+        "latent_norm": gain(attention.kv_a_layernorm),
+        "latent_keys": keys.flatten(0, 1),
+        "latent_values": values.flatten(0, 1),
+        "attention_out": attention.o_proj.weight,
+    }
+
+
 def attention_weights(attention):
+    if hasattr(attention, "kv_b_proj"):
+        return latent_weights(attention)
+
     def qkv(kind):
         modules = attention.q_proj, attention.k_proj, attention.v_proj or attention.k_proj
         query, key, value = (getattr(module, kind) for module in modules)
@@ -124,8 +141,38 @@ def sandwich_weights(layer):
     }
 
 
+def nemotron_weights(model):
+    text = model.model
+    weights = {
+        "embedding": text.embeddings.weight,
+        "final_norm": gain(text.norm_f),
+        "head": model.lm_head.weight,
+    }
+    for index, layer in enumerate(text.layers):
+        mixer = layer.mixer
+        if layer.block_type.endswith("attention"):
+            own = recurrent_weights(mixer) if hasattr(mixer, "conv1d") else attention_weights(mixer)
+            own["attention_norm"] = gain(layer.norm)
+        else:
+            mlp = getattr(mixer, "shared_experts", mixer)
+            own = {
+                "mlp_norm": gain(layer.norm),
+                "mlp_gate_up": mlp.up_proj.weight,
+                "mlp_down": mlp.down_proj.weight,
+            }
+        if layer.block_type == "moe":
+            own |= {"router": mixer.gate.weight, "router_bias": mixer.gate.e_score_correction_bias}
+            own |= {"latent_in": mixer.fc1_latent_proj.weight, "latent_out": mixer.fc2_latent_proj.weight}
+            for name, stack in ("gate_up", mixer.experts.up_proj), ("down", mixer.experts.down_proj):
+                weights |= {(index, expert, name): matrix for expert, matrix in enumerate(stack)}
+        weights |= {f"layers.{index}.{name}": weight for name, weight in own.items()}
+    return weights
+
+
 def oracle(model):
     """Dense weights by the decoder's names, and experts by (layer, expert, matrix)."""
+    if model.config.model_type == "nemotron_h":
+        return nemotron_weights(model)
     text = getattr(model.model, "language_model", model.model)
     streams = getattr(text, "hyper_connection_mixer", None)
     weights = {"embedding": text.embed_tokens.weight}

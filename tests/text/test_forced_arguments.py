@@ -9,7 +9,7 @@ import pytest
 from rimuru.errors import RequestError
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, deepseek_v3, dsml
 from tests.support.scripted import LIMITS
 from tests.support.speaking import allows, chat_with, object_of
 
@@ -162,6 +162,8 @@ WRITERS = {
         '\n<parameter name="{}">{}</parameter>',
         "\n</invoke>\n</minimax:tool_call>",
     ),
+    "deepseek-v4": functools.partial(dsml, name="f"),
+    "deepseek-v3": functools.partial(deepseek_v3, name="f", fenced=True),
     "glm-4.7": tagged("<tool_call>f", "<arg_key>{}</arg_key><arg_value>{}</arg_value>", "</tool_call>"),
     "gpt-oss": in_json(
         "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>", ""

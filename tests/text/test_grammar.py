@@ -66,7 +66,7 @@ def test_beside_tools_a_bound_reply_is_a_call_or_the_answer(speaker, form, right
     assert not allows(speaker, exchange, answer_of(speaker, wrong))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss", "granite 3", "deepseek-v4", "deepseek-v3.1"])
 def test_a_strict_tool_binds_calls_and_leaves_text_free(speaker_of, name):
     speaker = speaker_of(name)
     exchange, calls = speaker.exchange(tools=[ADD | {"strict": True}]), calls_of(speaker)

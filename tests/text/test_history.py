@@ -121,6 +121,12 @@ def test_a_template_that_always_opens_reasoning_is_closed_when_thinking_is_off(t
     assert prompter.chat(user("a"), {"enable_thinking": True}).text == "a<think>"
 
 
+def test_nemotrons_low_effort_is_a_switch_of_its_own(tmp_path):
+    prompter = Prompter(Tokenizer(save_tokenizer(tmp_path, "{{ low_effort }}")), Limits(270, 100, 100))
+    chats = (Chat(turns=read_turns(user("a")), effort=effort) for effort in (None, "low", "medium"))
+    assert [prompter.exchange(chat).text for chat in chats] == ["", "True", "False"]
+
+
 def test_a_continued_message_goes_on_as_content(speaker):
     messages = [*user("a"), {"role": "assistant", "content": "The Ni"}]
     exchange = speaker.exchange(messages, tools=[], ending="continue")

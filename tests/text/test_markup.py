@@ -41,7 +41,9 @@ def model_of(tmp_path_factory):
     @functools.cache
     def model_of(name, normalized=False):
         source = SOURCES[name]
-        special = sorted(set(re.findall(r"<[|\uff5c][^<>\s']+>|<\w+\|>|\[TOOL_CALLS\]", source)))
+        special = sorted(
+            set(re.findall(r"<[|\uff5c](?!DSML)[^<>\s']+>|<\w+\|>|\uff5cDSML\uff5c|\[TOOL_CALLS\]", source))
+        )
         plain = [*PLAIN, *sorted(set(re.findall(r"</?arg_\w+>", source))), "    "]
         path = save_tokenizer(tmp_path_factory.mktemp("markup"), source, special, plain) / "tokenizer.json"
         stored = json.loads(path.read_text())
@@ -96,6 +98,29 @@ def test_only_a_leading_think_block_is_the_templates_to_drop(model_of):
         assert shown(answer) == answer
     # `LLM` hands out replies in this form, since the prompt held the opener.
     assert shown("hm\n</think>\n\nYes.") == "\n\nYes."
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("GLM-4.7-Flash.jinja", "Ponder.</think>Yes."),
+        ("deepseek-ai-DeepSeek-V4.jinja", "Ponder.</think>Yes."),
+        ("Nemotron-3-Super.jinja", "Ponder.\n</think>\nYes."),
+        ("Qwen3.5.jinja", "Ponder.\n</think>\n\nYes."),
+        ("glm-4.7", "Ponder.</think>Yes."),
+        ("deepseek-v4", "Ponder.</think>Yes."),
+    ],
+)
+def test_llm_knows_each_family_s_reasoning_in_the_replies_that_it_handed_out(model_of, name, reply):
+    if name not in SOURCES:
+        pytest.skip("needs the published templates")
+
+    def prompt(answer, thinks=True):
+        messages = [*user("a"), {"role": "assistant", "content": answer}, *user("b")]
+        return model_of(name)[0].chat(messages, {"enable_thinking": thinks})
+
+    assert prompt(reply).tokens == prompt(f"<think>{reply}").tokens
+    assert "Write </think> last." in prompt("Write </think> last.", thinks=False).text
 
 
 def test_a_setting_that_is_a_tags_name_reaches_the_template_unchanged(tmp_path):

@@ -3,19 +3,21 @@
 import re
 import statistics
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from rimuru.bench.client import Endpoint
 from rimuru.bench.counters import COUNTER_LAG_SECONDS, Activity, Scrapes, activity, held_by_prefixes
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.fixed_reply import FixedReply
-from rimuru.bench.flight import Flight
+from rimuru.bench.flight import GREEDY, Flight
 from rimuru.bench.timing import decode_rate, longest_gap
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LOAD_KINDS
 
-_LARGEST = {"decode": 1024, "prefill": 1 << 20, "pause": 1 << 20, "prefix": 1 << 20}
+_LARGEST = {"decode": 1024} | dict.fromkeys(("prefill", "pause", "prefix", "context"), 1 << 20)
 
 _DECODE_PROMPT = 256
 _AGENT_PROMPT, _AGENT_REPLY = 32_000, 256
@@ -101,9 +103,10 @@ class Load:
 
     def run(self, case: Case) -> Measurement:
         self._runs.begin(str(case))
-        kinds = {
+        kinds: dict[str, Callable[[int], Measurement]] = {
             "decode": self._decode,
-            "agent": self._agent,
+            "agent": partial(self._context, sampling=_AGENT_SAMPLING),
+            "context": self._context,
             "prefill": self._prefill,
             "pause": self._pause,
             "prefix": self._prefix,
@@ -121,17 +124,17 @@ class Load:
             reply, repeats = self._decode_steps + 1, 1
         return self._decoding([self._flight(count, _DECODE_PROMPT, reply) for _ in range(repeats)])
 
-    def _agent(self, length: int) -> Measurement:
+    def _context(self, length: int, sampling: Mapping[str, float] = GREEDY) -> Measurement:
         stream = self._stream(self._runs.new_prompt(length), _AGENT_REPLY)
-        return self._decoding([Flight(self._endpoint, self._model, [stream], _AGENT_SAMPLING)])
+        return self._decoding([Flight(self._endpoint, self._model, [stream], sampling)])
 
     def _decoding(self, in_turn: list[Flight]) -> Measurement:
         flights, windows = zip(*map(self._decode_once, in_turn), strict=True)
         count = len(flights[0])
         rates = [decode_rate(streams) for streams in flights]
         done = activity(windows)
-        # Each step gives every stream a token. That times a step better than the scrapes' own times would.
-        tokens = count * done.steps if done else 0.0
+        # Each step gives every stream a token, besides drafts. That times a step better than scrapes would.
+        tokens = count * done.steps + done.accepted_drafts if done else 0.0
         return Measurement(
             figure=statistics.fmean(rates),
             runs=rates,

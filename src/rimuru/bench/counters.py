@@ -12,13 +12,16 @@ from rimuru.records import HOLDERS, LANES
 COUNTER_LAG_SECONDS = 0.02  # ample for a step's counters to follow its tokens
 _PARTS = ("step", "experts", "bus", "cpu")
 _RUNNING, _PREEMPTIONS = "vllm:num_requests_running", "vllm:num_preemptions_total"
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 _LABEL_OF = {
+    _ACCEPTED: "",
     _RUNNING: "",
     _PREEMPTIONS: "",
     "rimuru:steps_total": "",
     "rimuru:expert_uses_total": "lane",
     "rimuru:busy_seconds_total": "part",
     "rimuru:pool_bytes": "holder",
+    "rimuru:expert_bytes": "",
 }
 
 Scrapes = tuple[str, str]  # the text of /metrics at the two ends of a window
@@ -32,6 +35,8 @@ class Activity:
     expert_uses: dict[str, float]  # by lane
     busy_seconds: dict[str, float]  # by part
     pool_bytes: dict[str, float]  # by holder, at the end of the last window
+    expert_bytes: float = 0  # of one, as the server holds it; 0 if it does not say
+    accepted_drafts: float = 0
 
 
 def activity(windows: Iterable[Scrapes]) -> Activity | None:
@@ -49,6 +54,8 @@ def activity(windows: Iterable[Scrapes]) -> Activity | None:
         expert_uses={lane: growth["rimuru:expert_uses_total", lane] for lane in LANES},
         busy_seconds={part: growth["rimuru:busy_seconds_total", part] for part in _PARTS},
         pool_bytes={holder: last["rimuru:pool_bytes", holder] for holder in HOLDERS},
+        expert_bytes=last["rimuru:expert_bytes", ""],
+        accepted_drafts=growth[_ACCEPTED, ""],
     )
 
 

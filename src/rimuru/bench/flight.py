@@ -13,7 +13,7 @@ from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.fixed_reply import FixedReply
 
 _POLL_SECONDS = 0.02
-_GREEDY = {"temperature": 0}
+GREEDY = {"temperature": 0}
 
 
 class Flight:
@@ -24,7 +24,7 @@ class Flight:
         endpoint: Endpoint,
         model: str,
         streams: list[FixedReply],
-        sampling: Mapping[str, float] = _GREEDY,
+        sampling: Mapping[str, float] = GREEDY,
     ) -> None:
         self.streams = streams
         self._sampling = sampling

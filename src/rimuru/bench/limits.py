@@ -68,8 +68,8 @@ def limit(
     activity: Activity, tokens: float, sizes: WeightSizes, rates: ProbedRates, requests: int = 1
 ) -> Limit | None:
     """None where a rate that it needs was not measured. A step reads and writes `requests` states."""
-    uses = activity.expert_uses
-    used = sum(uses.values()) * sizes.expert
+    uses, expert = activity.expert_uses, activity.expert_bytes or sizes.expert  # the server may pack them
+    used = sum(uses.values()) * expert
     dense = activity.steps * (sizes.dense + 2 * requests * sizes.state)
     if rates.bus is None or rates.device_memory is None:
         return Limit(tokens * rates.cpu / (dense + used), "host memory") if rates.cpu else None
@@ -77,7 +77,7 @@ def limit(
     if rate is None:
         return None
     seconds, set_by = max(
-        ((used - uses["resident"] * sizes.expert) / rate, path),
-        ((dense + used - uses["cpu"] * sizes.expert) / rates.device_memory, "GPU memory"),
+        ((used - uses["resident"] * expert) / rate, path),
+        ((dense + used - uses["cpu"] * expert) / rates.device_memory, "GPU memory"),
     )
     return Limit(tokens / seconds, set_by)

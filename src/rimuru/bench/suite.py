@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rimuru.bench.cases import Case, Load, parse_cases
 from rimuru.bench.client import Endpoint
+from rimuru.bench.counters import Activity
 from rimuru.bench.describing import describe_case, describe_peaks, describe_rates
 from rimuru.bench.errors import BenchError, CaseError
 from rimuru.bench.footprint import Footprint
@@ -26,7 +27,7 @@ from rimuru.bench.report import (
 )
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.bench.workloads import LoadCase, LoadOptions
-from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.checkpoint.standin.source import PREFIX, StandIn
@@ -93,10 +94,7 @@ class Suite:
         # Another server may run a model that Rimuru cannot, of which the load cases need only the tokenizer.
         if self._sends_ids or not self._running or settings.model.startswith(PREFIX):
             self._source = open_source()
-            spec, dtype = (
-                with_quantization(self._source, settings.config.quantization).spec(),
-                settings.config.dtype,
-            )
+            spec, dtype = as_served(self._source, settings.config).spec(), settings.config.dtype
             self._sizes = WeightSizes.of(
                 slice_spec(spec, settings.config.tensor_parallel_size),
                 spec.dtype if dtype == "auto" else dtype,
@@ -225,6 +223,7 @@ class Suite:
     def _run_load(self, case: LoadCase) -> CaseResult:
         assert self._loads is not None
         phases, main, activity = self._loads.run(case)
+        self._note_expert_size(activity)
         return CaseResult(
             case=case.name,
             figure=main.output_throughput,
@@ -244,6 +243,7 @@ class Suite:
         assert self._sizes is not None
         measured = timed.run(case)
         activity, rates = measured.activity, self._report.rates
+        self._note_expert_size(activity)
         return CaseResult(
             case=str(case),
             figure=measured.figure,
@@ -257,6 +257,12 @@ class Suite:
             pool_bytes=activity.pool_bytes if activity else None,
             prefix=measured.prefix,
         )
+
+    def _note_expert_size(self, activity: Activity | None) -> None:
+        """Only the server knows whether it has packed them."""
+        if activity and activity.expert_bytes and self._source:
+            slices = self._source.spec().total_experts * self._settings.config.tensor_parallel_size
+            self._report.expert_bytes = round(activity.expert_bytes) * slices
 
     def _plot(self) -> None:
         if self._settings.plot is None:

@@ -46,20 +46,29 @@ class Rope(NamedTuple):
     rotated: int  # values at the start of each head, unless it is `Proportional`
     theta: float
     scaling: Scaling | None = None
+    tabled: bool = True  # or the kernel takes the sines itself, where a table would be hundreds of MiB
 
 
 NO_ROPE = Rope(0, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionBlock(Block):
+class RotaryBlock(Block):
+    """Attention of any kind. The model holds a table of angles for each distinct `rope`."""
+
     part = "attention"
+
+    rope: Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBlock(RotaryBlock):
+    rolls_back = True
 
     heads: int
     kv_heads: int
     head_size: int
     scale: float
-    rope: Rope
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False  # of each head
@@ -122,14 +131,8 @@ class AttentionBlock(Block):
         return StateCache("ssm", ring), StateCache("conv", ring)  # keys, values
 
     def cost(self, value_bytes: int) -> BlockCost:
-        if (indexer := self.indexer) is not None:
-            token_values = 2 * self.kv_heads * self.head_size
-            return BlockCost(
-                # Scores are one product with an entry, where attention is two with each of its tokens.
-                attention_width=indexer.heads * indexer.size // (2 * indexer.entry_tokens),
-                state_traffic=indexer.most_chosen * indexer.entry_tokens * token_values * value_bytes,
-                unread_values=token_values,
-            )
+        if self.indexer is not None:
+            return self.indexer.cost(2 * self.kv_heads * self.head_size, value_bytes)
         if self.window is None:
             return BlockCost(attention_width=self.heads * self.head_size)
         return BlockCost(state_traffic=2 * self.window * self.kv_heads * self.head_size * value_bytes)

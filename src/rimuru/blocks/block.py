@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple, Self
 
-from rimuru.blocks.caches import Cache
+from rimuru.blocks.caches import Cache, PagedCache
 from rimuru.blocks.weights import WeightSpec
 
 
@@ -33,6 +33,13 @@ class Block(ABC):
 
     def caches(self) -> tuple[Cache, ...]:
         return ()
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether it can forget rejected drafts. A paged cache is just overwritten, but a state needs
+        `Batch.on_accept`. A model with a block that cannot gets no drafts.
+        """
+        return all(isinstance(cache, PagedCache) for cache in self.caches())
 
     def cost(self, value_bytes: int) -> BlockCost:
         """`value_bytes` is the size of the model's type."""

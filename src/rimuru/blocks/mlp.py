@@ -1,14 +1,15 @@
-"""The gated MLP: a block of its own, a shared expert, or one routed expert."""
+"""An MLP: a block of its own, a shared expert, or one routed expert."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from rimuru.blocks.block import Block
 from rimuru.blocks.weights import Axis, WeightSpec, pieces, stored, weight
+from rimuru.quant.formats import SILU, Activation
 
 
 class MlpNames(NamedTuple):
-    gate_up: tuple[str, ...]  # two tensors, or one with its gate rows first
+    gate_up: tuple[str, ...]  # two tensors, or one with any gate rows first
     down: str
 
 
@@ -22,11 +23,11 @@ class MlpBlock(Block):
 
     width: int
     names: MlpNames = mlp_names("mlp")  # noqa: RUF009 (a tuple)
-    activation: Literal["silu", "gelu"] = "silu"  # as in `Activation`
+    activation: Activation = SILU
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         residual, inner = Axis(hidden), Axis(self.width, split="MLP columns")
-        runs = [inner] * (2 // len(self.names.gate_up))
+        runs = [inner] * (self.activation.inputs // len(self.names.gate_up))
         halves = (half for name in self.names.gate_up for half in pieces(name, runs, residual))
         return {
             "mlp_gate_up": weight("projection", *halves),

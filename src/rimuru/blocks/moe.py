@@ -13,7 +13,7 @@ class ExpertNames(NamedTuple):
     """One way in which checkpoints store a layer's experts.
 
     separate     a tensor for each matrix, with `{}` in its name for the expert's index
-    stacked      two 3-D tensors, of which the first has each expert's gate rows before its up rows
+    stacked      two 3-D tensors, of which the first has each expert's up rows after any gate rows
     interleaved  likewise, but gate and up rows alternate, plain matrices are [in, out], and there are biases
     """
 
@@ -57,6 +57,7 @@ class SigmoidRouting:
     kept_groups: int
     renormalise: bool
     scale: float
+    scoring: Literal["sigmoid", "sqrtsoftplus"] = "sigmoid"
     # The names that checkpoints give its matrix and its bias.
     matrix: tuple[str, ...] = ("mlp.gate.weight",)
     bias: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
@@ -67,6 +68,23 @@ class SigmoidRouting:
         return {"router": weight("float32", matrix), "router_bias": weight("float32", bias)}
 
 
+@dataclass(frozen=True)
+class HashRouting:
+    """A table lists each token's experts. They share the weight by the roots of their logits' softplus."""
+
+    vocab_size: int
+    top_k: int
+    scale: float  # of the weights
+
+    def weights(self, experts: int, hidden: int) -> dict[str, WeightSpec]:
+        table = stored("mlp.gate.tid2eid", Axis(self.vocab_size), Axis(self.top_k))
+        matrix = stored("mlp.gate.weight", Axis(experts), Axis(hidden))
+        return {"router": weight("float32", matrix), "token_experts": weight("indices", table)}
+
+
+AnyRouting = SoftmaxRouting | SigmoidRouting | HashRouting
+
+
 @dataclass(frozen=True, kw_only=True)
 class MoEBlock(Block):
     part = "mlp"
@@ -74,7 +92,7 @@ class MoEBlock(Block):
     experts: int
     top_k: int
     width: int
-    routing: SoftmaxRouting | SigmoidRouting
+    routing: AnyRouting
     stored_as: tuple[ExpertNames, ...] = (separate("mlp"), stacked("mlp"))
     formats: ExpertFormats = ExpertFormats()  # noqa: RUF009 (a tuple)
     activation: Activation = SILU
@@ -91,6 +109,10 @@ class MoEBlock(Block):
             own["shared_gate"] = weight("values", stored(self.shared_gate, Axis(1), Axis(hidden)))
         return own | ({} if self.shared is None else self.shared.weights(hidden))
 
+    def expert_hidden(self, hidden: int) -> int:
+        """The width of a routed expert's input and output."""
+        return hidden
+
     def slice_width(self, ranks: int) -> int:
         unit = self.overlap_unit or 1
         return -(-self.width // (unit * ranks)) * unit
@@ -104,7 +126,26 @@ class MoEBlock(Block):
         return self if formats == self.formats else replace(self, formats=formats, overlap_unit=None)
 
     def page_layout(self, hidden: int, dtype: str) -> PageLayout:
-        return PageLayout(hidden, self.width, dtype, self.formats, self.biased, self.activation)
+        return PageLayout(
+            self.expert_hidden(hidden), self.width, dtype, self.formats, self.biased, self.activation
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoEBlock(MoEBlock):
+    """The routed experts lie between two projections, which every rank holds whole."""
+
+    latent: int
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        residual, latent = Axis(hidden), Axis(self.latent)
+        return super().weights(hidden) | {
+            "latent_in": weight("projection", stored("mlp.fc1_latent_proj.weight", latent, residual)),
+            "latent_out": weight("projection", stored("mlp.fc2_latent_proj.weight", residual, latent)),
+        }
+
+    def expert_hidden(self, hidden: int) -> int:
+        return self.latent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ class NgramBlock(Block):
     """Each head hashes the latest tokens to a row of its own part of the table. See `Hashing`."""
 
     part = "streams"
+    rolls_back = True
 
     streams: int
     hidden: int

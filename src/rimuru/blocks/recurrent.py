@@ -1,4 +1,4 @@
-"""Blocks that keep a state in place of keys and values: Gated DeltaNet and Mamba2."""
+"""Blocks that keep a state in place of keys and values: Gated DeltaNet, KDA and Mamba2."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -62,6 +62,8 @@ class RecurrentBlock(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaBlock(RecurrentBlock):
+    rolls_back = True
+
     grouped: bool = False  # its projections are stored as two, with their rows grouped by key head
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
@@ -86,10 +88,53 @@ class GatedDeltaBlock(RecurrentBlock):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KimiDeltaBlock(RecurrentBlock):
+    """Kimi delta attention (KDA): a delta rule in which each of a key's values has a decay of its own.
+
+    Its output gate and its steps are of a low rank, which is the key size. Keys and values are of one shape.
+    """
+
+    rolls_back = True
+
+    decay_floor: float  # of the logarithm of a token's decay
+    joined_conv: bool = False  # the conv is stored as one tensor, as transformers holds it, and not as three
+
+    def weights(self, hidden: int) -> dict[str, WeightSpec]:
+        _, heads, scalars = self._axes
+        residual, rank, taps = Axis(hidden), Axis(self.key_size), (Axis(1), Axis(self.conv_taps))
+
+        def own(name: str, *axes: Axis) -> StoredRows:
+            return stored(f"self_attn.{name}", *axes)
+
+        def of_decay(name: str, *axes: Axis) -> StoredRows:
+            return own(name, *axes)._replace(other_names=(f"self_attn.forget_gate.{name}",))
+
+        rows = [own("g_a_proj.weight", rank, residual), of_decay("f_a_proj.weight", rank, residual)]
+        rows += [own(f"{letter}_proj.weight", heads, residual) for letter in "qkv"]
+        if self.joined_conv:
+            conv = pieces("self_attn.conv1d.weight", [heads] * 3, *taps)
+        else:
+            conv = [own(f"{letter}_conv1d.weight", heads, *taps) for letter in "qkv"]
+        gates = own("g_b_proj.weight", heads, rank), of_decay("f_b_proj.weight", heads, rank)
+        return {
+            "recurrent_in": weight("projection", *rows, own("b_proj.weight", scalars, residual)),
+            "recurrent_gates": weight("values", *gates),
+            "conv": weight("values", *conv),
+            "decay_log": weight("float32", of_decay("A_log", scalars)),
+            "step_bias": weight("float32", of_decay("dt_bias", heads)),
+            "recurrent_norm": weight("float32", own("o_norm.weight", Axis(self.value_size))),
+            "recurrent_out": weight("projection", own("o_proj.weight", residual, heads)),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mamba2Block(RecurrentBlock):
     """C, B and x are the query, key and value, its groups the key heads, and its state size the key size."""
 
+    rolls_back = True
+
     conv_bias: bool
+    grouped_norm: bool = False  # each group's heads have a norm of their own, so ranks take whole groups
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         keys, values, scalars = self._axes
@@ -99,10 +144,13 @@ class Mamba2Block(RecurrentBlock):
             return weight("values", c, b, x)
 
         z, x, b, c, dt = pieces("mamba.in_proj.weight", [values, values, keys, keys, scalars], Axis(hidden))
+        groups = Axis(self.key_heads, values.length // self.key_heads, "Mamba2 groups")
         own = self._common("mamba", hidden) | {
             "recurrent_in": weight("projection", c, b, x, z, dt),
             "conv": conv("weight", Axis(1), Axis(self.conv_taps)),
-            "recurrent_norm": weight("float32", stored("mamba.norm.weight", values)),
+            "recurrent_norm": weight(
+                "float32", stored("mamba.norm.weight", groups if self.grouped_norm else values)
+            ),
             "skip": weight("float32", stored("mamba.D", scalars)),
         }
         return own | ({"conv_bias": conv("bias")} if self.conv_bias else {})

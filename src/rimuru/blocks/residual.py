@@ -50,6 +50,41 @@ class GatedStreamsResidual(ResidualScheme):
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class SinkhornStreamsResidual(ResidualScheme):
+    """A block reads a weighted sum of the streams and adds to each, while a doubly stochastic matrix mixes
+    them. Each token has weights of its own. `Mixer` says what the fields mean.
+    """
+
+    streams: int
+    iterations: int
+    eps: float
+    weighs_final: bool  # the head reads a weighted sum too, and otherwise the mean
+
+    def around(self, block: Block, ends_layer: bool, hidden: int) -> dict[str, WeightSpec]:
+        module = "attn" if block.part == "attention" else "ffn"
+        mixer = self._mixer(block.part, (f"hc_{module}_", f"{module}_hc."), 2 + self.streams, hidden)
+        return PreNormResidual().around(block, ends_layer, hidden) | mixer
+
+    def final(self, hidden: int) -> dict[str, WeightSpec]:
+        mixer = self._mixer("final", ("hc_head_", "hc_head.hc_"), 1, hidden) if self.weighs_final else {}
+        return PreNormResidual().final(hidden) | mixer
+
+    def _mixer(self, name: str, prefixes: tuple[str, str], runs: int, hidden: int) -> dict[str, WeightSpec]:
+        """The prefixes are the releases' and transformers'."""
+
+        def part(ending: str, *axes: Axis) -> WeightSpec:
+            released, saved = (prefix + ending for prefix in prefixes)
+            return weight("float32", stored(released, *axes)._replace(other_names=(saved,)))
+
+        logits = Axis(runs, self.streams)
+        return {
+            f"{name}_mixer": part("fn", logits, Axis(self.streams, hidden)),
+            f"{name}_mixer_bias": part("base", logits),
+            f"{name}_mixer_scales": part("scale", Axis(min(runs, 3))),
+        }
+
+
 @dataclass(frozen=True)
 class PreNormResidual(ResidualScheme):
     """`residual += scale * block(norm(residual))`"""

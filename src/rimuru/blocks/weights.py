@@ -51,7 +51,8 @@ def stored(name: str, rows: Axis, *columns: Axis) -> StoredRows:
 # values      held plain, in the model's type
 # float32     held plain, in float32
 # gain        an RMS norm's, in float32: the stored weight, plus one in families that add one
-Role = Literal["projection", "matrix", "values", "float32", "gain"]
+# indices     stored as whole numbers, and held in float32, which is exact for them
+Role = Literal["projection", "matrix", "values", "float32", "gain", "indices"]
 
 
 class WeightSpec(NamedTuple):
@@ -69,7 +70,7 @@ class WeightSpec(NamedTuple):
         return math.prod(self.shape)
 
     def dtype(self, model_dtype: str) -> str:
-        return "float32" if self.role in ("float32", "gain") else model_dtype
+        return "float32" if self.role in ("float32", "gain", "indices") else model_dtype
 
 
 def weight(role: Role, *pieces: StoredRows, summed: bool = False) -> WeightSpec:

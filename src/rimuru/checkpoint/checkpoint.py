@@ -1,12 +1,17 @@
 """A model in a folder or on the Hugging Face hub. Only `Checkpoint.open` imports torch."""
 
+import copy
 import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from rimuru.blocks.draft_head import MARK
 from rimuru.checkpoint.end_tokens import read_end_tokens
 from rimuru.checkpoint.file_names import (
     CONFIG,
@@ -17,10 +22,13 @@ from rimuru.checkpoint.file_names import (
 )
 from rimuru.checkpoint.hub import Snapshot
 from rimuru.checkpoint.json_files import read_object
+from rimuru.checkpoint.safetensors.draft_head import HeadNames, with_rounded_head
 from rimuru.checkpoint.safetensors.evidence import lacks_bitsandbytes, with_stored_extras
 from rimuru.checkpoint.safetensors.files import WeightFiles
-from rimuru.checkpoint.safetensors.layout import is_unused, plan_layout
+from rimuru.checkpoint.safetensors.headers import StoredTensor
+from rimuru.checkpoint.safetensors.layout import is_unused, model_prefix, plan_layout
 from rimuru.checkpoint.safetensors.packing import narrow_formats
+from rimuru.checkpoint.safetensors.tower import tower_layout, tower_name, with_stored_tower
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights
 from rimuru.errors import StartupError
@@ -60,10 +68,8 @@ class Checkpoint:
         if scheme_title(stated) == "bitsandbytes" and lacks_bitsandbytes(names):
             del config["quantization_config"]
         self._spec, self._scheme = read_spec(config), read_scheme(ConfigValues(config))
-        used = {name for name in names if not is_unused(name, self._spec)}
-        self._spec = with_stored_extras(self._spec, used)
-        if self._scheme is not None and used:
-            self._spec = narrow_formats(self._spec, self._scheme, used)
+        self._spec = with_stored_tower(self._as_stored(self._spec, names), config, self._files, names)
+        self._renamed: Callable[[str], str] = str
         self._config_end = ConfigValues(config).get("eos_token_id")
         config.require_all_read()
 
@@ -73,6 +79,23 @@ class Checkpoint:
 
     def spec(self) -> ModelSpec:
         return self._spec
+
+    def with_draft_head(self) -> Self | None:
+        if self._spec.draft_head is None:
+            return None
+        stored, other = self._files.tensor_names(), copy.copy(self)
+        other._renamed = renamed = HeadNames(
+            f"{model_prefix(stored, self._spec)}layers.{self._spec.num_layers}."
+        )
+        if renamed.layer + MARK not in (names := list(map(renamed, stored))):
+            return None
+        other._scheme = self._scheme and renamed.in_scheme(self._scheme)
+        spec = other._as_stored(self._spec.with_draft_head(), names)
+        other._spec = spec = with_rounded_head(replace(spec, dense_format=self._spec.dense_format))
+        tensors = other._headers(self._files.find(lambda name: renamed(name).startswith(renamed.layer)))
+        own = {name: tensor for name, tensor in tensors.items() if name.startswith(renamed.layer)}
+        plan_layout(spec, other._scheme, WHOLE, own, first_layer=spec.own_layers)
+        return other
 
     def end_tokens(self) -> frozenset[int]:
         return read_end_tokens(self._folder, self._config_end, self._spec.vocab_size)
@@ -89,13 +112,34 @@ class Checkpoint:
         from rimuru.checkpoint.safetensors.reader import FileWeights
 
         check_shard(self._spec, shard)
-        files = self._files.find(lambda tensor: not is_unused(tensor, self._spec))
-        tensors = self._files.headers(files)
+        files = self._files.find(lambda tensor: not is_unused(self._renamed(tensor), self._spec))
+        tensors = self._headers(files)
         layout = plan_layout(self._spec, self._scheme, shard, tensors)  # so a refusal costs no download
         if self._files.download(files):
-            tensors = self._files.headers(files)
+            tensors = self._headers(files)
             layout = plan_layout(self._spec, self._scheme, shard, tensors)
         return FileWeights(tensors, layout)
+
+    def read_tower(self, out: Mapping[str, Any]) -> None:
+        from rimuru.checkpoint.safetensors.reader import FileWeights
+
+        assert self._spec.tower is not None
+        self._files.download(files := self._files.find(lambda tensor: tower_name(tensor) is not None))
+        tensors = self._files.headers(files)
+        with closing(
+            FileWeights(tensors, tower_layout(self._spec.tower, self._spec.family, tensors))
+        ) as weights:
+            for name, target in out.items():
+                weights.read_dense(name, target.view(-1, target.shape[-1]))
+
+    def _as_stored(self, spec: ModelSpec, names: list[str]) -> ModelSpec:
+        used = {name for name in names if not is_unused(name, spec)}
+        spec = with_stored_extras(spec, used)
+        return narrow_formats(spec, self._scheme, used) if self._scheme is not None and used else spec
+
+    def _headers(self, files: list[str]) -> dict[str, StoredTensor]:
+        tensors = self._files.headers(files).items()
+        return {self._renamed(name): tensor._replace(name=self._renamed(name)) for name, tensor in tensors}
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -15,12 +15,15 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
 VOCABULARY = "vocab.json"
 MERGES = "merges.txt"
 VOCABULARIES = (TOKENIZER, VOCABULARY)
 TEMPLATE = "chat_template.jinja"
 TEMPLATE_JSON = "chat_template.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+DEEPSEEK_ENCODER = "encoding/encoding_dsv4.py"  # only its constants are read
 
 # Everything that is fetched apart from the weights.
 SMALL_FILES = [
@@ -28,6 +31,8 @@ SMALL_FILES = [
     GENERATION_CONFIG,
     INDEX,
     MODELOPT_CONFIG,
+    PROCESSOR,
+    IMAGE_PROCESSOR,
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
     ADDED_TOKENS,
@@ -36,6 +41,7 @@ SMALL_FILES = [
     TEMPLATE,
     TEMPLATE_JSON,
     TOOL_TEMPLATE,
+    DEEPSEEK_ENCODER,
 ]
 
 

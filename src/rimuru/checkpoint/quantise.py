@@ -1,15 +1,23 @@
-"""`--quantization`: a source whose routed experts are quantised as they load. Only `open` imports torch."""
+"""A source whose experts or dense matrices are quantised as they load. Only `open` imports torch."""
 
+import logging
 import reprlib
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rimuru.checkpoint.shards import check_shard
+from rimuru.checkpoint.dense_rounding import dense_targets, with_rounded_dense
+from rimuru.checkpoint.shards import check_shard, slice_spec
 from rimuru.checkpoint.source import WHOLE, ModelSource, Shard, Weights
+from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import ROUNDINGS
 from rimuru.quant.formats import Format
+
+logger = logging.getLogger(__name__)
 
 # vLLM's scripts name a kernel for the checkpoint's scheme in this flag.
 _KERNEL_NAMES = {
@@ -17,6 +25,57 @@ _KERNEL_NAMES = {
     "awq": ("awq_marlin", "moe_wna16"),
     "modelopt": ("modelopt_fp4", "modelopt_mixed"),
 }
+
+
+def as_served(source: ModelSource, config: EngineConfig) -> ModelSource:
+    if config.mmproj is not None:
+        from rimuru.checkpoint.gguf.source import GgufModel  # which takes seconds
+
+        if not isinstance(source, GgufModel):
+            raise StartupError(f"--mmproj goes with a GGUF model, and {source.name} is none: leave it out")
+        source = source.with_projector(config.mmproj)
+    source = _with_draft_head(source, config)
+    return with_dense_quantization(with_quantization(source, config.quantization), config.dense_quantization)
+
+
+def _with_draft_head(source: ModelSource, config: EngineConfig) -> ModelSource:
+    """Unless it was asked for by name, a head that cannot be used is only left out."""
+    method = config.speculative_config and config.speculative_config.method
+    if not (config.speculates and source.spec().rolls_back) or method == "ngram":
+        return source
+    try:
+        if source.spec().draft_head and (drafting := source.with_draft_head()) is not None:
+            slice_spec(drafting.spec(), config.tensor_parallel_size)
+            return drafting
+        cause = "it has none that Rimuru can run"
+    except StartupError as error:
+        slice_spec(source.spec(), config.tensor_parallel_size)  # the fault may be the model's
+        cause = str(error)
+        if method is None:
+            logger.warning("The draft head is left out, which changes only the speed: %s", cause)
+    if method is None:
+        return source
+    raise StartupError(
+        f"--speculative-config asks for the draft head of {source.name} (mtp): drop it, or use ngram, "
+        f"since {cause}"
+    )
+
+
+def with_dense_quantization(source: ModelSource, name: str | None) -> ModelSource:
+    if name is None:
+        return source
+    spec = source.spec()
+    # With a `dense_format`, only the tensors can say whether some projections are plain.
+    if with_rounded_dense(spec, name) == spec and not spec.dense_format.quantised:
+        raise _nothing_to_round(source, name)
+    return _QuantisingSource(source, dense=name)
+
+
+def _nothing_to_round(source: ModelSource, name: str) -> StartupError:
+    return StartupError(
+        f"--dense-quantization is {name}, but the projections and the head of {source.name} are quantised "
+        "already: leave the flag out"
+    )
 
 
 def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
@@ -52,20 +111,25 @@ def with_quantization(source: ModelSource, name: str | None) -> ModelSource:
             f"--quantization is {reprlib.repr(name)}, but the experts of {source.name} are unquantised: "
             f"give one of {', '.join(ROUNDINGS)} to quantise them while loading, or leave the flag out"
         )
-    return _QuantisingSource(source, ROUNDINGS[name]((spec.hidden_size, spec.expert_width)))
+    return _QuantisingSource(source, ROUNDINGS[name]((spec.expert_hidden, spec.expert_width)))
 
 
 @dataclass(frozen=True)
 class _QuantisingSource:
     source: ModelSource
-    format: Format
+    experts: Format | None = None
+    dense: str | None = None  # one of `ROUNDINGS`
 
     @property
     def name(self) -> str:
         return self.source.name
 
     def spec(self) -> ModelSpec:
-        return self.source.spec().with_expert_format(self.format)
+        spec = with_rounded_dense(self.source.spec(), self.dense)
+        return spec.with_expert_format(self.experts) if self.experts else spec
+
+    def with_draft_head(self) -> None:
+        """A head is added before this."""
 
     def end_tokens(self) -> frozenset[int]:
         return self.source.end_tokens()
@@ -73,14 +137,24 @@ class _QuantisingSource:
     def tokenizer_folder(self) -> Path:
         return self.source.tokenizer_folder()
 
+    def read_tower(self, out: Mapping[str, Any]) -> None:
+        self.source.read_tower(out)
+
     def open(self, shard: Shard = WHOLE) -> Weights:
         from rimuru.checkpoint.rounding import RoundingWeights
 
         check_shard(self.spec(), shard)
-        weights = self.source.open(shard)
+        stored = self.source.spec()
         # A reader of quantised experts rounds any plain ones among them itself.
-        return (
-            weights
-            if any(own.quantised for own in self.source.spec().expert_formats)
-            else RoundingWeights(weights)
-        )
+        experts = self.experts is not None and not any(own.quantised for own in stored.expert_formats)
+        dense, shapes = dense_targets(stored, self.dense), slice_spec(stored, shard.size).dense_shapes()
+        with ExitStack() as opened:
+            plain = opened.enter_context(closing(self.source.open(shard)))
+            weights = RoundingWeights(plain, experts, dense, shapes)
+            if self.dense and all(
+                weights.dense_parts(name, stored.dtype) == plain.dense_parts(name, stored.dtype)
+                for name in dense
+            ):
+                raise _nothing_to_round(self.source, self.dense)
+            opened.pop_all()
+        return weights

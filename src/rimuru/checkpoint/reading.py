@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.errors import StartupError
+from rimuru.kernels.native.disk import StoredFile
 from rimuru.utils.direct_io import BLOCK, drop_from_cache, make_direct, whole_blocks
 from rimuru.utils.units import MIB
 
@@ -53,6 +54,13 @@ class OpenFiles:
             except OSError as error:
                 raise unreadable(path, error) from None
         return all(self._direct.values())
+
+    def described(self) -> dict[Path, StoredFile]:
+        """For native threads, after `read_directly`."""
+        return {
+            path: StoredFile(file.fileno(), *self.stamps[path], self._direct[path])
+            for path, file in self._files.items()
+        }
 
     def fill(self, path: Path, offset: int, out: Tensor, tensor: str) -> None:
         unfilled = out.view(-1).view(torch.uint8).numpy().data

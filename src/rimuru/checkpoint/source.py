@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from rimuru.models.spec import ModelSpec
-from rimuru.quant.formats import MatrixLayout
+from rimuru.quant.formats import MatrixLayout, PageLayout
+from rimuru.quant.pieces import StoredPiece
 from rimuru.quant.tables import StoredTable
 
 if TYPE_CHECKING:
@@ -49,6 +51,9 @@ class Weights(Protocol):
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
         """`layer` is one of `ModelSpec.expert_layers`, and `out` has its entry of `page_layouts`."""
 
+    def expert_pieces(self, layer: int, expert: int, page: PageLayout) -> list[StoredPiece] | None:
+        """The same, for native threads to read. `None` if only `read_expert` can convert it."""
+
     def table(self, layer: int) -> StoredTable:
         """Where the rows lie of one of `ModelSpec.ngram_blocks`."""
 
@@ -63,6 +68,9 @@ class ModelSource(Protocol):
 
     def spec(self) -> ModelSpec: ...
 
+    def with_draft_head(self) -> ModelSource | None:
+        """The same model with its draft head, if it has one. Raises `StartupError` if that cannot be read."""
+
     def end_tokens(self) -> frozenset[int]:
         """The ids that end a reply."""
 
@@ -71,3 +79,6 @@ class ModelSource(Protocol):
 
     def open(self, shard: Shard = WHOLE) -> Weights:
         """Fetches the weights if need be, and checks every tensor's name and shape."""
+
+    def read_tower(self, out: Mapping[str, Tensor]) -> None:
+        """Likewise for `ModelSpec.tower`, into tensors on the host that have its `stored_shapes`."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rimuru.cli.values import MergeObjects, json_object
 from rimuru.server.settings import ServerSettings
+from rimuru.text.images.settings import ImageSettings
 
 # A launch script that sets this counts on a guarded server.
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -43,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "sampling defaults: auto (the model's), vllm (none), a folder",
         ),
         ("--override-generation-config", json_object, "JSON", "changes to those defaults"),
+        ("--limit-mm-per-prompt", json_object, "JSON", 'the most images in a request, as in {"image": 4}'),
+        (
+            "--mm-processor-kwargs",
+            json_object,
+            "JSON",
+            "images' size: max_pixels, or Gemma's max_soft_tokens",
+        ),
         ("--max-queued-requests", int, "N", "the most replies that run or wait; more get status 429"),
         ("--shutdown-timeout", float, "SECONDS", "how long open requests may go on after SIGTERM"),
         ("--health-timeout", float, "SECONDS", "the longest step before /health gives 503"),
@@ -62,6 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_host_names,
         metavar="NAME",
         help="the host names that a proxy may forward to a server on loopback without a key",
+    )
+    api.add_argument(
+        "--allowed-media-domains",
+        nargs="+",
+        action="extend",
+        type=_host_names,
+        metavar="NAME",
+        help="the hosts that images may be fetched from (default: none, so clients send data URLs)",
     )
     api.add_argument(
         "--allow-credentials", action=argparse.BooleanOptionalAction, help="let those pages send cookies"
@@ -100,8 +116,19 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         model_names=tuple(args.served_model_name or [args.model]),
         api_keys=tuple(args.api_key or filter(None, [os.environ.get(KEY_VARIABLE)])),
         allowed_hosts=tuple(name for names in hosts for name in names),
+        images=_image_settings(args),
         **given,
     )
+
+
+def _image_settings(args: argparse.Namespace) -> ImageSettings:
+    given = {
+        field.name: getattr(args, field.name)
+        for field in dataclasses.fields(ImageSettings)
+        if field.name in args
+    }
+    hosts = tuple(name for names in given.pop("allowed_media_domains", ()) for name in names)
+    return ImageSettings(allowed_media_domains=hosts, **given)
 
 
 def _root_path(text: str) -> str:

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases",
-        help="decode-N, prefill-L, pause-L, prefix-L, agent, sharegpt, trace, burst and tide, separated by "
-        f"commas (default: sharegpt or trace if their file is given, or else {_DEFAULT_CASES})",
+        help="decode-N, prefill-L, pause-L, prefix-L, context-L, agent, sharegpt, trace, burst and tide, "
+        f"separated by commas (default: sharegpt or trace if their file is given, or else {_DEFAULT_CASES})",
     )
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="rewritten after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the results: .png, .svg or .pdf")

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import base64
 import contextlib
 import json
+import mimetypes
 import os
 import re
 import select
+import shlex
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rimuru.cli import engine_flags, serve
 from rimuru.cli.api_flags import KEY_VARIABLE
 from rimuru.config import EngineConfig
 from rimuru.errors import RequestError, RimuruError
 from rimuru.server.settings import ServerSettings
+from rimuru.utils.units import format_size
 
 if TYPE_CHECKING:
     import httpx
@@ -26,9 +30,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DEFAULT_URL = f"http://{serve.DEFAULT_HOST}:{serve.DEFAULT_PORT}"
 _PASTE_SECONDS = 0.02  # lines that follow each other this closely were not typed
 _HELP = """\
-/reset   forgets the conversation, and keeps the system prompt
-/exit    leaves, as does Ctrl-D
-/help    shows this
+/image FILE  attaches an image to the next message
+/reset       forgets the conversation, and keeps the system prompt
+/exit        leaves, as does Ctrl-D
+/help        shows this
 Ctrl-C cuts a reply short. Pasted lines are one message."""
 
 
@@ -98,20 +103,29 @@ def _converse(client: httpx.Client, model: str, opening: list[dict[str, str]]) -
     if interactive:
         _edit_lines()
         print(f"Talking to {_shown(model)}. /help lists the commands; Ctrl-D leaves.")
-    history, status = opening, 0
+    history: list[dict[str, Any]] = opening
+    images, status = [], 0
     for message in _messages(interactive):
         match message.strip():
+            case command if command.split()[0] == "/image":
+                try:
+                    images.append(_image_part(command.removeprefix("/image").strip()))
+                except RequestError as error:
+                    print(f"rimuru: error: {error}", file=sys.stderr)
+                    if not interactive:  # or the next message would be answered without its image
+                        return 1
+                continue
             case "/exit":
                 break
             case "/help":
                 print(_HELP, file=sys.stderr)
                 continue
             case "/reset":
-                history = opening
+                history, images = opening, []
                 print("The conversation is forgotten.", file=sys.stderr)
                 continue
-        asked = [*history, {"role": "user", "content": message}]
-        reply = ""
+        content = [*images, {"type": "text", "text": message}] if images else message
+        asked, images, reply = [*history, {"role": "user", "content": content}], [], ""
         try:
             for text in _stream(client, model, asked):
                 reply += text
@@ -127,6 +141,27 @@ def _converse(client: httpx.Client, model: str, opening: list[dict[str, str]]) -
         print()
         history = [*asked, {"role": "assistant", "content": reply}]
     return status
+
+
+def _image_part(typed: str) -> dict[str, Any]:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    from rimuru.text.images.fetching import MAX_FILE_BYTES
+
+    names = [typed]
+    with contextlib.suppress(ValueError):
+        names.append(" ".join(shlex.split(typed)))
+    try:
+        with open(next(filter(os.path.isfile, map(os.path.expanduser, names))), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (StopIteration, OSError):
+        raise RequestError(f"There is no file {_shown(typed)!r} to read: write /image FILE") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise RequestError(f"{_shown(typed)} is over {format_size(MAX_FILE_BYTES)}: use a smaller image")
+    kind = mimetypes.guess_type(file.name)[0] or "image/png"
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:{kind};base64,{base64.b64encode(data).decode()}"},
+    }
 
 
 def _edit_lines() -> None:
@@ -154,7 +189,7 @@ def _messages(interactive: bool) -> Iterator[str]:
             yield line
 
 
-def _stream(client: httpx.Client, model: str, messages: list[dict[str, str]]) -> Iterator[str]:
+def _stream(client: httpx.Client, model: str, messages: list[dict[str, Any]]) -> Iterator[str]:
     """Yields the answer. Reasoning goes to standard error as it comes, so a pipe gets the answer alone."""
     body = json.dumps({"model": model, "messages": messages, "stream": True})
     headers = {"content-type": "application/json"}

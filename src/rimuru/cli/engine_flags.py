@@ -9,7 +9,7 @@ from rimuru.checkpoint.source import ModelSource
 from rimuru.cli.values import MergeObjects, byte_size, json_object, token_count
 from rimuru.config import DTYPE_BYTES, EXPERT_LOADINGS, MEMORY_POLICIES, EngineConfig, flag
 from rimuru.quant.codecs import ROUNDINGS
-from rimuru.vllm_settings import with_own_values
+from rimuru.vllm_settings import SPECULATIVE_KEYS, with_own_values
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,9 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("device", str, "DEVICE", "auto (the default), cpu, cuda or cuda:N"),
         ("dtype", str, "DTYPE", f"auto (the default), {', '.join(DTYPE_BYTES)}"),
         ("quantization", str, "FORMAT", f"round unquantised experts while loading: {', '.join(ROUNDINGS)}"),
+        ("dense_quantization", str, "FORMAT", "round projections and the head while loading: int8 or fp8"),
         ("kv_cache_dtype", str, "DTYPE", "auto (the default: the model's) or fp8"),
+        ("mmproj", str, "FILE", "a GGUF model's vision tower (default: the mmproj file beside it)"),
         ("host_memory", byte_size, "SIZE", "plan as if the machine had this much RAM"),
         ("expert_host_memory", byte_size, "SIZE", "the most RAM for experts; the others stay on the disk"),
         ("repack_dir", str, "DIR", "keep experts that RAM lacks here, ready to use, which is faster"),
@@ -46,6 +48,7 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         ("target_tpot_ms", float, "MS", "run fewer requests at once, so that each gets a token this often"),
         ("expert_cache", str, "MODE", "which experts stay: auto (the default), adaptive or static"),
         ("expert_loading", str, "MODE", f"how missing experts are loaded: {', '.join(EXPERT_LOADINGS)}"),
+        ("expert_packing", str, "MODE", "hold bfloat16 experts in 12 bits, losslessly: auto, on or off"),
         ("expert_profile", str, "PROFILE", "start from this file of `rimuru profile`"),
         ("save_expert_profile", str, "PROFILE", "keep the routing seen so far in this file"),
         ("cpu_threads", int, "N", "host threads that compute missing experts; 0 for none"),
@@ -55,6 +58,25 @@ def add_engine_values(engine: argparse._ArgumentGroup, only: Container[str] | No
         if only is None or field in only:
             spellings = [flag(field), "-q"] if field == "quantization" else [flag(field)]
             engine.add_argument(*spellings, type=parse, metavar=metavar, help=text)
+
+
+def add_speculation(engine: argparse._ArgumentGroup) -> None:
+    engine.add_argument(
+        flag("speculation"),
+        action=argparse.BooleanOptionalAction,
+        help="draft tokens where that is faster, which changes no reply (default: off)",
+    )
+    engine.add_argument(
+        flag("speculative_config"),
+        "-sc",
+        type=json_object,
+        action=MergeObjects,
+        metavar="JSON",
+        help="fixes the method (mtp or ngram) or num_speculative_tokens",
+    )
+    for name, key in SPECULATIVE_KEYS.items():
+        parse = int if key == "num_speculative_tokens" else str
+        engine.add_argument(flag(name), type=parse, help=argparse.SUPPRESS)
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.quantise import as_served
 from rimuru.cli import engine_flags
 from rimuru.cli.values import byte_size
 from rimuru.config import EngineConfig
@@ -30,6 +30,7 @@ _MOST_TRACE_TOKENS = 200_000_000  # every prompt may be waiting at once, at four
 _AS_FOR_SERVE = (
     "dtype",
     "quantization",
+    "dense_quantization",
     "kv_cache_dtype",
     "pool_memory",
     "max_model_len",
@@ -38,9 +39,11 @@ _AS_FOR_SERVE = (
     "resident_experts",
     "expert_offload_limit",
     "expert_host_memory",
+    "expert_packing",
     "kv_offloading_size",
     "target_tpot_ms",
     "cpu_threads",
+    "mmproj",
 )
 
 Part = TypeVar("Part")
@@ -61,6 +64,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine.add_argument("--device-memory", type=byte_size, metavar="SIZE", help="default: the whole card")
     engine.add_argument("--host-memory", type=byte_size, metavar="SIZE", help="default: as much as is needed")
     engine_flags.add_engine_values(engine, only=_AS_FOR_SERVE)
+    engine.add_argument("--language-model-only", action="store_true", help="leave out the vision tower")
+    engine.add_argument(
+        "--speculation", action=argparse.BooleanOptionalAction, help="count the draft head (default: off)"
+    )
     engine.add_argument(
         "--tensor-parallel-size",
         "-tp",
@@ -86,7 +93,14 @@ def run(args: argparse.Namespace) -> int:
     from rimuru.plan.known import Edition
     from rimuru.plan.report import as_text, make_plan, make_survey
 
-    fields = ("device_memory", "host_memory", "tensor_parallel_size", *_AS_FOR_SERVE)
+    fields = (
+        "device_memory",
+        "host_memory",
+        "tensor_parallel_size",
+        "language_model_only",
+        "speculation",
+        *_AS_FOR_SERVE,
+    )
     config = EngineConfig(**{name: value for name in fields if (value := getattr(args, name)) is not None})
     if args.card and args.card.usable_bytes is None and config.device_memory is None:
         raise StartupError("--card gives rates but no size: add --device-memory")
@@ -100,9 +114,14 @@ def run(args: argparse.Namespace) -> int:
         plan = make_survey(config, _machine(args))
     else:
         source = engine_flags.open_source(args.model, None)
-        served = with_quantization(source, config.quantization)
-        edition = Edition(args.model, config.quantization, served.spec(), source.spec())
-        plan = make_plan(edition, config, _machine(args), phases)
+        machine = _machine(args)
+        for own in (config, replace(config, speculation=False)):  # a head yields, as at a start
+            served = as_served(source, own).spec()
+            plan = make_plan(
+                Edition(args.model, own.quantization, served, source.spec()), own, machine, phases
+            )
+            if plan["fits"] or not served.drafts or own.tensor_parallel_size > 1:
+                break
     print(json.dumps(plan, indent=2) if args.json else as_text(plan))
     if plan["fits"] and args.plot is not None:
         from rimuru.plan.plot import write_plot

@@ -24,7 +24,14 @@ _SERVER_IDENTITY = (
     "override_generation_config",
 )
 _ENGINE_IDENTITY = ("dtype", "quantization", "kv_cache_dtype", "seed")
-_USED_SETTINGS = {*_SERVER_IDENTITY, "model", "model_names", "max_queued_requests", "health_timeout"}
+_USED_SETTINGS = {
+    *_SERVER_IDENTITY,
+    "model",
+    "model_names",
+    "images",
+    "max_queued_requests",
+    "health_timeout",
+}
 # These are taken, so that one set of flags does for `serve` too, and for vLLM's `run-batch`.
 _UNUSED_FLAGS = {field.name for field in dataclasses.fields(ServerSettings)} - _USED_SETTINGS | {
     "api_key",
@@ -82,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
         args.hf_overrides,
         *(getattr(settings, name) for name in _SERVER_IDENTITY),
         *(getattr(launch.config, name) for name in _ENGINE_IDENTITY),
+        # Unset, these leave the ids of older files valid.
+        *filter(None, [launch.config.dense_quantization, settings.images.mm_processor_kwargs]),
     )
     with ResultFile(target, lines, identity[:8]) as results:
         job = BatchJob(lines, results, args.max_inflight)

@@ -9,7 +9,13 @@ import resource
 import sys
 
 from rimuru.cli import api_flags, config_file, vllm_flags
-from rimuru.cli.engine_flags import add_engine_values, add_model_arguments, engine_config, open_source
+from rimuru.cli.engine_flags import (
+    add_engine_values,
+    add_model_arguments,
+    add_speculation,
+    engine_config,
+    open_source,
+)
 from rimuru.config import EngineConfig, flag
 from rimuru.engine.factory import lead_torchrun, open_engine
 from rimuru.engine.ipc.wire import Launch
@@ -45,6 +51,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     engine.add_argument(
         flag("tensor_parallel_size"), "-tp", type=int, metavar="N", help="spread the model over N GPUs"
     )
+    engine.add_argument(
+        flag("language_model_only"),
+        action=argparse.BooleanOptionalAction,
+        help="leave out the vision tower, which saves its RAM",
+    )
+    add_speculation(engine)
     engine.add_argument(flag("enforce_eager"), action="store_true", help="use no CUDA graphs")
     engine.add_argument(
         flag("gpu_memory_utilization"),

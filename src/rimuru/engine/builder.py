@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
@@ -22,7 +22,7 @@ from rimuru.engine.ranks.checks import report_buses, require_same_routers, requi
 from rimuru.engine.ranks.runners import FollowingRunner, LeadingRunner
 from rimuru.engine.runner.graphs import batch_sizes
 from rimuru.engine.runner.inputs import Shape
-from rimuru.engine.runner.loading import load_dense, load_experts, open_tables, place_dense
+from rimuru.engine.runner.loading import load_dense, load_experts, load_store, open_tables, place_dense
 from rimuru.engine.runner.runner import Runner
 from rimuru.engine.runner.warmup import SAMPLERS, dummy_run
 from rimuru.engine.sizing import budget
@@ -32,6 +32,14 @@ from rimuru.engine.sizing.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.sizing.plan import MemoryPlan
 from rimuru.engine.sizing.reserve import Reservation, reserve
 from rimuru.engine.sleep import DeviceSleep, DeviceWeights
+from rimuru.engine.speculation import (
+    NoRoomForHead,
+    check_speculation,
+    head_may_yield,
+    make_speculator,
+    without_head,
+)
+from rimuru.engine.vision import attach_tower
 from rimuru.errors import StartupError
 from rimuru.experts.cache import ExpertCache
 from rimuru.experts.disk.cache import DiskCache
@@ -42,6 +50,7 @@ from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.profiles.profile import Profile
 from rimuru.experts.runtime import SLICE_TOKENS, MoEContext
 from rimuru.experts.store import HostStore
+from rimuru.images import ImageLimits
 from rimuru.kernels import native
 from rimuru.kernels.backend import Kernels, load_kernels
 from rimuru.kernels.cpu import cpu_kernels
@@ -57,6 +66,7 @@ from rimuru.memory.allocator import Allocator, Slot
 from rimuru.models.decoder import Decoder
 from rimuru.models.spec import ModelSpec
 from rimuru.pool.storage import Pool
+from rimuru.scheduler.plan import verified_rows
 from rimuru.scheduler.policy.costs import CPU_LANE_TOKENS, Rates
 from rimuru.scheduler.policy.governor import Governor
 from rimuru.scheduler.scheduler import MAX_SHARED_STEP_PAGES, BatchLimits, Scheduler
@@ -78,6 +88,7 @@ class Assembly:
     max_model_len: int
     profiles: Profiles
     sleep: DeviceSleep | None
+    images: ImageLimits | None
 
 
 class _InitialLayout(NamedTuple):
@@ -129,7 +140,9 @@ class _Parts:
         return replace(self, memory=DeviceMemory(self.memory.device))
 
     def decode_sizes(self, max_running: int) -> list[int]:
-        return batch_sizes(min(max_running, self.config.max_num_seqs or max_running), self.max_rows)
+        """No step with drafts may be padded beyond the rows that can be verified."""
+        sizes = batch_sizes(min(max_running, self.config.max_num_seqs or max_running), self.max_rows)
+        return sorted({*sizes, min(verified_rows(self.max_rows), sizes[-1])})
 
 
 def assemble(
@@ -138,8 +151,14 @@ def assemble(
     """Every rank calls this at once. `resources` gets what must be closed."""
     try:
         require_same_settings(ranks, source, config)
+        check_speculation(source, config)
         config = with_cap_in_bytes(ranks.own_settings(config))
-        return _assemble(with_quantization(source, config.quantization), config, resources, ranks, recording)
+        with suppress(NoRoomForHead):
+            return _assemble(as_served(source, config), config, resources, ranks, recording)
+        config = without_head(config)
+        assembly = _assemble(as_served(source, config), config, resources, ranks, recording)
+        logger.info("The draft head is left out, since the model has room only without it")
+        return assembly
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory while starting: stop other programs that use it, or lower "
@@ -155,27 +174,42 @@ def _assemble(
     if (
         not ranks.leads
     ):  # only rank 0 samples; the others keep the embedding on the device in the head's place
-        spec = replace(spec, tied_head=True)
+        spec = replace(spec, tied_head=True, tower=None)
+    if config.language_model_only:
+        spec = replace(spec, vision=None, tower=None)
     profiles = Profiles(source, config, recording)
-    profile = ranks.first(profiles.loaded, Profile | None)
+    profile = ranks.first(profiles.initial(), Profile | None)
     card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
-    host = reserve(spec, config, card, ranks, partial(_make_store, spec, profile), resources)
-    asked, config, needs, pool_bytes = config, host.plan.config, host.plan.needs, host.plan.pool_bytes
-    disk = host.store if isinstance(host.store, DiskStore) else None
-    if disk is None and config.repack_dir is not None:
-        logger.info("No expert stays on the disk, so nothing is written to --repack-dir")
-    lane_threads = _lane_threads(config, needs, ranks, on_gpu=card is not None)
+    pins = resources.enter_context(ExitStack())
+    reserve_host = partial(reserve, spec, config, card, ranks, partial(_make_store, profile), pins)
+    with head_may_yield(spec, config):
+        host = reserve_host()
+    _require_cpu_kernel(config, host.plan.needs)
     if spec.ngram_blocks and (reason := native.unavailable_reason()):
         raise StartupError(f"the n-gram table of {source.name} is read by C++ threads, but {reason}")
-    if disk is not None and (reason := native.unavailable_reason()):
+    if host.plan.needs.uses_disk and (reason := native.unavailable_reason()):
         raise StartupError(f"RAM cannot hold the experts, and they cannot be read from the disk: {reason}")
     # Whatever can be refused without the weights has been by now.
     with ExitStack() as loading:
-        weights = (loading if disk is None else resources).enter_context(ranks.open_slice(source))
+        weights = loading.enter_context(ranks.open_slice(source))
         require_same_routers(ranks, source, weights)
         profiles.check_weights(weights)
+        plain_layers: set[int] = set()
+        while not host.plan.needs.uses_disk and (wild := load_store(weights, host.spec, host.store, ranks)):
+            logger.info("Too many outliers to pack layers %s: loading again with those plain", sorted(wild))
+            plain_layers |= wild
+            pins.close()
+            del host  # its RAM must be free before the next plan
+            host = reserve_host(plain_layers)
+        asked, config, needs, pool_bytes = config, host.plan.config, host.plan.needs, host.plan.pool_bytes
+        spec, disk = host.spec, host.store if isinstance(host.store, DiskStore) else None
+        _report_packing(spec, needs)
+        lane_threads = _lane_threads(config, needs, ranks, on_gpu=card is not None)
         if disk is not None:
+            resources.enter_context(loading.pop_all())  # it reads the weights for as long as it serves
             attach_disk(disk, weights, source.name, spec, asked, device, ranks, resources)
+        elif config.repack_dir is not None:
+            logger.info("No expert stays on the disk, so nothing is written to --repack-dir")
         parts = _load(weights, spec, host, profile, device, ranks, resources)
         ranks.links.gather(None)  # rates are measured with every rank loaded and on its bus
         if lane_threads:
@@ -190,10 +224,11 @@ def _assemble(
             rates = with_disk(rates, needs, pool_bytes, disk.rate)
         governor = make_governor(spec, needs, config, rates, on_gpu=card is not None)
         allocator = Allocator(needs.geometry, huge_pages)
-        scheduler = _make_scheduler(host.plan, allocator, governor)
+        scheduler = _make_scheduler(spec, host.plan, allocator, governor)
         initial = ranks.first(_InitialLayout.of(scheduler))
         runner = parts.runner(_serving_runner(ranks), huge_pages, initial.max_step_pages, host.tier.bytes)
         resources.callback(runner.release_graphs)
+        images = attach_tower(source, spec, host.plan, host.tower.bytes, parts.kernels, parts.scratch, runner)
         permanent = _fill_pool(parts, runner.cache, initial, weights)
     ranks.links.gather(None)  # a collective would time out on a rank that is slow to load
     if card is not None and not config.enforce_eager:
@@ -218,19 +253,41 @@ def _assemble(
         on_device = _device_weights(source, parts, memory, permanent)
         sleep = DeviceSleep(memory, on_device, runner.cache, allocator, card, ram)
     return Assembly(
-        runner, scheduler, parts.lane, parts.counters, spec.vocab_size, needs.max_model_len, profiles, sleep
+        runner,
+        scheduler,
+        parts.lane,
+        parts.counters,
+        spec.vocab_size,
+        needs.max_model_len,
+        profiles,
+        sleep,
+        images,
     )
 
 
 def _expert_layout(spec: ModelSpec, needs: Needs) -> ExpertLayout:
-    return ExpertLayout(pages=spec.page_layouts(needs.dtype), per_layer=spec.num_experts, top_k=spec.top_k)
+    pages, drafts = spec.page_layouts(needs.dtype), int(spec.own_layers in spec.moe_blocks)
+    return ExpertLayout(pages=pages, per_layer=spec.num_experts, top_k=spec.top_k, draft_layers=drafts)
 
 
-def _make_store(spec: ModelSpec, profile: Profile | None, needs: Needs) -> HostStore:
+def _make_store(profile: Profile | None, spec: ModelSpec, needs: Needs) -> HostStore:
     layout, offloadable = _expert_layout(spec, needs), needs.experts.offloadable
     if needs.uses_disk:
         return DiskStore(layout, offloadable, needs.store_pages, profile)
     return HostStore(layout, offloadable, profile)
+
+
+def _report_packing(spec: ModelSpec, needs: Needs) -> None:
+    if packed := sum(any(format.lossless for format in formats) for formats in spec.expert_formats):
+        size = format_size(needs.shares.total_bytes)
+        logger.info(
+            "Experts: %s, with %d of %d layers packed losslessly", size, packed, len(spec.expert_layers)
+        )
+
+
+def _require_cpu_kernel(config: EngineConfig, needs: Needs) -> None:
+    if config.cpu_threads and needs.experts.offloadable and (reason := native.unavailable_reason()):
+        raise StartupError(f"--cpu-threads is {config.cpu_threads}, but {reason}")
 
 
 def _lane_threads(config: EngineConfig, needs: Needs, ranks: Ranks, on_gpu: bool) -> int:
@@ -238,8 +295,6 @@ def _lane_threads(config: EngineConfig, needs: Needs, ranks: Ranks, on_gpu: bool
     if asked == 0 or not needs.experts.offloadable:
         return 0
     if reason := native.unavailable_reason():
-        if asked:
-            raise StartupError(f"--cpu-threads is {asked}, but {reason}")
         logger.warning(
             "Experts are multiplied without the C++ kernel, at up to a third of the speed: %s", reason
         )
@@ -279,7 +334,7 @@ def _load(
     ranks: Ranks,
     resources: ExitStack,
 ) -> _Parts:
-    """All but the permanent experts, which go straight into the pool."""
+    """The dense weights. The store is full by now, and permanent experts go straight into the pool."""
     plan, needs, store = host.plan, host.plan.needs, host.store
     layout, scratch = _expert_layout(spec, needs), Scratch(device)
     kernels = _choose_kernels(device, layout, plan.pass_tokens, ranks, resources)
@@ -291,8 +346,6 @@ def _load(
     load_dense(weights, spec, dense, ranks)
     tables = open_tables(weights, spec, plan.pass_tokens, needs.dtype, device, resources)
     model = Decoder(spec, dense, needs.max_model_len, Linear(kernels, scratch), memory, tables)
-    if not needs.uses_disk:
-        load_experts(weights, spec, layout, store.experts, store.page, ranks)
     counters = torch.zeros(Counters.SIZE, dtype=torch.int64, device=device)
     return _Parts(
         plan.config,
@@ -354,7 +407,7 @@ def _warm_up(parts: _Parts, host: Reservation, card: CardMemory) -> int:
         probe.release_graphs()
 
 
-def _make_scheduler(plan: MemoryPlan, allocator: Allocator, governor: Governor) -> Scheduler:
+def _make_scheduler(spec: ModelSpec, plan: MemoryPlan, allocator: Allocator, governor: Governor) -> Scheduler:
     needs, config = plan.needs, plan.config
     host_pages = plan.tier_bytes // needs.geometry.huge_bytes
     return Scheduler(
@@ -366,6 +419,7 @@ def _make_scheduler(plan: MemoryPlan, allocator: Allocator, governor: Governor) 
         prefix_caching=config.enable_prefix_caching,
         host=Allocator(needs.geometry, host_pages) if host_pages else None,
         governor=governor,
+        speculator=make_speculator(spec, config, governor.forecast, plan.pass_tokens),
     )
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +22,10 @@ from rimuru.engine.sizing.plan import MemoryPlan
 from rimuru.errors import EngineError, StartupError
 from rimuru.experts.disk.repack import Repack
 from rimuru.experts.disk.store import DiskStore
-from rimuru.kernels.native.disk import PageFile
+from rimuru.experts.layout import ExpertLayout
+from rimuru.kernels.native.disk import StoredFile
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.pieces import StoredPiece, destinations
 from rimuru.scheduler.policy.forecast import Forecast
 from rimuru.utils.direct_io import read_rate
 from rimuru.utils.units import MIB, format_size
@@ -61,13 +63,18 @@ def attach_disk(
         stamps = {str(path.resolve()): stamp for path, stamp in sorted(weights.files.stamps.items())}
         place = list(stamps) or model, ranks.shard
         repack = Repack(Path(asked.repack_dir).expanduser(), store.layout, model, place, [*stamps.values()])
-    if file := _repacked(repack, read, ranks, resources):
-        store.read_pages(file)
+    timed = max(weights.files.stamps, key=weights.files.stamps.__getitem__, default=None)
+    if (file := _repacked(repack, read, ranks, resources)) and repack:
+        remedy = "check its disk, delete it, and restart to have it made again"
+        store.read_pieces(repack.pieces(), {repack.path: file}, remedy)
+        timed = repack.path
+    elif pieces := _pieces(weights, spec, store.layout, ranks):
+        remedy = "check its disk, and restart with an intact copy of the model"
+        store.read_pieces(pieces, weights.files.described(), remedy)
     else:
         threads = min(max(ranks.cores, _LEAST_CONVERTERS), MAX_READERS)
         store.convert_with(read, threads, lambda: weights.files.bytes_read)
-    largest = max(weights.files.stamps, key=weights.files.stamps.__getitem__, default=None)
-    _measure(store, file.path if file else largest, asked, ranks)
+    _measure(store, timed, asked, ranks)
 
 
 def report_cost(plan: MemoryPlan, forecast: Forecast, slots: int, on_gpu: bool) -> None:
@@ -89,9 +96,26 @@ def report_cost(plan: MemoryPlan, forecast: Forecast, slots: int, on_gpu: bool) 
     )
 
 
+def _pieces(
+    weights: Weights, spec: ModelSpec, layout: ExpertLayout, ranks: Ranks
+) -> list[list[StoredPiece]] | None:
+    """Of every expert, if each has some."""
+    experts, shared = [], cache(lambda conversion: conversion)
+    for layer, page in zip(spec.expert_layers, layout.pages, strict=True):
+        # The ranks' outputs are added up, so only one may add the last bias.
+        end = destinations(page)[-1].start if page.biased and not ranks.leads else page.nbytes
+        for expert in range(layout.per_layer):
+            if (own := weights.expert_pieces(layer, expert, page)) is None:
+                return None
+            experts.append(
+                [StoredPiece(path, at, shared(how)) for path, at, how in own if how.target.start < end]
+            )
+    return experts
+
+
 def _repacked(
     repack: Repack | None, read: Callable[[int, Tensor], None], ranks: Ranks, resources: ExitStack
-) -> PageFile | None:
+) -> StoredFile | None:
     """Each machine has its own --repack-dir or none, so a rank without one calls this too."""
 
     def read_many(pages: dict[int, Tensor]) -> None:

@@ -19,6 +19,7 @@ from rimuru.engine.sample.grammars import Compiler
 from rimuru.engine.sample.sampler import Extras
 from rimuru.engine.step_stats import StepStats
 from rimuru.errors import SleepError
+from rimuru.images import PromptImage
 from rimuru.kernels.operands import Counters
 from rimuru.kernels.streams import Marker, download
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
@@ -52,11 +53,13 @@ class Engine:
             self._resources = resources.pop_all()
         self._runner, self._scheduler, self._cpu_lane = parts.runner, parts.scheduler, parts.cpu_lane
         self.profiles, self._sleep = parts.profiles, parts.sleep
+        self.speculator = parts.scheduler.speculator
         self.limits = Limits(
             parts.vocab_size,
             parts.max_model_len,
             parts.scheduler.pool_tokens,
             parts.scheduler.cached_page_tokens,
+            parts.images,
         )
         self._windowed = source.spec().window is not None
         self._requests = Requests(parts.scheduler, compiler, self.limits, end_tokens, config.seed)
@@ -66,10 +69,17 @@ class Engine:
         self._counters = self._counters_at_start = parts.counters.tolist()
         self._cpu_seconds_at_start, self._disk_bytes_at_start = self._cpu_seconds(), self._disk_bytes()
         assert parts.scheduler.governor is not None
-        self._step_stats = StepStats(parts.scheduler.governor, parts.runner.cache, self._counters)
+        self._step_stats = StepStats(
+            parts.scheduler.governor, self.speculator, parts.runner.cache, self._counters
+        )
+        if self.speculator is not None and parts.runner.verifier is not None:
+            self.speculator.end_tokens = end_tokens
+            parts.runner.verifier.end_at(end_tokens)
 
-    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
-        self._requests.add(request_id, prompt, params)
+    def add(
+        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+    ) -> None:
+        self._requests.add(request_id, prompt, params, images)
 
     def abort(self, request_id: str) -> None:
         self._requests.abort(request_id)
@@ -139,6 +149,8 @@ class Engine:
             disk_read_bytes=None
             if self._runner.disk is None
             else self._disk_bytes() - self._disk_bytes_at_start,
+            expert_bytes=self._runner.cache.layout.mean_bytes,
+            drafts=None if self.speculator is None else self.speculator.counts,
         )
 
     def close(self) -> None:
@@ -174,14 +186,19 @@ class Engine:
         if requests.num_compiling:
             requests.admit_compiled(emit, may_pause=self._in_flight is None and not self._scheduler.busy)
         lagging = requests.lagging(self._last_seconds, emit, may_pause=self._in_flight is None)
-        waiting = self._scheduler.num_waiting
-        plan, runner = self._scheduler.schedule(lagging), self._runner
+        if self._verifies and (lagging or not self._scheduler.may_run_ahead()):
+            self._finish(emit)
+            if self._counters[Counters.CPU_STALLED]:
+                return True
+        waiting, undrafted = self._scheduler.num_waiting, requests.undrafted(self._last_seconds)
+        plan, runner = self._scheduler.schedule(lagging, undrafted), self._runner
         if on_admission is not None and self._scheduler.num_waiting < waiting:
             on_admission()
         runner.rearrange(plan)
         if not plan.spans:
             active = self._in_flight is not None or self._scheduler.busy or plan != StepPlan()
             self._finish(emit)
+            self._step_stats.note_pause()
             return active or runner.rest() or requests.num_compiling > 0
         if not runner.replays_graph(plan):
             self._finish(emit)  # queueing a long pass can take as long as running it
@@ -192,6 +209,11 @@ class Engine:
         finally:
             self._in_flight = launch
         return True
+
+    @property
+    def _verifies(self) -> bool:
+        """Whether the step in flight has drafts."""
+        return self._in_flight is not None and self._in_flight.samples.accepted is not None
 
     def _start_over(self, emit: Emit) -> None:
         """The step that stalled has spoilt pages, and so has any that was queued behind it."""
@@ -231,10 +253,13 @@ class Engine:
         self._requests.commit(launch.plan, launch.samples, emit)
 
     def _extras(self, spans: list[Span], emit: Emit) -> Extras:
-        """Penalties and grammars depend on the last token. It is awaited while the next pass is queued."""
-        if self._requests.need_last_token(spans):
+        """Penalties and grammars depend on the last token, and draws on how many drafts were right.
+
+        Those are awaited once the next pass is queued.
+        """
+        if self._verifies or self._requests.need_last_token(spans):
             self._finish(emit)
-        return self._requests.extras(spans)
+        return self._requests.extras(spans, self._runner.drafts)
 
     def _expert_map(self) -> ExpertMap | None:
         if self._peeked is None or not (self._in_flight is None or self._peeked[1].is_passed()):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from rimuru.images import PromptImage
 from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 
@@ -15,7 +16,9 @@ class SteppingEngine(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None: ...
+    def add(
+        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+    ) -> None: ...
 
     def abort(self, request_id: str) -> None:
         """The request may have finished already."""

@@ -22,7 +22,7 @@ MAX_INHERITED_TOKENS = 1_000_000  # what a loaded profile weighs at most, so tha
 
 def identify(source: ModelSource, weights: Weights) -> ProfiledModel:
     """Samples the routers times the gain of the norm before them, since AWQ moves scales between the two."""
-    spec, sample, quantised = source.spec(), [], False
+    spec, sample, quantised = source.spec().without_draft_head(), [], False
     router = torch.empty(spec.num_experts, spec.hidden_size)
     last = len(spec.expert_layers) * router.numel() - 1
     places = [divmod(i * last // (ROUTER_SAMPLES - 1), router.numel()) for i in range(ROUTER_SAMPLES)]
@@ -62,18 +62,23 @@ class Profiles:
             )
         self._saved = None if self._target is None else read_replaceable(self._target)
         self.loaded = self._load()
-        shape = len((spec := source.spec()).expert_layers), spec.num_experts, spec.top_k
+        shape = len((spec := source.spec().without_draft_head()).expert_layers), spec.num_experts, spec.top_k
         for path, profile in self._files():
             if profile.model.shape != shape:
                 words = "{} layers of {} experts with {} for each token"
                 difference = f"it has {words.format(*profile.model.shape)}, not {words.format(*shape)}"
                 raise self._foreign(path, profile, difference)
+        self._experts = spec.total_experts
         self.counter: UseCounter | None = None  # the runner's, if the engine `learns`
         self._saved_at = time.monotonic()
 
     @property
     def learns(self) -> bool:
         return self.recording or self._target is not None
+
+    def initial(self) -> Profile | None:
+        """For the cache. A file has only the model's own layers, so it serves with or without a head."""
+        return self.loaded and self.loaded.with_layers(len(self._source.spec().expert_layers))
 
     def check_weights(self, weights: Weights) -> None:
         if self.loaded is None and not self.learns:
@@ -89,7 +94,7 @@ class Profiles:
 
     def learnt(self) -> Profile | None:
         """`None` until a token has been routed. Waits for the queued steps."""
-        if self.counter is None or not (uses := self.counter.read()).any():
+        if self.counter is None or not (uses := self.counter.read()[: self._experts]).any():
             return None
         # A saved profile has counted in the loaded one already, if an earlier run had both.
         if not self.recording and (history := self._saved or self.loaded) is not None:

@@ -35,6 +35,8 @@ def record_profile(
     prompts = _prompts(source, conversations, longest, tokens)
     # A cached prefix would not be routed, nor counted.
     config = replace(config, max_model_len=longest + 1, enable_prefix_caching=False, kv_offloading_size=0)
+    config = replace(config, speculation=False, speculative_config=None)
+    config = replace(config, language_model_only=True, mmproj=None)
     with closing(Engine(source, config, recording=True)) as engine:
         if (room := engine.limits.pool_tokens - 1) < max(map(len, prompts)):
             logger.warning("The pool is small, so only the first %d tokens of a conversation are read", room)

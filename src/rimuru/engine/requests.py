@@ -3,6 +3,7 @@
 import copy
 import random
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from rimuru.engine.sample.pacing import Pacer
 from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.engine.sample.thinking import ThinkingBudget
 from rimuru.errors import RequestError
+from rimuru.images import PromptImage, check_images
 from rimuru.records import MODEL_FAULT, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
 from rimuru.scheduler.plan import Span, StepPlan
@@ -32,6 +34,7 @@ class _Arrival(NamedTuple):
     prompt: list[int]
     params: SamplingParams
     seed: int
+    images: tuple[PromptImage, ...]
 
 
 @dataclass(slots=True)
@@ -66,16 +69,19 @@ class Requests:
     def num_compiling(self) -> int:
         return len(self._compiling)
 
-    def add(self, request_id: str, prompt: list[int], params: SamplingParams) -> None:
+    def add(
+        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+    ) -> None:
         if request_id in self._live:
             raise RequestError(f"A request with the id {request_id!r} has not ended yet: use another id")
         if params.n != 1:
             raise refusal("n", params.n, "1, and add each of `for_choice` on its own")
         check_prompt(prompt, self._limits)
+        check_images(images, len(prompt), self._limits.images)
         params.check_tokens(self._limits.vocab_size)
         params.check_prompt_length(len(prompt))
         arrival = _Arrival(
-            prompt, params, self._seeds.getrandbits(64) if params.seed is None else params.seed
+            prompt, params, self._seeds.getrandbits(64) if params.seed is None else params.seed, images
         )
         if self._is_seeded and params.seed is None:  # its draws are to be repeatable too
             arrival = arrival._replace(params=copy.copy(params))
@@ -114,6 +120,9 @@ class Requests:
             self._fail(request_id, error, emit)
         return self._pacer.lagging(step_seconds, running)
 
+    def undrafted(self, step_seconds: float) -> set[str]:
+        return self._pacer.undrafted(step_seconds)
+
     def start_over(self) -> None:
         """Steps that were not committed never will be, and nothing that was computed is trusted."""
         self._scheduler.start_over()
@@ -129,21 +138,27 @@ class Requests:
         """If so, the step before must be committed before `extras` is asked for these spans."""
         return bool(self._processors) and any(s.samples and s.request_id in self._processors for s in spans)
 
-    def extras(self, spans: list[Span]) -> Extras:
-        changes, prompts = {}, {}
+    def extras(self, spans: list[Span], drafts: Callable[[Span], list[int]]) -> Extras:
+        """`drafts` gives a span's as tokens, and may wait for them."""
+        changes, prompts, after_drafts = {}, {}, {}
         for span in spans if self._processors or self._openings else ():
             if span.samples and (own := self._pacer.changes(span.request_id)):
                 changes[span.request_id] = own
+            if span.drafts and (processor := self._processors.get(span.request_id)):
+                after_drafts[span.request_id] = processor.after_drafts(drafts(span))
             if (opening := self._openings.get(span.request_id)) and opening.scores:
                 prompts[span.request_id] = opening.scores
-        return Extras(changes, prompts)
+        return Extras(changes, prompts, after_drafts)
 
     def commit(self, plan: StepPlan, samples: Samples, emit: Emit) -> None:
         """For a step that has ended."""
         logprobs, broken = samples.logprobs(), samples.non_finite()
-        sampled = self._scheduler.commit(plan, samples.tokens.tolist(), broken)
+        accepted = () if samples.accepted is None else samples.accepted.tolist()
+        sampled = self._scheduler.commit(plan, samples.tokens.tolist(), broken, accepted)
         events, failed = [], []
         for index, request_id, token, reason, cached in sampled:
+            if request_id in failed:
+                continue
             plain = TokenEvent(request_id, token, logprobs.get(index), reason, cached)
             event = self._first(plain) if request_id in self._openings else plain
             if event is None or index in broken:
@@ -164,7 +179,7 @@ class Requests:
                 self._fail(event.request_id, error, emit)
 
     def _schedule(self, request_id: str, arrival: _Arrival, grammar: GrammarState | None) -> None:
-        prompt, params, seed = arrival
+        prompt, params, seed, images = arrival
         # A grammar that is complete allows nothing else, so its end token must end the reply.
         ends = self._end_tokens if grammar or not params.ignore_eos else frozenset()
         budget = processor = None
@@ -173,7 +188,7 @@ class Requests:
             budget = ThinkingBudget(tokenizer, prompt, params.thinking_token_budget)
         if LogitsProcessor.is_needed(params):
             processor = LogitsProcessor(prompt, params, ends, self._limits.vocab_size, grammar, budget)
-        self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()))
+        self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()), images)
         alternatives = params.prompt_logprobs
         scores = None if alternatives is None else PromptScores(prompt, alternatives)
         self._openings[request_id] = _Opening(scores)

@@ -17,6 +17,7 @@ class ExpertLayout:
     pages: tuple[PageLayout, ...]  # by expert layer; all take the same activations
     per_layer: int
     top_k: int
+    draft_layers: int = 0  # the last, which no prompt's pass runs
 
     @cached_property
     def classes(self) -> list[PageLayout]:
@@ -33,6 +34,10 @@ class ExpertLayout:
     @cached_property
     def class_bytes(self) -> list[int]:
         return [padded(page.nbytes) for page in self.classes]
+
+    @cached_property
+    def mean_bytes(self) -> int:
+        return sum(page.nbytes for page in self.pages) // max(self.layers, 1)
 
     @property
     def layers(self) -> int:

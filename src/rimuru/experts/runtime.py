@@ -60,10 +60,13 @@ class ExpertRuntime:
         return routing, ExpertUses(use_weights, scores, self._counters)
 
     def serve(self, layer: int, x: Tensor, routing: Routing) -> tuple[Mixture, Placement]:
-        """Each assignment's output, and where its expert was. `combine` must follow."""
+        """Each assignment's output, and where its expert was. `join` and `combine` must follow."""
         outputs = self._scratch.take(x.dtype, routing.ids.numel(), x.shape[1])
         placement, cpu_outputs = self._serve(layer, x, routing, outputs)
         return Mixture(outputs, cpu_outputs, None), placement
+
+    def join(self) -> None:
+        """What is queued between `serve` and this runs beside the lanes, and must leave `x` as it is."""
 
     def _serve(
         self, layer: int, x: Tensor, routing: Routing, outputs: Tensor

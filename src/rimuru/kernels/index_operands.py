@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rimuru.kernels.operands import Norm
+
 
 class SelectedTokens(NamedTuple):
     """The tokens that each row attends to: those of its chosen entries, then those of its unfinished one."""
@@ -18,3 +20,11 @@ class SelectedTokens(NamedTuple):
     @property
     def most_chosen(self) -> int:
         return self.entries.shape[1] - 1
+
+
+class KeyGates(NamedTuple):
+    """Each key passes a layer norm, and is weighed by its logits and those of its place in the entry."""
+
+    norm: Norm
+    norm_bias: Tensor
+    biases: Tensor  # float32 [token of an entry, size]

@@ -37,17 +37,21 @@ class CodecReference(ABC):
 
     @abstractmethod
     def decode(self, matrix: Matrix) -> Tensor:
-        """float32 [rows, columns], the columns as they lie."""
+        """[rows, columns], the columns as they lie: float32, or a lossless codec's very values."""
 
-    @abstractmethod
     def scale_random(self, matrix: Matrix, exponent: int) -> None:
         """The first part holds random bits. Makes them weights of about 2 ** `exponent`, for a stand-in."""
+        raise NotImplementedError
 
     def write_shared(self, matrix: Matrix) -> None:  # noqa: B027
         """Fills the parts that all rows share, if the codec has any."""
 
     def round_into(self, matrix: Matrix, first_row: int, rows: Tensor) -> bool:
         """Writes the nearest weights, if `--quantization` offers the codec. False unless all are finite."""
+        raise NotImplementedError
+
+    def pack(self, matrix: Matrix, values: Tensor) -> bool:
+        """Writes all of `values`, if the codec is lossless. False if it cannot hold them."""
         raise NotImplementedError
 
 
@@ -65,7 +69,7 @@ class Expert(NamedTuple):
         if not layout.biased:
             return cls(gate_up, down, None, None)
         biases = page[layout.biases_at : layout.nbytes].view(getattr(torch, layout.dtype))
-        return cls(gate_up, down, biases[: 2 * layout.width], biases[2 * layout.width :])
+        return cls(gate_up, down, *biases.split([layout.gate_up.rows, layout.hidden]))
 
 
 # A dense weight: plain, or matrices that are stacked row-wise, of which some are quantised.

@@ -67,6 +67,18 @@ class Sandwich(NamedTuple):
     scale: Tensor | None  # float32 [1]: multiplies the residual afterwards
 
 
+class Mrope(NamedTuple):
+    """Each rotated pair follows one of three axes, on which a token's position has an offset of its own.
+
+    The pairs take time, height and width in turn, and time where either of the others has had its count.
+    """
+
+    # [T, 2, axis], never positive: a token's own, then those that begin an index entry which it ends.
+    offsets: Tensor
+    height_pairs: int
+    width_pairs: int
+
+
 class Tokens(NamedTuple):
     """One entry for each row of the batch. Padding rows write no KV and use no expert."""
 
@@ -74,6 +86,8 @@ class Tokens(NamedTuple):
     positions: Tensor
     kv_pages: Tensor  # where the token's key and value go; negative on padding
     use_weights: Tensor  # float32: what the token adds to its experts' scores; negative on padding
+    mrope: Mrope | None = None
+    ahead: Tensor | None = None  # the later rows that a token sees in sliding layers: the rest of its image
 
 
 class Sequences(NamedTuple):
@@ -87,6 +101,14 @@ class Sequences(NamedTuple):
     page_starts: Tensor  # [S], into `pages`
     pages: Tensor
     decoding: int
+
+
+class PromptRows(NamedTuple):
+    """What the host knows of a sequence that does not decode."""
+
+    sequence: int
+    rows: range
+    length: int  # this step's tokens included
 
 
 class KVLayer(NamedTuple):
@@ -103,10 +125,12 @@ class Window(NamedTuple):
     scale: float
     sinks: Tensor | None  # float32 [head]: a logit that joins the softmax and brings no value
     page_tokens: int = 0  # slots in a page, if the rings grow. Otherwise each is one page
+    ahead: Tensor | None = None  # see `Tokens`. Only rounds of prompts heed it
 
 
 class Rotary(NamedTuple):
-    table: Tensor  # float32 [position, rotated values at the start of a head]: cosines, then sines
+    # float32 [position, rotated values]: cosines, then sines. Or [rotated pairs]: their frequencies alone.
+    table: Tensor
     q_norm: Norm | None
     k_norm: Norm | None
     factors: Tensor | None = None  # float32 [query, key and value heads]: multiply each head at the end
@@ -122,11 +146,12 @@ class ExpertPages(NamedTuple):
 class SigmoidRule(NamedTuple):
     """Experts lie in equal groups, and only the `kept_groups` whose best two rank highest are chosen from."""
 
-    bias: Tensor  # float32 [E]: added to the scores to rank them, and left out of the weights
+    bias: Tensor | None  # float32 [E]: added to the scores to rank them, and left out of the weights
     groups: int
     kept_groups: int
     renormalise: bool
     scale: float  # of the weights
+    scoring: str = "sigmoid"  # or "sqrtsoftplus", or "none" where the logits are scores already
 
 
 class ExpertUses(NamedTuple):
@@ -191,6 +216,14 @@ class CpuCosts(NamedTuple):
     latency: float
     per_expert: float  # reading the weights
     per_token: float  # an expert costs the larger of `per_expert` and this times its tokens
+
+
+class CpuWork(NamedTuple):
+    """What the CPU lane needs of a layer, besides where its experts lie."""
+
+    x: Tensor  # [T, hidden]
+    ids: Tensor  # see `Routing`
+    page_class: int
 
 
 class MissPlan(NamedTuple):

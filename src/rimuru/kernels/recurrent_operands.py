@@ -23,7 +23,8 @@ class Segment(IntEnum):
     START = 1  # of its first token, in the round
     COUNT = 2  # of tokens; 0 on padding, which touches no page
     POSITION = 3  # of its first token. At 0 the state begins at zero, and its pages are not read
-    PAGES = 4  # L SSM pages, then L conv pages. A state that grows has an SSM and a conv page in turn
+    TENTATIVE = 4  # 1 if it ends in drafts: its state is read but not written. See `Batch.on_accept`
+    PAGES = 5  # L SSM pages, then L conv pages. A state that grows has an SSM and a conv page in turn
 
 
 class Packing(NamedTuple):
@@ -64,10 +65,11 @@ class Recurrence(NamedTuple):
     """One layer's shapes and small weights.
 
     A row of its projection is queries, keys, values, the output gate, each value head's step and, under the
-    delta rule, each value head's write strength.
+    delta rule, each value head's write strength. In KDA the strengths come before the gate, and there is a
+    step and a `step_bias` for each of a head's key values.
     """
 
-    delta: bool  # Gated DeltaNet, as opposed to Mamba2
+    delta: bool  # Gated DeltaNet or KDA, as opposed to Mamba2
     key_heads: int
     value_heads: int
     key_size: int
@@ -79,10 +81,17 @@ class Recurrence(NamedTuple):
     skip: Tensor | None  # Mamba2's
     norm: Norm
     sigmoid_gate: bool = False  # on the output, in place of SiLU
+    norm_groups: int = 1  # equal parts of the norm's gain, each of which is a norm of its own
+    # KDA's. The logarithm of a decay is this times sigmoid(exp(`decay_log`) * (step + `step_bias`)).
+    decay_floor: float | None = None
 
     @property
     def gate_column(self) -> int:
-        return self.conv.shape[1]
+        return self.conv.shape[1] + (0 if self.decay_floor is None else self.value_heads)
+
+    @property
+    def strength_column(self) -> int:
+        return self.step_column + self.value_heads if self.decay_floor is None else self.conv.shape[1]
 
     @property
     def step_column(self) -> int:

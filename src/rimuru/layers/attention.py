@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -13,6 +14,7 @@ from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Norm, Rotary, Window
 from rimuru.layers.batch import Batch
 from rimuru.layers.indexer import Indexer
+from rimuru.layers.linear import shape_of
 from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 
@@ -86,11 +88,14 @@ class Attention:
         rows = len(residual.normed)
         attended = batch.scratch.take(residual.normed.dtype, rows, self.num_heads, self.head_size)
         with batch.scratch.scope():
-            qkv = batch.linear(residual.normed, self.qkv, self.qkv_bias).view(rows, -1, self.head_size)
+            kept = None if self.window is None else batch.keep(attended.dtype, rows, shape_of(self.qkv)[0])
+            qkv = batch.linear(residual.normed, self.qkv, self.qkv_bias, kept).view(rows, -1, self.head_size)
             end = self.num_heads + 2 * self.num_kv_heads
             if self.joint_norm is not None:
                 self._norm_jointly(batch, qkv[:, : end - self.num_kv_heads].flatten(1), self.joint_norm)
             self._attend(batch, residual.normed, qkv[:, :end], attended)
+            if batch.caches_only:
+                return
             if self.gated:
                 batch.kernels.sigmoid_gate(attended.view(rows, -1), qkv[:, end:].flatten(1))
         residual.add(batch.linear(attended.view(rows, -1), self.out, self.out_bias))
@@ -110,6 +115,8 @@ class Attention:
             scales = self.kv_scales if kv.values.dtype == torch.uint8 else None
             rotary = self.rotary if scales is None else self.rotary._replace(factors=scales.factors)
             kernels.rope_and_store(qkv, batch.tokens, rotary, kv)
+            if batch.caches_only and self.indexer is None:
+                return
             query = qkv[:, : self.num_heads]
             if self.indexer is None:
                 kernels.attend(query, batch.sequences, kv, self.scale, out, batch.scratch, self.sinks)
@@ -120,6 +127,8 @@ class Attention:
                 out.mul_(scales.output)
             return
         kernels.rope(qkv, batch.tokens, self.rotary, self.num_kv_heads)
+        window, state = self.window._replace(ahead=batch.tokens.ahead), batch.states[self.layer]
         for round_ in batch.rounds:
-            kernels.attend_in_window(qkv, round_, self.window, batch.states[self.layer], out, batch.scratch)
-            batch.take_snapshots(round_, batch.states[self.layer])
+            kernels.attend_in_window(qkv, round_, window, state, out, batch.scratch)
+            batch.take_snapshots(round_, state)
+        batch.on_accept(partial(kernels.fill_window, qkv, self.num_heads, window=window, state=state))

@@ -11,6 +11,7 @@ from rimuru.blocks.indexer import MeanIndexer
 from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Rotary
+from rimuru.kernels.recurrent_operands import Round
 from rimuru.layers.batch import Batch
 from rimuru.layers.site import Site
 
@@ -39,11 +40,17 @@ class Indexer:
         entries = scratch.take(torch.int32, len(x), self.shape.most_chosen + 1)
         selection = SelectedTokens(entries, scratch.take(torch.int32, len(x)), size)
         with scratch.scope():
-            heads = batch.linear(x, self.project).view(len(x), -1, self.shape.size)
+            heads = batch.keep(x.dtype, len(x), self.shape.heads + 1, self.shape.size)
+            batch.linear(x, self.project, out=heads.flatten(1))
             query, keys = heads[:, :-1], heads[:, -1]
-            for round_ in batch.rounds:
+
+            def pool(round_: Round) -> None:
                 kernels.pool_keys(keys, batch.tokens, round_, self.rotary, size, state, index)
+
+            for round_ in batch.rounds:
+                pool(round_)
                 batch.take_snapshots(round_, state)
+            batch.on_accept(pool)
             kernels.rope(query, batch.tokens, self.rotary, 0)
             most = len(self.rotary.table) // size
             kernels.select_entries(query, batch.tokens, batch.sequences, index, most, selection, scratch)

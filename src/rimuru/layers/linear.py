@@ -28,7 +28,8 @@ class Linear:
         if out is None:
             out = self.scratch.take(x.dtype, len(x), shape_of(weight)[0])
         if isinstance(weight, Tensor):
-            return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+            self.kernels.linear(x, weight, bias, out, self.scratch)
+            return out
         first = 0
         for part in weight:
             rows = slice(first, first := first + part.layout.rows)
@@ -38,3 +39,11 @@ class Linear:
             else:
                 self(x, part.values, part_bias, out[:, rows])
         return out
+
+    def grouped(self, x: Tensor, weight: Dense, out: Tensor) -> None:
+        """Both are [T, group, values]. The weight has each group's rows in turn, all in one format."""
+        if isinstance(weight, Tensor):
+            torch.bmm(x.transpose(0, 1), weight.unflatten(0, out.shape[1:]).mT, out=out.transpose(0, 1))
+        else:
+            (matrix,) = weight
+            self.kernels.grouped_linear(x, matrix, out, self.scratch)

@@ -1,6 +1,7 @@
 """The n-gram block. Its rows are asked for as a pass begins, and read while the blocks before it run."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -10,8 +11,10 @@ from rimuru.blocks.ngrams import NgramBlock
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.native.row_reader import RowReader
 from rimuru.kernels.ngram_operands import Hashing, NgramNorms
+from rimuru.kernels.recurrent_operands import Round
 from rimuru.kernels.streams import Marker
 from rimuru.layers.batch import Batch
+from rimuru.layers.linear import shape_of
 from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 from rimuru.layers.streams import Streams
@@ -58,13 +61,24 @@ class Ngrams:
         assert isinstance(residual, Streams)
         streams, state = residual.streams, batch.states[self.state]._replace(conv_bytes=0)
         with batch.scratch.scope():
-            projected = batch.linear(self._rows(batch), self.project).view(len(streams), -1, streams.shape[2])
+            projected = batch.keep(streams.dtype, len(streams), shape_of(self.project)[0])
+            batch.linear(self._rows(batch), self.project, out=projected)
+            projected = projected.view(len(streams), -1, streams.shape[2])
             batch.kernels.gate_ngrams(projected, self.norms, streams)
             inputs, flat = projected[:, :-1].flatten(1), streams.flatten(1)
             for round_ in batch.rounds:
                 batch.kernels.convolve_ngrams(inputs, round_, self.conv, self.dilation, state, flat)
                 batch.take_snapshots(round_, state)
+        batch.on_accept(partial(self._replay, batch, inputs))
         residual.advance()
+
+    def _replay(self, batch: Batch, inputs: Tensor, round_: Round) -> None:
+        """For the states alone."""
+        kernels, state = batch.kernels, batch.states[self.state]
+        rows = batch.scratch.take(torch.int64, len(inputs), len(self.hashing.sizes))
+        streams = batch.scratch.take(inputs.dtype, *inputs.shape)
+        kernels.hash_ngrams(batch.tokens.ids, batch.sampled, round_, self.hashing, state, rows)
+        kernels.convolve_ngrams(inputs, round_, self.conv, self.dilation, state, streams)
 
     def _rows(self, batch: Batch) -> Tensor:
         mailbox, count = self.table.mailbox, len(batch.tokens.ids)

@@ -22,11 +22,12 @@ class Residuals(Protocol):
     def add(self, output: Tensor) -> None:
         """`output` is this rank's part of the block's, and may be overwritten."""
 
-    def mixing(self) -> AbstractContextManager[tuple[Residual, Norm]]:
-        """What `combine` adds the experts' outputs to."""
+    def mixing(self) -> AbstractContextManager[tuple[Residual, Norm | None]]:
+        """Where `combine` puts the experts' sum."""
 
 
-Embed = Callable[[Residual, Norm], None]  # writes the tokens' embeddings and their norm
+# Writes the tokens' embeddings and their norm. It may return scratch [T, streams * hidden] to be added.
+Embed = Callable[[Residual, Norm], Tensor | None]
 # Begins a pass, given what is to be `normed`. A scheme builds it from the sites of all blocks and the head.
 Start = Callable[[Batch, Tensor, Embed], Residuals]
 
@@ -48,14 +49,14 @@ class PreNorm:
         self._add(output, next(self._next_norms))
 
     @contextmanager
-    def mixing(self) -> Iterator[tuple[Residual, Norm]]:
+    def mixing(self) -> Iterator[tuple[Residual, Norm | None]]:
         """On one rank the experts add to the residual itself."""
         norm = next(self._next_norms)
         if self._batch.peers is None:
             yield self._residual, norm
             return
-        part = self._batch.scratch.take(self.normed.dtype, *self.normed.shape).zero_()
-        yield Residual(part, self.normed, 1.0), norm  # the part's norm goes unused
+        part = self._batch.scratch.take(self.normed.dtype, *self.normed.shape)
+        yield Residual(part, self.normed, 1.0), None
         self._add(part, norm)
 
     def _add(self, output: Tensor, norm: Norm) -> None:

@@ -32,7 +32,6 @@ class SandwichNorm:
         self.normed, self.hidden = normed, batch.scratch.take(normed.dtype, *normed.shape)
         self._batch, self._residual = batch, Residual(self.hidden, normed, 1.0)
         self._steps = zip(sandwiches, norms[1:], strict=True)
-        self._first_norm = norms[0]
         embed(self._residual, norms[0])
 
     def add(self, output: Tensor) -> None:
@@ -43,9 +42,9 @@ class SandwichNorm:
         self._batch.kernels.add_normed(output, sandwich, self._residual, norm)
 
     @contextmanager
-    def mixing(self) -> Iterator[tuple[Residual, Norm]]:
-        part = self._batch.scratch.take(self.normed.dtype, *self.normed.shape).zero_()
-        yield Residual(part, self.normed, 1.0), self._first_norm  # the part's norm goes unused
+    def mixing(self) -> Iterator[tuple[Residual, None]]:
+        part = self._batch.scratch.take(self.normed.dtype, *self.normed.shape)
+        yield Residual(part, self.normed, 1.0), None
         self.add(part)
 
 
@@ -66,11 +65,14 @@ class BranchedMoE:
         return cls(MoE.build(block, site), site.norm("experts_norm"), site.weights["router_norm"])
 
     def __call__(self, batch: Batch, residual: Residuals) -> None:
-        assert isinstance(residual, SandwichNorm) and self.moe.shared is not None
-        x = residual.normed
+        x, mlp = residual.normed, self.moe.shared
+        assert isinstance(residual, SandwichNorm) and mlp is not None
         inputs, outputs = (batch.scratch.take(x.dtype, 2, *x.shape) for _ in range(2))
         batch.kernels.branch_norms(residual.hidden, self.experts_norm, self.router_gain, inputs)
-        self.moe.shared(batch, x, out=outputs[0])
-        routed = Residual(outputs[1].zero_(), inputs[0], 1.0)  # its norm goes unused
-        self.moe.mix(batch, self.moe.router.logits(batch, inputs[1]), routed, self.experts_norm)
+
+        def dense_branch(rows: slice) -> None:
+            mlp(batch, x[rows], out=outputs[0, rows])
+
+        routed = Residual(outputs[1], inputs[0], 1.0)
+        self.moe.mix(batch, self.moe.router.logits(batch, inputs[1]), routed, None, dense_branch)
         residual.add(outputs)

@@ -22,6 +22,7 @@ class Site:
     state_index: int  # in `Batch.states`
     expert_layer: int  # counting only the layers that have experts
     table: RowReader | None = None  # its layer's, on disk
+    max_positions: int = 0  # of a request
 
     def norm(self, name: str) -> Norm:
         return Norm(self.weights[name], self.eps)

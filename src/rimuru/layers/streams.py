@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from rimuru.blocks.block import Block
-from rimuru.blocks.residual import GatedStreamsResidual
+from rimuru.blocks.residual import GatedStreamsResidual, SinkhornStreamsResidual
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.operands import Norm, Residual
+from rimuru.kernels.stream_operands import Mixer
 from rimuru.layers.batch import Batch
 from rimuru.layers.linear import shape_of
 from rimuru.layers.residual import Embed, Start
@@ -28,12 +30,14 @@ class Streams(ABC):
 
     def __init__(self, count: int, idle_norm: Norm, batch: Batch, normed: Tensor, embed: Embed) -> None:
         """`idle_norm` is any of the hidden size, for kernels that end in one."""
-        self.normed, self._batch, self._idle_norm = normed, batch, idle_norm
+        self.normed, self._batch = normed, batch
         self.streams = batch.scratch.take(normed.dtype, len(normed), count, normed.shape[1])
         with batch.scratch.scope():
             embedding = batch.scratch.take(normed.dtype, *normed.shape)
-            embed(Residual(embedding, normed, 1.0), idle_norm)
-            self.streams.copy_(embedding[:, None])
+            if (own := embed(Residual(embedding, normed, 1.0), idle_norm)) is None:
+                self.streams.copy_(embedding[:, None])
+            else:
+                torch.add(own.view_as(self.streams), embedding[:, None], out=self.streams)
 
     def add(self, output: Tensor) -> None:
         if self._batch.peers is not None:
@@ -41,9 +45,9 @@ class Streams(ABC):
         self.advance(output)
 
     @contextmanager
-    def mixing(self) -> Iterator[tuple[Residual, Norm]]:
-        total = self._batch.scratch.take(self.normed.dtype, *self.normed.shape).zero_()
-        yield Residual(total, self.normed, 1.0), self._idle_norm
+    def mixing(self) -> Iterator[tuple[Residual, None]]:
+        total = self._batch.scratch.take(self.normed.dtype, *self.normed.shape)
+        yield Residual(total, self.normed, 1.0), None
         self.add(total)
 
     @abstractmethod
@@ -94,3 +98,34 @@ class GatedStreams(Streams):
             if gates is not None:
                 batch.linear(normed.flatten(1), gates.down, out=logits[:, : shape_of(gates.down)[0]])
                 batch.kernels.read_streams(normed, logits[:, : self._rank], gates.up, self.normed)
+
+
+class SinkhornStreams(Streams):
+    @classmethod
+    def build(
+        cls, scheme: SinkhornStreamsResidual, blocks: Sequence[tuple[Block, Site]], head: Site
+    ) -> Start:
+        def way_in(site: Site, name: str) -> tuple[Mixer | None, Norm]:
+            norm, own, key = site.norm(f"{name}_norm"), site.weights, f"{name}_mixer"
+            if key not in own:
+                return None, norm
+            return Mixer(
+                own[key], own[key + "_bias"], own[key + "_scales"], scheme.iterations, scheme.eps
+            ), norm
+
+        ways = [way_in(site, block.part) for block, site in blocks]
+        return partial(cls, scheme.streams, [*ways, way_in(head, "final")])
+
+    def __init__(
+        self, count: int, ways_in: list[tuple[Mixer | None, Norm]], batch: Batch, normed: Tensor, embed: Embed
+    ) -> None:
+        super().__init__(count, ways_in[0][1], batch, normed, embed)
+        self._ways_in = iter(ways_in)
+        self._weights = batch.scratch.take(torch.float32, len(normed), 1 + count, count)
+        self.advance()
+
+    def advance(self, output: Tensor | None = None) -> None:
+        batch, (mixer, norm) = self._batch, next(self._ways_in)
+        batch.kernels.mix_streams(
+            output, self._weights, self.streams, mixer, norm, self.normed, batch.scratch
+        )

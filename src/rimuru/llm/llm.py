@@ -26,6 +26,7 @@ from rimuru.llm.settings import read_arguments
 from rimuru.outputs import RequestOutput
 from rimuru.records import INVALID_GRAMMAR, Logprobs, Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
+from rimuru.text.images.reading import Reader
 from rimuru.text.messages import Toolbox
 from rimuru.text.prompts import Prompt, Prompter, split_batch
 from rimuru.text.reply import Piece, Reading, Reply
@@ -64,6 +65,7 @@ class LLM:
     ) -> None:
         """`settings` are the flags of `rimuru serve`. A size is bytes, or a string such as "24GiB"."""
         config, own = read_arguments(os.fspath(model), revision, settings)
+        self._image_settings = own.images()
         with own.hub_access():
             source = open_model(os.fspath(model), revision, hf_overrides)
             self._folder = folder = source.tokenizer_folder()
@@ -83,7 +85,9 @@ class LLM:
         if config.tensor_parallel_size > 1:
             weakref.finalize(self, engine.close)  # the other ranks must not outlive an LLM that is dropped
         self._limits = engine.limits
-        self._prompter = Prompter(self._tokenizer, engine.limits, self._template_defaults)
+        self._prompter = Prompter(
+            self._tokenizer, engine.limits, self._template_defaults, self._image_settings
+        )
         self._last_template: tuple[str, Prompter] | None = None  # that a call brought
         self._ids = map(str, itertools.count())
         self._turn = threading.RLock()
@@ -106,10 +110,14 @@ class LLM:
         def read(given: object, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
             fields = _prompt_fields(given)
             content = fields.get("prompt_token_ids", fields.get("prompt"))
-            prompt = self._prompter.completion(content, adds_special, self._kept_tokens(params))
+            params = dataclasses.replace(params, cache_salt=fields.get("cache_salt", params.cache_salt))
+            keep, images = self._kept_tokens(params), _images_of(fields.get("multi_modal_data"))
+            prompt = self._prompter.completion(content, adds_special, None if images else keep)
+            if images:
+                prompt = self._prompter.with_images(prompt, images, keep, _reader(params))
             if "prompt" in fields and "prompt_token_ids" in fields:
                 prompt = prompt._replace(text=fields["prompt"])
-            return prompt, dataclasses.replace(params, cache_salt=fields.get("cache_salt", params.cache_salt))
+            return prompt, params
 
         batch = split_batch(prompts)
         each = self._params_for_each(sampling_params, len(batch), priority, options)
@@ -144,7 +152,8 @@ class LLM:
 
         def read(given: object, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
             form, keep = params.structured_outputs, self._kept_tokens(params)
-            return prompter.chat(given, chat_template_kwargs or {}, form, shown, ending, keep), params
+            variables = chat_template_kwargs or {}
+            return prompter.chat(given, variables, form, shown, ending, keep, _reader(params)), params
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         batch: Sequence[object] = messages if is_batch else [messages]
@@ -197,7 +206,8 @@ class LLM:
                     tokenizer = Tokenizer(self._folder, read_template(template))
                 except StartupError as error:
                     raise RequestError(str(error), param="chat_template") from None
-                self._last_template = template, Prompter(tokenizer, self._limits, self._template_defaults)
+                prompter = Prompter(tokenizer, self._limits, self._template_defaults, self._image_settings)
+                self._last_template = template, prompter
             return self._last_template[1]
 
     def _kept_tokens(self, params: SamplingParams) -> int | None:
@@ -250,7 +260,7 @@ class LLM:
         try:
             for request_id, request in requests.items():
                 with _interrupt_deferred():
-                    engine.add(request_id, request.prompt.tokens, request.params)
+                    engine.add(request_id, request.prompt.tokens, request.params, request.prompt.images)
                     unfinished.add(request_id)
             while unfinished:
                 with _interrupt_deferred():
@@ -346,9 +356,22 @@ def _check_each(
 def _prompt_fields(prompt: object) -> Mapping[str, Any]:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
-    if not set() < set(prompt) - {"cache_salt"} <= {"prompt", "prompt_token_ids"}:
+    if not set() < set(prompt) - {"cache_salt", "multi_modal_data"} <= {"prompt", "prompt_token_ids"}:
         raise refusal("prompt", prompt, 'either {"prompt": text} or {"prompt_token_ids": ids}')
     return prompt
+
+
+def _images_of(data: object) -> Sequence[object]:
+    if not (data is None or (isinstance(data, Mapping) and set(data) <= {"image"})):
+        raise refusal(
+            "multi_modal_data", data, 'only {"image": one or a list}, since video and audio are not read'
+        )
+    given = data.get("image", ()) if data else ()
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _reader(params: SamplingParams) -> Reader:
+    return Reader(ascii(params.cache_salt))
 
 
 def _for_each(name: str, given: object, count: int) -> list[Any]:

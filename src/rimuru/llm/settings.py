@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.foreign_flags import IGNORED, REFUSED, Foreign
+from rimuru.text.images.settings import ImageSettings
 from rimuru.utils.units import parse_count, parse_size
-from rimuru.vllm_settings import HUB_VARIABLES, ForeignSetting, judge, with_own_values
+from rimuru.vllm_settings import HUB_VARIABLES, SPECULATIVE_KEYS, ForeignSetting, judge, with_own_values
 
 _SERVER_ONLY = Foreign(
     """--host= --port= --served-model-name+ --api-key+ --api-key-file= --max-queued-requests=
@@ -43,8 +44,16 @@ class OfflineSettings(BaseModel):
     default_chat_template_kwargs: dict[str, Any] = {}
     generation_config: str | Path = "auto"
     override_generation_config: dict[str, Any] = {}
+    allowed_media_domains: Sequence[str] = ()
+    limit_mm_per_prompt: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
     download_dir: str | Path | None = None
     hf_token: str | bool | None = None  # True asks for the stored one
+
+    def images(self) -> ImageSettings:
+        return ImageSettings(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(ImageSettings)}
+        )
 
     @contextmanager
     def hub_access(self) -> Iterator[None]:
@@ -68,7 +77,7 @@ def read_arguments(
     given = dict(arguments)
     if "device_memory_utilization" in given and given.get("gpu_memory_utilization") is None:
         given["gpu_memory_utilization"] = given.pop("device_memory_utilization")
-    known = [*_ENGINE_FIELDS, *OfflineSettings.model_fields, *_FOREIGN]
+    known = [*_ENGINE_FIELDS, *OfflineSettings.model_fields, *SPECULATIVE_KEYS, *_FOREIGN]
     for name in sorted(given.keys() - known):
         likely = difflib.get_close_matches(name, [*known, "revision", "hf_overrides"], n=1)
         remedy = f"did you mean {likely[0]}?" if likely else "it takes the flags of `rimuru serve`"

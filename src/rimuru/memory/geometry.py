@@ -10,7 +10,7 @@ from typing import NamedTuple
 # Bytes. Every page size is a multiple of it, and every address is an offset from the pool's base in these.
 PAGE_UNIT = 256
 
-_SSM_WASTE = Fraction(1, 32)  # of a huge page
+_RIGID_WASTE = Fraction(1, 32)  # of a huge page, when it holds pages whose size cannot be chosen
 _EXPERT_WASTE = Fraction(1, 50)  # of all experts' bytes
 _KV_WASTE = Fraction(1, 50)  # of an expert page
 _FEWEST_KV_TOKENS, _BEST_KV_TOKENS, _MOST_KV_TOKENS = 4, 16, 32
@@ -72,7 +72,8 @@ def choose_geometry(
     classes = [(padded(size), number) for size, number in experts or [(nominal, 0)]]
     ssm_page, conv_page = padded(ssm_bytes), padded(conv_bytes)
     entry_bytes = entry_tokens * kv_token_bytes
-    huge_page = _choose_huge_page(classes, ssm_page, max(conv_page, entry_bytes))
+    rigid = [ssm_page, padded(entry_bytes) * (entry_tokens > _MOST_KV_TOKENS)]
+    huge_page = _choose_huge_page(classes, rigid, max(conv_page, entry_bytes))
     # Requests take pages from experts a few at a time, so KV pages are cut to the measure of an expert's.
     measure = classes[0][0] if classes[0][0] >= entry_bytes else huge_page
     kv_tokens = _choose_kv_tokens(measure, kv_token_bytes, entry_tokens) if kv_token_bytes else 0
@@ -90,7 +91,7 @@ def padded(size: int) -> int:
     return -(-size // PAGE_UNIT) * PAGE_UNIT
 
 
-def _choose_huge_page(classes: list[tuple[int, int]], ssm_page: int, least: int) -> int:
+def _choose_huge_page(classes: list[tuple[int, int]], rigid: list[int], least: int) -> int:
     """The least common multiple would waste nothing, but quantisation scales can make it gigabytes."""
 
     def suits(huge: int) -> bool:
@@ -98,8 +99,8 @@ def _choose_huge_page(classes: list[tuple[int, int]], ssm_page: int, least: int)
             return False
         taken = sum(Fraction(number * huge, huge // size) for size, number in classes)
         needed = sum(number * size for size, number in classes)
-        return taken <= needed * (1 + _EXPERT_WASTE) and not (
-            ssm_page and huge % ssm_page > huge * _SSM_WASTE
+        return taken <= needed * (1 + _EXPERT_WASTE) and all(
+            huge % page <= huge * _RIGID_WASTE for page in rigid if page
         )
 
     return next(filter(suits, merge(*(count(size, size) for size, _ in classes))))

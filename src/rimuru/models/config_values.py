@@ -78,6 +78,12 @@ class ConfigValues:
             raise self.invalid(key, "an object")
         return {} if value is None else value
 
+    def require(self, fixed: Mapping[str, Any]) -> None:
+        """Each of those keys must be absent, or have that value."""
+        for key, value in fixed.items():
+            if self.get(key) not in (None, value):
+                raise self.invalid(key, f"{value!r}, the only value supported")
+
     def invalid(self, key: str, wanted: str) -> StartupError:
         found = reprlib.repr(self.get(key)) if self.is_set(key) else "missing or null"
         return StartupError(

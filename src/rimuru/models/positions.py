@@ -4,6 +4,7 @@ import logging
 import math
 import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from rimuru.blocks.attention import Llama3Scaling, Proportional, Rope, Yarn
@@ -46,6 +47,15 @@ def read_layers_rope(config: ConfigValues, head_size: int, layer_type: str) -> R
     if not 2 <= rotated <= head_size:
         raise rope.invalid("partial_rotary_factor", f"a share of the head size, {head_size}")
     return Rope(rotated, rope.scale("rope_theta"), Proportional(head_size))
+
+
+def score_factor(config: ConfigValues) -> float:
+    """By which DeepSeek's scaling of RoPE multiplies attention's scores."""
+    rope = _settings(config)
+    scaling = _SCALINGS[_scaling_type(config)](rope)
+    if scaling is None or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_gain(max(scaling.factor, 1), rope.scale("mscale_all_dim")) ** 2
 
 
 def context_length(config: ConfigValues, rope: Rope) -> int:
@@ -114,6 +124,10 @@ def _scaling_type(config: ConfigValues) -> str:
     return "default"
 
 
+def _yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(factor)
+
+
 def _yarn(rope: ConfigValues) -> Yarn:
     original = _original_positions(rope)
     factor = rope.scale("factor") if rope.is_set("factor") else _stated_positions(rope) / original
@@ -122,9 +136,7 @@ def _yarn(rope: ConfigValues) -> Yarn:
     if rope.scale("rope_theta") <= 1:
         raise rope.invalid("rope_theta", "above 1 for YaRN")
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(factor)
-
+    gain = partial(_yarn_gain, factor)
     if rope.is_set("attention_factor"):
         attention_factor = rope.scale("attention_factor")
     elif rope.get("mscale_all_dim") and rope.get("mscale"):

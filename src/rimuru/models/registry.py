@@ -7,14 +7,19 @@ from typing import Any, Protocol
 from rimuru.errors import StartupError
 from rimuru.models.config_values import ConfigValues, text_config
 from rimuru.models.families import (
+    deepseek_v3,
+    deepseek_v4,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
+    glm5_next,
     gpt_oss,
     granitemoe,
     granitemoehybrid,
     llama,
     minimax_m2,
     mixtral,
+    nemotron_h,
     qwen2_moe,
     qwen3,
     qwen3_5_moe,
@@ -44,8 +49,13 @@ FAMILIES: dict[str, Family] = {
     "granitemoehybrid": granitemoehybrid,
     "gpt_oss": gpt_oss,
     "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
+    "deepseek_v3": deepseek_v3,
+    "glm5_next": glm5_next,
     "gemma4": gemma4,
     "minimax_m2": minimax_m2,
+    "nemotron_h": nemotron_h,
+    "deepseek_v4": deepseek_v4,
     "qwen3": qwen3,
     "llama": llama,
 }
@@ -56,7 +66,7 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     config = text_config(config)
     name = ConfigValues(config).get("model_type")
     # The language model, saved without the vision tower.
-    if name in ("qwen3_5_moe_text", "qwen4_exp_text", "gemma4_text"):
+    if name in ("qwen3_5_moe_text", "qwen4_exp_text", "gemma4_text", "glm5_next_text"):
         name = name.removesuffix("_text")
     if not isinstance(name, str) or name not in FAMILIES:
         cause = (

@@ -8,7 +8,9 @@ from torch import Tensor
 from rimuru.blocks.attention import PairFactors, Proportional, Scaling, Yarn
 
 
-def rotary_table(positions: int, size: int, theta: float, scaling: Scaling | None = None) -> Tensor:
+def rotary_table(
+    positions: int, size: int, theta: float, scaling: Scaling | None = None, tabled: bool = True
+) -> Tensor:
     """See `Rotary.table`. Angles are formed in float32, as they were when the models were trained."""
     whole = scaling.head_size if isinstance(scaling, Proportional) else size
     periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32) / whole)  # in positions a radian
@@ -22,6 +24,8 @@ def rotary_table(positions: int, size: int, theta: float, scaling: Scaling | Non
             turns = scaling.original_positions / (math.tau / frequencies)
             kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
         frequencies = 1.0 / (scaling.factor * periods) * (1 - kept) + frequencies * kept
+    if not tabled:
+        return frequencies
     table = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.repeat(2))
     table[:, : size // 2].cos_()
     table[:, size // 2 :].sin_()

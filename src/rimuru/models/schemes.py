@@ -25,7 +25,7 @@ _TITLES = {
 _PATTERN_SIGNS = frozenset("*+?^$()[]{}|\\")
 
 # "mxfp4" is gpt-oss's. The FP4 packings with "packed" are those of compressed-tensors.
-Fp4Packing = Literal["nvfp4-modelopt", "nvfp4-packed", "mxfp4-packed", "mxfp4-quark"]
+Fp4Packing = Literal["nvfp4-modelopt", "nvfp4-packed", "mxfp4-packed", "mxfp4-quark", "mxfp4-deepseek"]
 Packing = Literal["fp8", "mxfp4", "gptq", "awq", "pack-quantized"] | Fp4Packing
 
 
@@ -41,6 +41,7 @@ class Scheme:
     # If the release mixes schemes: each with a module's name, or "re:" and a pattern for the start of names.
     # This scheme itself then serves the modules that none of them names.
     by_module: tuple[tuple[str, "Scheme"], ...] = field(default=(), compare=False)
+    routed: Planes | Nvfp4 | None = None  # the routed experts' format, if the config gives them their own
 
     @property
     def bits(self) -> int:
@@ -71,6 +72,8 @@ def read_scheme(config: ConfigValues) -> Scheme | None:
     scheme = _READERS[method](settings)
     if scheme is not None and (scheme.packing == "mxfp4") != (config.get("model_type") == "gpt_oss"):
         raise _refusal(f"{method} in a {config.get('model_type')} model", key)
+    if scheme is not None and method == "fp8" and config.get("model_type") == "deepseek_v4":
+        return _with_fp4_experts(scheme, config.under(config.mapping(key)))
     return scheme
 
 
@@ -135,6 +138,22 @@ def _fp8(settings: ConfigValues) -> Scheme:
     if settings.is_set("weight_block_size"):
         return _fp8_blocks("fp8", settings, "weight_block_size")
     return Scheme("fp8", "fp8", Fp8())
+
+
+def _with_fp4_experts(dense: Scheme, settings: ConfigValues) -> Scheme:
+    """DeepSeek-V4's configs name the scheme of the dense matrices. Its first has no word of the experts."""
+    key = "expert_dtype" if settings.is_set("expert_dtype") else "store_dtype"
+    if (kind := _word(settings, key, "fp4")) not in ("fp4", "mxfp4", "fp8"):
+        raise settings.invalid(key, "'fp4' or 'fp8'")
+    if _word(settings, "moe_quant_algo") == "nvfp4":
+        experts = _fp4("fp8", "nvfp4-modelopt", settings.get("group_size"))
+    elif settings.is_set("moe_quant_algo"):
+        raise settings.invalid("moe_quant_algo", "'NVFP4' or absent")
+    elif kind == "fp8":
+        return dense
+    else:
+        experts = _fp4("fp8", "mxfp4-deepseek", None)
+    return replace(dense, by_module=((r"re:.*\.experts\.", experts),), routed=experts.format)
 
 
 def _gptq(settings: ConfigValues) -> Scheme:
@@ -222,9 +241,17 @@ def _modelopt(settings: ConfigValues) -> Scheme | None:
     if not settings.is_set("quant_algo") and settings.is_set("kv_cache_quant_algo"):
         return None  # plain weights, with scales for an FP8 KV cache
     layers = ConfigValues(settings.mapping("quantized_layers"))
-    names = [name for name in settings.mapping("quantized_layers") if "mtp." not in name]  # never loaded
-    if _word(settings, "quant_algo") == "mixed_precision" and names:
-        return _mixed((name, scheme(ConfigValues(layers.mapping(name)))) for name in names)
+    modules = {name: ConfigValues(layers.mapping(name)) for name in settings.mapping("quantized_layers")}
+    own = [(name, values) for name, values in modules.items() if "mtp." not in name]
+    if _word(settings, "quant_algo") == "mixed_precision" and own:
+        mixed = _mixed((name, scheme(values)) for name, values in own)
+        # A draft head's scheme is no reason to refuse the model.
+        head = [
+            (name, Scheme("modelopt", "fp8", Fp8(128), 128))
+            for name, values in modules.items()
+            if "mtp." in name and values.get("quant_algo") in ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+        ]
+        return replace(mixed, by_module=(*mixed.by_module, *head))
     return scheme(settings)
 
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeVar
 
-from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.attention import AttentionBlock, RotaryBlock
 from rimuru.blocks.block import Block, BlockCost
 from rimuru.blocks.caches import CacheLayout, PagedCache
+from rimuru.blocks.compressed_attention import CompressedAttentionBlock
+from rimuru.blocks.draft_head import DraftHead
 from rimuru.blocks.moe import MoEBlock
 from rimuru.blocks.ngrams import NgramBlock
 from rimuru.blocks.residual import PreNormResidual, ResidualScheme
+from rimuru.blocks.tower import Tower, Vision
 from rimuru.blocks.weights import Axis, WeightSpec, stored, weight
 from rimuru.config import DTYPE_BYTES
 from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout, PageLayout
@@ -34,7 +37,14 @@ class ModelSpec:
     tied_head: bool
     hidden_size: int
     layers: tuple[tuple[Block, ...], ...]
-    draft_layers: int = 0  # for multi-token prediction, which may be stored after the last. They are not read
+    draft_layers: int = 0  # for multi-token prediction, which may be stored after the model's own
+    draft_head: DraftHead | None = None  # that the family's checkpoints may have
+    drafts: bool = False  # whether that head is loaded. Its layer is then the last of `layers`
+    # How a stored name starts in the blocks, and how the family's own safetensors spell that.
+    respellings: tuple[tuple[str, str], ...] = ()
+
+    vision: Vision | None = None  # if it reads images
+    tower: Tower | None = None  # which encodes them. Only rank 0's slice has it
 
     norm_eps: float
     norms_add_one: bool = False  # a gain is 1 + the stored weight
@@ -55,6 +65,18 @@ class ModelSpec:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def own_layers(self) -> int:
+        """Without a draft head's."""
+        return len(self.layers) - self.drafts
+
+    def with_draft_head(self) -> Self:
+        assert self.draft_head is not None and not self.drafts
+        return replace(self, layers=(*self.layers, self.draft_head.layer), drafts=True)
+
+    def without_draft_head(self) -> Self:
+        return replace(self, layers=self.layers[: self.own_layers], drafts=False)
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
         """Each with its layer's number."""
@@ -82,8 +104,16 @@ class ModelSpec:
 
     def weights_of(self, number: int, block: Block) -> dict[str, WeightSpec]:
         """A block's own and the residual scheme's around it, by their names within layer `number`."""
-        around = self.residual.around(block, block is self.layers[number][-1], self.hidden_size)
+        head = self.draft_head if number == self.own_layers else None
+        around = (head or self).residual.around(block, block is self.layers[number][-1], self.hidden_size)
+        if head is not None and block is self.layers[number][0]:
+            around |= head.weights(self.hidden_size)
         return around | block.weights(self.hidden_size)
+
+    def spellings(self, name: str) -> list[str]:
+        """Those that a block's stored name may have, the family's own first."""
+        own = (new + name.removeprefix(old) for old, new in self.respellings if name.startswith(old))
+        return [*own, name]
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: each.shape for name, each in self.weights.items()}
@@ -112,6 +142,10 @@ class ModelSpec:
         return BlockCost(*map(sum, zip(*costs, strict=True)))
 
     @property
+    def rolls_back(self) -> bool:
+        return all(block.rolls_back for _, block in self.blocks())
+
+    @property
     def attention_layers(self) -> tuple[int, ...]:
         """Those with a cache that grows."""
         return tuple(n for n, block in self.blocks() if PagedCache in map(type, block.caches()))
@@ -119,14 +153,15 @@ class ModelSpec:
     @property
     def window(self) -> int | None:
         """The tokens that sliding layers see, if there are any."""
-        windows = (block.window for _, block in self.blocks() if isinstance(block, AttentionBlock))
+        sliding = AttentionBlock | CompressedAttentionBlock
+        windows = (block.window for _, block in self.blocks() if isinstance(block, sliding))
         return next(filter(None, windows), None)
 
     @property
     def rotary_values(self) -> int:
         """For each position, in the tables of RoPE's angles."""
-        ropes = {block.rope for _, block in self.blocks() if isinstance(block, AttentionBlock)}
-        return sum(rope.rotated for rope in ropes)
+        ropes = {block.rope for _, block in self.blocks() if isinstance(block, RotaryBlock)}
+        return sum(rope.rotated for rope in ropes if rope.tabled)
 
     @property
     def ngram_blocks(self) -> dict[int, NgramBlock]:
@@ -162,12 +197,18 @@ class ModelSpec:
         return next((block.width for block in self.moe_blocks.values()), 0)
 
     @property
+    def expert_hidden(self) -> int:
+        """The width of a routed expert's input and output."""
+        return next((block.expert_hidden(self.hidden_size) for block in self.moe_blocks.values()), 0)
+
+    @property
     def total_experts(self) -> int:
         return len(self.moe_blocks) * self.num_experts
 
     @property
     def weights_per_expert(self) -> int:
-        return 3 * self.hidden_size * self.expert_width
+        matrices = next((block.activation.inputs + 1 for block in self.moe_blocks.values()), 0)
+        return matrices * self.expert_hidden * self.expert_width
 
     @property
     def expert_formats(self) -> tuple[ExpertFormats, ...]:

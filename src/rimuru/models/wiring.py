@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from rimuru.blocks.attention import NO_ROPE, AttentionBlock
+from rimuru.blocks.attention import NO_ROPE, AttentionBlock, RotaryBlock
 from rimuru.blocks.block import Block
+from rimuru.blocks.caches import PagedCache
 from rimuru.blocks.mlp import MlpBlock
-from rimuru.blocks.moe import MoEBlock
+from rimuru.blocks.moe import MoEBlock, SigmoidRouting
 from rimuru.config import DTYPE_BYTES
 from rimuru.errors import StartupError
 from rimuru.models import positions
@@ -19,6 +20,7 @@ from rimuru.quant.formats import PLAIN, ExpertFormats
 logger = logging.getLogger(__name__)
 
 _MAX_EXPERTS = 2048
+_MAX_GROUPS = 32
 _MAX_VOCAB = 1 << 24
 
 COMMON_DEFAULTS = {
@@ -37,11 +39,17 @@ def layer_numbers(config: ConfigValues) -> range:
     return range(config.count("num_hidden_layers", MAX_LAYERS))
 
 
-def layer_types(config: ConfigValues, full: tuple[str, ...], other: tuple[str, ...]) -> list[bool]:
-    """Whether each layer has full attention, by the names in `layer_types`."""
-    kinds, count, known = config.get("layer_types"), len(layer_numbers(config)), other + full
+def vocab_size(config: ConfigValues) -> int:
+    return config.count("vocab_size", _MAX_VOCAB)
+
+
+def layer_types(
+    config: ConfigValues, full: tuple[str, ...], other: tuple[str, ...], key: str = "layer_types"
+) -> list[bool]:
+    """Whether each layer has one of the names in `full`, which are usually those of full attention."""
+    kinds, count, known = config.get(key), len(layer_numbers(config)), other + full
     if not isinstance(kinds, list) or len(kinds) != count or any(kind not in known for kind in kinds):
-        raise config.invalid("layer_types", f"a list of {count} (num_hidden_layers) from {', '.join(known)}")
+        raise config.invalid(key, f"a list of {count} (num_hidden_layers) from {', '.join(known)}")
     return [kind in full for kind in kinds]
 
 
@@ -87,13 +95,31 @@ def moe(
         "num_local_experts" if config.is_set("num_local_experts") else count_key, _MAX_EXPERTS
     )
     scheme = read_scheme(config)
+    format = scheme.routed or scheme.format if scheme else PLAIN
     return kind(
         experts=experts,
         top_k=config.count(top_k_key, experts),
         width=config.count(width_key, MAX_WIDTH),
-        formats=ExpertFormats(scheme.format, scheme.format) if scheme else ExpertFormats(),
+        formats=ExpertFormats(format, format),
         **fields,
     )
+
+
+def sigmoid_moe(config: ConfigValues, **fields: Any) -> MoEBlock:
+    """By DeepSeek-V3's keys, but for the shared expert's."""
+    groups = config.count("n_group", _MAX_GROUPS)
+    routing = SigmoidRouting(
+        groups=groups,
+        kept_groups=config.count("topk_group", groups),
+        renormalise=config.switch("norm_topk_prob"),
+        scale=config.scale("routed_scaling_factor"),
+    )
+    block = moe(config, "n_routed_experts", "moe_intermediate_size", routing=routing, **fields)
+    group, rest = divmod(block.experts, groups)
+    if rest or group < 2 or group * routing.kept_groups < block.top_k:
+        wanted = "a divisor of the experts that leaves two in a group, and num_experts_per_tok in topk_group"
+        raise config.invalid("n_group", wanted)
+    return block
 
 
 def decoder(
@@ -112,7 +138,7 @@ def decoder(
         block.rope
         for layer in layers
         for block in layer
-        if isinstance(block, AttentionBlock) and not block.window
+        if isinstance(block, RotaryBlock) and PagedCache in map(type, block.caches())
     ]
     if not ropes:
         raise config.invalid("layer_types", "a list with at least one full_attention layer")
@@ -121,7 +147,7 @@ def decoder(
     return ModelSpec(
         family=config.get("model_type"),
         dtype=_dtype(config),
-        vocab_size=config.count("vocab_size", _MAX_VOCAB),
+        vocab_size=vocab_size(config),
         max_positions=positions.within_window(config, context) if windowed else context,
         tied_head=config.switch("tie_word_embeddings"),
         hidden_size=config.count("hidden_size", MAX_WIDTH),

@@ -6,7 +6,8 @@ from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
-from rimuru.engine.sizing.machine import PROCESS_BYTES, RANK_BYTES, CardRoom, MachineMemory
+from rimuru.engine.sizing.machine import PROCESS_BYTES, RANK_BYTES, READER_BYTES, CardRoom, MachineMemory
+from rimuru.engine.sizing.packing import packs, with_packing
 from rimuru.engine.sizing.plan import plan_memory, with_overhead
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
@@ -24,7 +25,7 @@ _ENDLESS = MachineMemory(ram=1 << 60, free=HostMemory(1 << 60, "no other limit")
 class Fit:
     """Of rank 0, which holds a little more than the others."""
 
-    spec: ModelSpec  # of its slice
+    spec: ModelSpec  # of its slice, with any packing
     config: EngineConfig  # with any limit that short RAM sets
     needs: Needs
     slots: ExpertSlots
@@ -37,8 +38,8 @@ class Fit:
     def host_bytes(self) -> int:
         """Of all the ranks."""
         processes = PROCESS_BYTES + (self.ranks - 1) * RANK_BYTES
-        each = self.needs.store_bytes + self.tier_bytes
-        return self.ranks * each + self.needs.host_embedding_bytes + processes
+        each = self.needs.store_bytes + self.tier_bytes + READER_BYTES * self.needs.uses_disk
+        return self.ranks * each + self.needs.host_weight_bytes + processes
 
     @property
     def ranks(self) -> int:
@@ -78,6 +79,8 @@ def fit(
     spec = slice_spec(whole, config.tensor_parallel_size)
     room = CardRoom(card.usable_bytes or config.device_memory or GIB, budget.CUDA_BYTES) if card else None
     machine = replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
+    if packs(spec, config, machine):
+        spec = with_packing(spec, config)
     plan = plan_memory(spec, config, machine)
     needs = plan.needs
     working = budget.working_bytes(spec, needs, plan.pass_tokens)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rimuru.checkpoint.standin.specs import CONFIGS, FITTED, FLASH_NEXT
+from rimuru.checkpoint.standin.specs import CONFIGS, FITTED, FLASH_NEXT, V4_FLASH, with_released_tower
 from rimuru.models.registry import read_spec
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import GGML_FORMATS, ROUNDINGS
@@ -53,10 +53,13 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
     "openai/gpt-oss-20b": CONFIGS["gpt-oss-20b"],
     "google/gemma-4-26B-A4B-it": CONFIGS["gemma-4-26b-a4b"] | {"tie_word_embeddings": True},
     "Qwen/Qwen3-30B-A3B": _QWEN3,
+    "zai-org/GLM-4.7-Flash": CONFIGS["glm-4.7-flash"],
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": CONFIGS["nemotron-3-nano-30b-a3b"],
     "Qwen/Qwen3.5-35B-A3B": CONFIGS["qwen3.5-35b-a3b"],
     "Qwen/Qwen3-Next-80B-A3B-Instruct": {"model_type": "qwen3_next", "max_position_embeddings": 262_144},
     "zai-org/GLM-4.5-Air": {"model_type": "glm4_moe", "attention_bias": True, "head_dim": 128},
     "openai/gpt-oss-120b": CONFIGS["gpt-oss-120b"],
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16": CONFIGS["nemotron-3-super-120b-a12b"],
     "Qwen/Qwen3.5-122B-A10B": _QWEN3_5_122B,
     "Qwen/Qwen3.8-Flash-Next": FLASH_NEXT,
     "MiniMaxAI/MiniMax-M2.7": CONFIGS["minimax-m2.7"] | {"quantization_config": _FP8},
@@ -67,6 +70,8 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 64,
         "moe_intermediate_size": 1536,
     },
+    "deepseek-ai/DeepSeek-V4-Flash": V4_FLASH,
+    "zai-org/GLM-5.3-Flash": CONFIGS["glm-5.3-flash"] | {"quantization_config": _FP8},
     "Qwen/Qwen3.5-397B-A17B": {
         **_QWEN3_5_122B,
         "hidden_size": 4096,
@@ -74,6 +79,7 @@ KNOWN_CONFIGS: dict[str, dict[str, Any]] = {
         "num_experts": 512,
         "num_experts_per_tok": 10,
     },
+    "deepseek-ai/DeepSeek-V3": CONFIGS["deepseek-v3"] | {"quantization_config": _FP8},
 }
 # The maker's own quantised releases, by what follows the name. Each stands in the place of one rounding.
 _RELEASES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
@@ -94,11 +100,11 @@ class Edition(NamedTuple):
 def known_editions(model: str) -> list[Edition]:
     """The most exact first."""
     config = KNOWN_CONFIGS[model] | {"dtype": "bfloat16"}
-    spec = read_spec(config)
+    spec = with_released_tower(read_spec(config))
     editions = [Edition(model, None, spec, spec)]
     for rounded in () if spec.quant_method else _rounded(model, spec):
         suffix, scheme = _RELEASES.get(model, {}).get(rounded.quantization or "", ("", None))
-        release = read_spec(config | {"quantization_config": scheme})
+        release = with_released_tower(read_spec(config | {"quantization_config": scheme}))
         editions.append(Edition(model + suffix, None, release, release) if scheme else rounded)
     return editions
 
@@ -127,14 +133,14 @@ def _gguf_editions(spec: ModelSpec) -> list[Edition]:
     editions = []
     for tag, names in _GGUF_TAGS.items():
         formats = ExpertFormats(*(GGML_FORMATS[name] for name in names))
-        if not any(columns % formats.down.column_unit for columns in (spec.hidden_size, spec.expert_width)):
+        if not any(columns % formats.down.column_unit for columns in (spec.expert_hidden, spec.expert_width)):
             smaller = spec.with_expert_formats([formats] * len(spec.expert_layers))
             editions.append(Edition(f"ITS-GGUF-RELEASE:{tag}", None, smaller, smaller))
     return editions
 
 
 def _rounded(model: str, plain: ModelSpec) -> list[Edition]:
-    columns = (plain.hidden_size, plain.expert_width)
+    columns = (plain.expert_hidden, plain.expert_width)
     return [
         Edition(model, name, plain.with_expert_format(ROUNDINGS[name](columns)), plain) for name in _ROUNDINGS
     ]

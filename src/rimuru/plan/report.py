@@ -96,6 +96,7 @@ def _memory(fitted: Fit) -> dict[str, Any]:
         "host_bytes": {
             "experts": fitted.ranks * needs.store_bytes,
             "tier": fitted.ranks * fitted.tier_bytes,
+            "tower": needs.tower_bytes,
             "server": fitted.host_bytes,
             "machine": min(fitted.host_bytes + SYSTEM_RESERVE, fitted.config.host_memory or sys.maxsize),
         },
@@ -229,6 +230,9 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     alone = (
         f"; {experts['permanent']:,} never leave it and have no copy in RAM" if experts["permanent"] else ""
     )
+    tight = ", which is short: --language-model-only leaves more for experts" * bool(
+        experts["permanent"] or plan["disk"]
+    )
     per_gib = GIB * plan["pages"]["kv_tokens"] // plan["pages"]["kv_bytes"]
     if longest < plan["pool_tokens"]:
         limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"
@@ -247,6 +251,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         *(classes if len(classes) > 1 else ()),
         *[f"N-grams     a table of up to {format_size(table)} stays on disk, which must be an SSD"]
         * (table > 0),
+        *[f"Images      a vision tower of {host.get('tower')} waits in RAM{tight}"] * ("tower" in host),
         f"Context     {longest:,} tokens, {limit}",
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from rimuru.checkpoint.dense_rounding import with_rounded_dense
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
@@ -19,9 +20,8 @@ _MOST_RAM_GIB = 4096
 
 
 def _useful_fit(edition: Edition, config: EngineConfig, machine: Machine, may_use_disk: bool = False) -> Fit:
-    fitted = fit(
-        edition.spec, replace(config, quantization=edition.quantization), machine.card, machine.memory
-    )
+    spec = with_rounded_dense(edition.spec, config.dense_quantization)
+    fitted = fit(spec, replace(config, quantization=edition.quantization), machine.card, machine.memory)
     if fitted.longest_context < min(USEFUL_CONTEXT, fitted.needs.max_model_len):
         raise StartupError(f"it leaves room for a context of only {fitted.longest_context:,} tokens")
     if fitted.needs.uses_disk and not may_use_disk:
@@ -51,7 +51,7 @@ def appraise(
     edition: Edition, config: EngineConfig, machine: Machine, may_use_disk: bool = False
 ) -> dict[str, Any]:
     """Raises the `StartupError` that the server would. Of a model that uses the disk it gives no speed."""
-    spec, ranks = edition.spec, config.tensor_parallel_size
+    spec, ranks = with_rounded_dense(edition.spec, config.dense_quantization), config.tensor_parallel_size
     fitted = _useful_fit(edition, config, machine, may_use_disk)
     experts, speed, share = fitted.needs.experts, None, None
     if machine.card is not None:
@@ -69,7 +69,8 @@ def appraise(
         ),
         "download_bytes": _dense_bytes(edition.stored)
         + expert_bytes(edition.stored)
-        + edition.stored.table_bytes,
+        + edition.stored.table_bytes
+        + (sum(tower.stage_bytes(spec.dtype)) if (tower := spec.tower) else 0),
         "resident_share": share,
         "longest_context": fitted.longest_context,
         "tokens_per_second": speed,

@@ -54,7 +54,8 @@ class Format:
     """A codec with its settings. This class itself is plain values, in the activations' type."""
 
     code: ClassVar[str] = "plain"  # the codec's name in its registries
-    quantised: ClassVar[bool] = False
+    quantised: ClassVar[bool] = False  # whether it has a codec's parts
+    lossless: ClassVar[bool] = False  # whether those give back the plain values that were packed into them
     speeds: ClassVar[KernelSpeeds] = KernelSpeeds(1.0, 0.45, 1.0, 1.0, 0.94)
     ordered = False  # whether column k of the parts belongs to input `order[k]`, as with GPTQ's desc_act
 
@@ -135,18 +136,29 @@ _BOTH_PLAIN = ExpertFormats()
 
 
 class Activation(NamedTuple):
-    """What joins an expert's gate and up.
+    """What lies between an MLP's two products.
 
-    silu:    silu(gate) * up
-    gelu:    gelu(gate) * up in the tanh form, gate * sigmoid(`GELU_SLOPE` * (gate + `GELU_CUBIC` * gate³))
-    gpt_oss: gate * sigmoid(`GATE_SLOPE` * gate) * (up + 1), with gate at most `limit` and up within it
+    silu:          silu(gate) * up
+    clamped_silu:  likewise, with gate at most `limit` and up within it
+    gelu:          gate * sigmoid(`GELU_SLOPE` * (gate + `GELU_CUBIC` * gate³)) * up, the tanh form
+    gpt_oss:       gate * sigmoid(`GATE_SLOPE` * gate) * (up + 1), with gate at most `limit` and up within it
+    relu2:         relu(up)². There is no gate
     """
 
-    kind: Literal["silu", "gelu", "gpt_oss"]
+    kind: Literal["silu", "clamped_silu", "gelu", "gpt_oss", "relu2"]
     limit: float = 0.0
 
+    @property
+    def gated(self) -> bool:
+        return self.kind != "relu2"
 
-SILU, GELU = Activation("silu"), Activation("gelu")
+    @property
+    def inputs(self) -> int:
+        """The matrices whose products it takes."""
+        return 1 + self.gated
+
+
+SILU, GELU, RELU2 = Activation("silu"), Activation("gelu"), Activation("relu2")
 GATE_SLOPE = 1.702
 GELU_SLOPE, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
@@ -154,7 +166,7 @@ GELU_SLOPE, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 @dataclass(frozen=True)
 class PageLayout:
     """One expert: gate/up [2 * width, hidden] with gate's rows first, then down [hidden, width], then any
-    biases in `dtype`: gate/up's [2 * width] and down's [hidden].
+    biases in `dtype`: gate/up's [2 * width] and down's [hidden]. Without a gate, gate/up has only up's rows.
     """
 
     hidden: int
@@ -166,7 +178,9 @@ class PageLayout:
 
     @cached_property
     def gate_up(self) -> MatrixLayout:
-        return MatrixLayout(self.formats.gate_up, 2 * self.width, self.hidden, self.dtype)
+        return MatrixLayout(
+            self.formats.gate_up, self.activation.inputs * self.width, self.hidden, self.dtype
+        )
 
     @cached_property
     def down(self) -> MatrixLayout:
@@ -182,7 +196,7 @@ class PageLayout:
 
     @property
     def nbytes(self) -> int:
-        return self.biases_at + self.biased * (2 * self.width + self.hidden) * DTYPE_BYTES[self.dtype]
+        return self.biases_at + self.biased * (self.gate_up.rows + self.hidden) * DTYPE_BYTES[self.dtype]
 
 
 def page_classes(layers: Iterable[PageLayout]) -> list[PageLayout]:

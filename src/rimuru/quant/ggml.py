@@ -51,3 +51,4 @@ GGML_TYPES = {
     42: GgmlType("Q2_0", 64, 18),
     43: GgmlType("F8_E4M3", 1, 1),
 }
+GGML_NUMBERS = {kind.name: number for number, kind in GGML_TYPES.items()}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rimuru.errors import RequestError
+from rimuru.images import PromptImage, overlapping
 from rimuru.records import FinishReason, Limits
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
@@ -12,7 +13,7 @@ from rimuru.scheduler.prefix.entries import Entry
 from rimuru.scheduler.prefix.holders import Holder
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, weakref_slot=True, eq=False, kw_only=True)
 class Request:
     """`num_computed_tokens <= num_tokens <= limit`. A step narrows the first gap; closing it samples."""
 
@@ -25,6 +26,7 @@ class Request:
     # The prompt, and the reply as far as it is committed. The garbage collector would walk a list.
     tokens: "array[int]"
     prompt_length: int
+    images: tuple[PromptImage, ...] = ()  # in its prompt
     num_tokens: int  # those tokens, and the ones still being sampled
     num_computed_tokens: int = 0  # tokens whose KV is in `pages` once the planned steps have run
     # Empty unless it is running. Replaced and never changed in place, since spans share it.
@@ -50,9 +52,32 @@ class Request:
         return self.num_tokens - self.num_computed_tokens
 
     @property
+    def decodes(self) -> bool:
+        """Its next token is its last known one."""
+        return self.num_uncomputed == 1
+
+    @property
     def is_waiting(self) -> bool:
         """It has tokens to run, and no pages."""
         return not self.pages and self.num_tokens < self.limit
+
+    def key(self, start: int, stop: int) -> bytes:
+        """All that these tokens stand for. Every image has the same placeholders, so its digest is added."""
+        tokens = self.tokens[start:stop].tobytes()
+        if not self.images:
+            return tokens
+        shown = overlapping(self.images, start, stop) if tokens else ()
+        return tokens + b"".join(image.start.to_bytes(5) + image.digest for image in shown)
+
+    def step_size(self, wanted: int, most: int) -> int:
+        """About `wanted` tokens, which never end inside an image whose tokens see each other. May be 0."""
+        start = self.num_computed_tokens
+        for image in overlapping(self.images, start + wanted, start + wanted):
+            if image.two_way and image.start > start:
+                return image.start - start
+            if image.two_way:
+                return image.stop - start if image.stop - start <= most else 0
+        return wanted
 
     def advance(self, count: int, sample_index: int) -> Span:
         """Plans the next `count` tokens. If the span samples, it is the step's `sample_index`th to do so."""
@@ -65,7 +90,29 @@ class Request:
         if not unread:
             self.num_tokens += 1
             self.sample_index = sample_index
-        return Span(self.request_id, start, tokens, unread, self.pages, self.params, self.seed, self.state)
+        return Span(
+            self.request_id,
+            start,
+            tokens,
+            unread,
+            self.pages,
+            self.params,
+            self.seed,
+            self.state,
+            images=self.images,
+            following=self.tokens[stop] if stop < len(self.tokens) else 0,
+        )
+
+    def add_drafts(self, span: Span, drafts: list[int]) -> None:
+        """They count as right until the step is committed, so that no state is cached at a wrong position."""
+        span.tokens += drafts
+        span.drafts = len(drafts)
+        self.num_tokens += len(drafts)
+        self.num_computed_tokens += len(drafts)
+
+    def drop_drafts(self, count: int) -> None:
+        self.num_tokens -= count
+        self.num_computed_tokens -= count
 
     def restarted(self) -> "Request":
         """Takes the place of one that has left, with its committed tokens and a tree of its own."""

@@ -3,11 +3,12 @@
 from array import array
 from bisect import bisect_left, insort
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, repeat
 
 from rimuru.errors import RequestError
+from rimuru.images import PromptImage, overlapping
 from rimuru.memory.adjuster import Adjuster
 from rimuru.memory.allocator import REQUEST_KINDS, Allocator
 from rimuru.memory.geometry import NO_STATE, StateSize
@@ -24,6 +25,8 @@ from rimuru.scheduler.prefix.host_tier import HostTier
 from rimuru.scheduler.request import Request, check_length
 from rimuru.scheduler.shares import Shares
 from rimuru.scheduler.slots import ExpertSlots
+from rimuru.scheduler.speculation.settling import sampling_spans, settle, settle_end
+from rimuru.scheduler.speculation.speculator import Speculator
 from rimuru.scheduler.waiting import OVERTAKING_SHARE, WaitingQueue, by_age
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
@@ -49,25 +52,38 @@ class _Batch:
     prefilling: list[Request] = field(default_factory=list)  # running, and yet to be given tokens
     deferred: list[Request] = field(default_factory=list)  # out of the queue while it computes their prefix
     snapshot_pages: int = 0  # state pages for which room is kept
+    drafts: dict[Request, list[int]] = field(default_factory=dict)  # of singles
+    withheld: int = 0  # tokens of the step's room that only an image which cannot be cut may take
+
+    def limit(self, tokens: int) -> None:
+        self.withheld += self.tokens_left - tokens
+        self.tokens_left = tokens
 
     def run_prefilling(self) -> None:
         """They get equal parts, and what a short one leaves goes to the longer ones."""
-        self.prefilling.sort(key=lambda request: -request.num_uncomputed)
+        # One that needs a whole image goes first, while there is room, or the others could starve it.
+        self.prefilling.sort(key=lambda request: (not request.step_size(1, 1), -request.num_uncomputed))
         while self.prefilling:
             parts = len(self.prefilling)
             self.run(self.prefilling.pop(), parts)
 
     def run(self, request: Request, parts: int = 1) -> None:
         tokens = min(request.num_uncomputed, self.tokens_left // parts)
+        start = request.num_computed_tokens
+        if request.images:  # it leaves a token for each prompt that is yet to be given any
+            tokens = request.step_size(tokens, self.tokens_left + self.withheld - len(self.prefilling))
+            if not 0 < tokens <= self.tokens_left - len(self.prefilling):
+                self.limit(tokens + len(self.prefilling))
         self.tokens_left -= tokens
-        if tokens == 1:
+        if tokens == 1 and not any(overlapping(request.images, start, start + 1)):
             self.singles.append(request)
-        else:
+        elif tokens:
             self.chunks.append((request, tokens))
 
 
 class Scheduler:
-    """A running request advances in every step unless it lags, and holds the pages for all its known tokens.
+    """A running request holds the pages for all its known tokens. It advances in every step, unless it lags
+    or waits for room for a whole image.
 
     Unless it is paused, the oldest of them is never preempted. It fits the pool alone, so every request ends.
     """
@@ -83,10 +99,11 @@ class Scheduler:
         prefix_caching: bool = False,
         host: Allocator | None = None,
         governor: Governor | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """`host` hands out the pages of the host tier. With no `governor`, experts always yield."""
         self._allocator = allocator
-        self.governor = governor
+        self.governor, self.speculator = governor, speculator
         self._limits = limits
         self._state = state
         self._page_tokens = allocator.geometry.kv_tokens
@@ -163,6 +180,7 @@ class Scheduler:
         params: SamplingParams,
         seed: int,
         end_tokens: frozenset[int],
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         if request_id in self._requests:
             raise RequestError(f"A request with the id {request_id!r} has not ended yet: use another id")
@@ -179,6 +197,7 @@ class Scheduler:
             limit=limit,
             tokens=array("i", prompt),
             prompt_length=len(prompt),
+            images=images,
             num_tokens=len(prompt),
             root=self._prefixes.root(params.cache_salt),
             holder=self._store.holders.of(params.origin),
@@ -204,10 +223,25 @@ class Scheduler:
         elif request.is_waiting:
             self._enqueue(request)
 
-    def schedule(self, lagging: Container[str] = ()) -> StepPlan:
+    def may_run_ahead(self) -> bool:
+        """Whether a step can be planned while it is unknown how many of the last one's drafts were right.
+
+        Every request must simply go on, since one that starts, ends or is preempted needs its exact position.
+        """
+        assert self.speculator is not None
+        running = self._running
+        return (
+            not (self.speculator.needs_tokens or self._waiting or self._paused)
+            and all(request.decodes and request.num_tokens < request.limit for request in running)
+            and self._can_grow(len(running), len(running) * self._state.grows, self._sheltered())
+            and self._outcast() is None
+        )
+
+    def schedule(self, lagging: Container[str] = (), undrafted: Container[str] = ()) -> StepPlan:
         """The next step. At most one earlier plan with spans may be uncommitted.
 
-        The `lagging` requests keep their pages, but decode no token in it.
+        If that one has drafts, `may_run_ahead` must hold. They then count as right until it is committed.
+        The `lagging` requests keep their pages, but decode no token in it. The `undrafted` get no drafts.
         """
         if len(self._uncommitted) > 1:
             raise RuntimeError("Two steps are uncommitted: commit the older before planning a third")
@@ -216,9 +250,12 @@ class Scheduler:
         plan, preemptions = StepPlan(), self.preemptions
         for request in [each for each in self._running if each in self._paused] if self._paused else ():
             self._preempt(request)
-        self._heed_governor()
+        if not (self._uncommitted and self._uncommitted[0][0].verifies):
+            self._heed_governor()
         self._grow_running(plan)
         batch = self._choose_tokens(plan, lagging, preemptions)
+        if self.speculator is not None:
+            self._speculate(self.speculator, batch, plan, undrafted)
         self._manager.trim()
         slots = self._manager.wanted_slots(plan, busy=bool(self._running))
         self._manager.tidy(slots, self._running, plan)
@@ -230,8 +267,12 @@ class Scheduler:
             plan.streams = self.governor.streams(len(batch.singles), prompt_tokens, self.slot_count)
         return plan
 
-    def commit(self, plan: StepPlan, tokens: list[int], non_finite: Container[int] = ()) -> list[Sampled]:
+    def commit(
+        self, plan: StepPlan, tokens: list[int], non_finite: Container[int] = (), accepted: Sequence[int] = ()
+    ) -> list[Sampled]:
         """Takes one token for each of the plan's sampling spans. Plans are committed in order.
+
+        A plan with drafts has a token for each row instead, and says how many of each span's were `accepted`.
 
         The tokens at the `non_finite` indices mean nothing. Such a one is returned if its request has failed.
         """
@@ -240,8 +281,13 @@ class Scheduler:
         if not self._uncommitted or self._uncommitted[0][0] is not plan:
             raise RuntimeError("This plan is not the oldest uncommitted one")
         _, requests = self._uncommitted.popleft()
+        speculator, draws = self.speculator, list(enumerate(requests))
+        later = sampling_spans(*self._uncommitted[0]) if speculator and self._uncommitted else {}
+        if speculator and accepted:
+            draws = settle(speculator, sampling_spans(plan, requests), tokens, accepted, later)
         sampled = []
-        for index, (request, token) in enumerate(zip(requests, tokens, strict=True)):
+        for index, request in draws:
+            token = tokens[index]
             # By identity: the id of a request that has ended may already belong to a new one.
             if self._requests.get(request.request_id) is not request:
                 continue
@@ -255,6 +301,8 @@ class Scheduler:
             reason = request.accept(token)
             sampled.append(Sampled(index, request.request_id, token, reason, request.cached_tokens or 0))
             if reason:
+                if speculator:
+                    settle_end(speculator, request, later.get(request))
                 self._finish(request)
         return sampled
 
@@ -327,11 +375,17 @@ class Scheduler:
 
     def _heed_governor(self) -> None:
         """Preempts one request at most, since the pages that it leaves take some steps to reach experts."""
+        if (victim := self._outcast()) is not None:
+            self._preempt(victim)
+
+    def _outcast(self) -> Request | None:
+        """Sets the quota of cached prefixes, and gives any request that the governor would then not keep."""
         if (governor := self.governor) is None or not governor.rations:
-            return
+            return None
         self._manager.set_quota(governor.prefix_bytes, governor.trust_in_prefixes, bool(self._running))
         if len(self._running) > 1 and not governor.keeps(self._batch_stats(victim := self._victim())):
-            self._preempt(victim)
+            return victim
+        return None
 
     def _victim(self) -> Request:
         return self._find_running(self._shares.victim())
@@ -368,12 +422,9 @@ class Scheduler:
         growing = [
             request for request in self._running if request.num_tokens > len(request.pages) * page_tokens
         ]
-        spare = self._manager.shelter(self._shares.busiest_key()) if self.is_shared else 0
+        spare = self._sheltered()
         filling = list(filter(self._outgrows_state, self._running)) if self._state.grows else []
-        while (growing or filling) and not (
-            self._manager.fits(len(growing) + spare * (len(self._running) > 1), len(filling))
-            and self._may_list(len(growing))
-        ):
+        while (growing or filling) and not self._can_grow(len(growing), len(filling), spare):
             if (victim := self._victim()) in growing:
                 growing.remove(victim)
             if victim in filling:
@@ -391,6 +442,12 @@ class Scheduler:
             self._shares.grow(list(map(by_age, growing)))
         for request, ssm, conv in zip(filling, fresh.ssm, fresh.conv, strict=True):
             request.state = array("i", bundles.grown(request.state or (), [ssm], [conv]))
+
+    def _sheltered(self) -> int:
+        return self._manager.shelter(self._shares.busiest_key()) if self.is_shared else 0
+
+    def _can_grow(self, kv: int, state_pages: int, spare: int) -> bool:
+        return self._manager.fits(kv + spare * (len(self._running) > 1), state_pages) and self._may_list(kv)
 
     def _outgrows_state(self, request: Request) -> bool:
         return self._state.pages(request.num_tokens) > bundles.state_pages(request.state or ())
@@ -415,9 +472,7 @@ class Scheduler:
         if self.governor is not None and self.is_shared and singles:
             coming = min(batch.tokens_left, self._waiting.tokens) // self._page_tokens
             slots = min(self.slot_count, self._manager.slots_beside(coming, 0))
-            batch.tokens_left = max(
-                self.governor.most_shared_tokens(batch.tokens_left, slots), len(prefilling)
-            )
+            batch.limit(max(self.governor.most_shared_tokens(batch.tokens_left, slots), len(prefilling)))
         if admit := not plan.moves:
             self._was_short = self._shorten(batch, self._serve_claims(batch, plan))
             admit = self.preemptions == preemptions and not self._was_short
@@ -434,6 +489,40 @@ class Scheduler:
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
         return batch
+
+    def _speculate(
+        self, speculator: Speculator, batch: _Batch, plan: StepPlan, undrafted: Container[str]
+    ) -> None:
+        """Drafts get pages only where no request goes short for them, and are cut to the pages at hand."""
+        requests = batch.singles
+        if batch.chunks or not requests or not all(request.decodes for request in requests):
+            speculator.skip()
+            return
+        batch.drafts, plan.draft_passes = speculator.propose(requests, self.slot_count, undrafted)
+        for request in requests if plan.draft_passes else batch.drafts:
+            drafts = batch.drafts.get(request, [])
+            verified = request.num_tokens + len(drafts)
+            reach = min(verified + max(plan.draft_passes - 1, 0), request.limit)
+            kv = max(-(-reach // self._page_tokens) - len(request.pages), 0)
+            state = max(self._state.pages(verified) - bundles.state_pages(request.state or ()), 0)
+            if (kv or state) and not self._extend(request, kv, state, plan):
+                del drafts[0 if state else len(request.pages) * self._page_tokens - request.num_tokens :]
+
+    def _extend(self, request: Request, kv: int, state_pages: int, plan: StepPlan) -> bool:
+        others = len(self._running)
+        if (
+            plan.moves
+            or not self._may_list(kv + others)
+            or not self._manager.fits(kv + others, state_pages + others * self._state.grows)
+            or (fresh := self._manager.take(kv, state_pages, plan)) is None
+        ):
+            return False
+        if kv:
+            request.pages = request.pages + array("i", fresh.kv)
+            self._shares.grow([request.arrival] * kv)
+        if state_pages:
+            request.state = array("i", bundles.grown(request.state or (), fresh.ssm, fresh.conv))
+        return True
 
     def _serve_claims(self, batch: _Batch, plan: StepPlan) -> list[Request]:
         """A request whose share is behind another's waits neither for that one's prompts nor for its replies.
@@ -472,7 +561,7 @@ class Scheduler:
         wanted = self._waiting.tokens + sum(each.num_uncomputed for each in batch.prefilling)
         if not self.governor.is_long(len(batch.singles), min(wanted, batch.tokens_left), self.slot_count):
             return False
-        batch.tokens_left = min(batch.tokens_left, turn * len(batch.prefilling))
+        batch.limit(min(batch.tokens_left, turn * len(batch.prefilling)))
         return True
 
     def _claim(self, request: Request, batch: _Batch, plan: StepPlan, admitted: list[Request]) -> bool:
@@ -571,6 +660,8 @@ class Scheduler:
         sampling: list[Request] = []
         for request, tokens in chain(zip(batch.singles, repeat(1)), batch.chunks):
             span = request.advance(tokens, len(sampling))
+            if batch.drafts and (drafts := batch.drafts.get(request)):
+                request.add_drafts(span, drafts)
             plan.spans.append(span)
             if tokens > 1:
                 self._prefixes.record(request, span, len(self._running), plan)

@@ -25,9 +25,14 @@ MAX_HELD_BYTES = GIB  # by the bodies and prompts of all open requests
 # Threads, by the most bytes that a job may have. Parsing takes many times a body's size in RAM, so large
 # bodies go one by one, and a small one never waits behind them.
 _THREADS = {128 * KIB: 4, MIB: 2, MAX_BODY_BYTES: 1}
+_IMAGES, _IMAGE_THREADS = 0, 8  # a small body may name a slow host or a huge image, so these go apart
 MAX_PLAIN_REPLIES = 16  # a request for more is a batch, with a share of the engine to itself
 
 _Result = TypeVar("_Result")
+
+
+class _HasImages(Exception):
+    """Its request is prepared again, on one of the threads for images."""
 
 
 class Admission:
@@ -38,16 +43,20 @@ class Admission:
         self.ram = Room(MAX_HELD_BYTES)
         self.lock = threading.RLock()  # over both
         self.numbers = itertools.count(1)
-        self._pools = {most: ThreadPoolExecutor(threads) for most, threads in _THREADS.items()}
+        self.most_body_bytes = MAX_BODY_BYTES  # more, once a model that reads images has loaded
+        pools = {**_THREADS, _IMAGES: _IMAGE_THREADS}
+        self._pools = {most: ThreadPoolExecutor(threads) for most, threads in pools.items()}
         self._turns: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
-    async def work(self, key: str, size: int, job: Callable[[], _Result]) -> _Result:
+    async def work(self, key: str, size: int | None, job: Callable[[], _Result]) -> _Result:
         """Runs a job on `size` bytes off the event loop. If it is cancelled in the queue, it never starts.
 
-        A key has few jobs in the threads' own queue, so another key's does not wait for its thousands.
+        Without a size it reads images. A key has few jobs in the threads' own queue, so another key's does
+        not wait for its thousands.
         """
-        most = next((most for most in self._pools if size <= most), MAX_BODY_BYTES)
-        async with self._turns.setdefault((key, most), asyncio.Semaphore(2 * _THREADS[most])):
+        most = _IMAGES if size is None else next((most for most in _THREADS if size <= most), MAX_BODY_BYTES)
+        jobs = _IMAGE_THREADS // 2 if size is None else 2 * _THREADS[most]  # one with images may take minutes
+        async with self._turns.setdefault((key, most), asyncio.Semaphore(jobs)):
             return await asyncio.get_running_loop().run_in_executor(self._pools[most], job)
 
 
@@ -67,13 +76,14 @@ class Ticket(Response):
         self._user: str | None = None
         self._body = bytearray()
         self._places = self._held_bytes = 0
-        self._is_over = False
+        self._fields: Json = {}  # of the body, until the request is prepared
+        self._is_over = self._reads_images = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._key = scope.get("state", {}).get("owner", "")
         try:
             self.check_room(1)
-            async for part in body_parts(Request(scope, receive)):
+            async for part in body_parts(Request(scope, receive), self._admission.most_body_bytes):
                 self.hold(2 * len(part))  # its text outlives it, in the prompt and the request's fields
                 self._body += part
             answer = asyncio.create_task(self._answer(scope, receive, send))
@@ -104,6 +114,12 @@ class Ticket(Response):
         with self._admission.lock:
             if not self._admission.places.has(self._path, replies - self._places):
                 raise QueueFull(f"The server holds its limit of {capacity} requests: try again shortly")
+
+    def check_images(self) -> None:
+        """`prepare` calls it before it reads any, and must be able to start again from there."""
+        if not self._reads_images:
+            raise _HasImages
+        self.check_room(1)
 
     def enter(self, replies: int) -> Origin:
         """Takes a place for each reply, and says whose they are."""
@@ -140,17 +156,22 @@ class Ticket(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The place is taken only once the body is whole, so that a client who stalls holds none."""
         self.enter(1)
-        response = await self.work(len(self._body), self._parse_and_prepare)
+        try:
+            response = await self.work(len(self._body), self._parse_and_prepare)
+        except _HasImages:
+            self._reads_images = True
+            response = await self._admission.work(self._key, None, lambda: self._prepare(self._fields, self))
+        self._fields = {}
         if not self._generates:
             self.end_reply()
         await response(scope, receive, send)
 
     def _parse_and_prepare(self) -> Response:
-        fields, self._body = parse_body(self._body), bytearray()
+        self._fields, self._body = parse_body(self._body), bytearray()
         if self._generates:
-            self._move_to(_user_of(fields))
+            self._move_to(_user_of(self._fields))
         self.check_room(1)
-        return self._prepare(fields, self)
+        return self._prepare(self._fields, self)
 
     def _move_to(self, user: str) -> None:
         with self._admission.lock:

@@ -33,6 +33,7 @@ from rimuru.server.settings import ServerSettings
 from rimuru.server.sleep_routes import add_sleep_routes
 from rimuru.server.traffic import RequestIds, Traffic, TrafficMeter, Visit
 from rimuru.text.fields import Json
+from rimuru.text.images.reading import Reader
 from rimuru.text.prompts import PromptTooLong
 from rimuru.text.tokenizer import Tokenizer
 from rimuru.utils.progress import STARTING, Stage
@@ -178,9 +179,11 @@ def create_app(service: Service) -> FastAPI:
         loaded = service.loaded
         figures = await loaded.metrics.feed.read(loaded.dispatcher.peek) if loaded else service.loading()
         problem = service.problem() or ("Asleep" if loaded and loaded.dispatcher.sleep.is_asleep else None)
-        return JSONResponse(
-            {"model": service.settings.model_name, "problem": problem and str(problem), **figures}
-        )
+        model = {
+            "model": service.settings.model_name,
+            "reads_images": loaded and loaded.model.prompter.reads_images,
+        }
+        return JSONResponse({**model, "problem": problem and str(problem), **figures})
 
     description = functools.cache(lambda: describe(app, {**_GENERATING, **_QUERIES}))
 
@@ -227,7 +230,7 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
         loaded, owner = service.ready(), request.state.owner
 
         def prepare(fields: Json, ticket: Ticket) -> Response:
-            body, model = kind.parse(fields), replace(loaded.model, check_room=ticket.check_room)
+            body, model = kind.parse(fields), _for_ticket(loaded.model, owner, ticket)
             model.check_name(body.model)
             ticket.check_room(1)
             try:
@@ -246,16 +249,20 @@ def _add_generating_route(app: FastAPI, service: Service, path: str, kind: type[
 
 def _add_query_route(app: FastAPI, service: Service, path: str, kind: type[Query]) -> None:
     @app.post(path)
-    async def query() -> Response:
-        model = service.ready().model
+    async def query(request: Request) -> Response:
+        served, owner = service.ready().model, request.state.owner
 
         def answer(fields: Json, ticket: Ticket) -> Response:
-            body = kind.parse(fields)
+            body, model = kind.parse(fields), _for_ticket(served, owner, ticket)
             model.check_name(body.model)
             ticket.check_room(1)
             return Response(to_json(body.answer(model)), media_type="application/json")
 
         return Ticket(service.admission, answer)
+
+
+def _for_ticket(model: ServedModel, owner: str, ticket: Ticket) -> ServedModel:
+    return replace(model, check_room=ticket.check_room, reader=Reader(owner, ticket.check_images))
 
 
 def _card(service: Service, name: str) -> Json:

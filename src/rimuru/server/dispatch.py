@@ -78,7 +78,7 @@ class Dispatcher:
                     request_id = next(self._ids)
                     self._open[request_id] = _Choice(generation, len(ids), progress)
                     ids.append(request_id)
-                    self._send(Add(request_id, prompt.tokens, params.for_choice(choice)))
+                    self._send(Add(request_id, prompt.tokens, params.for_choice(choice), prompt.images))
             yield
         finally:
             del self._runs[generation]

@@ -65,9 +65,10 @@ class Generation:
         return self.params.n * (alternatives + 1) * sum(len(prompt.tokens) for prompt in self.prompts)
 
     def prompt_bytes(self) -> int:
-        """About the RAM that the prompts take: Python's integers, the engine's copies, and logprobs."""
+        """About the prompts' RAM: Python's integers, the engine's copies, images and logprobs."""
         tokens = sum(len(prompt.tokens) for prompt in self.prompts)
-        return tokens * (40 + 8 * self.params.n) + 200 * self.num_prompt_logprobs
+        pixels = sum(prompt.image_bytes for prompt in self.prompts)
+        return tokens * (40 + 8 * self.params.n) + pixels + 200 * self.num_prompt_logprobs
 
     def usage(self) -> Usage:
         return Usage(

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rimuru.records import EngineStats, FinishReason, TokenEvent
+from rimuru.records import DraftCounts, EngineStats, FinishReason, TokenEvent
 from rimuru.server.dashboard.feed import Feed
 
 _LABELS = ("model_name", "engine")
@@ -142,4 +142,22 @@ class Metrics(Collector):
         yield gauge("rimuru:host_tier_bytes", "The part of the host tier in use.", stats.host_tier_bytes)
         text = "Read from the disk for experts that RAM lacked."
         yield counter("rimuru:expert_disk_read_bytes", text, stats.disk_read_bytes or 0)
+        yield gauge("rimuru:expert_bytes", "One expert as it is held, on average.", stats.expert_bytes)
         yield counter("rimuru:steps", "Steps that the engine has run.", stats.steps)
+        if stats.drafts is not None:
+            yield from self._draft_metrics(stats.drafts)
+
+    def _draft_metrics(self, drafts: DraftCounts) -> Iterator[Metric]:
+        for name, text, value in (
+            ("drafts", "Times that a request had drafts in a step.", drafts.spans),
+            ("draft_tokens", "Tokens drafted.", drafts.tokens),
+            ("accepted_tokens", "Drafted tokens that were right.", sum(drafts.accepted)),
+        ):
+            family = CounterMetricFamily(f"vllm:spec_decode_num_{name}", text, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+        name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by their place in a draft."
+        family = CounterMetricFamily(name, text, labels=(*_LABELS, "position"))
+        for position, count in enumerate(drafts.accepted):
+            family.add_metric((*self._labels, str(position)), count)
+        yield family

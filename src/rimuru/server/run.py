@@ -18,6 +18,7 @@ from rimuru.engine.ipc.process import EngineProcess, engine_process
 from rimuru.engine.ipc.wire import Launch
 from rimuru.errors import RequestError, RimuruError, StartupError
 from rimuru.server.app import LoadedModel, Service, create_app
+from rimuru.server.body import MAX_BODY_WITH_IMAGES
 from rimuru.server.dispatch import Dispatcher
 from rimuru.server.errors import Unavailable
 from rimuru.server.listener import IDLE_SECONDS, HttpConnection, listen, url_of
@@ -186,7 +187,10 @@ async def _load_and_dispatch(engine: EngineProcess, service: Service, where: str
     metrics = Metrics(settings.model_name, stats)
     watchdog = Watchdog(settings.health_timeout)
     dispatcher = Dispatcher(engine, metrics, watchdog)
-    prompter = Prompter(tokenizer, limits, settings.default_chat_template_kwargs)
+    variables = settings.default_chat_template_kwargs
+    prompter = await asyncio.to_thread(Prompter, tokenizer, limits, variables, settings.images)
+    if prompter.reads_images:
+        service.admission.most_body_bytes = MAX_BODY_WITH_IMAGES
     model = ServedModel(settings.model_names, prompter, tokenizer.vocabulary, defaults)
     service.loaded = LoadedModel(model, dispatcher, metrics, tokenizer)
     calm_collector()  # or each full collection walks everything that was imported, and every stream waits

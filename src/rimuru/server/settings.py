@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.errors import StartupError
+from rimuru.text.images.settings import ImageSettings
 
 MAX_NAME_LENGTH = 1024
 MAX_KEY_LENGTH = 1024
@@ -25,6 +26,7 @@ class ServerSettings:
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: str = "auto"  # "auto": the checkpoint's; "vllm": none; or a folder that holds one
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
+    images: ImageSettings = field(default_factory=ImageSettings)
     max_queued_requests: int = 4096  # replies running or waiting; more get 429
     shutdown_timeout: float = 30  # seconds that open requests get after SIGTERM
     health_timeout: float = 60  # seconds without a finished step, after which /health gives 503

@@ -190,6 +190,7 @@ class TaggedCallReader:
         self._call = call
         self._exact = exact
         self._given: dict[str, str] = {}
+        self._is_json: bool | None = None  # by the opening of the latest key's value, if that tells
         self._goes_on = False  # the value was seen to have its closer further on
         self._is_followed = False  # by another call of its group
 
@@ -234,7 +235,8 @@ class TaggedCallReader:
             key = yield from cursor.run(_QUOTED_KEY if syntax.key.after.startswith('"') else _KEY)
             if key and (yield from cursor.take(self._tag(syntax.key.after))):
                 if opening := self._tag(syntax.value.before):
-                    if (yield from cursor.take(opening)):
+                    if taken := (yield from cursor.take(opening, self._tag(syntax.json_opening))):
+                        self._is_json = taken != opening if syntax.json_opening else None
                         return key
                 else:
                     yield from cursor.take(syntax.value.before, blanks=False)
@@ -258,7 +260,7 @@ class TaggedCallReader:
 
     def _parameter(self, key: str) -> Parameter:
         tool = self._call.tool
-        return Parameter((tool and tool.parameters) or {}, key, self._given)
+        return Parameter((tool and tool.parameters) or {}, key, self._given, self._is_json)
 
     def _value(self, key: str, sink: Sink) -> Step[str]:
         cursor, syntax, mark = self._cursor, self._syntax, self._marks.mark
@@ -332,10 +334,11 @@ class TaggedCallReader:
     def _write_value(self, parameter: Parameter, value: Cursor) -> Step[None]:
         """It streams once its start has shown its type."""
         reader, write, types = JsonReader(value, self._marks), self._call.write, parameter.types
-        is_text = types == {"string"}
+        is_text = types == {"string"} and not parameter.is_json
         if not is_text and len(head := (yield from value.peek(_TELLING_LENGTH))) == _TELLING_LENGTH:
             container = {"{": "object", "[": "array"}.get(head.lstrip()[:1])
-            is_text = not _SCALAR.fullmatch(head) and not (container and types & {"object", "array"})
+            may_be_other = _SCALAR.fullmatch(head) or (container and types & {"object", "array"})
+            is_text = not (may_be_other or parameter.is_json)
             if container in types and "string" not in types and _may_be_json(self._marks.spell(head)):
                 write((yield from value.take("{", "[")))
                 write((yield from reader.inside(write)))

@@ -29,9 +29,10 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
 class Media(NamedTuple):
-    """A part that a text model cannot read."""
+    """A part that is not text."""
 
     kind: str
+    source: object = None  # of an image: a URL, or from Python one of Pillow's, an array or a file's bytes
 
 
 class Call(NamedTuple):
@@ -84,6 +85,8 @@ class Chat:
     form: StructuredOutputsParams | None = None  # of the answer, as opposed to reasoning and calls
     variables: Mapping[str, Any] = field(default_factory=dict)  # the template's
     ending: Literal["ask", "continue", "none"] = "ask"  # for a new message, or for more of the last one
+    unanswered: list[Media] = field(init=False)  # a model that cannot read these must refuse the request
+    has_system_image: bool = field(init=False)  # which no template can show
 
     def __post_init__(self) -> None:
         if len(self.turns) + sum(len(turn.calls) for turn in self.turns) > MAX_MESSAGES:
@@ -102,7 +105,9 @@ class Chat:
         if self.choice.mode == "required" and not self.callable_tools:
             raise RequestError("tool_choice asks for a call, but names no tool: send tools", "tool_choice")
         is_continued = self.ending == "continue"
-        _refuse_new_media(self.turns[:-1] if is_continued else self.turns)
+        self.unanswered = list(_new_media(self.turns[:-1] if is_continued else self.turns))
+        system = (part for turn in self.turns if turn.role == "system" for part in turn.parts)
+        self.has_system_image = any(isinstance(part, Media) and part.kind == "image" for part in system)
         self.turns = _with_one_system_turn(_with_results_in_order(self.turns))
         if not self.turns:
             raise RequestError("The conversation is empty: send at least one message", param="messages")
@@ -227,12 +232,9 @@ def _surrounded(turn: Turn, before: list[str], after: list[str]) -> Turn:
     return replace(turn, parts=parts) if before or after else turn
 
 
-def _refuse_new_media(turns: list[Turn]) -> None:
+def _new_media(turns: list[Turn]) -> Iterator[Media]:
     """An older image has had its answer, and one from a tool is nothing that the user can take back."""
     for turn in itertools.takewhile(lambda turn: turn.role != "assistant", reversed(turns)):
         for part in turn.parts if turn.role != "tool" else ():
             if isinstance(part, Media):
-                raise RequestError(
-                    f"This model reads only text: take the {part.kind} out of the newest messages",
-                    param="messages",
-                )
+                yield part

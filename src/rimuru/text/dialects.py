@@ -5,6 +5,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ class Dialect(ABC):
         if chat.effort is not None:
             variables["enable_thinking"] = chat.effort != "none"
             variables["reasoning_effort"] = self.habits.nearest_effort(chat.effort)
+            if "low_effort" in self._tokenizer.template:  # Nemotron's only other level
+                variables["low_effort"] = chat.effort in ("minimal", "low")
         return variables | dict(chat.variables)
 
     def _marks(self, markers: Sequence[str]) -> Marks:
@@ -71,11 +74,17 @@ class Dialect(ABC):
 class TagDialect(Dialect):
     """For templates that show tools, earlier calls and their results themselves."""
 
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax, opening: str = f"{THINK}\n") -> None:
-        """`opening` is what the model writes to begin its reasoning."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        syntax: Syntax,
+        opening: str = f"{THINK}\n",
+        closing: str = f"\n{END_THINK}\n\n",
+    ) -> None:
+        """`opening` is what the model writes to begin its reasoning, and `closing` to end it."""
         super().__init__(tokenizer, [THINK, END_THINK, *syntax.markers])
         self._syntax = syntax
-        self._opening = opening
+        self._opening, self._closing = opening, closing
         self._may_think = THINK in tokenizer.template or END_THINK in tokenizer.template
         self._has_switch = "enable_thinking" in tokenizer.template
 
@@ -85,7 +94,7 @@ class TagDialect(Dialect):
         is_bound = needs_grammar(chat)
         start = self._start(text, chat)
         if start == "reasoning" and chat.ending == "ask" and variables.get("enable_thinking") is False:
-            text, start = f"{text}\n{END_THINK}\n\n", "answer"  # this template has no switch
+            text, start = text + self._closing, "answer"  # this template has no switch
         if start == "undecided" and is_bound:
             # A grammar that waits for the end of reasoning would never bind a model that began none.
             thinks = self._has_switch and chat.ending == "ask" and variables.get("enable_thinking", True)
@@ -93,12 +102,39 @@ class TagDialect(Dialect):
         binding = Binding(chat, self._marker_tokens, text)
         form = binding.in_tags(self._syntax, start == "reasoning") if is_bound else None
         openers = self._syntax.openers if chat.tools and not chat.callable_tools else ()
-        barred = tuple(self._marks(openers).of_token)
+        barred = tuple(token for marker, token in self._marker_tokens.items() if marker in "".join(openers))
         if start == "answer" and not chat.callable_tools:
             return Exchange(text, form, None, barred=barred)
         marks = self._marks([THINK, END_THINK, *(self._syntax.markers if chat.tools else ())])
         new_parser = functools.partial(TagParser, chat, marks, self._syntax, start, is_bound)
         return Exchange(text, form, new_parser, barred=barred)
+
+    def restore_openers(self, chat: Chat, defaults: Mapping[str, Any]) -> None:
+        """To earlier replies as the model wrote them, after a prompt that had opened their reasoning.
+
+        A closer within a line may be an answer's own text. It counts only for families that write it so, and
+        only where this chat reasons.
+        """
+
+        @functools.cache
+        def reasons() -> bool:
+            asked = Chat(turns=[Turn("user", ["Say."])], variables=chat.variables)
+            with suppress(RequestError):
+                return self.exchange(asked, defaults).text.rstrip().endswith(THINK)
+            return False
+
+        for turn in chat.turns:
+            if turn.role == "assistant" and not turn.reasoning and turn.parts:
+                first = turn.parts[0]
+                reasoning, closer, answer = (first if isinstance(first, str) else "").partition(END_THINK)
+                if not closer or "think>" in reasoning:
+                    continue
+                if reasoning.endswith("\n") and answer.startswith("\n"):
+                    is_own = self.habits.opens_reasoning or reasons()
+                else:
+                    is_own = self._opening == THINK and reasons()
+                if is_own:
+                    turn.parts = [f"{self._opening}{first}", *turn.parts[1:]]
 
     def _prefilled(self, chat: Chat, variables: Json) -> str | None:
         """Where the reply goes on from a think block, which the template would rewrite as history."""

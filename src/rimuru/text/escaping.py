@@ -107,7 +107,9 @@ class Escaper:
 def _is_markup(token: str, template: str) -> bool:
     """Of an added token that is not special. Others, such as runs of spaces, are part of ordinary text."""
     return (
-        token in _TAGS or token.startswith("<|") or (token in template and bool(re.match(r"[^\w\s].", token)))
+        token in _TAGS
+        or token.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}"))
+        or (token in template and bool(re.match(r"[^\w\s].", token)))
     )
 
 

@@ -20,4 +20,4 @@ def file_part(url: str, name: str = "", kind: str = "file") -> str | Media:
             data = base64.b64decode(payload)
             encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
             return joined(name, data.decode(encoding))
-    return Media(kind)
+    return Media("image", url) if header[:11].lower() == "data:image/" else Media(kind)

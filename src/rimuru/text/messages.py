@@ -13,10 +13,11 @@ from rimuru.text.files import file_part
 MAX_PARTS = 30_000
 
 _MEDIA = {
-    **dict.fromkeys(("image_url", "input_image", "image", "image_pil", "image_embeds"), "image"),
+    **dict.fromkeys(("image_url", "input_image", "image", "image_pil"), "image"),
+    "image_embeds": "image embedding",
     **dict.fromkeys(("audio_url", "input_audio", "audio_embeds"), "audio"),
     **dict.fromkeys(("file", "input_file"), "file"),
-    "video_url": "video",
+    **dict.fromkeys(("video_url", "input_video", "video"), "video"),
 }
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -68,10 +69,19 @@ class MediaPart(Fields):
 
     type: Literal[*_MEDIA]  # type: ignore[valid-type]
     file: Json = {}
+    image_url: Any = None  # a URL, or an object with one
+    image: Any = None  # as transformers and vLLM take it from Python
+    image_pil: Any = None
+    url: Any = None
 
     def part(self) -> str | Media:
         data, name = (str(self.file.get(key) or "") for key in ("file_data", "filename"))
-        return file_part(data, name) if self.type == "file" else Media(_MEDIA[self.type])
+        if self.type == "file":
+            return file_part(data, name)
+        given = next(
+            (each for each in (self.image_url, self.image, self.image_pil) if each is not None), self.url
+        )
+        return Media(_MEDIA[self.type], given.get("url") if isinstance(given, dict) else given)
 
 
 def _typed(part: Any) -> Any:

@@ -16,12 +16,18 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a templa
 
 
 class Parameter:
-    def __init__(self, schema: Json, key: str, given: Mapping[str, str]) -> None:
-        """`given` has the text of the call's earlier values, which may rule out branches of a union."""
+    def __init__(self, schema: Json, key: str, given: Mapping[str, str], is_json: bool | None = None) -> None:
+        """`given` has the text of the call's earlier values, which may rule out branches of a union.
+
+        `is_json` is what the model says of the value. It decides only among the types that the schema allows.
+        """
         self._root, self._key, self._references = schema, key, References(schema)
         self._words: set[str] = set()  # the strings that it lists
         self.is_declared = False
         self.types = self._in_object(given) or self._in_object({}) or frozenset(TYPES.values())
+        self.is_json = is_json
+        if is_json is not None:
+            self.types = (self.types - {"string"} if is_json else self.types & {"string"}) or self.types
 
     def value_of(self, text: str) -> Any:
         """Text that may be a string stays one, unless it spells another of the types."""
@@ -29,7 +35,9 @@ class Parameter:
             value = from_json(PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
         except ValueError:
             return text
-        if isinstance(value, str) or text in self._words:
+        if isinstance(value, str):
+            return value if self.is_json else text
+        if text in self._words and not self.is_json:
             return text
         if TYPES[type(value)] in self.types:
             return value

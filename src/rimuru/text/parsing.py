@@ -11,9 +11,10 @@ from rimuru.text.braced_calls import BracedCallReader
 from rimuru.text.calls import CallBuilder, JsonCallReader, TaggedCallReader, require
 from rimuru.text.chat import Chat
 from rimuru.text.cursor import Cursor, Marks, Step
+from rimuru.text.named_calls import NamedCallReader
 from rimuru.text.quoting import Quoting, Standing
 from rimuru.text.segments import Kind, TextSegment
-from rimuru.text.syntax import BracedSyntax, JsonSyntax, Syntax, TaggedSyntax
+from rimuru.text.syntax import BracedSyntax, JsonSyntax, NamedSyntax, Syntax, TaggedSyntax
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -157,11 +158,13 @@ class TagParser(Parser):
     def _read_calls(
         self, cursor: Cursor, unopened: bool, standing: Standing, call: CallBuilder
     ) -> Step[None]:
-        reader: JsonCallReader | BracedCallReader | TaggedCallReader
+        reader: JsonCallReader | BracedCallReader | NamedCallReader | TaggedCallReader
         if isinstance(self._syntax, JsonSyntax):
             reader = JsonCallReader(self._syntax, self.marks, cursor, call)
         elif isinstance(self._syntax, BracedSyntax):
             reader = BracedCallReader(self._syntax, self.marks, cursor, call)
+        elif isinstance(self._syntax, NamedSyntax):
+            reader = NamedCallReader(self._syntax, self.marks, cursor, call)
         else:
             reader = TaggedCallReader(self._syntax, self.marks, cursor, call, self._is_bound)
         yield from reader.read(unopened)

@@ -5,6 +5,7 @@ that, and the reader lets the blanks between tags vary.
 """
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ class JsonSyntax(NamedTuple):
 class TaggedSyntax(NamedTuple):
     """The opener, the tool's name, a key and a value for each argument, `end`, and the closer.
 
-    A string is bare text and any other value is JSON, so only the tool's schema tells them apart.
+    A string is bare text and any other value is JSON, so without `json_opening` only the tool's schema
+    tells them apart.
     """
 
     name: Around
@@ -55,11 +57,35 @@ class TaggedSyntax(NamedTuple):
     openers: tuple[str, ...] = ("<tool_call>",)
     closer: str = "</tool_call>"
     grouped: bool = False  # several calls may lie between one opener and its closer
+    json_opening: str = ""  # stands in place of `value.before` where the value is no string
+    inner_tokens: tuple[str, ...] = ()  # that are only a part of each tag
 
     @property
     def markers(self) -> list[str]:
         tags = (tag.strip() for tag in (*self.name, *self.key, *self.value, self.end))
-        return [*self.openers, self.closer, *(tag for tag in tags if len(tag) > 2 and tag.endswith(">"))]
+        whole = (tag for tag in tags if len(tag) > 2 and tag.endswith(">"))
+        return [*self.openers, self.closer, *whole, *self.inner_tokens]
+
+
+class NamedSyntax(NamedTuple):
+    """The opener; for each call the tool's name, its arguments as JSON and `end`; and the closer."""
+
+    name: Around
+    end: str
+    separator: str
+    openers: tuple[str, ...]
+    closer: str
+
+    @property
+    def markers(self) -> list[str]:
+        return [*self.openers, self.closer, *re.findall("<[^<>]+>", "".join([*self.name, self.end]))]
+
+    def write(self, calls: Sequence[Call]) -> str:
+        texts = (
+            call.name.join(self.name) + json.dumps(call.arguments, ensure_ascii=False) + self.end
+            for call in calls
+        )
+        return self.openers[0] + self.separator.join(texts) + self.closer
 
 
 class BracedSyntax(NamedTuple):
@@ -81,7 +107,7 @@ class BracedSyntax(NamedTuple):
 
 BARE_KEY = r"""[^\x00-\x20"'\\<>:,{}\[\]]"""  # a character of a key. Any other key is written as in JSON
 
-Syntax = JsonSyntax | TaggedSyntax | BracedSyntax
+Syntax = JsonSyntax | TaggedSyntax | NamedSyntax | BracedSyntax
 
 HERMES = JsonSyntax(("<tool_call>",), "</tool_call>")
 GRANITE = JsonSyntax(("<|tool_call|>", "<tool_call>"), None)  # Granite 3.1 writes either
@@ -103,6 +129,38 @@ MINIMAX_M2 = TaggedSyntax(
     openers=("<minimax:tool_call>",),
     closer="</minimax:tool_call>",
     grouped=True,
+)
+_BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+def deepseek_token(words: str) -> str:
+    return f"<{_BAR}{words.replace(' ', _SPACE)}{_BAR}>"
+
+
+DSML = f"{_BAR}DSML{_BAR}"
+DEEPSEEK_V4 = TaggedSyntax(
+    name=Around(f'\n<{DSML}invoke name="', '">'),
+    key=Around(f'\n<{DSML}parameter name="', '"'),
+    value=Around(' string="true">', f"</{DSML}parameter>"),
+    json_opening=' string="false">',
+    end=f"\n</{DSML}invoke>\n",
+    separator="\n",
+    openers=(f"<{DSML}tool_calls>",),
+    closer=f"</{DSML}tool_calls>",
+    grouped=True,
+    inner_tokens=(DSML,),
+)
+DEEPSEEK_V31 = NamedSyntax(
+    name=Around(deepseek_token("tool call begin"), deepseek_token("tool sep")),
+    end=deepseek_token("tool call end"),
+    separator="",
+    openers=(deepseek_token("tool calls begin"),),
+    closer=deepseek_token("tool calls end"),
+)
+DEEPSEEK_V3 = DEEPSEEK_V31._replace(
+    name=Around("function".join(DEEPSEEK_V31.name), "\n```json\n"),
+    end=f"\n```{DEEPSEEK_V31.end}",
+    separator="\n",
 )
 GLM45 = TaggedSyntax(
     name=Around("", ""),

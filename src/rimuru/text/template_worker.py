@@ -3,18 +3,16 @@
 It is run as a script and imports nothing of Rimuru or transformers, so that it starts in a moment.
 """
 
-import contextlib
 import functools
 import json
-import resource
-import signal
+import runpy
 import sys
 from collections import UserString
 from datetime import datetime
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 from jinja2 import Template, TemplateError, ext, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -78,23 +76,6 @@ def _answer(source: str, variables: dict[str, Any] | None, most_characters: int)
         return FAILED + str(error)[:10_000].encode(errors="surrogatepass")
 
 
-def _limit_memory(more_bytes: int) -> None:
-    most = psutil.Process().memory_info().vms + more_bytes
-    with contextlib.suppress(ValueError):  # a lower limit holds already, or this is macOS
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
-
-
-def main(connection: Connection, memory_bytes: int) -> None:
-    _limit_memory(memory_bytes)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside one long operation
-    with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
-        while True:
-            seconds, *job = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            answer = _answer(*job)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            connection.send_bytes(answer)
-
-
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    serve = runpy.run_path(str(Path(__file__).parent / "worker_loop.py"))["serve"]
+    serve(Connection(int(sys.argv[1])), int(sys.argv[2]), _answer)

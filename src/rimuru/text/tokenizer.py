@@ -9,7 +9,7 @@ from typing import Any
 
 from rimuru.checkpoint.file_names import has_vocabulary
 from rimuru.errors import RequestError, StartupError
-from rimuru.text import templates
+from rimuru.text import deepseek_v4, templates
 from rimuru.text.escaping import Escaper
 from rimuru.text.surrogates import mended
 from rimuru.text.tokenizer_files import checkpoint_templates, given_templates, load_tokenizer
@@ -40,7 +40,7 @@ class Tokenizer:
         if not isinstance(self.pretrained.model_max_length, int | float):
             self.pretrained.model_max_length = sys.maxsize  # it limits nothing here, but is compared
         self.vocabulary = Vocabulary(backend)
-        named = dict(given or checkpoint_templates(folder))
+        named = dict(given or checkpoint_templates(folder) or deepseek_v4.own_templates(folder))
         self._plain_template = named.get("default", named.get("tool_use", ""))
         self.template = named.get("tool_use", self._plain_template)
         self.pretrained.chat_template = named if len(named) > 1 else self.template or None

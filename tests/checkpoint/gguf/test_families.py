@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.attention import Rope, RotaryBlock
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.shards import valid_sizes
@@ -16,6 +16,7 @@ from rimuru.checkpoint.source import Shard
 from rimuru.errors import StartupError
 from rimuru.models.registry import FAMILIES
 from rimuru.models.rotary import rotary_table
+from tests.support.deepseek_v4 import as_gguf
 from tests.support.gguf_files import convert
 from tests.support.weights import read_all
 
@@ -34,16 +35,19 @@ def meaning(spec):
 
     def without_rope(_, block):
         tables.append(rotary_table(50, *block.rope))
-        return replace(block, rope=None)
+        return replace(block, rope=Rope(block.rope.rotated, 1.0))
 
-    spec = spec.with_blocks(AttentionBlock, without_rope)
-    return replace(spec, quant_method=None, piece_formats={}, norms_add_one=False, draft_layers=0), tables
+    spec = replace(spec.with_blocks(RotaryBlock, without_rope), family=FAMILIES[spec.family].wire)
+    spec = replace(spec, draft_layers=0, draft_head=None)
+    return replace(spec, quant_method=None, piece_formats={}, norms_add_one=False), tables
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_has_its_checkpoints_spec_and_weights_on_any_ranks(tiny, tmp_path, family):
-    folder, model = tiny(family)
-    source = pickle.loads(pickle.dumps(open_model(convert(folder, model).write(tmp_path / "m.gguf"))))
+    # A file states V4's ratios only as its release has them.
+    write, settings = (as_gguf, {"compress_rates": None}) if family == "deepseek_v4" else (convert, {})
+    folder, model = tiny(family, **settings)
+    source = pickle.loads(pickle.dumps(open_model(write(folder, model).write(tmp_path / "m.gguf"))))
     original = Checkpoint(str(folder))
     (spec, tables), (original_spec, original_tables) = meaning(source.spec()), meaning(original.spec())
     assert spec == original_spec
@@ -90,6 +94,29 @@ def test_an_older_qwen3_next_keeps_its_projection_whole(tiny, tmp_path):
         whole = model.model.layers[layer].linear_attn.in_proj_qkvz.weight
         draft.tensors[f"blk.{layer}.ssm_in.weight"] = whole.numpy()
     assert_same_weights(open_model(draft.write(tmp_path / "m.gguf")), str(folder), Shard(1, 2))
+
+
+def test_the_keys_expansion_is_quantised_along_its_other_axis(tiny, tmp_path):
+    draft = convert(*tiny("glm4_moe_lite", qk_nope_head_dim=64))
+    draft.quantise(r"attn_(k_b|v_b|q_b|kv_a_mqa)", "Q8_0")
+    weights = read_all(open_model(draft.write(tmp_path / "m.gguf")), Shard(1, 2))
+    keys, values = (torch.from_numpy(draft.tensors[f"blk.1.attn_{kv}_b.weight"])[2:] for kv in "kv")
+    assert torch.equal(weights["layers.1.latent_keys"], keys.mT.flatten(0, 1))
+    assert torch.equal(weights["layers.1.latent_values"], values.flatten(0, 1))
+
+
+def test_an_older_deepseek_keeps_its_expansion_whole(tiny, tmp_path):
+    folder, model = tiny("deepseek_v3")
+    draft = convert(folder, model)
+    for number, layer in enumerate(model.model.layers):
+        del draft.tensors[f"blk.{number}.attn_k_b.weight"], draft.tensors[f"blk.{number}.attn_v_b.weight"]
+        draft.tensors[f"blk.{number}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.numpy()
+    for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+        draft.metadata[key] = draft.metadata.pop(f"{key}_mla")
+    assert_same_weights(open_model(draft.write(tmp_path / "m.gguf")), str(folder), Shard(1, 2))
+    del draft.metadata["deepseek2.expert_gating_func"]
+    with pytest.raises(StartupError, match=r"expert_gating_func in .*softmax"):
+        open_model(draft.write(tmp_path / "v2.gguf"))
 
 
 def test_a_draft_layer_is_counted_among_the_blocks_and_left_out(tiny, tmp_path):

@@ -1,13 +1,16 @@
 """Against llama.cpp, on files that its own converter and quantiser made."""
 
 import json
+import re
 import shutil
 import unicodedata
 from contextlib import closing
 from pathlib import Path
 
+import gguf
 import pytest
 import tokenizers
+import torch
 from huggingface_hub import hf_hub_download
 from transformers import GemmaTokenizer
 
@@ -20,7 +23,8 @@ from rimuru.records import Limits
 from rimuru.text.prompts import Prompter
 from rimuru.text.tokenizer import Tokenizer
 from tests.support import llama_cpp
-from tests.support.checkpoints import DENSE, save_tiny
+from tests.support.checkpoints import DENSE, save_tiny, use_plain_pytorch
+from tests.support.deepseek_v4 import save_release
 from tests.support.engines import full_logprobs, harsh_config, logprob_table, oracle_errors, run
 from tests.support.gguf_files import vocabulary_of
 from tests.support.speaking import allows, chat_with, object_of
@@ -36,6 +40,7 @@ WIDE |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_exp
 DELTA = {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 8}
 DELTA |= {"full_attention_interval": 2}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 32.0, "original_max_position_embeddings": 128}
+LATENT = {"num_key_value_heads": 4, "scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
 SHAPES = {
     "qwen2_moe": {"head_dim": 64, "mlp_only_layers": None},
     "mixtral": {"head_dim": 64},
@@ -45,7 +50,18 @@ SHAPES = {
     "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
+    "glm4_moe_lite": LATENT | {"rms_norm_eps": 1e-6},  # which llama.cpp applies to the latents too
+    "deepseek_v3": LATENT,
     "minimax_m2": {"head_dim": 64, "rotary_dim": 32, "scoring_func": "sigmoid"},
+    "nemotron_h": {
+        "hybrid_override_pattern": "ME*E",
+        "norm_eps": 1e-5,  # as the releases have it, and the converter reads no other key
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 64,
+        "moe_latent_size": 256,
+        "moe_intermediate_size": 96,  # no K-quant divides it, as none divides the releases' widths
+        "moe_shared_expert_intermediate_size": 256,
+    },
     "gemma4": {
         "layer_types": ["sliding_attention", "full_attention"],
         "head_dim": 64,
@@ -98,7 +114,7 @@ def save_convertible(family, folder):
             shutil.copy(hf_hub_download(GRANITE, name), folder)
     if family == "mixtral":
         sentencepiece_into(folder)
-    if family == "glm4_moe":  # the converter looks these up
+    if family.startswith("glm"):  # the converter looks these up
         stored = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         stored.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>", "<|endoftext|>"])
         stored.save(str(folder / "tokenizer.json"))
@@ -115,7 +131,9 @@ def save_convertible(family, folder):
     return model
 
 
-@pytest.fixture(scope="module", params=[family for family in FAMILIES if family != "qwen4_exp"])
+@pytest.fixture(
+    scope="module", params=[family for family in FAMILIES if family not in ("qwen4_exp", "deepseek_v4")]
+)
 def quantised(request, tmp_path_factory):
     """A file in Q4_K_M, its F32 copy, and llama.cpp's tokens and logits with that."""
     save_convertible(request.param, folder := tmp_path_factory.mktemp(request.param))
@@ -142,10 +160,28 @@ def test_every_family_gives_llama_cpps_tokens_and_logits(quantised, kind):
 
 
 @pytest.mark.real_model
-def test_flash_next_from_the_converter_gives_transformers_logits(tmp_path):
-    """Build 9222's programs do not know this family."""
-    oracle, prompts = save_convertible("qwen4_exp", tmp_path), [[*range(100, 140), 0, 7]]
+@pytest.mark.parametrize("family", ["qwen4_exp", "nemotron_h"])
+def test_the_converters_file_gives_transformers_logits(tmp_path, family):
+    """This needs none of its programs, of which build 9222's do not know Flash-Next."""
+    oracle, prompts = save_convertible(family, tmp_path), [[*range(100, 140), 0, 7]]
     source = open_model(str(llama_cpp.convert(tmp_path, tmp_path / "m.gguf", "--no-mtp")))
+    with closing(Engine(source, harsh_config(dtype="float32", pool_memory=64 << 20))) as engine:
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() < 1e-3
+
+
+@pytest.mark.real_model
+def test_the_converters_deepseek_v4_gives_transformers_logits(tmp_path):
+    """It takes only the release's layout, and rounds its FP8 matrices again, to Q8_0."""
+    use_plain_pytorch(
+        oracle := save_release(tmp_path, vocab_size=49_160, eos_token_id=0, compress_rates=None)
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(GRANITE, name), tmp_path / name)
+    for name, weight in oracle.named_parameters():
+        if re.search(r"(shared_experts\.\w+|[qo]_[ab]|self_attn\.kv)_proj", name):
+            kind = gguf.GGMLQuantizationType.Q8_0
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    source, prompts = open_model(str(llama_cpp.convert(tmp_path, tmp_path / "m.gguf"))), [[*range(100, 240)]]
     with closing(Engine(source, harsh_config(dtype="float32", pool_memory=64 << 20))) as engine:
         assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() < 1e-3
 
@@ -176,7 +212,8 @@ def tokenizer_of(path, folder):
     return Tokenizer(folder)
 
 
-@pytest.mark.parametrize("pre", SPLITTING_RULES)
+# Build 9222 cuts `pixtral` by Llama 3's rule. Later builds take that of `tekken`, as Rimuru does.
+@pytest.mark.parametrize("pre", [pre for pre in SPLITTING_RULES if pre != "pixtral"])
 def test_every_pre_tokenizer_is_llama_cpps(draft, unsplit_pairs, tmp_path, pre):
     draft.metadata |= vocabulary_of(unsplit_pairs, pre) | {"tokenizer.ggml.bos_token_id": 1}
     path = draft.write(tmp_path / "m.gguf")

@@ -58,6 +58,56 @@ _SIGMOID_KEYS = {
     "norm_topk_prob": "expert_weights_norm",
     "routed_scaling_factor": "expert_weights_scale",
 }
+_LATENT_KEYS = _SIGMOID_KEYS | {
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+}
+_DEEPSEEK4_KEYS = _SIGMOID_KEYS | {
+    "q_lora_rank": "attention.q_lora_rank",
+    "sliding_window": "attention.sliding_window",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "compress_ratios": "attention.compress_ratios",
+    "compress_rope_theta": "attention.compress_rope_freq_base",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "hc_eps": "hyper_connection.epsilon",
+    "num_hash_layers": "hash_layer_count",
+    "swiglu_limit": "swiglu_clamp_exp",
+}
+_GLM5_KEYS = _LATENT_KEYS | {
+    "linear_num_heads": "attention.head_count",
+    "linear_head_dim": "kda.head_dim",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_lower_bound": "kda.gate_lower_bound",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+    "index_kpool": "attention.indexer.kpool",
+    "index_kpool_always_select_tail": "attention.indexer.kpool_select_tail",
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "hc_eps": "hyper_connection.epsilon",
+}
+_GLM5_NAMES = {
+    **{f"self_attn.{letter}_conv1d": f"ssm_conv1d_{letter}" for letter in "qkv"},
+    **{f"self_attn.{name}_proj": f"ssm_{name}" for name in ("f_a", "f_b", "g_a", "g_b")},
+    "self_attn.b_proj": "ssm_beta",
+    "self_attn.A_log": "ssm_a",
+    "self_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.o_norm": "ssm_norm",
+    "self_attn.indexer.wk": "indexer.attn_k",
+    "self_attn.indexer.wq_b": "indexer.attn_q_b",
+    "self_attn.indexer.k_norm": "indexer.k_norm",
+    "self_attn.indexer.weights_proj": "indexer.proj",
+    **{
+        f"self_attn.indexer.index_kpool_compress_{end}": f"indexer_compressor_{end}.weight"
+        for end in ("gate", "ape")
+    },
+}
 _GEMMA4_KEYS = {
     "head_dim": "attention.key_length_swa",
     "sliding_window": "attention.sliding_window",
@@ -81,6 +131,21 @@ _GPT_OSS = Architecture(
     keys={"sliding_window": "attention.sliding_window"},
     defaults={"rope.scaling.type": "yarn", "rope.scaling.yarn_truncate": False},
 )
+_NEMOTRON_H = Architecture(
+    "nemotron_h",
+    keys={
+        **_SIGMOID_KEYS,
+        "layer_norm_epsilon": "attention.layer_norm_rms_epsilon",
+        "moe_latent_size": "moe_latent_size",
+        "mamba_num_heads": "ssm.time_step_rank",
+        "n_groups": "ssm.group_count",
+        "ssm_state_size": "ssm.state_size",
+        "conv_kernel": "ssm.conv_kernel",
+    },
+    defaults={"expert_gating_func": 2, "expert_shared_count": 1},
+    paired=True,
+    names={"post_attention_layernorm": "attn_norm"},
+)
 
 # By `general.architecture`.
 ARCHITECTURES = {
@@ -95,8 +160,14 @@ ARCHITECTURES = {
     "gpt-oss": _GPT_OSS,
     "gptoss": _GPT_OSS._replace(pre_tokenizer="gpt-4o"),  # Ollama's
     "glm4moe": Architecture("glm4_moe", keys=_SIGMOID_KEYS, defaults={"expert_gating_func": 2}),
+    "deepseek2": Architecture("deepseek_v3", keys=_LATENT_KEYS, defaults={"expert_gating_func": 2}),
+    "deepseek4": Architecture("deepseek_v4", keys=_DEEPSEEK4_KEYS, defaults={"expert_gating_func": 4}),
+    "glm5-next": Architecture(
+        "glm5_next", keys=_GLM5_KEYS, defaults={"expert_gating_func": 2}, names=_GLM5_NAMES
+    ),
     "gemma4": Architecture("gemma4", keys=_GEMMA4_KEYS, names=_GEMMA4_NAMES),
     "minimax-m2": Architecture("minimax_m2", defaults={"expert_gating_func": 2}),
+    **dict.fromkeys(("nemotron_h_moe", "nemotron_h"), _NEMOTRON_H),
     "qwen3": Architecture("qwen3"),
 }
 
@@ -150,6 +221,11 @@ def _stream_gates(module: str, name: str) -> dict[str, str]:
     }
 
 
+def _compressor(module: str, name: str) -> dict[str, str]:
+    parts = {"kv_proj": "kv", "gate_proj": "gate", "kv_norm": "norm", "position_bias": "ape.weight"}
+    return {f"{module}.{own}": f"{name}_compressor_{part}" for own, part in parts.items()}
+
+
 # For a module or tensor as blocks name it, the file's name. Several names are those of its runs of rows.
 NAMES: dict[str, str | tuple[str, ...]] = {
     "embed_tokens": "token_embd",
@@ -160,15 +236,30 @@ NAMES: dict[str, str | tuple[str, ...]] = {
     **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
     **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
     "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q_a", "q_b")},
+    **{f"self_attn.{name}_layernorm": f"attn_{name}_norm" for name in ("q_a", "kv_a")},
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_b_proj": ("attn_k_b", "attn_v_b"),
+    "self_attn.q_a_norm": "attn_q_a_norm",
+    "self_attn.kv_proj": "attn_kv",
+    "self_attn.kv_norm": "attn_kv_a_norm",
+    **{f"self_attn.o_{letter}_proj": f"attn_output_{letter}" for letter in "ab"},
+    **_compressor("self_attn.compressor", "attn"),
+    **_compressor("self_attn.compressor.indexer", "indexer"),
+    "self_attn.compressor.indexer.q_b_proj": "indexer.attn_q_b",
+    "self_attn.compressor.indexer.scorer.weights_proj": "indexer.proj",
     "self_attn.sinks": "attn_sinks.weight",
     **_mlp("mlp"),
     **_mlp("mlp.shared_expert", "_shexp"),
     **_mlp("mlp.shared_experts", "_shexp"),
     "shared_mlp.input_linear": ("ffn_gate_shexp", "ffn_up_shexp"),
     "shared_mlp.output_linear": "ffn_down_shexp",
+    "mlp.fc1_latent_proj": "ffn_latent_down",
+    "mlp.fc2_latent_proj": "ffn_latent_up",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **dict.fromkeys(("mlp.gate", "mlp.router"), "ffn_gate_inp"),
     **dict.fromkeys(("block_sparse_moe.gate", "block_sparse_moe.router.layer"), "ffn_gate_inp"),
+    "mlp.gate.tid2eid": "ffn_gate_tid2eid.weight",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
     **dict.fromkeys(("linear_attn.A_log", "mamba.A_log"), "ssm_a"),
@@ -185,10 +276,18 @@ NAMES: dict[str, str | tuple[str, ...]] = {
     **_stream_gates("attn_hyper_connection", "hc_attn"),
     **_stream_gates("mlp_hyper_connection", "hc_ffn"),
     **_stream_gates("hyper_connection_mixer", "output_hc"),
+    **{
+        f"hc_{own}_{part}": f"{name}_{part}.weight"
+        for own, name in {"attn": "hc_attn", "ffn": "hc_ffn", "head": "output_hc"}.items()
+        for part in ("fn", "base", "scale")
+    },
     "self_attn.indexer.index_qk_proj": ("indexer.q_proj", "indexer.k_proj"),
     **{f"self_attn.indexer.{letter}_layernorm": f"indexer.{letter}_norm" for letter in "qk"},
     **{f"ple.{name}_proj": f"ple_{name}" for name in ("key", "value")},
     **{f"ple.{name}": f"ple_{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{name: f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
+    **_stream_gates("shared_head.hyper_connection_mixer", "nextn.hc_head"),
     "mamba.in_proj": "ssm_in",
     "mamba.D": "ssm_d",
 }
@@ -202,7 +301,7 @@ OTHER_NAMES = {
     "ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale",
 }
 # Older files keep these modules as the checkpoint has them.
-UNSPLIT = {"linear_attn.in_proj_qkvz": "ssm_in"}
+UNSPLIT = {"linear_attn.in_proj_qkvz": "ssm_in", "self_attn.kv_b_proj": "attn_kv_b"}
 # Tensors in which the converter may stack others.
 STACKS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),

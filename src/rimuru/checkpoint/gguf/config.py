@@ -9,6 +9,7 @@ from typing import Any
 
 from rimuru.checkpoint.gguf.architectures import ARCHITECTURES, KEY_DEFAULTS, KEYS, YARN_KEYS, Architecture
 from rimuru.checkpoint.gguf.header import Header
+from rimuru.checkpoint.gguf.latents import glm5_config, latent_config
 from rimuru.checkpoint.gguf.ngrams import ngram_config
 from rimuru.errors import StartupError
 from rimuru.models.config_values import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
@@ -20,6 +21,7 @@ _NEUTRAL = {
     "attention.causal": (True,),
     "attention.scale": (0,),
     "attention.rope_pattern": (),
+    "attention.temperature_scale": (0,),
     "pooling_type": (-1, 0),
     "hidden_activation": ("silu", "swish"),
     "expert_weights_scale": (0, 1),
@@ -77,6 +79,8 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
     values = values.over({"attention.head_count_kv": values.get("attention.head_count")})
     head_size = values.count("attention.key_length", MAX_WIDTH)
     values = values.over({"rope.dimension_count": head_size, "attention.scale": head_size**-0.5})
+    if architecture.family == "nemotron_h":  # which has no RoPE, and files state a count that fits no head
+        values = values.under({"rope.dimension_count": head_size})
     blocks = values.count("block_count", MAX_LAYERS)
     layers = range(blocks - values.count("nextn_predict_layers", blocks - 1, least=0))
 
@@ -98,7 +102,7 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         **dict.fromkeys(("attention_bias", "qkv_bias"), any(has("attn_q.bias") + has("attn_qkv.bias"))),
         "use_qk_norm": any(has("attn_q_norm.weight")),
-        "partial_rotary_factor": values.count("rope.dimension_count", head_size) / head_size,
+        "partial_rotary_factor": values.count("rope.dimension_count", head_size, least=0) / head_size,
         "rope_parameters": {"rope_type": "default"},
         "rope_scaling": _rope_scaling(values),
         "intermediate_size": width("ffn_down") or width("ffn_down_exps"),
@@ -107,7 +111,10 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
         "shared_expert_intermediate_size": width("ffn_down_shexp"),
         "mlp_only_layers": [layer for layer, plain in enumerate(has("ffn_down.weight")) if plain],
     }
-    if any(recurrent := has("ssm_a")):
+    recurrent = has("ssm_a")
+    if architecture.family == "glm5_next":
+        config |= glm5_config(values, recurrent)
+    elif any(recurrent):
         inner = values.count("ssm.inner_size", MAX_WIDTH)
         config |= {
             "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
@@ -116,10 +123,19 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
             "mamba_conv_bias": any(has("ssm_conv1d.bias")),
             "position_embedding_type": "rope" if values.switch("rope.scaling.finetuned") else "nope",
         }
+    if "kv_lora_rank" in architecture.keys:
+        config |= latent_config(own_keys(header), config)
     if architecture.family == "gemma4":
         config |= _by_layer_type(values, len(layers))
         config["attention_k_eq_v"] = not (has("attn_v.weight")[-1] or has("attn_qkv.weight")[-1])
         config["enable_moe_block"] = values.get("expert_count") != 0
+    if architecture.family == "nemotron_h":
+        marks = zip(recurrent, has("attn_output.weight"), has("ffn_down_exps.weight"), strict=True)
+        config |= {
+            "hybrid_override_pattern": "".join("M*E-"[(*own, True).index(True)] for own in marks),
+            "mamba_head_dim": config.get("linear_value_head_dim"),
+            "moe_shared_expert_intermediate_size": width("ffn_down_shexp"),
+        }
     if architecture.family == "qwen4_exp":
         config |= ngram_config(values, header.tensors)
     return config | dict(architecture.implied)
@@ -167,6 +183,9 @@ def _one_for_all_layers(own: dict[str, Any]) -> dict[str, Any]:
     for key in ("attention.head_count", "attention.head_count_kv"):
         if isinstance(own.get(key), list) and len(counts := set(own[key]) - {0}) == 1:
             own[key] = counts.pop()
+    limits = own.get("swiglu_clamp_exp")  # likewise, and the shared expert must have the same
+    if isinstance(limits, list) and len(set(limits)) == 1 and own.get("swiglu_clamp_shexp", limits) == limits:
+        own["swiglu_clamp_exp"] = limits[0]
     return own
 
 
@@ -194,4 +213,8 @@ def _rope_scaling(values: ConfigValues) -> dict[str, Any] | None:
 
 def _dtype(header: Header) -> str:
     """llama.cpp keeps activations in float32, so a file in F16 may be of a model that overflows float16."""
-    return "float32" if all(tensor.type.name == "F32" for tensor in header.tensors.values()) else "bfloat16"
+    return (
+        "float32"
+        if all(tensor.type.name in ("F32", "I32") for tensor in header.tensors.values())
+        else "bfloat16"
+    )

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,9 @@ _NO_MODEL = re.compile(
     r"mmproj|(^|/)((mtp|eagle3|dflash|dspark)-|\._)|(^|[/.])imatrix[^/.]*\.gguf$", re.IGNORECASE
 )
 _CHOICES_SHOWN = 40
+_PROJECTORS = "*[mM][mM][pP][rR][oO][jJ]*.[gG][gG][uU][fF]"
+_EXACT = re.compile(r"f16|f32", re.IGNORECASE)
+_PROJECTOR_WORDS = re.compile(r"mmproj|model|b?f16|f32|q8_0|\.gguf$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,21 @@ class GgufFiles:
     folder: Path
     sizes: dict[str, int]  # of each part in turn, by its name within the folder
     snapshot: Snapshot | None = None  # from which they can be fetched
+    listed: dict[str, int] = field(default_factory=dict)  # all of its files, as far as they are known
+
+    def projectors(self) -> list["GgufFiles"]:
+        """The mmproj files that may be the model's, with the most exact first."""
+        model, folder, sizes = next(iter(self.sizes)), self.folder, self.listed
+        if self.snapshot is None:  # a folder may hold several models, so the names must not disagree
+            if len(self.sizes) > 1 and "/" not in model and not any(folder.glob(_PROJECTORS)):
+                folder = folder.parent  # of the one that a release keeps a split file in
+            beside = [*folder.glob(_PROJECTORS), *(self.folder / model).parent.glob(_PROJECTORS)]
+            sizes = _sizes(folder, (path for path in beside if _stem(path.name) in _letters(model)))
+        names = [name for name in sizes if fnmatch(name, _PROJECTORS) and not Path(name).name.startswith(".")]
+        names.sort(
+            key=lambda name: (-len(_stem(name)), not _EXACT.search(name), "bf16" not in name.lower(), name)
+        )
+        return [GgufFiles(folder, {name: sizes[name]}, self.snapshot) for name in names]
 
     def headers(self) -> Header:
         """The first part's metadata, and the tensors of all."""
@@ -87,13 +106,28 @@ def find_on_hub(repo: str, tag: str | None, revision: str | None) -> GgufFiles:
     if cached := Snapshot.cached(repo, revision):
         known = _known_sizes(cached)
         if any(set(_parts(name)) <= known.keys() for name in _matching(known, tag)):
-            return GgufFiles(cached.folder, _chosen(repo, known, tag), cached)
+            return GgufFiles(cached.folder, _chosen(repo, known, tag), cached, known)
         # A newer commit would leave behind the files that are there already.
         if _matching(sizes := cached.file_sizes(), tag):
-            return GgufFiles(cached.folder, _chosen(repo, sizes, tag), cached)
-    sizes = _chosen(repo, list_sizes(repo, revision), tag)
+            return GgufFiles(cached.folder, _chosen(repo, sizes, tag), cached, sizes)
+    sizes = _chosen(repo, listed := list_sizes(repo, revision), tag)
     newest = Snapshot.newest(repo, revision)
-    return GgufFiles(newest.folder, sizes, newest)
+    return GgufFiles(newest.folder, sizes, newest, listed)
+
+
+def named_file(name: str | os.PathLike[str]) -> GgufFiles:
+    if not os.path.isfile(path := Path(name).expanduser().absolute()):
+        raise StartupError(f"there is no file {os.fspath(name)!r}: check its path")
+    return GgufFiles(path.parent, _sizes(path.parent, [path]))
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _stem(projector: str) -> str:
+    """What its name says of its model. Many say nothing."""
+    return _letters(_PROJECTOR_WORDS.sub("", Path(projector).name))
 
 
 def _by_hub_name(model: str, revision: str | None) -> GgufFiles | None:

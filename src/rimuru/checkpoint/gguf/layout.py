@@ -22,11 +22,13 @@ from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.formats import PLAIN, Format
 
-PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+PLAIN_TYPES = FLOAT_TYPES | {"I32": "int32"}
 ROPE_FACTORS = "rope_freqs.weight"
 
-# Ollama's towers for images and sound, its multi-token prediction, and the scales of activations.
-_UNUSED = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..+|.+\.input_scale")
+# Ollama's towers for images and sound, its multi-token prediction, and the scales of activations. Some files
+# also have MLA's expansion both whole and in halves.
+_UNUSED = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..+|.+\.(input_scale|attn_[kv]_b\.weight)")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 _PAIRED = ("self_attn.q_proj.", "self_attn.k_proj.")
 
@@ -41,6 +43,7 @@ class Selection(NamedTuple):
     row_length: int
     muted: int = 0  # this many of the first columns are read as zero
     expert: int = 0
+    transposed: bool = False  # each matrix in a stack of them
 
     @property
     def scale(self) -> str:
@@ -74,7 +77,7 @@ class GgufLayout:
 
     def expert(self, layer: int, expert: int) -> list[list[Selection]]:
         """In the order of `Expert`."""
-        block, hidden = self.spec.moe_blocks[layer], self.spec.hidden_size
+        block, hidden = self.spec.moe_blocks[layer], self.spec.expert_hidden
         mine, repeated = expert_share(block, self._shard)
         inner, outer = np.arange(mine.start, mine.stop), np.arange(hidden)
 
@@ -89,7 +92,7 @@ class GgufLayout:
                 ]
             return [
                 matrix(f"ffn_{half}_exps.{kind}", block.width, width, inner, columns)
-                for half in ("gate", "up")
+                for half in ("gate", "up")[-block.activation.inputs :]
             ]
 
         down = matrix("ffn_down_exps.weight", hidden, block.width, outer, inner)._replace(muted=repeated)
@@ -123,7 +126,9 @@ class GgufLayout:
             if not _fits(tensor, selection):
                 shapes = f"{list(tensor.shape)} instead of {list(_squeezed(selection.shape))}"
                 faults["of the wrong shape"].append(f"{name!r} is {shapes}")
-            readable = [*PLAIN_TYPES, *(GGML_FORMATS if selection.row_length > 1 else ())]
+            readable = [*FLOAT_TYPES, *(GGML_FORMATS if selection.row_length > 1 else ())]
+            if name.endswith(".ffn_gate_tid2eid.weight"):
+                readable = ["I32"]
             if tensor.type.name not in readable:
                 faults[f"of a type other than {', '.join(readable)}"].append(
                     f"{name!r} is {tensor.type.name}"
@@ -143,7 +148,7 @@ class GgufLayout:
 
     def _is_used(self, name: str) -> bool:
         layer = _LAYER.match(name)
-        is_draft = layer and 0 <= int(layer[1]) - self.spec.num_layers < self.spec.draft_layers
+        is_draft = layer and 0 <= int(layer[1]) - self.spec.own_layers < self.spec.draft_layers
         return not (is_draft or _UNUSED.fullmatch(name))
 
     def _renamed(self, prefix: str, piece: StoredRows) -> tuple[str, StoredRows]:
@@ -167,6 +172,17 @@ class GgufLayout:
     def _select(self, tensor: str, piece: StoredRows, block: Block | None) -> Selection:
         shape = piece.stored_shape
         rows = self._indices(piece.rows, block)
+        by_group = (
+            tensor.endswith(".attn_output_a.weight")
+            and tensor in self.tensors
+            and len(self.tensors[tensor].shape) == 3
+        )
+        if by_group or tensor.endswith(".attn_v_b.weight"):  # a matrix for each group or head
+            shape = piece.rows.units, piece.rows.size, shape[1]
+        if tensor.endswith(".attn_k_b.weight"):
+            (heads, size, *_), rank = piece.rows, shape[1]
+            rows = self._indices(piece.rows._replace(size=rank), block)
+            return Selection(tensor, (heads, rank, size), rows, np.arange(size), size, transposed=True)
         if self._architecture.paired and piece.name.startswith(_PAIRED):
             half, pair = np.divmod(rows % piece.rows.size, piece.rows.size // 2)
             rows += 2 * pair + half - rows % piece.rows.size

@@ -1,6 +1,8 @@
 """Copies weights from GGUF files into the caller's tensors, a few megabytes at a time."""
 
+import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import fields, replace
 from itertools import groupby, pairwise
 
@@ -8,14 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.gguf.header import GgufTensor
 from rimuru.checkpoint.gguf.layout import PLAIN_TYPES, GgufLayout, Selection
 from rimuru.checkpoint.gguf.ngrams import TABLE, TABLE_SCALE
+from rimuru.checkpoint.gguf.pieces import expert_pieces
 from rimuru.checkpoint.reading import PIECE_VALUES, OpenFiles, converted
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.native.repacking import write_ggml
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.models.config_values import MAX_HEAD_SIZE
-from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+from rimuru.quant.codecs import GGML_FORMATS
+from rimuru.quant.formats import PLAIN, Format, MatrixLayout, PageLayout
+from rimuru.quant.pieces import StoredPiece
 from rimuru.quant.tables import StoredTable
 
 
@@ -38,7 +44,13 @@ class GgufWeights:
     # The mode is per thread, and a target made under it can be written only under it.
     @torch.inference_mode()
     def read_dense(self, name: str, out: Tensor) -> None:
-        self._read_values(self._layout.dense(name), out)
+        selections = self._layout.dense(name)
+        if selections[0].transposed:
+            stack = torch.empty(out.shape, dtype=out.dtype, device="cpu").view(-1, *selections[0].shape[1:])
+            self._read_values(selections, stack.flatten(0, 1))
+            out.copy_(stack.mT.flatten(0, 1))
+            return
+        self._read_values(selections, out)
         if name.endswith(".decay_log"):  # stored as the rate itself: -exp(decay_log)
             out.copy_(out.double().neg_().log_())
 
@@ -54,6 +66,9 @@ class GgufWeights:
         self._read_expert_matrix(down, out.down)
         for selections, bias in zip(biases, [bias for bias in out[2:] if bias is not None], strict=True):
             self._read_values(selections, bias)
+
+    def expert_pieces(self, layer: int, expert: int, page: PageLayout) -> list[StoredPiece] | None:
+        return expert_pieces(self._layout, layer, expert, page)
 
     def table(self, layer: int) -> StoredTable:
         table = self._tensors[TABLE]
@@ -184,6 +199,19 @@ class GgufWeights:
         out = torch.empty(1, dtype=torch.float32, device="cpu")
         self.files.fill(tensor.path, tensor.start + out.nbytes * index, out, tensor.name)
         return float(out)
+
+
+def read_whole(tensor: GgufTensor) -> Tensor:
+    """A small tensor's values."""
+    kind, rows = tensor.type.name, math.prod(tensor.shape[:-1])
+    blocks = torch.empty(rows, tensor.type.nbytes(tensor.shape[-1]), dtype=torch.uint8, device="cpu")
+    with closing(OpenFiles([tensor.path])) as files:
+        files.fill(tensor.path, tensor.start, blocks, tensor.name)
+    if kind in PLAIN_TYPES:
+        return blocks.view(getattr(torch, PLAIN_TYPES[kind])).view(tensor.shape)
+    matrix = Matrix.empty(MatrixLayout(GGML_FORMATS[kind], rows, tensor.shape[-1], "float32"))
+    write_ggml(matrix, 0, kind, blocks, 0, 1.0)
+    return dequantised(matrix).view(tensor.shape)
 
 
 def _is_run(indices: np.ndarray) -> bool:

@@ -1,21 +1,28 @@
 """A model in GGUF files. Only `GgufModel.open` imports torch."""
 
+import copy
 import hashlib
 import json
 import logging
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from rimuru.blocks.attention import AttentionBlock, PairFactors, Proportional, Rope
+from rimuru.blocks.attention import PairFactors, Proportional, Rope, RotaryBlock
+from rimuru.blocks.caches import PagedCache
+from rimuru.blocks.draft_head import MARK
 from rimuru.blocks.moe import MoEBlock, SoftmaxRouting
 from rimuru.checkpoint.cached_folders import cached_folder
 from rimuru.checkpoint.gguf.config import in_header_terms, own_keys, read_architecture, read_config
-from rimuru.checkpoint.gguf.files import GgufFiles
+from rimuru.checkpoint.gguf.files import GgufFiles, named_file
+from rimuru.checkpoint.gguf.header import Header
 from rimuru.checkpoint.gguf.layout import ROPE_FACTORS, GgufLayout
 from rimuru.checkpoint.gguf.ngrams import with_stored_hashes
+from rimuru.checkpoint.gguf.projector import Projector, can_see
 from rimuru.checkpoint.gguf.vocabulary import GgufVocabulary
 from rimuru.checkpoint.json_files import damaged
 from rimuru.checkpoint.partial_downloads import ORIGIN
@@ -60,6 +67,37 @@ class GgufModel:
         self._vocabulary = GgufVocabulary(
             header.metadata, name, spec.vocab_size, self._architecture.pre_tokenizer
         )
+        self._projector: Projector | None = None
+        faults = []  # of the files that might have been its tower
+        for beside in files.projectors() if can_see(spec) else ():
+            try:
+                self._take(Projector(beside), header)
+                break
+            except StartupError as error:
+                faults.append(str(error))
+        if self._projector is None and can_see(spec):
+            level, cause = (logging.WARNING, faults[0]) if faults else (logging.INFO, "none lies beside it")
+            logger.log(level, "The model will read only text, unless --mmproj gives its tower: %s", cause)
+
+    def with_projector(self, path: str | os.PathLike[str]) -> Self:
+        named = copy.copy(self)
+        named._take(Projector(named_file(path)), self._files.headers())
+        return named
+
+    def with_draft_head(self) -> Self | None:
+        """The converter joins the head's two projections."""
+        spec, other = self._spec, copy.copy(self)
+        if spec.draft_head is None or f"blk.{spec.num_layers}.nextn.{MARK}" not in self._tensors:
+            return None
+        mixer, *others = spec.draft_head.layer
+        if isinstance(mixer, RotaryBlock):  # the file may have scaled the model's RoPE
+            ropes = [block.rope for _, block in spec.blocks() if isinstance(block, RotaryBlock)]
+            mixer = replace(mixer, rope=ropes[-1])
+        head = replace(spec.draft_head, layer=(mixer, *others), split=False)
+        spec = replace(spec, draft_head=head).with_draft_head()
+        self._layout(spec).check(self.name)
+        other._spec = self._with_dense_formats(self._with_expert_formats(spec))
+        return other
 
     def spec(self) -> ModelSpec:
         return self._spec
@@ -81,6 +119,14 @@ class GgufModel:
         self._files.download()
         return GgufWeights(self._layout(self._spec, shard))
 
+    def read_tower(self, out: Mapping[str, Any]) -> None:
+        assert self._projector is not None
+        logger.info("Reading the vision tower from %s", self._projector.name)
+        self._projector.read(out)
+
+    def _take(self, projector: Projector, header: Header) -> None:
+        self._spec, self._projector = projector.added_to(self._spec, header), projector
+
     def _layout(self, spec: ModelSpec, shard: Shard = WHOLE) -> GgufLayout:
         return GgufLayout(spec, self._architecture, self._tensors, shard)
 
@@ -94,7 +140,8 @@ class GgufModel:
     def _with_expert_formats(self, spec: ModelSpec) -> ModelSpec:
         layout, formats, sizes = self._layout(spec), [], set()
         for layer in spec.expert_layers:
-            (gate, up), (down,), *_ = layout.expert(layer, 0)
+            halves, (down,), *_ = layout.expert(layer, 0)
+            gate, up = halves[0], halves[-1]
             if layout.format(gate) != layout.format(up):
                 raise StartupError(
                     f"{self.name} stores {gate.tensor!r} in {self._type(gate.tensor)} and {up.tensor!r} in "
@@ -117,8 +164,8 @@ class GgufModel:
 
     def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
         """Llama 3's scaling is stored as a tensor, and so is the share of proportional RoPE."""
-        blocks = (block for _, block in spec.blocks() if isinstance(block, AttentionBlock))
-        rope = next(block.rope for block in blocks if block.window is None)
+        blocks = (block for _, block in spec.blocks() if isinstance(block, RotaryBlock))
+        rope = next(block.rope for block in blocks if PagedCache in map(type, block.caches()))
         if (tensor := self._tensors.get(ROPE_FACTORS)) is None:
             if isinstance(rope.scaling, Proportional):
                 raise StartupError(f"{self.name} lacks {ROPE_FACTORS!r}: use a newer conversion")
@@ -131,7 +178,8 @@ class GgufModel:
             raise damaged(tensor.path, f"has a value in {ROPE_FACTORS!r} that is no positive number")
         scaled = self._scaled(rope, factors)
         return spec.with_blocks(
-            AttentionBlock, lambda _, block: replace(block, rope=scaled) if block.rope == rope else block
+            RotaryBlock,  # type: ignore[type-abstract]
+            lambda _, block: replace(block, rope=scaled) if block.rope == rope else block,
         )
 
     def _scaled(self, rope: Rope, factors: np.ndarray) -> Rope:

@@ -21,6 +21,7 @@ _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
@@ -41,9 +42,13 @@ SPLITTING_RULES = {
     "qwen35": SplittingRule(_words(1, r"\p{L}\p{M}")),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), SplittingRule(_words(3), True, adds_bos=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), SplittingRule(_words(3))),
-    "glm4": SplittingRule(_words(3), True),
+    **dict.fromkeys(("glm4", "glm5"), SplittingRule(_words(3), True)),
+    **dict.fromkeys(
+        ("deepseek-v3", "joyai-llm"),
+        SplittingRule((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+    ),
     **dict.fromkeys(("gpt-4o", "minimax-m2"), SplittingRule(_cased_words(3, f"{_ENDING}?"))),
-    "tekken": SplittingRule(_cased_words(1), True, adds_bos=True),
+    **dict.fromkeys(("tekken", "pixtral"), SplittingRule(_cased_words(1), True, adds_bos=True)),
     **dict.fromkeys(("refact", "starcoder", "smollm"), SplittingRule((r"\p{N}", _GPT2))),
     "gpt-2": SplittingRule((_GPT2,)),
 }

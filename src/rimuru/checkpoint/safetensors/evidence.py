@@ -3,8 +3,10 @@
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import product
 
 from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.recurrent import KimiDeltaBlock
 from rimuru.checkpoint.safetensors.layout import model_prefix
 from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
 
@@ -20,12 +22,16 @@ def lacks_bitsandbytes(names: Collection[str]) -> bool:
 
 def with_stored_extras(spec: ModelSpec, names: Collection[str]) -> ModelSpec:
     prefix = model_prefix(names, spec)
-    if HEAD_TENSOR in names and any(name.startswith(prefix + EMBEDDING_TENSOR) for name in names):
+    embedding = tuple(prefix + name for name in spec.spellings(EMBEDDING_TENSOR))
+    if HEAD_TENSOR in names and any(name.startswith(embedding) for name in names):
         spec = replace(spec, tied_head=False)  # training may have parted them, whatever the config says
 
+    if any(name.endswith(".self_attn.conv1d.weight") for name in names):
+        spec = spec.with_blocks(KimiDeltaBlock, lambda _, block: replace(block, joined_conv=True))
+
     def with_kv_scales(layer: int, block: AttentionBlock) -> AttentionBlock:
-        for pattern in _KV_SCALES:
-            pair = tuple(f"self_attn.{pattern.format(letter)}" for letter in "kv")
+        for module, pattern in product(spec.spellings("self_attn."), _KV_SCALES):
+            pair = tuple(f"{module}{pattern.format(letter)}" for letter in "kv")
             if block.window is None and all(f"{prefix}layers.{layer}.{name}" in names for name in pair):
                 return replace(block, kv_scales=pair)
         return block

@@ -43,6 +43,12 @@ class WeightFiles:
             self.download([INDEX])
         return sorted({file for tensor, file in self._weight_map().items() if is_used(tensor)})
 
+    def lost(self, is_used: Callable[[str], bool]) -> list[str]:
+        """The files that a folder's index gives such tensors, but that it lacks."""
+        if self.snapshot or self._has(SINGLE_FILE) or not self._has(INDEX):
+            return []
+        return [file for file in self.find(is_used) if not self._has(file)]
+
     def headers(self, files: list[str]) -> dict[str, StoredTensor]:
         """Those of files that are still on the hub are read there."""
         absent, remote = [file for file in files if not self._has(file)], {}

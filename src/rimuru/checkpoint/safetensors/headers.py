@@ -17,11 +17,12 @@ from rimuru.checkpoint.json_files import MAX_JSON_BYTES, damaged, parse_object, 
 from rimuru.errors import StartupError
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-# Every type that is read, and torch's name for it. 8-bit floats are read as bytes.
+# Every type that is read, and torch's name for it. All 8-bit types are read as bytes.
 READ_TYPES = FLOAT_TYPES | {
     "I64": "int64",
     "I32": "int32",
     "U8": "uint8",
+    "I8": "uint8",
     "F8_E4M3": "uint8",
     "F8_E8M0": "uint8",
 }

@@ -22,25 +22,27 @@ from rimuru.models.spec import HEAD_TENSOR, ModelSpec
 from rimuru.quant.formats import PLAIN
 
 # Some versions of transformers nest the language model several times over, and the vision tower inside it.
-_PREFIX = re.compile(r"model\.(?:language_model\.)*")
+_PREFIX = re.compile(r"(?:model|backbone)\.(?:language_model\.)*")
 # Towers for images and sound, MTP and RoPE tables. Anchored: MTP tensors repeat the decoder's names.
 _UNUSED = re.compile(
     rf"({_PREFIX.pattern})?(visual|(vision|audio)_tower|embed_(vision|audio)|mtp)\..+"
     rf"|{_PREFIX.pattern}(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"
 )
 _LAYER = re.compile(rf"{_PREFIX.pattern}layers\.([0-9]{{1,9}})\.")
+_UNUSED_IN_HEAD = ("embed_tokens.", "shared_head.head.", "self_attn.indexer.")
 
 
 def is_unused(name: str, spec: ModelSpec) -> bool:
     layer = _LAYER.match(name)
-    return bool(
-        _UNUSED.fullmatch(name) or (layer and 0 <= int(layer[1]) - spec.num_layers < spec.draft_layers)
-    )
+    if layer and 0 <= (beyond := int(layer[1]) - spec.own_layers) < max(spec.draft_layers, spec.drafts):
+        return bool(beyond) or not spec.drafts or name.startswith(_UNUSED_IN_HEAD, layer.end())
+    return bool(_UNUSED.fullmatch(name))
 
 
 def model_prefix(names: Collection[str], spec: ModelSpec) -> str:
     prefixes = (_PREFIX.match(name) for name in names if not is_unused(name, spec))
-    return max((found[0] for found in prefixes if found), key=len, default="model.")
+    bare = spec.respellings and any(name.startswith("layers.") for name in names)  # as DeepSeek-V4's are
+    return max((found[0] for found in prefixes if found), key=len, default="" if bare else "model.")
 
 
 class Rectangle(NamedTuple):
@@ -77,12 +79,19 @@ class Layout:
 
 
 def plan_layout(
-    spec: ModelSpec, scheme: Scheme | None, shard: Shard, tensors: Mapping[str, StoredTensor]
+    spec: ModelSpec,
+    scheme: Scheme | None,
+    shard: Shard,
+    tensors: Mapping[str, StoredTensor],
+    first_layer: int = 0,
 ) -> Layout:
-    """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for."""
+    """Raises `StartupError` unless `tensors` are exactly those that `spec` calls for.
+
+    With a `first_layer`, it is of the layers from there on alone.
+    """
     quantised = quantised_matrices(scheme, tensors)
     planner = _Planner(spec, shard, tensors, set(quantised))
-    layout, expected = planner.plan(), planner.expected
+    layout, expected = planner.plan(first_layer), planner.expected
     never = ("conv1d.weight", *[HEAD_TENSOR] * spec.tied_head)
     wanted = [tensor for table in layout.tables.values() for tensor in table.wanted]
     for name, shape in expected.items():
@@ -91,7 +100,9 @@ def plan_layout(
             layout.packed[name] = packed_matrix(quantised[name], name, shape, tensors, biased)
             wanted += layout.packed[name].tensors
         else:
-            wanted.append(Wanted(name, shape))
+            wanted.append(
+                Wanted(name, shape, ("I64", "I32")) if name in planner.indices else Wanted(name, shape)
+            )
     spare = {name for name in tensors if is_unused(name, spec) or is_spare(name)} - expected.keys()
     used = {name: tensor for name, tensor in tensors.items() if name not in spare}
     require_match(wanted, used, spec.family)
@@ -106,7 +117,9 @@ def _check_expert_formats(layout: Layout, spec: ModelSpec) -> None:
         for weight, format in zip(weights[:2], spec.moe_blocks[layer].formats, strict=True):
             names = [part.tensor for part in weight.rectangles]
             wanted = (
-                any(name in layout.packed for name in names) if spec.some_experts_plain else format.quantised
+                any(name in layout.packed for name in names)
+                if spec.some_experts_plain or layer == spec.own_layers
+                else format.quantised
             )
             if odd := [name for name in names if (name in layout.packed) != wanted]:
                 raise StartupError(
@@ -147,15 +160,18 @@ class _Planner:
         self, spec: ModelSpec, shard: Shard, tensors: Mapping[str, StoredTensor], quantised: set[str]
     ) -> None:
         self.expected: dict[str, tuple[int, ...]] = {}
+        self.indices: set[str] = set()  # the tensors that hold whole numbers
         self._spec, self._shard = spec, shard
         self._tensors, self._stored, self._quantised = tensors, quantised | tensors.keys(), quantised
         self._prefix = model_prefix(self._stored, spec)
 
-    def plan(self) -> Layout:
+    def plan(self, first_layer: int) -> Layout:
         spec, dense = self._spec, {}
         # A tied pair may be stored under either name.
         as_head = spec.tied_head and HEAD_TENSOR in self._stored
         for name, weight in spec.weights.items():
+            if first_layer and not (name.startswith("layers.") and int(name.split(".")[1]) >= first_layer):
+                continue
             base = "" if name == "head" else self._prefix + name[: name.rfind(".") + 1]
             if name == "embedding" and as_head:
                 dense[name] = self._take(HEAD_TENSOR, weight.shape)
@@ -163,6 +179,8 @@ class _Planner:
                 dense[name] = self._weight(base, weight)
         experts: dict[tuple[int, int], tuple[Weight, ...]] = {}
         for layer, block in spec.moe_blocks.items():
+            if layer < first_layer:
+                continue
             base = f"{self._prefix}layers.{layer}."
             way = max(block.stored_as, key=partial(self._tensors_present, base))
             experts |= {
@@ -171,6 +189,7 @@ class _Planner:
         tables = {
             layer: table_tensors(f"{self._prefix}layers.{layer}.", block, self._tensors)
             for layer, block in spec.ngram_blocks.items()
+            if layer >= first_layer
         }
         return Layout(dense, experts, {}, tables)
 
@@ -179,12 +198,14 @@ class _Planner:
 
     def _weight(self, base: str, weight: WeightSpec) -> Weight:
         whole = _stack(*(part for piece in weight.pieces for part in self._parts(base, piece)))
+        if weight.role == "indices":
+            self.indices.update(part.tensor for part in whole.rectangles)
         add_one = weight.role == "gain" and self._spec.norms_add_one
         return Weight(whole.rectangles, whole.shape, add_one, weight.role in ("projection", "matrix"))
 
     def _parts(self, base: str, piece: StoredRows) -> Iterator[Weight]:
         """The rank's rows, from each group that holds any."""
-        names = [base + name for name in (piece.name, *piece.other_names)]
+        names = [base + name for name in (*self._spec.spellings(piece.name), *piece.other_names)]
         name, shape = next((name for name in names if name in self._stored), names[0]), piece.stored_shape
         columns = share(self._shard, piece.columns[-1]) if piece.columns else None
         mine, height = share(self._shard, piece.rows), piece.rows.length // piece.groups
@@ -203,7 +224,7 @@ class _Planner:
             yield self._take(name, shape, rows, columns)
 
     def _expert(self, base: str, block: MoEBlock, way: ExpertNames, expert: int) -> tuple[Weight, ...]:
-        experts, hidden, width = block.experts, self._spec.hidden_size, block.width
+        experts, hidden, width = block.experts, self._spec.expert_hidden, block.width
         *gate_up, down = (base + name.format(expert) for name in (*way.names.gate_up, way.names.down))
         if way.form == "interleaved":
             return self._interleaved_expert(block, gate_up[0], down, expert)
@@ -211,9 +232,10 @@ class _Planner:
         if way.form == "separate":
             halves = (self._take(name, (width, hidden), mine) for name in gate_up)
             return _stack(*halves), self._take(down, (hidden, width), columns=mine)
+        runs = block.activation.inputs
         halves = (
-            self._take(gate_up[0], (experts, 2 * width, hidden), shifted(mine, (2 * expert + half) * width))
-            for half in (0, 1)
+            self._take(gate_up[0], (experts, runs * width, hidden), shifted(mine, run * width))
+            for run in range(runs * expert, runs * (expert + 1))
         )
         rows = range(expert * hidden, (expert + 1) * hidden)
         return _stack(*halves), self._take(down, (experts, hidden, width), rows, mine)

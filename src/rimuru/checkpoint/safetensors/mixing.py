@@ -20,10 +20,12 @@ _MARKS = (
     ("_blocks", "", ("mxfp4",)),
     ("_scale_inv", "", ("fp8",)),
     ("_scale", "", ("fp8", "mxfp4-quark")),
+    (".scale", ".weight", ("fp8", "mxfp4-deepseek")),
 )
 _SPARE = re.compile(r"(\.weight_shape|(\.input|\.input_global|\.output|activation|\.q|\.k|\.v|\.kv)_scale)\Z")
-_ROUTER_SCALES = ".per_expert_scale"  # Gemma's, which only ends as a mark does
-_OUTER = re.compile(r"(model\.|language_model\.)*")  # configs and files differ in these
+# Gemma's routers and the mixers of streams have scales that only end as a mark does.
+_NO_MARK = re.compile(r"(\.per_expert_|\brouter\.|\bhc_(attn_|ffn_|head_)?|_hc\.)scale\Z")
+_OUTER = re.compile(r"(model\.|language_model\.|backbone\.)*")  # configs and files differ in these
 _PATTERN_SECONDS = 1.0
 
 
@@ -37,11 +39,7 @@ def quantised_matrices(scheme: Scheme | None, stored: Collection[str]) -> dict[s
     if scheme is None:
         return {}
     found: dict[str, Scheme] = {}
-    left = {
-        name
-        for name in stored
-        if not (is_spare(name) or name.endswith(_ROUTER_SCALES) or TABLE_MODULE in name)
-    }
+    left = {name for name in stored if not (is_spare(name) or _NO_MARK.search(name) or TABLE_MODULE in name)}
     for mark, plain, packings in _MARKS:
         rules = [(name, own) for name, own in scheme.by_module if own.packing in packings]
         if rules or scheme.packing in packings:

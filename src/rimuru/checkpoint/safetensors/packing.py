@@ -14,7 +14,7 @@ from rimuru.models.schemes import Scheme
 from rimuru.models.spec import EMBEDDING_TENSOR, HEAD_TENSOR, ModelSpec
 from rimuru.quant.formats import PLAIN, ExpertFormats, Format, MatrixLayout
 
-_IN_LAYER, _EXPERT_INDEX = re.compile(r"\.layers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\bexperts\.)\d+")
+_IN_LAYER, _EXPERT_INDEX = re.compile(r"\blayers\.(\d{1,9})\.(.+)"), re.compile(r"(?<=\bexperts\.)\d+")
 _FLOATS, _WORDS, _BYTES = tuple(FLOAT_TYPES), ("I32",), ("U8",)
 
 
@@ -75,12 +75,21 @@ def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> 
     ]
     dense = smallest(set().union(*found.values()))
     head = tuple(own for name, own in formats.items() if name.endswith(HEAD_TENSOR))[:1]
+    # A release may leave whole kinds of projection plain, as GLM-5.3-Flash does with most of its dense bytes.
+    plain = {
+        f"layers.{layer}.{name}": (PLAIN,) * len(weight.pieces)
+        for layer, block in (spec.blocks() if dense.quantised else ())
+        for name, weight in spec.weights_of(layer, block).items()
+        if weight.role == "projection"
+        and all(found.get((layer, each.name)) == {PLAIN} for each in weight.pieces)
+    }
+    embedding = tuple(spec.spellings(EMBEDDING_TENSOR))
     return replace(
         spec.with_expert_formats([ExpertFormats(*map(smallest, own)) for own in kinds]),
         some_experts_plain=any(len(each) > 1 for own in kinds for each in own),
         dense_format=dense if spec.dense_format.quantised else PLAIN,
-        piece_formats={"head": head} if head else {},
-        embedding_format=smallest(own for name, own in formats.items() if name.endswith(EMBEDDING_TENSOR)),
+        piece_formats=plain | ({"head": head} if head else {}),
+        embedding_format=smallest(own for name, own in formats.items() if name.endswith(embedding)),
     )
 
 
@@ -90,6 +99,7 @@ def packed_matrix(
     """`name` and `shape` are those of the plain tensor. `stored` settles what the scheme leaves open."""
     *stack, rows, columns = shape
     groups = -(-columns // (scheme.format.group or columns))
+    beside = name.removesuffix("weight") + "scale"  # as DeepSeek-V4 names its scales
 
     def words(codes: int) -> int:
         return -(-codes * scheme.bits // 32)
@@ -103,6 +113,9 @@ def packed_matrix(
     if scheme.packing == "mxfp4":
         blocks = Wanted(name + "_blocks", (*stack, rows, groups, 16), _BYTES)
         return packed(blocks, Wanted(name + "_scales", (*stack, rows, groups), _BYTES))
+    if scheme.packing == "mxfp4-deepseek":
+        codes = Wanted(name, (*stack, rows, -(-columns // 2)), ("I8", *_BYTES))
+        return packed(codes, Wanted(beside, (*stack, rows, groups), ("F8_E8M0", *_BYTES)))
     if scheme.packing.startswith(("nvfp4-", "mxfp4-")):
         suffix = "_packed" if scheme.packing.endswith("packed") else ""
         codes = Wanted(name + suffix, (*stack, rows, -(-columns // 2)), _BYTES)
@@ -113,7 +126,7 @@ def packed_matrix(
         by_group = Wanted(name + "_scale", (*stack, rows, groups), ("F8_E4M3",))
         return packed(codes, by_group)._replace(global_scale=Wanted(whole.name, size))
     if scheme.packing == "fp8":
-        scales = stored.get(name + "_scale_inv") or stored[name + "_scale"]
+        scales = stored.get(name + "_scale_inv") or stored.get(name + "_scale") or stored[beside]
         grid = (*stack, -(-rows // scheme.block_rows), groups)
         if not scheme.format.group and math.prod(scales.shape) == math.prod(stack):
             grid = scales.shape  # one for the whole matrix

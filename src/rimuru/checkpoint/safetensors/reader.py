@@ -11,11 +11,13 @@ from rimuru.checkpoint.reading import PIECE_VALUES, OpenFiles, converted
 from rimuru.checkpoint.rounding import Rounder
 from rimuru.checkpoint.safetensors.headers import READ_TYPES, StoredTensor
 from rimuru.checkpoint.safetensors.layout import Layout, Rectangle, Weight, shifted
+from rimuru.checkpoint.safetensors.pieces import expert_pieces
 from rimuru.checkpoint.safetensors.unpacking import Unpacker
 from rimuru.errors import StartupError
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import dequantised
-from rimuru.quant.formats import PLAIN, Format, MatrixLayout
+from rimuru.quant.formats import PLAIN, Format, MatrixLayout, PageLayout
+from rimuru.quant.pieces import StoredPiece
 from rimuru.quant.tables import StoredTable
 
 
@@ -57,6 +59,9 @@ class FileWeights:
             self._rounder.fill(layer, expert, out, self._read_expert, rounded)
         else:
             self._read_expert(layer, expert, out)
+
+    def expert_pieces(self, layer: int, expert: int, page: PageLayout) -> list[StoredPiece] | None:
+        return expert_pieces(self._tensors, self._layout, layer, expert, page)
 
     def table(self, layer: int) -> StoredTable:
         parts, scale, constants = self._layout.tables[layer]

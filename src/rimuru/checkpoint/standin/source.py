@@ -1,9 +1,11 @@
 """Stand-in models: a real model's shapes, with weights that are built in memory and route as its own do."""
 
+import copy
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rimuru.checkpoint.cached_folders import cached_folder
 from rimuru.checkpoint.file_names import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
@@ -16,6 +18,7 @@ from rimuru.models.spec import ModelSpec
 
 PREFIX = "standin:"
 
+_RATES = re.compile(r"(100|[0-9]{1,2})(,(100|[0-9]{1,2})){0,7}")
 _TOKENIZER_CONFIG = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 _TOKENIZER_VERSION = 1  # part of the cached folder's name: raise it when the files change
@@ -26,10 +29,15 @@ def word(token: int) -> str:
 
 
 class StandIn:
-    """A `ModelSource` named `standin:SHAPES` or `standin:SHAPES:LAYERS`. Token t is followed by t + 1."""
+    """A `ModelSource` named `standin:SHAPES` or `standin:SHAPES:LAYERS`. Token t is followed by t + 1.
+
+    After either, `+mtp80` gives it a draft head that is right 80 times in 100. With several rates, as in
+    `+mtp80,30`, each holds for an equal part of the vocabulary.
+    """
 
     def __init__(self, name: str) -> None:
-        match = re.fullmatch(rf"{PREFIX}([^:]+)(?::([0-9]{{1,9}}))?", name.lower())
+        plain, has_head, rates = name.lower().partition("+mtp")
+        match = re.fullmatch(rf"{PREFIX}([^:]+)(?::([0-9]{{1,9}}))?", plain)
         if match is None or match[1] not in SPECS:
             raise StartupError(
                 f"There is no stand-in {name!r}: use one of {', '.join(PREFIX + known for known in SPECS)}, "
@@ -42,6 +50,12 @@ class StandIn:
             raise StartupError(
                 f"{name} asks for {layers} layers: use a number from {least} to {full.num_layers}"
             )
+        if has_head and not (full.draft_head and _RATES.fullmatch(rates)):
+            raise StartupError(
+                f"{name} asks for a draft head: use a stand-in whose family has one, and up to 8 whole "
+                f"percentages, as in {PREFIX}tiny-hybrid+mtp80,30"
+            )
+        self.acceptances = tuple(int(rate) / 100 for rate in rates.split(",") if has_head)
         self.name = name
         self.routing_is_fitted = match[1].startswith(FITTED)
         self._shapes = match[1]
@@ -50,9 +64,16 @@ class StandIn:
     def spec(self) -> ModelSpec:
         return self._spec
 
+    def with_draft_head(self) -> Self | None:
+        if not self.acceptances:
+            return None
+        other, formats = copy.copy(self), self._spec.expert_formats
+        other._spec = self._spec.with_draft_head().with_expert_formats([*formats, formats[-1]])
+        return other
+
     def config(self) -> dict[str, Any]:
         """The config.json of the published model whose shapes it has."""
-        own = {"num_hidden_layers": self._spec.num_layers, "dtype": self._spec.dtype}
+        own = {"num_hidden_layers": self._spec.own_layers, "dtype": self._spec.dtype}
         return {**FAMILIES[self._spec.family].DEFAULTS, **CONFIGS[self._shapes], **own}
 
     def end_tokens(self) -> frozenset[int]:
@@ -67,7 +88,12 @@ class StandIn:
     def open(self, shard: Shard = WHOLE) -> Weights:
         from rimuru.checkpoint.standin.weights import StandInWeights  # imports torch
 
-        return StandInWeights(slice_spec(self._spec, shard.size), shard)
+        return StandInWeights(slice_spec(self._spec, shard.size), shard, self.acceptances)
+
+    def read_tower(self, out: Mapping[str, Any]) -> None:
+        from rimuru.checkpoint.standin.tower import fill_tower
+
+        fill_tower(out)
 
 
 def _tokenizer_files(vocab_size: int) -> dict[str, str]:

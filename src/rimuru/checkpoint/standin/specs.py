@@ -5,6 +5,7 @@ from typing import Any
 
 from rimuru.models.registry import read_spec
 from rimuru.models.spec import ModelSpec
+from rimuru.models.towers import with_tower
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.codecs.blocks import Nvfp4
 from rimuru.quant.codecs.integer import Int4, Int8
@@ -64,6 +65,28 @@ _GEMMA4: dict[str, Any] = {
     "final_logit_softcapping": 30.0,
     "tie_word_embeddings": False,  # the release's are tied, but a stand-in's head differs from its embedding
 }
+_NEMOTRON: dict[str, Any] = {
+    "model_type": "nemotron_h",
+    "max_position_embeddings": 262_144,
+    "num_key_value_heads": 2,
+}
+_DEEPSEEK_V3: dict[str, Any] = {
+    "model_type": "deepseek_v3",
+    "max_position_embeddings": 163_840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+V4_FLASH: dict[str, Any] = {
+    "model_type": "deepseek_v4",
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65_536},
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 _TINY = _QWEN3 | {
     "vocab_size": 8192,
     "hidden_size": 256,
@@ -95,6 +118,31 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt-oss-120b": _GPT_OSS,
     "gemma-4-26b-a4b": _GEMMA4,
     "minimax-m2.7": {"model_type": "minimax_m2", "max_position_embeddings": 204_800, "rotary_dim": 64},
+    "nemotron-3-nano-30b-a3b": {
+        **_NEMOTRON,
+        "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+    },
+    "nemotron-3-super-120b-a12b": {
+        **_NEMOTRON,
+        "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME",
+        "n_routed_experts": 512,
+        "num_experts_per_tok": 22,
+        "moe_latent_size": 1024,
+        "moe_intermediate_size": 2688,
+        "moe_shared_expert_intermediate_size": 5376,
+        "routed_scaling_factor": 5.0,
+    },
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1e6},
+    "deepseek-v3": _DEEPSEEK_V3,
+    "glm-5.3-flash": {"model_type": "glm5_next", "index_kpool": 4},
+    "deepseek-v4-flash": V4_FLASH,
     "tiny": _TINY,
     "tiny-hybrid": {
         **_TINY,
@@ -108,9 +156,54 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 SPECS = {name: read_spec(config | {"dtype": "bfloat16"}) for name, config in CONFIGS.items()}
 
+_GEMMA_TOWER = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "standardize": True,
+}
+_TINY_TOWER = {
+    "vision_config": {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 64},
+    "vision_start_token_id": 8189,
+    "image_token_id": 8190,
+    "vision_end_token_id": 8191,
+}
+
+
+def with_released_tower(spec: ModelSpec, config: dict[str, Any] | None = None) -> ModelSpec:
+    """That of its family's releases, if they have one. Qwen's is transformers' default."""
+    config = {"vision_config": _GEMMA_TOWER if spec.family == "gemma4" else {}} | (config or {})
+    config["vision_config"] = config["vision_config"] | {"out_hidden_size": spec.hidden_size}
+    return with_tower(spec, config | {"use_bidirectional_attention": "vision"}, {})
+
+
+SPECS = {
+    name: with_released_tower(spec, _TINY_TOWER if name.startswith("tiny") else None)
+    for name, spec in SPECS.items()
+}
+
+
+def with_quantised_projections(spec: ModelSpec) -> ModelSpec:
+    """All that its config allows to be."""
+    projections = {name: weight for name, weight in spec.weights.items() if weight.role == "projection"}
+    formats = {name: (spec.dense_format,) * len(weight.pieces) for name, weight in projections.items()}
+    return replace(spec, piece_formats=formats)
+
+
+SPECS["deepseek-v4-flash"] = with_quantised_projections(SPECS["deepseek-v4-flash"])
+
 # INT4 as in Qwen's GPTQ releases, and INT8 as --quantization makes it.
 _INT4, _INT8 = Int4(group=128), Int8()
-for _name, _experts in (FITTED, _INT8), (FITTED, _INT4), ("qwen3.5-122b-a10b", _INT4), ("tiny", _INT4):
+for _name, _experts in (
+    (FITTED, _INT8),
+    (FITTED, _INT4),
+    ("qwen3.5-35b-a3b", _INT4),
+    ("qwen3.5-122b-a10b", _INT4),
+    ("tiny", _INT4),
+):
     CONFIGS[f"{_name}-{_experts.code}"] = CONFIGS[_name]
     SPECS[f"{_name}-{_experts.code}"] = SPECS[_name].with_expert_format(_experts)
 
@@ -153,6 +246,15 @@ for _name, _shapes in ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b"), ("tiny-hybri
     CONFIGS[_name], SPECS[_name] = CONFIGS[_shapes], _in_nvfp4(SPECS[_shapes])
 
 # These leave all but the routed experts plain, as NVIDIA's Gemma does.
-for _name in "gemma-4-26b-a4b", "qwen3.8-flash-next", "minimax-m2.7":
+for _name in (
+    "gemma-4-26b-a4b",
+    "qwen3.8-flash-next",
+    "minimax-m2.7",
+    "nemotron-3-nano-30b-a3b",
+    "nemotron-3-super-120b-a12b",
+    "glm-4.7-flash",
+    "deepseek-v3",
+    "glm-5.3-flash",
+):
     CONFIGS[f"{_name}-nvfp4"] = CONFIGS[_name]
     SPECS[f"{_name}-nvfp4"] = SPECS[_name].with_expert_format(Nvfp4())

@@ -2,6 +2,9 @@
 
 An embedding row is [code | topic | 1]. The head reads the code alone, which fixes the next token. Routers
 read the topic, which drifts slowly from token to token, and take their biases from the final 1.
+
+With a draft head, the code's second half is a guess at its first: the same, or an unrelated token's. That
+head puts the guess in the code's place.
 """
 
 import math
@@ -20,7 +23,8 @@ from rimuru.checkpoint.standin.table import cold_table
 from rimuru.kernels.matrices import Expert, Matrix
 from rimuru.kernels.reference.codecs import REFERENCES, write_ggml
 from rimuru.models.spec import ModelSpec
-from rimuru.quant.formats import MatrixLayout
+from rimuru.quant.formats import MatrixLayout, PageLayout
+from rimuru.quant.pieces import StoredPiece
 from rimuru.quant.tables import StoredTable
 from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_biases
 
@@ -29,12 +33,14 @@ from rimuru.scheduler.policy.routing_recipe import TOPIC_CORRELATION, router_bia
 _INPUT_EXPONENT, _OUTPUT_EXPONENT = -7, -14
 _EXPONENTS = {
     **dict.fromkeys(("attention_out", "attention_out_bias", "recurrent_out", "mlp_down"), _OUTPUT_EXPONENT),
-    "ngram_conv": _OUTPUT_EXPONENT,
+    **dict.fromkeys(("ngram_conv", "draft_state"), _OUTPUT_EXPONENT),
     "conv": -2,  # a few taps must keep their input's size
 }
+# One expert's weight in so many lies far below the others, but for float16: 0.012%, where Granite has 0.007%.
+_OUTLIER_STRIDE, _OUTLIER_FACTOR = 8191, 2.0**-20
 _DECAY_LOGS = -7, 0  # a layer's heads remember from over a thousand tokens down to one
 
-_CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED = range(4)
+_CODE_SEED, _TOPIC_SEED, _ROUTER_SEED, _BLOCK_SEED, _GUESS_SEED = range(5)
 
 _TOPIC_ROWS = 128  # tokens made at a time
 _CODE_ROWS = 4096
@@ -82,10 +88,10 @@ def _as_nvfp4(signs: np.ndarray) -> np.ndarray:
 
 
 class StandInWeights:
-    def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
+    def __init__(self, spec: ModelSpec, shard: Shard = WHOLE, acceptances: tuple[float, ...] = ()) -> None:
         """`spec` is the rank's own. Ranks have the same embedding, routers and head, and differ elsewhere."""
         self._spec, self._shard, self.files = spec, shard, OpenFiles(())
-        self._code_size = spec.hidden_size // 2
+        self._code_size, self._acceptances = spec.hidden_size // 2, acceptances
         self._dense_numbers = {name: spec.total_experts + n for n, name in enumerate(spec.dense_shapes())}
         self._blocks: dict[tuple[torch.device, int | None], Tensor] = {}
         self._lock = threading.Lock()
@@ -130,8 +136,13 @@ class StandInWeights:
         elif kind == "head":
             out.zero_()
             self._write_codes(out, shift=1)
+        elif kind in ("draft_in", "draft_token"):
+            self._fill(out, number, _OUTPUT_EXPONENT)
+            out[:, : len(out)] = self._from_guess()
         elif kind == "router":
             out.copy_(self._router(layer=int(name.split(".")[1])))
+        elif kind == "token_experts":
+            out.copy_(self._token_experts(layer=int(name.split(".")[1])))
         elif kind.endswith("norm"):
             out.fill_(self._gain(kind))
         elif kind in ("layer_scale", "expert_scales"):
@@ -143,11 +154,16 @@ class StandInWeights:
 
     @torch.inference_mode()
     def read_expert(self, layer: int, expert: int, out: Expert) -> None:
-        number = layer * self._spec.num_experts + expert
+        number = self._spec.expert_layers.index(layer) * self._spec.num_experts + expert
         for matrix, bias, exponent in zip(out[:2], out[2:], (_INPUT_EXPONENT, _OUTPUT_EXPONENT), strict=True):
             self._fill_matrix(matrix, number, exponent)
+            if not matrix.layout.format.quantised and matrix.layout.dtype != "float16":
+                matrix.values.view(-1)[number % _OUTLIER_STRIDE :: _OUTLIER_STRIDE] *= _OUTLIER_FACTOR
             if bias is not None:
                 self._fill(bias, number, exponent)
+
+    def expert_pieces(self, layer: int, expert: int, page: PageLayout) -> list[StoredPiece] | None:
+        return None
 
     def table(self, layer: int) -> StoredTable:
         return cold_table(self._spec.ngram_blocks[layer], _random_block(_WINDOW, _INPUT_EXPONENT))
@@ -170,11 +186,28 @@ class StandInWeights:
     def _write_codes(self, out: Tensor, shift: int) -> None:
         """Row t + `shift` starts with token t's code. The last token is followed by the first."""
         packed = _random_bytes(np.random.default_rng(_CODE_SEED), len(out), self._code_size // 8)
+        if self._spec.drafts:
+            codes = packed[:, : packed.shape[1] // 2]
+            packed = codes if shift else np.hstack((codes, codes[self._guesses()]))
         packed = np.roll(packed, shift, axis=0)
         for start in range(0, len(out), _CODE_ROWS):
             rows = slice(start, start + _CODE_ROWS)
             signs = np.unpackbits(packed[rows], axis=1).view(np.int8) * 2 - 1
-            out[rows, : self._code_size].copy_(torch.from_numpy(signs).to(out.device))
+            out[rows, : signs.shape[1]].copy_(torch.from_numpy(signs).to(out.device))
+
+    def _guesses(self) -> np.ndarray:
+        """By token: itself, or else one far from it. Each is drawn on its own."""
+        rng, vocab = np.random.default_rng(_GUESS_SEED), self._spec.vocab_size
+        tokens = np.arange(vocab)
+        is_right = rng.random(vocab) < np.take(self._acceptances, tokens * len(self._acceptances) // vocab)
+        return np.where(
+            is_right, tokens, (tokens + rng.integers(vocab // 8, vocab - vocab // 8, vocab)) % vocab
+        )
+
+    def _from_guess(self) -> Tensor:
+        sources, half = torch.arange(self._spec.hidden_size, device="cpu"), self._code_size // 2
+        sources[:half] += half
+        return torch.eye(len(sources), device="cpu")[sources]
 
     def _write_topics(self, out: Tensor) -> None:
         rng = np.random.default_rng(_TOPIC_SEED)
@@ -198,6 +231,13 @@ class StandInWeights:
         router[:, self._code_size : -1] = directions / np.linalg.norm(directions, axis=1, keepdims=True)
         router[:, -1] = rng.permutation(router_biases(experts))
         return torch.from_numpy(router)
+
+    def _token_experts(self, layer: int) -> Tensor:
+        """All experts are used equally often, and no token's say anything of the next one's."""
+        rng = np.random.default_rng([_ROUTER_SEED, layer, 1])
+        tokens, experts, top_k = self._spec.vocab_size, self._spec.num_experts, self._spec.top_k
+        steps = rng.integers(1, experts // top_k, (tokens, top_k), endpoint=True)  # so a row has none twice
+        return torch.from_numpy((rng.integers(experts, size=(tokens, 1)) + steps.cumsum(1)) % experts)
 
     def _fill_matrix(self, out: Matrix, number: int, exponent: int) -> None:
         if not out.layout.format.quantised:

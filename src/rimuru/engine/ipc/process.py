@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rimuru.engine.ipc import worker
-from rimuru.engine.ipc.wire import HEADER, Command, Launch, Ready, Update, frame
+from rimuru.engine.ipc.pixels import SharedPixels
+from rimuru.engine.ipc.wire import HEADER, Add, Command, Launch, Ready, Update, frame
 from rimuru.errors import EngineError, RimuruError
 from rimuru.utils.children import start_sheltered
 from rimuru.utils.progress import Stage, announce
@@ -30,6 +31,7 @@ class EngineProcess:
         self._reader = reader
         self._writer = writer
         self._is_ready = False
+        self._pixels = SharedPixels()
 
     async def tokenizer_folder(self) -> Path:
         return await self._receive()
@@ -44,6 +46,8 @@ class EngineProcess:
 
     def send(self, command: Command) -> None:
         """Never waits: what a busy engine has not yet taken stays in the writer's buffer."""
+        if isinstance(command, Add) and command.images:
+            command = command._replace(images=tuple(map(self._pixels.to_send, command.images)))
         if not self._writer.is_closing():
             self._writer.write(frame(command))
 

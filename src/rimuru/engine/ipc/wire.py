@@ -8,6 +8,7 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +16,15 @@ from typing import Any, NamedTuple
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.engine.interface import SteppingEngine
+from rimuru.engine.ipc.pixels import SharedPixels
 from rimuru.errors import RimuruError
+from rimuru.images import PromptImage
 from rimuru.records import EngineStats, Limits, Refused, TokenEvent
 from rimuru.sampling import SamplingParams
 from rimuru.utils.progress import Stage
 
 HEADER = struct.Struct("!I")
+_READ_SECONDS = 0.005  # between two steps, for the rest of a command that keeps coming
 
 
 def frame(message: object) -> bytes:
@@ -42,6 +46,7 @@ class Add(NamedTuple):
     request_id: str
     prompt: list[int]
     params: SamplingParams
+    images: tuple[PromptImage, ...] = ()
 
 
 class Abort(NamedTuple):
@@ -97,6 +102,7 @@ class Channel:
         self._incoming = bytearray()
         self._outgoing = bytearray()
         self._writing = threading.RLock()
+        self._pixels = SharedPixels()
 
     def send(self, report: Report) -> None:
         """This and `flush` are for any thread."""
@@ -108,8 +114,7 @@ class Channel:
         """Every command that has arrived; with `wait`, at least one."""
         while True:
             self._write()
-            self._read()
-            commands = self._take_whole_frames()
+            commands = self._read_commands()
             if commands or not wait:
                 return commands
             self._wait_for(select.POLLIN | (select.POLLOUT if self._outgoing else 0))
@@ -119,10 +124,24 @@ class Channel:
             self._wait_for(select.POLLOUT)
             self._write()
 
-    def _wait_for(self, events: int) -> None:
+    def _read_commands(self) -> list[Command]:
+        """The socket holds a small part of an image, so it would take many steps to come a part at a time."""
+        commands, deadline = [], time.monotonic() + _READ_SECONDS
+        while True:
+            self._read()
+            commands += self._take_whole_frames()
+            if not (self._incoming and time.monotonic() < deadline and self._wait_for(select.POLLIN, 1)):
+                return [self._with_pixels(command) for command in commands]
+
+    def _with_pixels(self, command: Command) -> Command:
+        if isinstance(command, Add) and command.images:
+            return command._replace(images=tuple(map(self._pixels.received, command.images)))
+        return command
+
+    def _wait_for(self, events: int, milliseconds: int | None = None) -> bool:
         poller = select.poll()
         poller.register(self._connection, events)
-        poller.poll()
+        return bool(poller.poll(milliseconds))
 
     def _write(self) -> None:
         try:

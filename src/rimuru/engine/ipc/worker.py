@@ -110,6 +110,6 @@ def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
         _sleep_or_wake(command, engine, channel)
         return
     try:
-        engine.add(command.request_id, command.prompt, command.params)
+        engine.add(*command)
     except RequestError as error:
         channel.send(Refused(command.request_id, str(error), error.param, error.code))

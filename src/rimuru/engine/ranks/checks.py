@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 # Each machine may have its own. Of the last three, only rank 0's count.
 _OWN_SETTINGS = {
     *("device", "device_memory", "gpu_memory_utilization", "pool_memory", "host_memory", "cpu_threads"),
-    *("expert_host_memory", "repack_dir", "expert_profile", "save_expert_profile", "seed"),
+    *("expert_host_memory", "repack_dir", "mmproj", "expert_profile", "save_expert_profile", "seed"),
 }
 _SLOW_BUS = 0.6  # of the fastest
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from rimuru.checkpoint.quantise import with_quantization
+from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
@@ -27,7 +27,7 @@ _EXIT_SECONDS = 3
 
 
 def check_size(source: ModelSource, config: EngineConfig) -> None:
-    slice_spec(with_quantization(source, config.quantization).spec(), config.tensor_parallel_size)
+    slice_spec(as_served(source, config).spec(), config.tensor_parallel_size)
 
 
 @contextmanager

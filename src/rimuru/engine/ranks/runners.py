@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -16,25 +17,63 @@ from rimuru.engine.runner.runner import QueuedStep, Runner
 from rimuru.engine.sample.sampler import Extras, Samples
 from rimuru.errors import EngineError, RimuruError
 from rimuru.experts.runtime import ExpertRuntime
+from rimuru.images import PromptImage
 from rimuru.kernels.operands import Counters
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
 
 _UNUSED = SamplingParams()  # only rank 0 samples
 # The types of a plan's fields that rearrange the pool.
-_CHANGES = {field.name: field.type for field in fields(StepPlan) if field.name not in ("spans", "streams")}
+_CHANGES = {
+    field.name: field.type for field in takewhile(lambda field: field.name != "spans", fields(StepPlan))
+}
 
 
 def _pack(span: Span) -> list[Any]:
     """All that a forward pass needs. Pages go as hex, which is far quicker than a list of numbers."""
     snapshots = [(position, pages.tobytes().hex()) for position, pages in span.snapshots]
     pages, state = (bytes(each or b"").hex() for each in (span.pages, span.state))
-    return [span.start, span.tokens, span.unread, pages, state, snapshots]
+    images = [(image.start, image.rows, image.columns, image.two_way) for image in span.images]
+    return [
+        span.start,
+        span.tokens,
+        span.unread,
+        pages,
+        state,
+        snapshots,
+        images,
+        span.drafts,
+        span.following,
+    ]
 
 
-def _unpack(start: int, tokens: list[int], unread: int, pages: str, state: str, snapshots: list[Any]) -> Span:
+def _unpack(
+    start: int,
+    tokens: list[int],
+    unread: int,
+    pages: str,
+    state: str,
+    snapshots: list[Any],
+    images: list[Any],
+    drafts: int,
+    following: int,
+) -> Span:
     kept = tuple((position, _pages(each)) for position, each in snapshots)
-    return Span("", start, tokens, unread, _pages(pages), _UNUSED, 0, _pages(state) or None, kept)
+    shown = tuple(PromptImage(*each) for each in images)  # only rank 0 encodes
+    return Span(
+        "",
+        start,
+        tokens,
+        unread,
+        _pages(pages),
+        _UNUSED,
+        0,
+        _pages(state) or None,
+        kept,
+        shown,
+        drafts,
+        following,
+    )
 
 
 def _pages(text: str) -> "array[int]":
@@ -57,6 +96,12 @@ class _RankRunner(Runner):
         everyone = self._links.gather(own)
         self._stream.left_empty = max(everyone)
         return min(everyone) >= 0
+
+    def _chosen(self, plan: StepPlan) -> torch.Tensor:
+        """Where rank 0's sampling leaves what every rank needs."""
+        if self.verifier is not None and plan.verifies:
+            return self.verifier.outcome
+        return self._sampler.sampled[: sum(span.samples for span in plan.spans)]
 
     def _share(self, tokens: torch.Tensor) -> None:
         """Spreads rank 0's tokens, where the others have zeros, and any rank's stalled CPU lane."""
@@ -93,17 +138,21 @@ class LeadingRunner(_RankRunner):
     def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
         lanes = super()._choose_lanes(plan)
         self._in_pass = True
-        self._links.send(["launch", self.lanes.index(lanes), [_pack(span) for span in plan.spans]])
+        self._links.send(
+            ["launch", self.lanes.index(lanes), [_pack(span) for span in plan.spans], plan.draft_passes]
+        )
         return lanes
 
-    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
-        samples = super()._sample(spans, extras)
-        self._share(self._sampler.sampled[: len(samples.tokens)])
+    def _sample(self, plan: StepPlan, extras: Callable[[], Extras]) -> Samples:
+        samples = super()._sample(plan, extras)
+        self._share(self._chosen(plan))
         self._in_pass = False
         return samples
 
 
 class FollowingRunner(_RankRunner):
+    has_output_head = False
+
     def follow(self) -> None:
         """Until rank 0 closes. Like it, this waits for a step only once the next is queued."""
         in_flight = None
@@ -113,9 +162,10 @@ class FollowingRunner(_RankRunner):
                     self.rearrange(
                         StepPlan(**{name: restore(_CHANGES[name], changes[name]) for name in changes})
                     )
-                case ["launch", lanes, spans]:
+                case ["launch", lanes, spans, passes]:
                     self._leaders_lanes = self.lanes[lanes]
-                    earlier, in_flight = in_flight, self.launch(StepPlan(spans=[_unpack(*s) for s in spans]))
+                    plan = StepPlan(spans=[_unpack(*span) for span in spans], draft_passes=passes)
+                    earlier, in_flight = in_flight, self.launch(plan)
                     self._await(earlier)
                 case ["rest"]:
                     self._await(in_flight)
@@ -134,6 +184,6 @@ class FollowingRunner(_RankRunner):
     def _choose_lanes(self, plan: StepPlan) -> ExpertRuntime:
         return self._leaders_lanes
 
-    def _sample(self, spans: list[Span], extras: Callable[[], Extras]) -> Samples:
-        self._share(self._sampler.sampled[: sum(span.samples for span in spans)].zero_())
+    def _sample(self, plan: StepPlan, extras: Callable[[], Extras]) -> Samples:
+        self._share(self._chosen(plan).zero_())
         return Samples(torch.empty(0), torch.empty(0), [])

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from rimuru.engine.runner.inputs import Shape
+from rimuru.engine.runner.inputs import MAX_GRAPH_PROMPT_TOKENS, Shape
 from rimuru.scheduler.plan import MAX_DECODE_TOKENS
 
 
@@ -20,9 +20,8 @@ def batch_sizes(requests: int, max_rows: int) -> list[int]:
     while size < largest:
         sizes.append(size)
         size = size * 2 if size < 256 else -(-size * 3 // 256) * 128
-    return sizes + sorted(
-        {min(largest << shift, max_rows) for shift in range(MAX_DECODE_TOKENS.bit_length())}
-    )
+    most = min(max(largest * MAX_DECODE_TOKENS, MAX_GRAPH_PROMPT_TOKENS), max_rows)
+    return sizes + sorted({min(largest << shift, most) for shift in range(most.bit_length() + 1)})
 
 
 @cache
@@ -34,7 +33,7 @@ def _capture_stream(card: int) -> torch.cuda.Stream:
 class DecodeGraphs:
     def __init__(self, forward: Callable[[Shape], None], sizes: list[int]) -> None:
         """`forward` queues a step of the given shape, and must have run before at each of `sizes`."""
-        self._sizes = sizes
+        self.sizes = sizes
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         gc.collect()  # an old graph that is collected during a capture would spoil it
         memory, stream = torch.cuda.graph_pool_handle(), _capture_stream(torch.cuda.current_device())
@@ -45,7 +44,7 @@ class DecodeGraphs:
             self._graphs[size] = graph
 
     def padded(self, size: int) -> int:
-        return self._sizes[bisect_left(self._sizes, size)]
+        return self.sizes[bisect_left(self.sizes, size)]
 
     def replay(self, size: int) -> None:
         self._graphs[size].replay()

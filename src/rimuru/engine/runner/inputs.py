@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rimuru.engine.runner.recurrent_metadata import fullest_prompts, prompt_rounds, segment_table
-from rimuru.kernels.operands import Sequences, Tokens
+from rimuru.kernels.operands import PromptRows, Sequences, Tokens
 from rimuru.kernels.recurrent_operands import Round, Segment
 from rimuru.kernels.streams import staged
 from rimuru.memory.geometry import StateSize
@@ -16,6 +16,22 @@ from rimuru.scheduler.plan import Span
 from rimuru.scheduler.policy.costs import SCORE_DECAY
 
 _NEGLIGIBLE_AGE = 256  # tokens from a prompt's end, beyond which routing says nothing about its reply
+_DUMMY_CONTEXT = 4096  # so that the warm-up takes the paths of a chunk deep in a long prompt
+
+# Short prompts may run in a decode step's graph. There each row reads its whole context by itself, and
+# layers with a state take the rows in turn, which beyond these bounds costs more than launching from Python.
+MAX_GRAPH_PROMPT_TOKENS = 256  # in a step
+_MOST_GRAPH_PROMPT_READS = 1 << 17  # their tokens times their contexts
+
+
+def _prompts_are_short(spans: list[Span]) -> bool:
+    prompts = [span for span in spans if not span.decodes]
+    reads = sum(len(span.tokens) * (span.start + len(span.tokens)) for span in prompts)
+    return (
+        sum(len(span.tokens) for span in prompts) <= MAX_GRAPH_PROMPT_TOKENS
+        and reads <= _MOST_GRAPH_PROMPT_READS
+        and not any(span.snapshots or span.shows_image for span in prompts)
+    )
 
 
 class Shape(NamedTuple):
@@ -30,10 +46,15 @@ class Shape(NamedTuple):
     decoding: int  # rows, which come first
 
     @classmethod
-    def of(cls, spans: list[Span]) -> "Shape":
-        """A short span behind a prompt runs as a prompt too: that step has no graph in any case."""
+    def of(cls, spans: list[Span], graph_rows: int = 0) -> "Shape":
+        """`graph_rows` are those of the largest graph, if there are any.
+
+        A short span behind a longer prompt runs as a prompt too: that step has no graph in any case.
+        """
         sizes = [len(span.tokens) for span in spans]
         short = len(list(takewhile(attrgetter("decodes"), spans)))
+        if short < len(spans) and sum(sizes) <= graph_rows and _prompts_are_short(spans):
+            return cls.decode(sum(sizes))
         decoding = sum(sizes[:short])
         return cls(sum(sizes), decoding + len(spans) - short, decoding)
 
@@ -74,8 +95,14 @@ class StepInputs:
         self._state = state
         self._segment_width = state.most and Segment.PAGES + 2 * state.most
         self._prompt_rounds: list[Round] = []  # no graph reads them, so they lie outside the buffer
+        self.prompts: tuple[PromptRows, ...] = ()
         _, header = Shape.decode(max_rows).sections(self._segment_width)
         self._buffer = torch.zeros(header + max_pages, dtype=torch.int32, device=device)
+
+    @property
+    def buffer(self) -> torch.Tensor:
+        """The page lists of every shape lie in it."""
+        return self._buffer
 
     def views(self, shape: Shape) -> tuple[Tokens, Sequences, list[Round]]:
         sections, header = shape.sections(self._segment_width)
@@ -85,11 +112,14 @@ class StepInputs:
         tokens = Tokens(ids, positions, kv_pages, use_weights.view(torch.float32))
         sequences = Sequences(row_starts, lengths, page_starts, self._buffer[header:], shape.decoding)
         rounds = [Round(segments.view(shape.decoding, -1), shape.decoding)] if len(segments) else []
-        return tokens, sequences, rounds + self._prompt_rounds
+        # A graph is captured after any write, so an earlier prompt's rounds may still be here.
+        return tokens, sequences, rounds if shape.is_decode else rounds + self._prompt_rounds
 
     def write_dummy_run(self, shape: Shape) -> None:
         """Padding rows. Unless all of them decode, they overwrite the state in the pool's first page."""
         self.write([], shape)
+        if rows := range(shape.decoding, shape.rows):
+            self.prompts = (PromptRows(shape.decoding, rows, max(len(rows), _DUMMY_CONTEXT)),)
         if self._state.most and not shape.is_decode:
             spans = fullest_prompts(shape.rows, 2 * self._state.most)
             self._prompt_rounds = prompt_rounds(spans, 0, self._buffer.device, self._state)
@@ -117,6 +147,16 @@ class StepInputs:
         short = int(np.searchsorted(first_rows, shape.decoding))  # the spans that decode
         row_starts = np.append(np.arange(min(shape.decoding, rows)), first_rows[short:])
         last_rows = np.append(row_starts, rows)[1:] - 1
+        self.prompts = (
+            tuple(
+                PromptRows(shape.decoding + index, range(first, first + size), start + size)
+                for index, (first, size, start) in enumerate(
+                    np.c_[first_rows, sizes, starts][short:].tolist()
+                )
+            )
+            if short < len(spans)
+            else ()
+        )
 
         segments = np.empty(0, np.int32)
         if self._state.most:

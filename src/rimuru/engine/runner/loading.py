@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from rimuru.checkpoint.expert_packing import Packer
 from rimuru.checkpoint.source import Weights
 from rimuru.distributed.group import Ranks
+from rimuru.errors import StartupError
 from rimuru.experts.layout import ExpertLayout
+from rimuru.experts.store import HostStore
 from rimuru.kernels.device_memory import DeviceMemory
 from rimuru.kernels.matrices import Dense, Expert, Matrix
 from rimuru.kernels.native.row_reader import RowReader
@@ -21,6 +25,7 @@ from rimuru.utils.progress import tracking
 
 _ALIGNMENT = 512  # bytes
 MAX_READERS = 16
+_EARLY_LAYERS = 1 / 8  # of all. Dead neurons, and so outliers, gather there
 
 Item = TypeVar("Item")
 
@@ -100,15 +105,64 @@ def load_experts(
     page: Callable[[int], Tensor],
     ranks: Ranks,
 ) -> None:
-    def read(number: int) -> None:
-        read_page(weights, spec, layout, ranks, number, page(number))
+    """Those that are packed have been seen to fit, by `load_store`."""
+    if wild := _read_experts("experts", weights, spec, layout, experts, page, ranks):
+        raise StartupError(
+            f"the experts of layer {min(wild)} have changed since the start: put the old files back, or "
+            "restart to serve the new ones"
+        )
 
-    read_all("experts", sorted(experts), read, ranks.cores)
+
+def load_store(weights: Weights, spec: ModelSpec, store: HostStore, ranks: Ranks) -> set[int]:
+    """Returns layers with too many outliers to be packed, on any rank. If so, the store is unfinished.
+
+    The pool cannot be laid out before that is known, so permanent experts are packed here on trial.
+    """
+    layout = store.layout
+    packed = [any(format.lossless for format in page.formats) for page in layout.pages]
+    on_trial = [number for number in store.permanent if packed[number // layout.per_layer]]
+
+    def spare_page(number: int) -> Tensor:
+        return torch.empty(layout.page_bytes(number), dtype=torch.uint8, device="cpu")
+
+    wild = _read_experts("experts", weights, spec, layout, store.experts, store.page, ranks)
+    wild |= _read_experts("experts on trial", weights, spec, layout, on_trial, spare_page, ranks)
+    return set().union(*ranks.links.gather(sorted(wild))) if any(packed) else wild
+
+
+def _read_experts(
+    what: str,
+    weights: Weights,
+    spec: ModelSpec,
+    layout: ExpertLayout,
+    experts: list[int],
+    page: Callable[[int], Tensor],
+    ranks: Ranks,
+) -> set[int]:
+    """Returns layers in which an expert could not be packed. The rest of such a layer is skipped.
+
+    The experts must then be read again. So if it is an early layer, the later ones are left for that time.
+    """
+    packer, wild = Packer(), set[int]()
+    early = spec.expert_layers[: math.ceil(_EARLY_LAYERS * layout.layers)]
+
+    def read(number: int) -> None:
+        position, expert = divmod(number, layout.per_layer)
+        layer, out = spec.expert_layers[position], Expert.at(page(number), layout.pages[position])
+        if layer in wild or (layer not in early and not wild.isdisjoint(early)):
+            return
+        if not packer.fill(out, partial(weights.read_expert, layer, expert)):
+            wild.add(layer)
+        _count_once(out.down_bias, ranks)
+
+    read_all(what, sorted(experts), read, ranks.cores)
+    return wild
 
 
 def read_page(
     weights: Weights, spec: ModelSpec, layout: ExpertLayout, ranks: Ranks, number: int, page: Tensor
 ) -> None:
+    """For the disk tier, whose experts are never packed."""
     layer, expert = divmod(number, layout.per_layer)
     out = Expert.at(page, layout.pages[layer])
     weights.read_expert(spec.expert_layers[layer], expert, out)

@@ -43,7 +43,8 @@ def segment_table(
             own[: len(held)] = held
     else:
         pages = np.frombuffer(b"".join([span.state or b"" for span in spans]), dtype=np.int32)
-    return np.column_stack((rows, counts.cumsum() - counts, counts, positions, pages.reshape(len(spans), -1)))
+    starts, tentative = counts.cumsum() - counts, [span.drafts > 0 for span in spans]
+    return np.column_stack((rows, starts, counts, positions, tentative, pages.reshape(len(spans), -1)))
 
 
 def prompt_rounds(

@@ -16,12 +16,12 @@ SAMPLERS = [Span("", 0, [0], 0, array("i"), SamplingParams(top_p=0.9, logprobs=M
 
 
 def dummy_run(runner: Runner, decode_sizes: list[int], max_rows: int) -> None:
-    for size in decode_sizes:
-        runner.dummy_run(Shape.decode(size), SAMPLERS)
     # Tiles change only at powers of two. The largest pass also carries streams, as it may when serving.
     for rows in {min(1 << power, max_rows) for power in range(1, max_rows.bit_length() + 1)}:
         decoding = min(rows // 2, decode_sizes[-1], 32)
         runner.dummy_run(Shape(rows, decoding + 1, decoding), [])
+    for size in decode_sizes:
+        runner.dummy_run(Shape.decode(size), SAMPLERS)
     runner.rearrange(StepPlan(moves={"kv": [(0, 0)]}))
     for slot in (Slot(number, 0) for number, own in enumerate(runner.cache.classes) if own.members.any()):
         runner.rearrange(StepPlan(granted=[slot]))

@@ -1,5 +1,6 @@
 """Structured outputs: llguidance's grammars, compiled beside the step loop, and followed token by token."""
 
+import copy
 import json
 import logging
 import os
@@ -22,6 +23,7 @@ from rimuru.errors import EngineError, RequestError
 from rimuru.records import FAILED_GRAMMAR, INVALID_GRAMMAR
 from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
 from rimuru.text.structured.lark import lark_of
+from rimuru.text.syntax import DSML
 from rimuru.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,12 @@ class GrammarState:
         self._seconds_left = _GRACE_SECONDS
         self.mask = matcher.compute_bitmask()  # a bit for each token that it takes next, lowest first
         self.seconds = 0.0  # that a mask has lately taken
+
+    def fork(self) -> "GrammarState":
+        other = copy.copy(self)
+        other.awaited, other._recent = self.awaited.copy(), self._recent.copy()
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def accept(self, token: int) -> None:
         if self.awaited:
@@ -208,9 +216,14 @@ def _trial(lark: str) -> int:
 
 
 def _tokenizer_json(folder: Path) -> str:
-    if not (folder / TOKENIZER).is_file():
-        return Tokenizer(folder).vocabulary.backend.to_str()
-    content = json.loads((folder / TOKENIZER).read_bytes())
+    path = folder / TOKENIZER
+    content = json.loads(
+        path.read_bytes() if path.is_file() else Tokenizer(folder).vocabulary.backend.to_str()
+    )
+    for token in content.get("added_tokens", ()):
+        # Free text must not hold a marker, and llguidance knows those that are not special by their brackets.
+        if token["content"] == DSML:
+            token["special"] = True
     return json.dumps(content | {"padding": None, "truncation": None})
 
 

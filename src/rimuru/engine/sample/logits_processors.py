@@ -1,7 +1,9 @@
 """What changes a request's logits before its token is drawn: bias, penalties, masks, a grammar and min-p."""
 
+import copy
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -93,6 +95,24 @@ class LogitsProcessor:
         if self._budget:
             self._budget.accept(token)
         self.changes = self._next_changes()
+
+    def after_drafts(self, drafts: list[int]) -> list[LogitChanges | None]:
+        """What `changes` would be after each, as far as the reply could go that way."""
+        other, found = copy.copy(self), []
+        other._grammar, other._budget = (
+            self._grammar and self._grammar.fork(),
+            self._budget and self._budget.fork(),
+        )
+        other._rows = self._rows.copy()
+        with suppress(RequestError):  # which comes again, if the reply does go that way
+            for token in drafts:
+                mask = other.changes and other.changes.mask
+                if mask is not None and not mask[token // 8] >> token % 8 & 1:
+                    break
+                other._edits = other._edits.copy()
+                other.accept(token)
+                found.append(other.changes)
+        return found
 
     def _next_changes(self) -> LogitChanges | None:
         mask, stand_ins = self._allowed, self._stand_ins[:0]

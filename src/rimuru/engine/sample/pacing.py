@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rimuru.engine.sample.logits_processors import LogitChanges, LogitsProcessor
+from rimuru.speculative import MAX_DRAFTS
 
 # What the masks of all requests together may add to a step.
 _STEP_SHARE, _LEAST_SECONDS = 1 / 4, 0.0005
@@ -43,6 +44,12 @@ class Pacer:
             slow = (key for (_, key), total in zip(costs, totals, strict=True) if total > allowance)
             self._lagging |= self._sampling.intersection(slow)
         return self._lagging
+
+    def undrafted(self, step_seconds: float) -> set[str]:
+        """Those whose masks are too slow to be made for drafts as well."""
+        most = max(_STEP_SHARE * step_seconds, _LEAST_SECONDS) / MAX_DRAFTS
+        timed = {key: each.seconds for key, each in self.processors.items() if each.seconds}
+        return {key for key, seconds in timed.items() if seconds * len(timed) > most}
 
     def wait(self, seconds: float, running: int) -> None:
         """Returns at once if some request could run."""

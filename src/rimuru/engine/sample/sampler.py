@@ -15,13 +15,15 @@ from rimuru.engine.sample import logits_processors
 from rimuru.engine.sample.logits_processors import LogitChanges
 from rimuru.engine.sample.logprobs import PromptScores, read_score, score
 from rimuru.kernels.backend import Kernels
+from rimuru.kernels.reference.nucleus import Draws
 from rimuru.kernels.reference.top_k import MOST_TOP_K
 from rimuru.kernels.scratch import Scratch
 from rimuru.kernels.streams import download, upload
 from rimuru.models.decoder import Decoder
 from rimuru.records import Logprobs
 from rimuru.sampling import MAX_LOGPROBS
-from rimuru.scheduler.plan import Span
+from rimuru.scheduler.plan import MAX_VERIFIED_ROWS, Span
+from rimuru.speculative import MAX_DRAFTS
 
 GREEDY_BELOW = 1e-5  # temperature
 LOGIT_ROWS = 128  # rows of logits that exist at once
@@ -37,20 +39,41 @@ def _key(span: Span) -> int:
 def draw(logits: Tensor, spans: list[Span], generator: torch.Generator, kernels: Kernels) -> Tensor:
     """A token for each row of `logits`. The spans all have a seed of their request's own, or none has.
 
-    With a seed, each token gets its own Gumbel noise and the highest sum wins, so that rounding changes the
-    draw only where two sums all but tie. Without one, a single number is looked up in the running sum of the
-    probabilities, which is cheaper. Top-k cuts before top-p.
+    Each token gets its own Gumbel noise and the highest sum wins, so that rounding changes the draw only
+    where two sums all but tie. Top-k cuts before top-p.
     """
-    vocab, all_params = logits.shape[1], [span.params for span in spans]
-    counts = [min(params.top_k or vocab, vocab) for params in all_params]
+    vocab = logits.shape[1]
+    whole = [(span.params.top_k or vocab) >= vocab for span in spans]
+    if all(whole):
+        return _draw_from_nucleus(logits, spans, kernels)
+    counts = [1 if is_whole else span.params.top_k for span, is_whole in zip(spans, whole, strict=True)]
+    tokens = _draw_from_likeliest(logits, spans, counts, generator, kernels)
+    if any(whole):
+        return _draw_from_nucleus(logits, spans, kernels).where(
+            upload(np.array(whole), logits.device), tokens
+        )
+    return tokens
+
+
+def _draw_from_nucleus(logits: Tensor, spans: list[Span], kernels: Kernels) -> Tensor:
+    keys = np.array([_key(span) for span in spans], np.uint64)
+    values = np.array([(span.params.temperature, span.params.top_p) for span in spans], np.float32)
+    words = upload(np.concatenate((keys.view(np.float32), *values.T)), logits.device)
+    own_keys, temperature, top_p = words.split([2 * len(spans), len(spans), len(spans)])
+    return kernels.draw_from_nucleus(logits, Draws(temperature, top_p, own_keys.view(torch.int64)))
+
+
+def _draw_from_likeliest(
+    logits: Tensor, spans: list[Span], counts: list[int], generator: torch.Generator, kernels: Kernels
+) -> Tensor:
+    """Without a seed, one number is looked up in the running sum of the probabilities, which is cheaper."""
+    all_params = [span.params for span in spans]
     settings = [
         (params.temperature, count, params.top_p, (_key(span) >> 40) / (1 << 24))  # exact in float32
         for span, params, count in zip(spans, all_params, counts, strict=True)
     ]
     temperature, top_k, top_p, uniform = upload(np.array(settings, np.float32), logits.device).split(1, dim=1)
     sums = None if all_params[0].seed is None else _with_noise(logits / temperature, spans, generator)
-    if sums is not None and min(counts) == vocab and all(params.top_p == 1 for params in all_params):
-        return sums.argmax(dim=-1)
     ordered, tokens = _likeliest(logits, max(counts), kernels)
     mass = (ordered.float() - ordered[:, :1]).div_(temperature).exp_().cumsum_(dim=-1)
     last = top_k.long() - 1
@@ -87,6 +110,8 @@ class Extras(NamedTuple):
 
     changes: Mapping[str, LogitChanges] = {}
     prompts: Mapping[str, PromptScores] = {}
+    # The changes for the draw after each of a span's drafts. Drafts beyond these cannot be accepted.
+    after_drafts: Mapping[str, list[LogitChanges | None]] = {}
 
 
 @dataclass
@@ -97,6 +122,7 @@ class Samples:
     peaks: Tensor  # each row's highest logit, which is NaN if any is
     # The sampling spans that asked and how many alternatives each wants, and `score`'s rows for them.
     scored: list[tuple[dict[int, int], Tensor]]
+    accepted: Tensor | None = None  # drafts, by span. With those, every row has a draw
 
     def logprobs(self) -> dict[int, Logprobs]:
         return {
@@ -114,12 +140,15 @@ class Samples:
 class Sampler:
     def __init__(self, model: Decoder, max_rows: int, scratch: Scratch, kernels: Kernels) -> None:
         self._model, self._scratch, self._kernels, self._device = model, scratch, kernels, model.device
-        self.sampled = torch.zeros(max_rows, dtype=torch.int64, device=self._device)  # read by the next step
+        # The next step reads these: a plain step's draws, the head's drafts, and the verifier's outcome.
+        size = max_rows + (MAX_DRAFTS + 2) * MAX_VERIFIED_ROWS
+        self.sampled = torch.zeros(size, dtype=torch.int64, device=self._device)
         self._peaks = torch.zeros(max_rows, dtype=model.dtype, device=self._device)
         self._generator = torch.Generator(self._device)
 
-    def sample(self, hidden: Tensor, spans: list[Span], extras: Extras) -> Samples:
-        """`hidden` has the rows of all `spans`, in order."""
+    def sample(self, hidden: Tensor, spans: list[Span], extras: Extras, place: int = 0) -> Samples:
+        """`hidden` has the rows of all `spans`, in order. The draws go to `sampled`, from `place` on."""
+        drawn = self.sampled[place:]
         ends = np.cumsum([len(span.tokens) for span in spans], dtype=np.int64)
         for span, end in zip(spans, ends, strict=True) if extras.prompts else ():
             if (scores := extras.prompts.get(span.request_id)) is not None:
@@ -130,13 +159,13 @@ class Sampler:
         scored = []
         for first in range(0, len(spans), LOGIT_ROWS):
             part = slice(first, min(first + LOGIT_ROWS, len(spans)))
-            tokens = self.sampled[part]
+            tokens = drawn[part]
             with self._scratch.scope():
                 logits = self._logits(hidden[part if picked is None else picked[part]])
                 torch.max(logits, dim=-1, out=(self._peaks[part], tokens))
                 self._draw(logits, spans[part], extras.changes, tokens)
                 scored += self._score(logits, spans[part], tokens, first)
-        return Samples(download(self.sampled[: len(spans)]), download(self._peaks[: len(spans)]), scored)
+        return Samples(download(drawn[: len(spans)]), download(self._peaks[: len(spans)]), scored)
 
     def dummy_run(self, hidden: Tensor, spans: list[Span]) -> None:
         """Samples as these one-token spans ask; then again with the most that requests can add."""
@@ -150,7 +179,8 @@ class Sampler:
             np.arange(edits), np.ones((edits, 3), np.float32), mask, 1.0, np.array([[0, 1]])
         )
         params = spans[0].params
-        others: tuple[dict[str, Any], ...] = {"seed": 0}, {"top_k": MOST_TOP_K}, {"temperature": 0}
+        others: list[dict[str, Any]] = [{"top_k": MOST_TOP_K}, {"temperature": 0}]
+        others += [{"top_k": MOST_TOP_K + 1, "seed": seed} for seed in (None, 0)]
         for each in (params, *(replace(params, **other) for other in others)):
             span = replace(spans[0], params=each)
             for changes in ({}, {span.request_id: fullest}):

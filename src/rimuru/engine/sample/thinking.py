@@ -1,5 +1,6 @@
 """Closes a reply's reasoning when it has used its budget of tokens."""
 
+import copy
 from collections import deque
 
 from llguidance import LLTokenizer
@@ -35,6 +36,11 @@ class ThinkingBudget:
         """The token that would begin more reasoning."""
         is_due = self._reopens and self._left <= 0 and self._recent[-1] == self._opener[0]
         return self._opener[1] if is_due and not self._is_open else None
+
+    def fork(self) -> "ThinkingBudget":
+        other = copy.copy(self)
+        other._recent = self._recent.copy()
+        return other
 
     def accept(self, token: int) -> None:
         self._closing = (self._closing + 1) % len(self._closer) if token == self.forced else 0

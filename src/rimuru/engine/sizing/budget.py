@@ -34,6 +34,12 @@ class Needs:
     max_model_len: int
     state: StateSize
     store_limit: int | None = None  # bytes
+    tower_bytes: int = 0  # in RAM
+
+    @property
+    def host_weight_bytes(self) -> int:
+        """In RAM besides the experts. Only rank 0 has any."""
+        return self.host_embedding_bytes + self.tower_bytes
 
     @cached_property
     def shares(self) -> SlotShares:
@@ -59,9 +65,11 @@ class Needs:
         return self.shares.store_bytes(self.store_pages) if self.uses_disk else self.shares.offloadable_bytes
 
     def disk_share(self, pool_bytes: int) -> float:
-        """Of the misses, if all experts were as popular and the store held none that the pool does."""
-        absent = self.shares.total_bytes - pool_bytes
-        return max(1 - self.store_bytes / absent, 0.0) if self.uses_disk and absent > 0 else 0.0
+        """Of the misses. The curve is fitted to both caches, simulated on recorded routing: docs/disk.md."""
+        total = self.shares.total_bytes
+        if not self.uses_disk or pool_bytes >= total:
+            return 0.0
+        return min((1 - self.store_bytes / total) ** 2 / (1 - pool_bytes / total), 1.0)
 
     @property
     def state_pool_bytes(self) -> int:
@@ -137,6 +145,9 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
         host_embedding_bytes=host_embedding,
         max_model_len=max_model_len,
         state=caches.state_size,
+        tower_bytes=0
+        if spec.tower is None or config.language_model_only
+        else sum(spec.tower.stage_bytes(dtype)),
         store_limit=config.expert_host_memory and config.expert_host_memory // config.tensor_parallel_size,
     )
 
@@ -163,9 +174,9 @@ def working_bytes(spec: ModelSpec, needs: Needs, tokens: int) -> int:
 
 def _activation_values(spec: ModelSpec, tokens: int) -> int:
     """Of the largest pass. The multiple of the widest projection is fitted."""
-    inputs = (".qkv", ".recurrent_in", ".mlp_gate_up")
+    inputs = (".qkv", ".query_up", ".recurrent_in", ".mlp_gate_up")
     widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
-    experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.hidden_size + spec.expert_width)
+    experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.expert_hidden + spec.expert_width)
     return tokens * ((2 + spec.residual.streams) * spec.hidden_size + 5 * widest // 2) + experts
 
 
@@ -219,7 +230,7 @@ def gpu_pool_bytes(needs: Needs, config: EngineConfig, used: int, free: int, com
 
 def cpu_pool_bytes(needs: Needs, config: EngineConfig, available: int) -> int:
     """By default every expert and some requests, but no more than half of the RAM that would be left."""
-    left = available - needs.dense_bytes - needs.store_bytes - HOST_OVERHEAD
+    left = available - needs.dense_bytes - needs.tower_bytes - needs.store_bytes - HOST_OVERHEAD
     ample = needs.shares.total_bytes + _CPU_KV_BYTES
     least = needs.least_pool_bytes + min(_CPU_KV_BYTES // 8, max(left - needs.least_pool_bytes, 0))
     return config.pool_memory or max(min(ample, left // 2), least)
@@ -241,6 +252,6 @@ def asked_host_tier_bytes(needs: Needs, config: EngineConfig) -> int:
 
 def default_host_tier_bytes(needs: Needs, pool_bytes: int, host_room: int) -> int:
     """On a GPU. The weights come first in `host_room`, and the tier takes half of what they leave."""
-    left = max(host_room - needs.store_bytes - needs.host_embedding_bytes, 0)
+    left = max(host_room - needs.store_bytes - needs.host_weight_bytes, 0)
     size = min(_HOST_TIER_BYTES, 2 * pool_bytes, left // 2)
     return huge_pages(needs, size) * needs.geometry.huge_bytes

@@ -12,6 +12,7 @@ from rimuru.utils.units import GIB
 
 SYSTEM_RESERVE = 6 * GIB  # of the machine's RAM, for everything that is not the server
 PROCESS_BYTES = 2 * GIB  # the server's two processes, with torch and CUDA but without weights
+READER_BYTES = GIB // 2  # more for each rank that reads experts from the disk: its buffers and tables
 RANK_BYTES = 3 * GIB // 2  # each further rank's process, likewise
 
 
@@ -28,7 +29,7 @@ class MachineMemory:
     free: HostMemory
     card: CardRoom | None = None
     ranks: int = 1  # on this machine
-    others_embedding: int = 0  # what its other ranks keep in RAM of the embedding
+    others_weights: int = 0  # what its other ranks keep in RAM besides experts
     pinnable: int | None = None  # by this rank; known only once CUDA has refused
     most_offloaded: int | None = None  # experts: all ranks keep the same ones on the device alone
     most_stored: int | None = None  # as --expert-host-memory: if one rank reads from the disk, all do

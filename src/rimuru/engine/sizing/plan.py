@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
-from rimuru.engine.sizing.machine import SYSTEM_RESERVE, MachineMemory
+from rimuru.engine.sizing.machine import READER_BYTES, SYSTEM_RESERVE, MachineMemory
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 from rimuru.utils.units import format_size
@@ -35,7 +35,7 @@ class MemoryPlan:
     @property
     def pinned_bytes(self) -> int:
         """On a GPU."""
-        return self.needs.store_bytes + self.needs.host_embedding_bytes + self.tier_bytes
+        return self.needs.store_bytes + self.needs.host_weight_bytes + self.tier_bytes
 
 
 def plan_memory(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> MemoryPlan:
@@ -65,7 +65,7 @@ def _with_smaller_store(spec: ModelSpec, config: EngineConfig, machine: MachineM
     """One that RAM has room for, or else the smallest. `None` if the store is no larger than that."""
     needs = budget.assess(spec, config, on_gpu=machine.card is not None)
     # Without a GPU the pool is RAM too, and the better place for experts.
-    room = 0 if machine.card is None else _store_room(needs, config, machine)
+    room = 0 if machine.card is None else _store_room(replace(needs, store_limit=0), config, machine)
     own = max(room, needs.shares.store_bytes(needs.shares.store_pages(0)))
     if own >= needs.store_bytes:
         return None
@@ -139,7 +139,7 @@ def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory)
 
 
 def _store_room(needs: Needs, config: EngineConfig, machine: MachineMemory) -> int:
-    others = needs.host_embedding_bytes + budget.asked_host_tier_bytes(needs, config)
+    others = needs.host_weight_bytes + budget.asked_host_tier_bytes(needs, config)
     return max(_host_room(needs, config, machine) - others, 0)
 
 
@@ -161,8 +161,9 @@ def _check_store(needs: Needs, config: EngineConfig, machine: MachineMemory) -> 
 
 def _host_room(needs: Needs, config: EngineConfig, machine: MachineMemory) -> int:
     """For this rank's weights and host tier."""
-    embedding = needs.host_embedding_bytes
-    room = (machine.ram_room(config) - embedding - machine.others_embedding) // machine.ranks + embedding
+    own = needs.host_weight_bytes
+    room = (machine.ram_room(config) - own - machine.others_weights) // machine.ranks + own
+    room -= READER_BYTES * needs.uses_disk
     return room if machine.pinnable is None else min(room, machine.pinnable)
 
 
@@ -206,7 +207,7 @@ def _check_ram(
         what, remedy = f"the host tier ({format_size(tier)}), {what}", f"lower --kv-offloading-size, {remedy}"
     if machine.ranks > 1:
         what = f"{machine.ranks} ranks, each with {what}"
-    needed = machine.ranks * each + needs.host_embedding_bytes + machine.others_embedding
+    needed = machine.ranks * each + needs.host_weight_bytes + machine.others_weights
     # What is free leaves out what the processes hold already. A limit on the whole machine does not.
     whole = needed + (machine.process_bytes - machine.ranks * budget.HOST_OVERHEAD if machine.card else 0)
     problem, free = f"not enough host RAM for the server itself and {what}", machine.free

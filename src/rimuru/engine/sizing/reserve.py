@@ -4,7 +4,7 @@ Every rank makes the same calls, and the one with the least of any memory sets t
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -13,8 +13,11 @@ from rimuru.distributed.group import Ranks
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
 from rimuru.engine.sizing.machine import CardRoom, MachineMemory, this_machine
+from rimuru.engine.sizing.packing import fits_in_ram, packs, uses_disk, with_packing
 from rimuru.engine.sizing.plan import MemoryPlan, offload_limit, plan_memory, store_bound, with_overhead
+from rimuru.errors import StartupError
 from rimuru.experts.store import HostStore
+from rimuru.kernels import native
 from rimuru.kernels.device import CardMemory
 from rimuru.kernels.pinned import HostBuffer, PinRefused, pinning_up_to
 from rimuru.models.spec import ModelSpec
@@ -28,11 +31,13 @@ _PINNED_SHARE = 0.9  # of a limit that was found: CUDA and the steps' inputs nee
 class Reservation:
     """On a GPU the buffers are pinned, and the plan's pool is an upper bound until the warm-up has run."""
 
+    spec: ModelSpec  # with any packing
     machine: MachineMemory
     plan: MemoryPlan
     store: HostStore
     embedding: HostBuffer
     tier: HostBuffer
+    tower: HostBuffer
 
     def pool_bytes_left(self, card: CardMemory, ranks: Ranks) -> int:
         """Ask while the card holds all that serving will take outside the pool."""
@@ -45,20 +50,23 @@ def reserve(
     config: EngineConfig,
     card: CardMemory | None,
     ranks: Ranks,
-    make_store: Callable[[Needs], HostStore],
+    make_store: Callable[[ModelSpec, Needs], HostStore],
     resources: ExitStack,
+    plain_layers: Collection[int] = (),
 ) -> Reservation:
     """Nothing tells how much CUDA can pin but a refusal, after which the plan is made again."""
-    embedding_bytes = budget.assess(spec, config, on_gpu=card is not None).host_embedding_bytes
+    weight_bytes = budget.assess(spec, config, on_gpu=card is not None).host_weight_bytes
     machine = replace(
         this_machine(),
         card=None if card is None else _card_room(card, dense_bytes=0),
         ranks=len(ranks.neighbours),
-        others_embedding=ranks.machine_total(embedding_bytes) - embedding_bytes,
+        others_weights=ranks.machine_total(weight_bytes) - weight_bytes,
     )
     while True:
-        plan = _agreed_plan(spec, config, machine, ranks)
-        if (reservation := _take(machine, plan, make_store(plan.needs), ranks, resources)) is not None:
+        held = _agreed_packing(spec, config, machine, ranks, plain_layers)  # a refusal may call for the disk
+        plan = _agreed_plan(held, config, machine, ranks)
+        reservation = _take(held, machine, plan, make_store(held, plan.needs), ranks, resources)
+        if reservation is not None:
             break
         with pinning_up_to(plan.pinned_bytes) as pinned:  # held until every rank has its part of the limit
             share = ranks.machine_total(pinned) // machine.ranks
@@ -71,6 +79,27 @@ def reserve(
 def _card_room(card: CardMemory, dense_bytes: int) -> CardRoom:
     used = card.used()
     return CardRoom(capacity=used + card.free(), overhead=used - dense_bytes)
+
+
+def _agreed_packing(
+    spec: ModelSpec, config: EngineConfig, machine: MachineMemory, ranks: Ranks, plain_layers: Collection[int]
+) -> ModelSpec:
+    if not any(ranks.links.gather(packs(spec, config, machine))):
+        return spec
+    if reason := next(filter(None, ranks.links.gather(native.unavailable_reason())), None):
+        if config.expert_packing == "on":
+            raise StartupError(f"--expert-packing is on, but {reason}")
+        logger.warning("Experts stay a third larger than they need be, since %s", reason)
+        return spec
+    packed = with_packing(spec, config, plain_layers)
+    # Each page class needs slots for a whole layer, so in the smallest pools one class fits and two do not.
+    has_room = (
+        fits_in_ram(packed, config, machine) if plain_layers else not uses_disk(packed, config, machine)
+    )
+    if not all(ranks.links.gather(has_room)):
+        logger.info("There is no room to keep packed experts in the pool and in RAM, so all stay plain")
+        return spec
+    return packed
 
 
 def _agreed_plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory, ranks: Ranks) -> MemoryPlan:
@@ -92,11 +121,17 @@ def _agreed_plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory, 
 
 
 def _take(
-    machine: MachineMemory, plan: MemoryPlan, store: HostStore, ranks: Ranks, resources: ExitStack
+    spec: ModelSpec,
+    machine: MachineMemory,
+    plan: MemoryPlan,
+    store: HostStore,
+    ranks: Ranks,
+    resources: ExitStack,
 ) -> Reservation | None:
     """`None`, and nothing held, if CUDA refuses any rank."""
     embedding, tier = HostBuffer(plan.needs.host_embedding_bytes), HostBuffer(plan.tier_bytes)
-    buffers = [embedding, tier, store.buffer] if store.experts else [embedding, tier]
+    tower = HostBuffer(plan.needs.tower_bytes)
+    buffers = [embedding, tier, tower, *[store.buffer] * bool(store.experts)]
     with ExitStack() as pinned:
         refused = False
         try:
@@ -108,4 +143,4 @@ def _take(
         if any(ranks.links.gather(refused)):
             return None
         resources.enter_context(pinned.pop_all())
-    return Reservation(machine, plan, store, embedding, tier)
+    return Reservation(spec, machine, plan, store, embedding, tier, tower)

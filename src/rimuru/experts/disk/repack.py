@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ from torch import Tensor
 
 from rimuru.errors import StartupError
 from rimuru.experts.layout import ExpertLayout
-from rimuru.kernels.native.disk import PageFile
+from rimuru.kernels.native.disk import StoredFile
+from rimuru.quant.pieces import Change, Conversion, PageRows, StoredPiece
 from rimuru.utils.atomic import atomic_write
 from rimuru.utils.direct_io import BLOCK, drop_from_cache, make_direct, whole_blocks
 from rimuru.utils.progress import tracking
@@ -55,7 +57,7 @@ class Repack:
     def nbytes(self) -> int:
         return int(self._offsets[-1])
 
-    def open(self, read: ReadExperts, resources: ExitStack) -> PageFile | None:
+    def open(self, read: ReadExperts, resources: ExitStack) -> StoredFile | None:
         """`None` unless the file is there, is whole, and gives what the checkpoint does for a few experts."""
         with ExitStack() as opened:
             try:
@@ -70,7 +72,12 @@ class Repack:
                 raise self._refusal("cannot be read", error) from None
             drop_from_cache(descriptor)
             resources.enter_context(opened.pop_all())
-        return PageFile(self.path, descriptor, self._offsets, status.st_mtime_ns)
+        return StoredFile(descriptor, status.st_size, status.st_mtime_ns)
+
+    def pieces(self) -> Iterator[list[StoredPiece]]:
+        for start, end in pairwise(self._offsets.tolist()):
+            blocks = Conversion(Change.READY, PageRows(0, BLOCK), (end - start) // BLOCK, BLOCK, BLOCK)
+            yield [StoredPiece(self.path, start, blocks)]
 
     def make_room(self, needed: int) -> None:
         """Removes any outdated file. `needed` is the bytes of all that are about to be written here."""

@@ -1,8 +1,9 @@
 """A host store that is a cache over the disk. The host alone decides what is in it, and the device asks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,11 +13,14 @@ from rimuru.errors import EngineError
 from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.profiles.profile import Profile
 from rimuru.experts.store import HostStore
+from rimuru.kernels.matrices import Expert
 from rimuru.kernels.native import disk
-from rimuru.kernels.native.disk import DiskReaders, PageFile, StorePages
+from rimuru.kernels.native.disk import DiskReaders, StoredFile, StorePages
 from rimuru.kernels.operands import DiskMailbox
 from rimuru.kernels.pinned import HostBuffer
+from rimuru.kernels.reference.codecs import REFERENCES
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.pieces import StoredPiece
 from rimuru.scheduler.policy.costs import SCORE_DECAY
 from rimuru.utils.direct_io import whole_blocks
 
@@ -54,7 +58,7 @@ class DiskStore(HostStore):
         return int(sizes.sum())
 
     def start(self, device: torch.device, resources: ExitStack) -> None:
-        """`read_pages` or `convert_with` must follow."""
+        """`read_pieces` or `convert_with` must follow."""
         experts = self.layout.per_layer
         sizes = [_APART, _APART, 4 * experts + -4 * experts % _APART, 8 * experts]
         shared = resources.enter_context(closing(HostBuffer(sum(sizes))))
@@ -67,8 +71,15 @@ class DiskStore(HostStore):
         self.readers = DiskReaders(self.buffer.bytes, pages, self.mailbox, SCORE_DECAY)
         resources.enter_context(closing(self.readers))
 
-    def read_pages(self, file: PageFile) -> None:
-        self.readers.read_pages(file, _NATIVE_THREADS)
+    def read_pieces(
+        self, experts: Iterable[list[StoredPiece]], files: Mapping[Path, StoredFile], remedy: str
+    ) -> None:
+        """No piece holds what all experts of a class have alike, so that is written into every page now."""
+        for number, start in zip(self._classes, self._starts, strict=True):
+            for matrix in Expert.at(self.buffer.bytes[start:], self.layout.classes[number])[:2]:
+                if matrix.layout.format.quantised:
+                    REFERENCES[matrix.layout.format.code].write_shared(matrix)
+        self.readers.read_pieces(experts, files, _NATIVE_THREADS, remedy)
 
     def convert_with(
         self, read: Callable[[int, Tensor], None], threads: int, bytes_read: Callable[[], int]

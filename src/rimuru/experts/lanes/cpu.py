@@ -7,7 +7,7 @@ from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.native import ExpertWorkers, Mailbox
-from rimuru.kernels.operands import FIXED_ONE, Counters, CpuCosts
+from rimuru.kernels.operands import FIXED_ONE, Counters, CpuCosts, CpuWork
 from rimuru.kernels.pinned import HostBuffer
 
 # A kernel spins for the answer, and a display's watchdog ends one after a few seconds. A paused process
@@ -49,7 +49,7 @@ class CpuLane:
         self._buffer = HostBuffer(Mailbox.nbytes(**shape))
         if counters.is_cuda:
             self._buffer.pin()
-        self._mailbox = Mailbox(self._buffer.bytes, **shape)
+        self.mailbox = Mailbox(self._buffer.bytes, **shape)
         self.workers = ExpertWorkers(
             threads,
             pages=layout.classes,
@@ -57,15 +57,14 @@ class CpuLane:
             top_k=layout.top_k,
             max_tokens=max_tokens,
         )
-        self.workers.serve(self._mailbox, store.buffer.bytes)
+        self.workers.serve(self.mailbox, store.buffer.bytes)
 
-    def post(self, x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int) -> None:
-        self._kernels.post_to_cpu(x, ids, lanes, homes, page_class, self._mailbox, self._counters)
+    def post(self, work: CpuWork, lanes: Tensor, homes: Tensor) -> None:
+        self._kernels.post_to_cpu(work, lanes, homes, self.mailbox, self._counters)
 
-    def collect(self) -> Tensor:
-        """The outputs by assignment, for kernels queued after this, unless `Counters.CPU_STALLED` is set."""
-        self._kernels.await_cpu(self._mailbox, TIMEOUT_SECONDS, self._counters)
-        return self._mailbox.y
+    def collect(self) -> None:
+        """Kernels queued after this find the outputs in `mailbox.y`, unless `Counters.CPU_STALLED` is set."""
+        self._kernels.await_cpu(self.mailbox, TIMEOUT_SECONDS, self._counters)
 
     def review(self, counters: list[int]) -> None:
         """Takes the counters of a step that has ended."""

@@ -12,7 +12,7 @@ from rimuru.errors import StartupError
 from rimuru.experts.lanes.cpu import TIMEOUT_SECONDS, CpuLane
 from rimuru.experts.lanes.pace import HANDSHAKE_SECONDS
 from rimuru.experts.runtime import MoEContext
-from rimuru.kernels.operands import Counters, CpuCosts, Lane
+from rimuru.kernels.operands import Counters, CpuCosts, CpuWork, Lane
 from rimuru.kernels.streams import SideStream, upload
 from rimuru.utils.units import MIB
 
@@ -61,7 +61,7 @@ class _Trials:
             self._context.kernels.fetch_pages(
                 source, cache.pool.bytes, copies, self._slots.page_bytes, bus_counters
             )
-        self._lane.post(x, chosen, served, sources, self._class)
+        self._lane.post(CpuWork(x, chosen, self._class), served, sources)
         self._await_answer()
         self.fetch_seconds.append(max(int(bus_counters[Counters.BUS_NS]), 1) / 1e9 / experts)
         return self._lane.workers.busy_seconds - before

@@ -38,7 +38,9 @@ class _Pass:
             for number, slots in enumerate(cache.classes)
         ]
         self.loans, self.fits = [loan for loan in loans if loan], all(loans)
-        self.adopted = absent & ~self.buffered  # sent straight to an empty slot, where it stays
+        self.adopted = (
+            absent & ~self.buffered & (self.pages >= 0)
+        )  # sent straight to an empty slot, where it stays
 
     def _lend(self, slots: ClassSlots, buffers: int) -> _Loan | None:
         """Places the class's experts, unless its slots cannot spare so many buffers."""
@@ -56,6 +58,7 @@ class _Pass:
             pages[occupants[borrowed]] = -1
             pages[wanted[: len(spare)]] = tables.address(spare)
             missing = (pages[:-1] < 0).reshape(members.shape) & members
+            missing[self._layout.layers - self._layout.draft_layers :] = False
             if (needed := int(missing.sum(axis=1).max())) > size:
                 size = needed
                 continue

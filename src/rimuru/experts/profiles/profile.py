@@ -1,6 +1,6 @@
 """A hot-set profile: how likely a token is to use each expert, and the model that this is true of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,12 @@ class Profile:
         probabilities = (by_layer / tokens).clip(0, 1).round(6).flatten()
         order = np.lexsort((np.arange(len(uses)) % model.experts_per_layer, -probabilities))
         return cls(model, max(round(tokens.mean()), 1), order, probabilities)
+
+    def with_layers(self, layers: int) -> "Profile":
+        """The experts of any further layers come last, as never used."""
+        added = np.arange(len(self.order), layers * self.model.experts_per_layer)
+        order, probabilities = np.append(self.order, added), np.append(self.probabilities, 0 * added)
+        return Profile(replace(self.model, layers=layers), self.tokens, order, probabilities)
 
     def layer_by_layer(self) -> np.ndarray:
         """Every layer's likeliest expert, then every layer's second, and so on."""

@@ -13,13 +13,17 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
 from rimuru.kernels.gpu.kv_types import from_stored
-from rimuru.kernels.gpu.tiles import decode_tile, prefill_tile
+from rimuru.kernels.gpu.overlap import admit_next, await_earlier, overlapped, prefetch_each, wait_then_admit
+from rimuru.kernels.gpu.tiles import SHORT_KERNEL_REGISTERS, paged_decode_tile, prefill_tile
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.scratch import Scratch
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_FETCHED_BITS = tl.constexpr(512)  # what one prefetch brings
 _MAX_SPLITS = 32
 _DECODE_PROGRAMS = 1024  # contexts are split until there are about this many programs
+_PAGED_PROGRAMS, _MAX_PAGED_SPLITS = 512, 64  # the same where a context may be of any length
+_MERGED_COLUMNS = 32  # by one warp
 
 
 @triton.jit
@@ -154,6 +158,27 @@ def _split_length(length: tl.tensor, splits: tl.tensor, BLOCK_N: tl.constexpr) -
 
 
 @triton.jit
+def _prefetch_block(
+    keys: tl.tensor,
+    pages: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    STEP: tl.constexpr = min(_FETCHED_BITS // keys.dtype.element_ty.primitive_bitwidth, BLOCK_SIZE)
+    position = tl.minimum(first + tl.arange(0, BLOCK_N), end - 1)
+    rows = page_pointer(keys, tl.load(pages + position // PAGE_TOKENS)) + position % PAGE_TOKENS * SIZE
+    entries = rows[:, None] + tl.minimum(tl.arange(0, BLOCK_SIZE // STEP) * STEP, SIZE - 1)[None, :]
+    prefetch_each(entries)
+    prefetch_each(entries + KV_HEADS * PAGE_TOKENS * SIZE)
+
+
+@overlapped
+@triton.jit
 def _decode(
     queries: tl.tensor,
     out: tl.tensor,
@@ -183,15 +208,19 @@ def _decode(
     column = tl.arange(0, BLOCK_SIZE)[None, :]
     inside = (member < GROUP)[:, None] & (column < SIZE)
     row = queries + sequence.to(tl.int64) * QUERY_STRIDE
-    query = tl.load(row + head[:, None] * SIZE + column, mask=inside, other=0.0)
     share = _split_length(length, splits, BLOCK_N)
     first = split * share
     if first >= length:
+        if split == 0:
+            await_earlier()
         return
 
     end = tl.minimum(first + share, length)
     seen = tl.zeros((BLOCK_M,), tl.int32) + end - 1
     keys = pool + kv_head * PAGE_TOKENS * SIZE
+    _prefetch_block(keys, pages, first, end, KV_HEADS, SIZE, PAGE_TOKENS, BLOCK_SIZE, BLOCK_N)
+    wait_then_admit()
+    query = tl.load(row + head[:, None] * SIZE + column, mask=inside, other=0.0)
     state = start_softmax(sinks, kv_head * GROUP + member % GROUP, split == 0, BLOCK_SIZE)
     weighted, top, total = _accumulate(
         state, query, seen, keys, pages, first, end, scale, True, KV_HEADS, SIZE, PAGE_TOKENS, BLOCK_N
@@ -205,6 +234,7 @@ def _decode(
         tl.store(log_totals + part, top + tl.log2(total), mask=member < GROUP)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     partials: tl.tensor,
@@ -217,20 +247,21 @@ def _merge(
     BLOCK_N: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
+    """A program takes some columns of one head."""
+    admit_next()
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    split = tl.arange(0, MAX_SPLITS)[:, None]
+    column = tl.program_id(2) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
+    written = split < splits
     if lengths is not None:  # without them, every split is written
         length = tl.load(lengths + tl.program_id(0))
-    split = tl.arange(0, MAX_SPLITS)
+        written = split * _split_length(length, splits, BLOCK_N) < length
     part = head * splits + split
-    column = tl.arange(0, BLOCK_SIZE)
-    # Loading every split, written or not, keeps these loads from waiting for the length.
-    log_total = tl.load(log_totals + part, mask=split < splits)
-    inside = (split < splits)[:, None] & (column < SIZE)[None, :]
-    partial = tl.load(partials + part[:, None] * SIZE + column[None, :], mask=inside)
-    written = split < splits if lengths is None else split * _split_length(length, splits, BLOCK_N) < length
-    log_total = tl.where(written, log_total, -1e30)
-    share = tl.exp2(log_total - tl.max(log_total))
-    merged = tl.sum(tl.where(written[:, None], partial, 0.0) * share[:, None], 0) / tl.sum(share)
+    await_earlier()
+    log_total = tl.load(log_totals + part, mask=written, other=-1e30)
+    partial = tl.load(partials + part * SIZE + column, mask=written & (column < SIZE), other=0.0)
+    share = tl.exp2(log_total - tl.max(log_total, 0, keep_dims=True))
+    merged = tl.sum(partial * share, 0, keep_dims=True) / tl.sum(share, 0, keep_dims=True)
     tl.store(out + head * SIZE + column, merged, mask=column < SIZE)
 
 
@@ -239,10 +270,17 @@ def split_count(programs: int) -> int:
     return min(max(_DECODE_PROGRAMS // programs, 1), _MAX_SPLITS)
 
 
-def merge_splits(partials: Tensor, log_totals: Tensor, out: Tensor) -> None:
-    """`partials` is [row, head, split, head size], and all of them are written."""
+def merge_splits(
+    partials: Tensor, log_totals: Tensor, out: Tensor, lengths: Tensor | None = None, unit: int = 0
+) -> None:
+    """`partials` is [row, head, split, head size]. With `lengths`, only those are read that `_decode` wrote,
+    in blocks of `unit` tokens."""
     rows, heads, splits, size = partials.shape
-    _merge[(rows, heads)](partials, log_totals, out, None, splits, size, block_size(size), 0, _MAX_SPLITS)
+    columns, most_splits = min(_MERGED_COLUMNS, block_size(size)), max(block_size(splits), _MAX_SPLITS)
+    _merge[(rows, heads, blocks(size, columns))](
+        partials, log_totals, out, lengths, splits, size, columns, unit, most_splits, num_warps=1,
+        maxnreg=SHORT_KERNEL_REGISTERS,
+    )  # fmt: skip
 
 
 def attend(
@@ -261,8 +299,8 @@ def attend(
     shape = (query.stride(0), group, kv.num_kv_heads, size, kv.page_tokens, padded_size)
 
     if decoding:
-        tile = decode_tile(group, padded_size, query.dtype)
-        splits = split_count(decoding * kv.num_kv_heads)
+        tile = paged_decode_tile(group, padded_size, query.dtype)
+        splits = min(max(_PAGED_PROGRAMS // (decoding * kv.num_kv_heads), 1), _MAX_PAGED_SPLITS)
         parts = decoding * heads * splits if splits > 1 else 1
         with scratch.scope():
             partials, log_totals = (
@@ -274,9 +312,7 @@ def attend(
                 *shape, tile.m, tile.n, **tile.options,
             )  # fmt: skip
             if splits > 1:
-                _merge[(decoding, heads)](
-                    partials, log_totals, out, lengths, splits, size, padded_size, tile.n, _MAX_SPLITS
-                )
+                merge_splits(partials.view(decoding, heads, splits, size), log_totals, out, lengths, tile.n)
 
     if prompts := len(lengths) - decoding:
         tile = prefill_tile(padded_size, query.dtype)

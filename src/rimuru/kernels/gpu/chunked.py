@@ -6,7 +6,7 @@ rule without its correction, so it runs on the same kernels with `w` at zero.
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import torch
@@ -37,6 +37,16 @@ _FLA = {
         {"BV": 32, "num_warps": 2, "num_stages": 2},  # with more warps it has a race on Blackwell
     ),
     "outputs": ("common.chunk_o.chunk_fwd_kernel_o", {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 3}),
+    "kda_blocks": ("kda.chunk_intra.chunk_kda_fwd_kernel_intra_sub_chunk", {"num_warps": 2, "num_stages": 2}),
+    "kda_solve": ("kda.chunk_intra.chunk_kda_fwd_kernel_inter_solve_fused", {"BK": 32, "num_warps": 2}),
+    "kda_writes": (
+        "kda.wy_fast.recompute_w_u_fwd_kda_kernel",
+        {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2},
+    ),
+    "kda_outputs": (
+        "gla.chunk.chunk_gla_fwd_kernel_o",
+        {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
+    ),
 }
 
 
@@ -112,6 +122,57 @@ def _exchange(
         tl.store(dense, tl.load(paged, mask=resumed, other=0.0))
 
 
+def launch(
+    name: str, grid: tuple[int, ...], packing: Packing, layer: Recurrence, **arguments: object
+) -> None:
+    _fla_kernel(name)[grid](
+        cu_seqlens=packing.starts, T=len(packing.rows), H=layer.key_heads, HV=layer.value_heads,
+        K=layer.key_size, BT=CHUNK_TOKENS, IS_VARLEN=True, **arguments, **_FLA[name][1],
+    )  # fmt: skip
+
+
+def value_blocks(name: str, layer: Recurrence) -> int:
+    return blocks(layer.value_size, _FLA[name][1]["BV"])
+
+
+def carry_states(
+    segments: Tensor,
+    packing: Packing,
+    layer: Recurrence,
+    state: StateLayer,
+    scratch: Scratch,
+    **writes: Tensor | None,
+) -> Tensor:
+    """Takes the pages through the chunks' `writes`, named as in fla. Gives each chunk's first state."""
+    sequences, count, key_size, value_size = (
+        len(segments),
+        layer.value_heads,
+        layer.key_size,
+        layer.value_size,
+    )
+    states = scratch.take(torch.float32, sequences, count, key_size, value_size)
+    # Sized by a bound on the chunks, so that the round with most tokens and segments takes most memory.
+    at_chunks = scratch.take(
+        layer.conv.dtype, len(packing.rows) // CHUNK_TOKENS + sequences, *states.shape[1:]
+    )
+
+    def exchange(to_pages: bool) -> None:
+        _exchange[(value_size // _STATE_ROWS, count, sequences)](
+            states, segments, state.pool.view(torch.float32), state.ssm_index, to_pages, segments.stride(0),
+            key_size, value_size, _STATE_ROWS,
+        )  # fmt: skip
+
+    exchange(to_pages=False)
+    launch(
+        "states", (value_blocks("states", layer) * count * sequences,), packing, layer, **writes, h=at_chunks,
+        h0=states, ht=states, chunk_offsets=packing.first_chunks, V=value_size, USE_G=writes["g"] is not None,
+        USE_GK=writes["gk"] is not None, USE_INITIAL_STATE=True, STORE_FINAL_STATE=True,
+        SAVE_NEW_VALUE=layer.delta, STATE_V_FIRST=False,
+    )  # fmt: skip
+    exchange(to_pages=True)
+    return at_chunks
+
+
 def recur(
     steps: Tensor,
     heads: Heads,
@@ -124,51 +185,28 @@ def recur(
 ) -> None:
     """`steps` is the projection from its step columns on. Every segment is live."""
     (tokens, count, value_size), key_size, delta = out.shape, layer.key_size, layer.delta
-    sequences, chunks, entry = len(segments), len(packing.chunks), segments.stride(0)
-    faded = scratch.take(torch.float32, tokens, count)
+    chunks, faded = len(packing.chunks), scratch.take(torch.float32, tokens, count)
     strengths = scratch.take(torch.float32, tokens, count) if delta else None
     w, u = scratch.take(out.dtype, tokens, count, key_size), scratch.take(out.dtype, *out.shape)
-    written = scratch.take(out.dtype, *out.shape) if delta else u
-    states = scratch.take(torch.float32, sequences, count, key_size, value_size)
-    # Sized by a bound on the chunks, so that the round with most tokens and segments takes most memory.
-    at_chunks = scratch.take(out.dtype, tokens // CHUNK_TOKENS + sequences, *states.shape[1:])
-
-    def exchange(to_pages: bool) -> None:
-        _exchange[(value_size // _STATE_ROWS, count, sequences)](
-            states, segments, state.pool.view(torch.float32), state.ssm_index, to_pages, entry, key_size,
-            value_size, _STATE_ROWS,
-        )  # fmt: skip
-
-    def launch(name: str, grid: tuple[int, ...], **arguments: object) -> None:
-        _fla_kernel(name)[grid](
-            k=heads.key, g=faded, cu_seqlens=packing.starts, T=tokens, H=layer.key_heads, HV=count,
-            K=key_size, BT=CHUNK_TOKENS, USE_G=True, IS_VARLEN=True, **arguments, **_FLA[name][1],
-        )  # fmt: skip
-
-    def value_blocks(name: str) -> int:
-        return blocks(value_size, _FLA[name][1]["BV"])
-
+    written = scratch.take(out.dtype, *out.shape) if delta else None
+    by_chunk = partial(
+        launch, packing=packing, layer=layer, k=heads.key, g=faded, chunk_indices=packing.chunks, USE_G=True
+    )
     _gates[(chunks * count,)](
         steps, heads.value, segments, packing.chunks, layer.decay_log, layer.step_bias, faded, strengths, u,
-        steps.stride(0), entry, count, value_size, CHUNK_TOKENS, _STATE_ROWS, num_warps=2,
+        steps.stride(0), segments.stride(0), count, value_size, CHUNK_TOKENS, _STATE_ROWS, num_warps=2,
     )  # fmt: skip
     if delta:
         inverse = scratch.take(out.dtype, tokens, count, CHUNK_TOKENS).zero_()  # only its lower half is set
-        shared = {"beta": strengths, "A": inverse, "chunk_indices": packing.chunks}
-        launch("solve", (chunks, count), **shared)
-        launch("writes", (chunks, count), v=heads.value, w=w, u=u, V=value_size, **shared)
+        by_chunk("solve", (chunks, count), beta=strengths, A=inverse)
+        by_chunk("writes", (chunks, count), v=heads.value, w=w, u=u, V=value_size, beta=strengths, A=inverse)
     else:
         w.zero_()
-    exchange(to_pages=False)
-    launch(
-        "states", (value_blocks("states") * count * sequences,), v=u, w=w, v_new=written if delta else None,
-        gk=None, h=at_chunks, h0=states, ht=states, chunk_offsets=packing.first_chunks, V=value_size,
-        USE_GK=False, USE_INITIAL_STATE=True, STORE_FINAL_STATE=True, SAVE_NEW_VALUE=delta,
+    at_chunks = carry_states(
+        segments, packing, layer, state, scratch, k=heads.key, v=u, w=w, v_new=written, g=faded, gk=None
+    )
+    by_chunk(
+        "outputs", (value_blocks("outputs", layer) * chunks, count), q=heads.query, v=written if delta else u,
+        h=at_chunks, g_gamma=None, o=out, scale=layer.query_scale, V=value_size, USE_G_GAMMA=False,
         STATE_V_FIRST=False,
-    )  # fmt: skip
-    exchange(to_pages=True)
-    launch(
-        "outputs", (value_blocks("outputs") * chunks, count), q=heads.query, v=written, h=at_chunks,
-        g_gamma=None, o=out, chunk_indices=packing.chunks, scale=layer.query_scale, V=value_size,
-        USE_G_GAMMA=False, STATE_V_FIRST=False,
     )  # fmt: skip

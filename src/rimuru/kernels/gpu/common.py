@@ -50,6 +50,15 @@ def page_pointer(base: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def finished(product: tl.tensor) -> tl.tensor:
+    """On Hopper, Triton leaves products running from one step of a loop into the next, which then decodes
+    over the registers that they still read. Any other use of the result makes it wait for them."""
+    if not INTERPRETED:
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], product.dtype, True, 1)
+    return product
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 

@@ -5,13 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer, silu
-from rimuru.kernels.gpu.segments import load_rows, read_segment
+from rimuru.kernels.gpu.overlap import overlapped, prefetch, take_turn
+from rimuru.kernels.gpu.segments import load_rows, read_segment, writes_state
 from rimuru.kernels.recurrent_operands import CHUNK_TOKENS, L2_EPS, Heads, Recurrence, Round, StateLayer
 
 _L2_EPS = tl.constexpr(L2_EPS)
 _PROMPT_TOKENS, _PROMPT_WARPS = 16, 4
 
 
+@overlapped
 @triton.jit(do_not_specialize=["page_index"])
 def _convolve(
     projected: tl.tensor,
@@ -35,6 +37,9 @@ def _convolve(
     BLOCK_KEPT: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
+    if tl.program_id(0) < TAPS and tl.program_id(1) == 0:
+        prefetch(weights + tl.program_id(0) * CHANNELS, CHANNELS)
+    take_turn()
     PARTS: tl.constexpr = (CHANNELS + SIZE - 1) // SIZE
     KEY_WIDTH: tl.constexpr = KEY_HEADS * SIZE
     segment, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
@@ -54,7 +59,7 @@ def _convolve(
 
     # Only a segment's first block reads the page, so that one may overwrite it.
     back = tl.arange(0, BLOCK_KEPT)[:, None] + (1 - TAPS)
-    kept = inside & (back < 0) & (first == 0)
+    kept = inside & (back < 0) & (first == 0) & writes_state(segments + segment * ENTRY)
     latest = load_rows(new, old, count + back, kept, resumed, STRIDE, CHANNELS)
     # Weights are loaded for every token, since spreading one row over the warps would stall each tap.
     each = tl.broadcast_to(channel, (BLOCK_T, BLOCK_SIZE))

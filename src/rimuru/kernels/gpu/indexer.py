@@ -7,7 +7,17 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer
 from rimuru.kernels.gpu.kv_types import from_stored, to_stored
-from rimuru.kernels.gpu.segments import CHUNK, chunk_grid, find_chunk, read_position, read_segment
+from rimuru.kernels.gpu.overlap import overlapped, take_turn, wait_then_admit
+from rimuru.kernels.gpu.rope import mrope_operands, shifted
+from rimuru.kernels.gpu.segments import (
+    CHUNK,
+    chunk_end,
+    chunk_grid,
+    find_chunk,
+    read_position,
+    read_segment,
+    writes_state,
+)
 from rimuru.kernels.gpu.top_entries import choose_entries
 from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Rotary, Sequences, Tokens
@@ -38,6 +48,7 @@ def _sum_keys(
     return total
 
 
+@overlapped
 @triton.jit(do_not_specialize=["page_index"])
 def _pool_keys(
     keys: tl.tensor,
@@ -50,6 +61,8 @@ def _pool_keys(
     gain: tl.tensor,
     eps: tl.tensor,
     index: tl.tensor,
+    offsets: tl.tensor,
+    AXIS_PAIRS: tl.constexpr,
     STRIDE: tl.constexpr,
     ENTRY: tl.constexpr,
     ENTRY_TOKENS: tl.constexpr,
@@ -59,6 +72,7 @@ def _pool_keys(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_ENTRIES: tl.constexpr,
 ) -> None:
+    take_turn()
     segment, first = find_chunk(segments, chunks, ENTRY)
     row, _, count, _, page = read_segment(segment, page_index)
     if first >= count:
@@ -72,24 +86,32 @@ def _pool_keys(
 
     # Only a segment's first chunk reads the state, so that one may overwrite it.
     unfinished = tl.zeros((1, 1), tl.int32) + count - (position + count) % ENTRY_TOKENS
-    kept = inside & (first == 0)
+    kept = inside & (first == 0) & writes_state(segment)
     latest = _sum_keys(keys + column, old + column, unfinished, count, kept, STRIDE, ENTRY_TOKENS)
 
-    # The entries that end in this chunk.
-    start = first - (position + first) % ENTRY_TOKENS + tl.arange(0, BLOCK_ENTRIES)[:, None] * ENTRY_TOKENS
-    ends = start + ENTRY_TOKENS <= tl.minimum(first + CHUNK, count)
-    own = _sum_keys(keys + column, old + column, start, count, ends & inside, STRIDE, ENTRY_TOKENS)
-    other = _sum_keys(keys + partner, old + partner, start, count, ends & turns, STRIDE, ENTRY_TOKENS)
-    factor = tl.rsqrt(tl.sum(own * own, 1)[:, None] / (SIZE * ENTRY_TOKENS**2) + eps) / ENTRY_TOKENS
-    own *= factor * tl.load(gain + column, mask=inside, other=0.0)
-    other *= factor * tl.load(gain + partner, mask=turns, other=0.0)
-    angles = table + (position + start).to(tl.int64) * ROTATED + tl.minimum(column, partner)
-    cos = tl.load(angles, mask=ends & turns, other=1.0)
-    sin = tl.load(angles + HALF, mask=ends & turns, other=0.0)
-    rotated = own * cos + tl.where(column < HALF, -other, other) * sin
-    kv_page = tl.load(kv_pages + row + start + (ENTRY_TOKENS - 1), mask=ends, other=-1)
-    target = page_pointer(index, kv_page) + (position + start) // ENTRY_TOKENS % PAGE_ENTRIES * SIZE + column
-    tl.store(target, to_stored(rotated, index.dtype.element_ty), mask=inside & (kv_page >= 0))
+    for chunk in range(first, chunk_end(chunks, first, count), CHUNK):
+        # The entries that end in this chunk.
+        start = (
+            chunk - (position + chunk) % ENTRY_TOKENS + tl.arange(0, BLOCK_ENTRIES)[:, None] * ENTRY_TOKENS
+        )
+        ends = start + ENTRY_TOKENS <= tl.minimum(chunk + CHUNK, count)
+        own = _sum_keys(keys + column, old + column, start, count, ends & inside, STRIDE, ENTRY_TOKENS)
+        other = _sum_keys(keys + partner, old + partner, start, count, ends & turns, STRIDE, ENTRY_TOKENS)
+        factor = tl.rsqrt(tl.sum(own * own, 1)[:, None] / (SIZE * ENTRY_TOKENS**2) + eps) / ENTRY_TOKENS
+        own *= factor * tl.load(gain + column, mask=inside, other=0.0)
+        other *= factor * tl.load(gain + partner, mask=turns, other=0.0)
+        kv_page = tl.load(kv_pages + row + start + (ENTRY_TOKENS - 1), mask=ends, other=-1)
+        # The warm-up's prompt is all padding, and may be longer than the table.
+        pair, last = tl.minimum(column, partner), row + start + (ENTRY_TOKENS - 1)
+        turned = shifted(position + start, offsets, 2 * last + 1, pair, ends & turns, AXIS_PAIRS)
+        angles = table + turned.to(tl.int64) * ROTATED + pair
+        cos = tl.load(angles, mask=(kv_page >= 0) & turns, other=1.0)
+        sin = tl.load(angles + HALF, mask=(kv_page >= 0) & turns, other=0.0)
+        rotated = own * cos + tl.where(column < HALF, -other, other) * sin
+        target = (
+            page_pointer(index, kv_page) + (position + start) // ENTRY_TOKENS % PAGE_ENTRIES * SIZE + column
+        )
+        tl.store(target, to_stored(rotated, index.dtype.element_ty), mask=inside & (kv_page >= 0))
     tl.debug_barrier()
     tl.store(old + column, latest, mask=kept)
 
@@ -107,6 +129,7 @@ def find_sequence(row_starts: tl.tensor, row: tl.tensor, decoding: tl.tensor, co
     return sequence
 
 
+@overlapped
 @triton.jit(do_not_specialize=["first_row", "end_row", "decoding", "count"])
 def _score(
     queries: tl.tensor,
@@ -120,6 +143,8 @@ def _score(
     count: tl.tensor,
     first_row: tl.tensor,
     end_row: tl.tensor,
+    weights: tl.tensor,
+    WEIGHT_STRIDE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     SCORE_STRIDE: tl.constexpr,
     MOST_CHOSEN: tl.constexpr,
@@ -133,12 +158,17 @@ def _score(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """A row's scores go as far as those of the tile's last row of its sequence."""
+    wait_then_admit()
     low = first_row + tl.program_id(0) * BLOCK_T
     high = tl.minimum(low + BLOCK_T, end_row)
     member, column = tl.arange(0, BLOCK_T * BLOCK_HEADS)[None, :], tl.arange(0, BLOCK_SIZE)
     owner, head = low + member // BLOCK_HEADS, member % BLOCK_HEADS
     source = queries + owner.to(tl.int64) * QUERY_STRIDE + head * SIZE + column[:, None]
     query = tl.load(source, mask=(owner < high) & (head < HEADS) & (column < SIZE)[:, None], other=0.0)
+    factor = 1.0
+    if weights is not None:
+        own = weights + owner.to(tl.int64) * WEIGHT_STRIDE + head
+        factor = tl.load(own, mask=(owner < high) & (head < HEADS), other=0.0).to(tl.float32)
     row = low + tl.arange(0, BLOCK_T)[None, :]
     scores += (row - first_row).to(tl.int64) * SCORE_STRIDE
     last = find_sequence(row_starts, high - 1, decoding, count)
@@ -154,7 +184,7 @@ def _score(
             stored = page_pointer(index, page) + entry % PAGE_ENTRIES * SIZE + column[None, :]
             key = tl.load(stored, mask=(entry < whole) & (column < SIZE)[None, :], other=0)
             products = tl.dot(from_stored(key, query.dtype), query, input_precision="ieee")
-            by_head = tl.reshape(tl.maximum(products, 0.0), (BLOCK_N, BLOCK_T, BLOCK_HEADS))
+            by_head = tl.reshape(tl.maximum(products, 0.0) * factor, (BLOCK_N, BLOCK_T, BLOCK_HEADS))
             tl.store(scores + entry, tl.sum(by_head, 2), mask=mine & (entry < whole))
 
 
@@ -171,8 +201,9 @@ def pool_keys(
     (programs, chunks), size = chunk_grid(round_), index.head_size
     _pool_keys[(programs,)](
         keys, tokens.kv_pages, round_.segments, chunks, state.pool.view(torch.float32), state.ssm_index,
-        rotary.table, *rotary.k_norm, index.values, keys.stride(0), round_.segments.stride(0), entry_tokens,
-        index.page_tokens, size, rotary.table.shape[1], block_size(size),
+        rotary.table, *rotary.k_norm, index.values, *mrope_operands(tokens), keys.stride(0),
+        round_.segments.stride(0), entry_tokens, index.page_tokens, size,
+        rotary.table.shape[1], block_size(size),
         block_size(blocks(CHUNK_TOKENS, entry_tokens)),
     )  # fmt: skip
 
@@ -185,6 +216,7 @@ def select_entries(
     max_entries: int,
     out: SelectedTokens,
     scratch: Scratch,
+    weights: Tensor | None = None,
 ) -> None:
     (rows, heads, size), stride = query.shape, blocks(max(max_entries, 1), 16) * 16
     at_once, padded_size = max(_MOST_SCORES // stride, 1), max(block_size(size), 16)
@@ -201,7 +233,8 @@ def select_entries(
                 splits = min(max(_SCORE_PROGRAMS // tiles, 1), _MAX_SPLITS, blocks(stride, side))
                 _score[(tiles, splits)](
                     query, index.values, scores, *sequences, len(sequences.lengths), part.start, part.stop,
-                    query.stride(0), stride, out.most_chosen, out.entry_tokens, index.page_tokens, heads,
-                    size, padded_size, padded_heads, tile_rows, side,
+                    weights, 0 if weights is None else weights.stride(0), query.stride(0), stride,
+                    out.most_chosen, out.entry_tokens, index.page_tokens, heads, size, padded_size,
+                    padded_heads, tile_rows, side,
                 )  # fmt: skip
                 choose_entries(scores, tokens, part, out)

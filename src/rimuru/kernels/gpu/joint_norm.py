@@ -5,11 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import blocks
+from rimuru.kernels.gpu.overlap import overlapped, take_turn
 from rimuru.kernels.operands import Norm
 
 _BLOCK = 2048
 
 
+@overlapped
 @triton.jit
 def _mean_squares(
     qk: tl.tensor,
@@ -20,6 +22,7 @@ def _mean_squares(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     token = tl.program_id(0).to(tl.int64)
     of_queries, of_keys = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in tl.static_range(0, WIDTH, BLOCK):
@@ -31,6 +34,7 @@ def _mean_squares(
     tl.store(means + 2 * token + 1, tl.sum(of_keys) / ((WIDTH - QUERIES) * RANKS))
 
 
+@overlapped
 @triton.jit
 def _norm_by_means(
     qk: tl.tensor,
@@ -42,6 +46,7 @@ def _norm_by_means(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target, inside = qk + token * STRIDE + column, column < WIDTH
     mean = tl.where(column < QUERIES, tl.load(means + 2 * token), tl.load(means + 2 * token + 1))

@@ -3,6 +3,8 @@
 Flags are plain release stores and acquire loads at system scope, since PCIe may offer no atomics.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,11 +15,11 @@ from rimuru.kernels.gpu.common import (
     CPU_SENT,
     CPU_STALLED,
     CPU_WRITERS,
-    block_size,
     clock_ns,
 )
 from rimuru.kernels.gpu.residual import row_launch
 from rimuru.kernels.native import Mailbox
+from rimuru.kernels.operands import CpuWork
 
 _MAX_WRITERS = 32
 
@@ -43,27 +45,32 @@ def acquire(flag: tl.tensor) -> tl.tensor:
     )
 
 
-@triton.jit(do_not_specialize=["tokens", "page_class"], do_not_specialize_on_alignment=["lanes", "homes"])
-def _post(
-    x: tl.tensor,
-    ids: tl.tensor,
-    lanes: tl.tensor,
-    homes: tl.tensor,
-    request: tl.tensor,
-    posted_addresses: tl.tensor,
-    posted_ids: tl.tensor,
-    posted_x: tl.tensor,
-    counters: tl.tensor,
+class PostSizes(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+
+
+@triton.jit
+def post(
+    letter: tl.tuple,
     tokens: tl.tensor,
     page_class: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    lanes: tl.tensor,
+    homes: tl.tensor,
+    counters: tl.tensor,
+    SIZES: tl.constexpr,
 ) -> None:
-    expert, choice, column = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK)
+    """The programs of a launch share out the tokens. `letter` is that of `post_operands`."""
+    x, ids, request, posted_addresses, posted_ids, posted_x = letter
+    EXPERTS: tl.constexpr = SIZES.experts
+    TOP_K: tl.constexpr = SIZES.top_k
+    HIDDEN: tl.constexpr = SIZES.hidden
+    expert, choice = (
+        tl.arange(0, triton.next_power_of_2(EXPERTS)),
+        tl.arange(0, triton.next_power_of_2(TOP_K)),
+    )
+    column = tl.arange(0, triton.next_power_of_2(HIDDEN))
     on_cpu = tl.load(lanes + expert, mask=expert < EXPERTS, other=0) == CPU_LANE
     home = tl.load(homes + expert, mask=expert < EXPERTS)
     stalled = tl.load(counters + CPU_STALLED)
@@ -89,6 +96,19 @@ def _post(
         release(request, (tl.atomic_add(counters + CPU_SENT, 1, sem="relaxed") + 1).to(tl.int32))
 
 
+@triton.jit(do_not_specialize=["tokens", "page_class"], do_not_specialize_on_alignment=["lanes", "homes"])
+def _post(
+    lanes: tl.tensor,
+    homes: tl.tensor,
+    counters: tl.tensor,
+    letter: tl.tuple,
+    tokens: tl.tensor,
+    page_class: tl.tensor,
+    SIZES: tl.constexpr,
+) -> None:
+    post(letter, tokens, page_class, lanes, homes, counters, SIZES)
+
+
 @triton.jit
 def _await(done: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
     sent = tl.load(counters + CPU_SENT)
@@ -102,14 +122,20 @@ def _await(done: tl.tensor, counters: tl.tensor, timeout_ns: tl.tensor) -> None:
         tl.store(counters + CPU_ANSWERED, sent)
 
 
-def post_to_cpu(
-    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int, mailbox: Mailbox, counters: Tensor
-) -> None:
-    (tokens, top_k), experts = ids.shape, len(lanes)
-    _post[(min(tokens, _MAX_WRITERS),)](
-        x, ids, lanes, homes, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x, counters, tokens,
-        page_class, experts, top_k, block_size(experts), block_size(top_k), **row_launch(x.shape[1]),
-    )  # fmt: skip
+def post_operands(work: CpuWork, mailbox: Mailbox) -> tuple[tuple[Tensor, ...], int, int, PostSizes]:
+    letter = (work.x, work.ids, mailbox.request, mailbox.addresses, mailbox.ids, mailbox.x)
+    sizes = PostSizes(len(mailbox.addresses), work.ids.shape[1], work.x.shape[1])
+    return letter, len(work.ids), work.page_class, sizes
+
+
+def post_to_cpu(work: CpuWork, lanes: Tensor, homes: Tensor, mailbox: Mailbox, counters: Tensor) -> None:
+    _post[(min(len(work.ids), _MAX_WRITERS),)](
+        lanes,
+        homes,
+        counters,
+        *post_operands(work, mailbox),
+        num_warps=row_launch(work.x.shape[1])["num_warps"],
+    )
 
 
 def await_cpu(mailbox: Mailbox, timeout: float, counters: Tensor) -> None:

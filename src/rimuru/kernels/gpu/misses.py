@@ -17,9 +17,13 @@ from rimuru.kernels.gpu.common import (
     RESIDENT_LANE,
     block_size,
 )
-from rimuru.kernels.operands import CacheTables, CpuCosts, MissPlan
+from rimuru.kernels.gpu.mailbox import post, post_operands
+from rimuru.kernels.gpu.overlap import overlapped, take_turn
+from rimuru.kernels.native import Mailbox
+from rimuru.kernels.operands import CacheTables, CpuCosts, CpuWork, MissPlan
 
 _NO_CPU = CpuCosts(1e9, 0.0, 0.0)
+_NO_POST = (None, 0, 0, None)
 
 
 @triton.jit
@@ -63,8 +67,9 @@ def _place_among(selected: tl.tensor) -> tl.tensor:
     return tl.cumsum(selected.to(tl.int32), 0) - 1
 
 
+@overlapped
 @triton.jit(
-    do_not_specialize=["first", "refill_limit"],
+    do_not_specialize=["first", "refill_limit", "posted_tokens", "page_class"],
     do_not_specialize_on_alignment=["pages", "lanes", "fetches", "refills"],
 )
 def _plan_misses(
@@ -90,9 +95,14 @@ def _plan_misses(
     latency: tl.tensor,
     per_expert: tl.tensor,
     per_token: tl.tensor,
+    letter: tl.tuple,
+    posted_tokens: tl.tensor,
+    page_class: tl.tensor,
+    SIZES: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     index = tl.arange(0, BLOCK)
     inside = index < EXPERTS
     count = tl.load(counts + index, mask=inside, other=0)
@@ -156,6 +166,9 @@ def _plan_misses(
     tl.store(cursor, tl.minimum(used_up + passed, slots - FLOOR))
     tl.atomic_add(counters + COPIES_PENDING, (split + refill_count).to(tl.int64), sem="relaxed")
     tl.atomic_add(counters + CPU_PLANNED, (cpu_work * ONE).to(tl.int64), sem="relaxed")
+    if letter is not None:
+        tl.debug_barrier()  # other threads wrote the lanes
+        post(letter, posted_tokens, page_class, lanes, homes + first, counters, SIZES)
 
 
 def plan_misses(
@@ -166,10 +179,12 @@ def plan_misses(
     refill_limit: int,
     plan: MissPlan,
     counters: Tensor,
+    posting: tuple[CpuWork, Mailbox] | None = None,
 ) -> None:
     experts = len(counts)
     block = max(block_size(experts), 2)
     _plan_misses[(1,)](
         counts, *cache, *plan.placement, plan.fetches, plan.refills, counters, layer * experts, refill_limit,
-        *(costs or _NO_CPU), experts, block, num_warps=max(block // 128, 1),
+        *(costs or _NO_CPU), *(post_operands(*posting) if posting else _NO_POST), experts, block,
+        num_warps=max(block // 128, 1),
     )  # fmt: skip

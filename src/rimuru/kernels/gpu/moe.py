@@ -8,41 +8,42 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.config import DTYPE_BYTES
-from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, gelu, page_pointer
+from rimuru.kernels.gpu.activations import activated
+from rimuru.kernels.gpu.common import CPU_LANE, EXPERT_NS, block_size, blocks, clock_ns, page_pointer
+from rimuru.kernels.gpu.held_experts import held_experts
+from rimuru.kernels.gpu.overlap import await_earlier, overlapped, prefetch, take_turn, wait_then_admit
 from rimuru.kernels.gpu.quantised import quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_residual
-from rimuru.kernels.gpu.tiles import expert_tile, quantised_expert_tile
+from rimuru.kernels.gpu.tiles import SHORT_KERNEL_REGISTERS, expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
-from rimuru.quant.formats import GATE_SLOPE, PageLayout
-
-_GATE_SLOPE = tl.constexpr(GATE_SLOPE)
+from rimuru.quant.formats import PageLayout
 
 
 class Projection(NamedTuple):
     """Gate/up or down, as the kernel sees it. Starts count values of the activations' type within a page."""
 
-    gated: bool
+    gated: bool  # whether each output takes two rows
     n: int  # outputs
     k: int  # inputs
     assignments_per_row: int  # of the input
     start: int
     bias_start: int  # 0 where there is none
-    activation: str
+    activation: str  # empty for down
     limit: float
 
 
 @cache
-def _projection(page: PageLayout, gated: bool, top_k: int) -> Projection:
-    size, matrix = DTYPE_BYTES[page.dtype], page.gate_up if gated else page.down
+def _projection(page: PageLayout, first: bool, top_k: int) -> Projection:
+    size, matrix = DTYPE_BYTES[page.dtype], page.gate_up if first else page.down
     return Projection(
-        gated=gated,
-        n=page.width if gated else page.hidden,
+        gated=first and page.activation.gated,
+        n=page.width if first else page.hidden,
         k=matrix.columns,
-        assignments_per_row=top_k if gated else 1,
-        start=0 if gated else page.down_at // size,
-        bias_start=page.biased * (page.biases_at // size + (0 if gated else 2 * page.width)),
-        activation=page.activation.kind,
+        assignments_per_row=top_k if first else 1,
+        start=0 if first else page.down_at // size,
+        bias_start=page.biased * (page.biases_at // size + (0 if first else page.gate_up.rows)),
+        activation=page.activation.kind if first else "",
         limit=page.activation.limit,
     )
 
@@ -98,6 +99,7 @@ def multiply_tile(
     BLOCK_K: tl.constexpr,
 ) -> None:
     N: tl.constexpr = PROJECTION.n
+    KIND: tl.constexpr = PROJECTION.activation
     live = tl.arange(0, BLOCK_M) < rows
     assignment = tl.load(members + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
     lane = tl.arange(0, BLOCK_N)
@@ -111,24 +113,22 @@ def multiply_tile(
     inputs += assignment // PROJECTION.assignments_per_row * PROJECTION.k
     if WALK is None:
         result = _plain_product(inputs, live, page + PROJECTION.start, weight_row, PROJECTION.k, BLOCK_K)
+    elif WALK.multiplies:
+        result = READ(inputs, live, page + PROJECTION.start, weight_row, WALK)
     else:
         result = quantised_product(inputs, live, page + PROJECTION.start, weight_row, WALK, READ)
     if PROJECTION.bias_start:
         result += tl.load(page + PROJECTION.bias_start + weight_row).to(tl.float32)[None, :]
     if PROJECTION.gated:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        if PROJECTION.activation == "gpt_oss":
-            gate = tl.minimum(gate, PROJECTION.limit)
-            up = tl.clamp(up, -PROJECTION.limit, PROJECTION.limit)
-            result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
-        elif PROJECTION.activation == "gelu":
-            result = gelu(gate) * up
-        else:
-            result = gate * tl.sigmoid(gate) * up
+        result = activated(gate, up, KIND, PROJECTION.limit)
+    elif PROJECTION.activation != "":
+        result = activated(result, result, KIND, PROJECTION.limit)
     column = first_column + tl.arange(0, result.shape[1])[None, :]
     tl.store(outputs + assignment[:, None] * N + column, result, mask=live[:, None] & (column < N))
 
 
+@overlapped
 @triton.jit(do_not_specialize=["lane_bits"], do_not_specialize_on_alignment=["pages", "lanes"])
 def _expert_gemm(
     inputs: tl.tensor,
@@ -150,18 +150,28 @@ def _expert_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    # Down is admitted only once the routing is complete, so it finds its tile while gate/up runs.
+    IS_DOWN: tl.constexpr = PROJECTION.activation == ""
+    if not IS_DOWN:
+        if tl.program_id(0) == 0:
+            prefetch(pages, EXPERTS)
+        wait_then_admit()
     # The layer's whole table is loaded beside the counts, so the lookup adds no dependent load.
     expert = tl.arange(0, BLOCK_E)
-    count = tl.load(counts + expert, mask=expert < EXPERTS, other=0)
-    lane = tl.load(lanes + expert, mask=expert < EXPERTS, other=0)
-    page = tl.load(pages + expert, mask=expert < EXPERTS, other=0)
+    count = tl.load(counts + expert, mask=expert < EXPERTS, other=0, cache_modifier=".cg")
+    lane = tl.load(lanes + expert, mask=expert < EXPERTS, other=0, cache_modifier=".cg")
+    page = tl.load(pages + expert, mask=expert < EXPERTS, other=0, cache_modifier=".cg")
     count = tl.where((lane_bits >> lane) & 1 != 0, count, 0)
     owner, first_row, rows = find_tile(count, tl.program_id(0) // COLUMN_BLOCKS, BLOCK_M)
     if rows == 0:
+        if IS_DOWN and tl.program_id(0) == 0:
+            await_earlier()
         return
     weights = page_pointer(pool, tl.sum(tl.where(owner, page, 0)))
     members += tl.sum(tl.where(owner, expert, 0)) * MEMBER_STRIDE + first_row
     block = tl.program_id(0) % COLUMN_BLOCKS
+    if IS_DOWN:
+        await_earlier()
     multiply_tile(
         inputs, weights, outputs, members, rows, block, PROJECTION, WALK, READ, BLOCK_M, BLOCK_N, BLOCK_K
     )
@@ -194,6 +204,7 @@ def _reorder(
     tl.store(outputs + assignment * K + column, tl.load(source), mask=column < K)
 
 
+@overlapped
 @triton.jit(do_not_specialize_on_alignment=["lanes"])
 def _combine(
     outputs: tl.tensor,
@@ -215,6 +226,9 @@ def _combine(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    if gain is not None:
+        prefetch(gain, HIDDEN)
+    take_turn()
     if tl.program_id(0) == 0:  # the one program without a token keeps the books
         expert, kind = tl.arange(0, BLOCK_E), tl.arange(0, 4)
         used = tl.load(counts + expert, mask=expert < EXPERTS, other=0) > 0
@@ -231,7 +245,8 @@ def _combine(
     column = tl.arange(0, BLOCK)
     inside = column < HIDDEN
     live = tl.load(ids + token * TOP_K) >= 0
-    before = tl.load(hidden + token * HIDDEN + column, mask=inside, other=0.0).to(tl.float32)
+    if gain is not None:
+        before = tl.load(hidden + token * HIDDEN + column, mask=inside, other=0.0).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):  # a fixed order, so the sum does not depend on the lanes
         assignment = token * TOP_K + choice
@@ -245,8 +260,11 @@ def _combine(
     total = tl.where(live, total, 0.0)
     if shared is not None:
         total += tl.load(shared + token * HIDDEN + column, mask=inside, other=0.0).to(tl.float32)
-    value = tl.where(inside, before + scale * total, 0.0)
-    store_residual(value, hidden + token * HIDDEN, normed + token * HIDDEN, gain, eps, HIDDEN, BLOCK)
+    if gain is None:
+        tl.store(hidden + token * HIDDEN + column, scale * total, mask=inside)
+    else:
+        value = tl.where(inside, before + scale * total, 0.0)
+        store_residual(value, hidden + token * HIDDEN, normed + token * HIDDEN, gain, eps, HIDDEN, BLOCK)
 
 
 def expert_mlp(
@@ -264,22 +282,24 @@ def expert_mlp(
     layout = (routing.members.stride(0), experts, block_size(experts))
     with scratch.scope():
         inner = scratch.take(x.dtype, assignments, page.width)
-        for gated, source, target in ((True, x, inner), (False, inner, outputs)):
-            matrix, projection = page.gate_up if gated else page.down, _projection(page, gated, top_k)
+        for first, source, target in ((True, x, inner), (False, inner, outputs)):
+            matrix, projection = page.gate_up if first else page.down, _projection(page, first, top_k)
             if matrix.format.quantised:
                 tile = quantised_expert_tile(assignments / experts, x.dtype, matrix)
             else:
                 tile = expert_tile(assignments / experts, x.dtype)
             if matrix.format.ordered:
                 # Until down writes them, these experts' rows of `outputs` are free.
-                ordered = outputs if gated else scratch.take(x.dtype, *inner.shape)
+                ordered = outputs if first else scratch.take(x.dtype, *inner.shape)
                 order_start = projection.start + matrix.offsets["order"] // x.itemsize
                 _reorder[(assignments,)](
                     source, pool, ordered, routing.ids, *placement, lane_bits, projection.assignments_per_row,
                     order_start, projection.k, block_size(projection.k),
                 )  # fmt: skip
                 source, projection = ordered, projection._replace(assignments_per_row=1)
-            column_blocks = blocks(projection.n, tile.n // 2 if gated else tile.n)
+            if held_experts((source, pool, target), routing.ids, placement, lane_bits, matrix, projection):
+                continue
+            column_blocks = blocks(projection.n, tile.n // 2 if projection.gated else tile.n)
             most_tiles = min(assignments, experts + assignments // tile.m)
             _expert_gemm[(most_tiles * column_blocks,)](
                 source, pool, target, *lookup, *layout, column_blocks, projection, *reading(matrix, tile),
@@ -288,10 +308,16 @@ def expert_mlp(
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, residual: Residual, norm: Norm, counters: Tensor
+    mixture: Mixture,
+    routing: Routing,
+    placement: Placement,
+    residual: Residual,
+    norm: Norm | None,
+    counters: Tensor,
 ) -> None:
     (tokens, top_k), experts = routing.ids.shape, len(routing.counts)
     _combine[(tokens + 1,)](
-        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *residual, *norm, counters,
-        experts, top_k, block_size(experts), **row_launch(residual.hidden.shape[1]),
+        *mixture, routing.ids, routing.weights, routing.counts, placement.lanes, *residual,
+        *(norm or (None, 0.0)), counters, experts, top_k, block_size(experts),
+        **row_launch(residual.hidden.shape[1]), maxnreg=SHORT_KERNEL_REGISTERS,
     )  # fmt: skip

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size, blocks, page_pointer, silu
 from rimuru.kernels.gpu.residual import row_launch
-from rimuru.kernels.gpu.segments import CHUNK, chunk_grid, find_chunk, load_rows, read_segment
+from rimuru.kernels.gpu.segments import (
+    CHUNK,
+    chunk_end,
+    chunk_grid,
+    find_chunk,
+    load_rows,
+    read_segment,
+    writes_state,
+)
 from rimuru.kernels.ngram_operands import LEAST_AGREEMENT, Hashing, NgramNorms
 from rimuru.kernels.recurrent_operands import Round, StateLayer
 
@@ -56,21 +64,22 @@ def _hash_ngrams(
     ids += row
     old = page_pointer(pool, page) + KEPT
     back = tl.arange(0, BLOCK_KEPT) - KEPT
-    kept = (back < 0) & (first == 0)
+    kept = (back < 0) & (first == 0) & writes_state(entry)
     latest = _token_ids(ids, sampled, old, count + back, kept, resumed, BOUNDARY)
 
-    token, head = first + tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_HEADS)[None, :]
-    live, cut = token < count, token < 0
-    newest = _token_ids(ids, sampled, old, token, live, resumed, BOUNDARY)
-    mixed = tl.broadcast_to(newest * tl.load(multipliers), (CHUNK, BLOCK_HEADS))
-    for age in tl.static_range(1, KEPT + 1):
-        earlier = _token_ids(ids, sampled, old, token - age, live, resumed, BOUNDARY)
-        cut |= earlier == BOUNDARY
-        term = tl.where(cut, BOUNDARY, earlier) * tl.load(multipliers + age)
-        mixed ^= tl.where(head >= (age - 1) * (HEADS // KEPT), term, 0)
-    size = tl.load(sizes + head, mask=head < HEADS, other=1)
-    offset = tl.load(offsets + head, mask=head < HEADS, other=0)
-    tl.store(out + (row + token) * HEADS + head, mixed % size + offset, mask=live & (head < HEADS))
+    for start in range(first, chunk_end(chunks, first, count), CHUNK):
+        token, head = start + tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_HEADS)[None, :]
+        live, cut = token < count, token < 0
+        newest = _token_ids(ids, sampled, old, token, live, resumed, BOUNDARY)
+        mixed = tl.broadcast_to(newest * tl.load(multipliers), (CHUNK, BLOCK_HEADS))
+        for age in tl.static_range(1, KEPT + 1):
+            earlier = _token_ids(ids, sampled, old, token - age, live, resumed, BOUNDARY)
+            cut |= earlier == BOUNDARY
+            term = tl.where(cut, BOUNDARY, earlier) * tl.load(multipliers + age)
+            mixed ^= tl.where(head >= (age - 1) * (HEADS // KEPT), term, 0)
+        size = tl.load(sizes + head, mask=head < HEADS, other=1)
+        offset = tl.load(offsets + head, mask=head < HEADS, other=0)
+        tl.store(out + (row + token) * HEADS + head, mixed % size + offset, mask=live & (head < HEADS))
     tl.debug_barrier()
     tl.store(old + back, latest, mask=kept)
 
@@ -137,9 +146,9 @@ def _convolve_ngrams(
     new = inputs + row * STRIDE + channel
     old = page_pointer(pool, page) + KEPT * CHANNELS + channel
     back = tl.arange(0, BLOCK_KEPT)[:, None] - KEPT
-    kept = inside & (back < 0) & (first == 0)
+    kept = inside & (back < 0) & (first == 0) & writes_state(entry)
     latest = load_rows(new, old, count + back, kept, resumed, STRIDE, CHANNELS)
-    for start in range(first, tl.minimum(first + CHUNK, count), BLOCK_T):
+    for start in range(first, chunk_end(chunks, first, count), BLOCK_T):
         token = start + tl.arange(0, BLOCK_T)[:, None]
         live = inside & (token < count)
         total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)

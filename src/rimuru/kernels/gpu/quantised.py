@@ -14,7 +14,9 @@ from torch import Tensor
 
 from rimuru.kernels.gpu.codecs import READS
 from rimuru.kernels.gpu.codecs.read import Walk
-from rimuru.kernels.gpu.common import INTERPRETED, block_size, blocks
+from rimuru.kernels.gpu.common import INTERPRETED, block_size, blocks, finished
+from rimuru.kernels.gpu.held import held_linear
+from rimuru.kernels.gpu.overlap import overlapped, wait_then_admit
 from rimuru.kernels.gpu.tiles import Tile, linear_tile
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.scratch import Scratch
@@ -49,15 +51,6 @@ def _prefetch_rows(first: tl.tensor, row: tl.tensor, ROW_BYTES: tl.constexpr) ->
         tl.inline_asm_elementwise(
             "prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [address.to(tl.int64)], tl.int32, False, 1
         )
-
-
-@triton.jit
-def _finished(product: tl.tensor) -> tl.tensor:
-    """On Hopper, Triton leaves products running from one step of a loop into the next, which then decodes
-    over the registers that they still read. Any other use of the result makes it wait for them."""
-    if not INTERPRETED:
-        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], product.dtype, True, 1)
-    return product
 
 
 @triton.jit
@@ -124,12 +117,13 @@ def quantised_product(
                 wanted &= column < WALK.columns
             x = tl.load(inputs + column, mask=wanted, other=0.0)
             result = tl.dot(weights, x, result, input_precision="ieee")
-        result = _finished(result)
+        result = finished(result)
     if SPLITS > 1:
         result = tl.sum(result, 0)
     return tl.trans(result * WALK.gain)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(
     inputs: tl.tensor,
@@ -144,6 +138,7 @@ def _linear(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    wait_then_admit()
     row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     result = quantised_product(inputs + token * WALK.columns, token < tokens, matrix, row % N, WALK, READ)
@@ -219,15 +214,24 @@ def _decoded_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor,
             torch.addmm(bias[rows], x, weights, out=out[:, rows])
 
 
+def tiled_linear(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor, walk: Walk | None, read: object, tile: Tile
+) -> None:
+    tokens, rows = out.shape
+    _linear[(blocks(rows, tile.n), blocks(tokens, tile.m))](
+        x, matrix, bias, out, tokens, out.stride(0), rows, walk, read, tile.m, tile.n, **tile.options
+    )
+
+
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
     layout = matrix.layout
     with scratch.scope():
         if layout.format.ordered:
             x = torch.index_select(x, 1, matrix.order, out=scratch.take(x.dtype, *x.shape))
+        if held_linear(x, matrix.bytes, layout, bias, out):
+            return
         if (tile := linear_tile(len(x), x.dtype, layout)) is None:
             _decoded_linear(x, matrix, bias, out, scratch)
             return
-        _linear[(blocks(layout.rows, tile.n), blocks(len(x), tile.m))](
-            x, matrix.bytes, bias, out, len(x), out.stride(0), layout.rows, *reading(layout, tile),
-            tile.m, tile.n, **tile.options,
-        )  # fmt: skip
+        walk, read = reading(layout, tile)
+        tiled_linear(x, matrix.bytes, bias, out, walk, read, tile)

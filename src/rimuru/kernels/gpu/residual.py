@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rimuru.kernels.gpu.common import block_size
+from rimuru.kernels.gpu.overlap import overlapped, prefetch, take_turn
 from rimuru.kernels.operands import Norm, Residual
 
 
@@ -60,6 +61,7 @@ def _embed(
     store_residual(value * scale, hidden + row, normed + row, weight, eps, HIDDEN, BLOCK)
 
 
+@overlapped
 @triton.jit
 def _add_norm(
     delta: tl.tensor,
@@ -71,6 +73,8 @@ def _add_norm(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    prefetch(weight, HIDDEN)
+    take_turn()
     row = tl.program_id(0).to(tl.int64) * HIDDEN
     column = tl.arange(0, BLOCK)
     value = tl.load(hidden + row + column, mask=column < HIDDEN, other=0.0).to(tl.float32)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rimuru.kernels.gpu.overlap import overlapped, prefetch, take_turn
 from rimuru.kernels.gpu.residual import row_launch, store_residual
 from rimuru.kernels.operands import Norm, Residual, Sandwich
 
@@ -19,6 +20,7 @@ def _unit(value: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
     return value * tl.rsqrt(tl.sum(value * value) / HIDDEN + eps)
 
 
+@overlapped
 @triton.jit
 def _branch_norms(
     hidden: tl.tensor,
@@ -31,6 +33,9 @@ def _branch_norms(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    prefetch(experts_gain, HIDDEN)
+    prefetch(router_gain, HIDDEN)
+    take_turn()
     row, column = tl.program_id(0).to(tl.int64) * HIDDEN, tl.arange(0, BLOCK)
     first, second = _load(experts_gain, HIDDEN, BLOCK), _load(router_gain, HIDDEN, BLOCK) * router_scale
     unit = _unit(_load(hidden + row, HIDDEN, BLOCK), eps, HIDDEN)
@@ -38,6 +43,7 @@ def _branch_norms(
     tl.store(for_router + row + column, unit * second, mask=column < HIDDEN)
 
 
+@overlapped
 @triton.jit
 def _add_normed(
     delta: tl.tensor,
@@ -54,6 +60,9 @@ def _add_normed(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    prefetch(output_gain, HIDDEN)
+    prefetch(gain, HIDDEN)
+    take_turn()
     row = tl.program_id(0).to(tl.int64) * HIDDEN
     before, value = _load(hidden + row, HIDDEN, BLOCK), _load(delta + row, HIDDEN, BLOCK)
     weight = _load(output_gain, HIDDEN, BLOCK)

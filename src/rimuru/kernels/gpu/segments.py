@@ -11,11 +11,12 @@ _ROW = tl.constexpr(Segment.ROW.value)
 _START = tl.constexpr(Segment.START.value)
 _COUNT = tl.constexpr(Segment.COUNT.value)
 _POSITION = tl.constexpr(Segment.POSITION.value)
+_TENTATIVE = tl.constexpr(Segment.TENTATIVE.value)
 _PAGES = tl.constexpr(Segment.PAGES.value)
 
 
 def chunk_grid(round_: Round) -> tuple[int, Tensor | None]:
-    """The programs that take a chunk each, and their `chunks`. A decode round's segment is one chunk."""
+    """The programs that take a chunk each, and their `chunks`. In a decode round each takes a segment."""
     if round_.packing is None:
         return len(round_.segments), None
     return len(round_.packing.chunks), round_.packing.chunks
@@ -29,6 +30,12 @@ def find_chunk(segments: tl.tensor, chunks: tl.tensor, ENTRY: tl.constexpr) -> t
         first = tl.load(chunks + 2 * segment + 1) * CHUNK
         segment = tl.load(chunks + 2 * segment)
     return segments + segment * ENTRY, first
+
+
+@triton.jit
+def chunk_end(chunks: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Where this program's tokens end. A decode round's segment may be a short prompt of several chunks."""
+    return count if chunks is None else tl.minimum(first + CHUNK, count)
 
 
 @triton.jit
@@ -62,6 +69,11 @@ def read_segment(entry: tl.tensor, page_index: tl.tensor) -> tl.tuple:
 @triton.jit
 def read_position(entry: tl.tensor) -> tl.tensor:
     return tl.load(entry + _POSITION)
+
+
+@triton.jit
+def writes_state(entry: tl.tensor) -> tl.tensor:
+    return tl.load(entry + _TENTATIVE) == 0
 
 
 @triton.jit

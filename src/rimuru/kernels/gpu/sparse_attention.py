@@ -14,12 +14,14 @@ from rimuru.kernels.gpu.attention import absorb, merge_splits, split_count, star
 from rimuru.kernels.gpu.common import block_size, page_pointer
 from rimuru.kernels.gpu.indexer import find_sequence
 from rimuru.kernels.gpu.kv_types import from_stored
+from rimuru.kernels.gpu.overlap import overlapped, wait_then_admit
 from rimuru.kernels.gpu.tiles import decode_tile
 from rimuru.kernels.index_operands import SelectedTokens
 from rimuru.kernels.operands import KVLayer, Sequences
 from rimuru.kernels.scratch import Scratch
 
 
+@overlapped
 @triton.jit(do_not_specialize=["decoding", "count"])
 def _attend_selected(
     queries: tl.tensor,
@@ -46,6 +48,7 @@ def _attend_selected(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    wait_then_admit()
     row, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length = tl.load(lengths + row)
     share = tl.cdiv(length, splits * BLOCK_N) * BLOCK_N

@@ -13,6 +13,9 @@ from rimuru.kernels.gpu.codecs import READS
 from rimuru.kernels.gpu.common import block_size
 from rimuru.quant.formats import MatrixLayout
 
+# Left to itself, the assembler keeps a short kernel within 32, and so makes its loads one after the other.
+SHORT_KERNEL_REGISTERS = 128
+
 
 class Tile(NamedTuple):
     m: int
@@ -29,7 +32,7 @@ class Tile(NamedTuple):
 
 def prefill_tile(head_size: int, dtype: torch.dtype) -> Tile:
     if head_size > 256:
-        return Tile(16, 16, 0, 8, 1) if dtype == torch.float32 else Tile(32, 16, 0, 8, 2)
+        return Tile(16, 16, 0, 8, 1) if dtype == torch.float32 else Tile(32, 32, 0, 4, 2)
     if dtype == torch.float32:
         return Tile(32, 16, 0, 4, 2)
     return Tile(64, 64, 0, 4, 3) if head_size <= 128 else Tile(64, 32, 0, 4, 2)
@@ -46,6 +49,16 @@ def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(max(block_size(group), 16), 16, 0, 4, 1 if dtype == torch.float32 else 3)
     keys = 64 if head_size <= 128 else 32
     return Tile(max(block_size(group), 16), 16 if dtype == torch.float32 else keys, 0, 4, 3)
+
+
+def paged_decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
+    """Finding a block's pages takes stages of its own, so it takes five to load one block ahead."""
+    tile = decode_tile(group, head_size, dtype)
+    return (
+        tile
+        if dtype == torch.float32 or head_size > 128
+        else tile._replace(n=32 if head_size > 64 else 64, stages=5)
+    )
 
 
 def expert_tile(tokens_per_expert: float, dtype: torch.dtype) -> Tile:
@@ -77,6 +90,8 @@ def fitted(tile: Tile, layout: MatrixLayout) -> Tile:
 
 def quantised_expert_tile(tokens_per_expert: float, dtype: torch.dtype, layout: MatrixLayout) -> Tile:
     """`k` is an upper bound: the codec and the row's length may call for less."""
+    if own := READS[layout.format.code].tiles:
+        return Tile(*next(tile for most_tokens, tile in own if tokens_per_expert <= most_tokens))
     if dtype == torch.float32:
         return Tile(16, 32, 64, 4, 2)
     for most_tokens, tile in (
@@ -105,3 +120,13 @@ def linear_tile(tokens: int, dtype: torch.dtype, layout: MatrixLayout) -> Tile |
     if tokens <= 16:
         return fitted(Tile(16, 16, 256, 2, 3, 2), layout) if few_rows else Tile(16, 64, 256, 4, 4)
     return Tile(32, 64, 256, 4, 3)
+
+
+def dense_tile(tokens: int, layout: MatrixLayout) -> Tile | None:
+    """For a plain matrix and at most 32 tokens, or None to leave it to cuBLAS."""
+    if layout.dtype == "float32" or layout.columns % 64 or layout.rows > 32768:
+        return None
+    most_columns, stages = (64, 4) if tokens <= 8 else (128, 3)
+    k = math.gcd(layout.columns, most_columns)
+    splits = math.gcd(4, layout.columns // k)
+    return Tile(max(block_size(tokens), 8), 16, k, splits, stages, splits)

@@ -5,7 +5,8 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable, Mapping
 from ctypes import POINTER, c_bool, c_double, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -19,11 +20,13 @@ from rimuru.errors import EngineError, RimuruError
 from rimuru.kernels.native import library
 from rimuru.kernels.operands import DiskMailbox
 from rimuru.memory.geometry import PAGE_UNIT
+from rimuru.quant.pieces import Conversion, StoredPiece
 
 PATIENCE_SECONDS = 60.0  # of the host, while no read ends
+PREAD: Any = ctypes.CDLL(None).pread  # what native threads read with
 
-# By `Status` in csrc/disk.cpp. Any positive one is an errno.
-_BUSY, _BAD_REQUEST, _SHORT_READ, _FILE_CHANGED = -2, -3, -4, -5
+# By `Status` in csrc/pieces.h. Any positive one is an errno.
+_BUSY, _BAD_REQUEST, _SHORT_READ, _FILE_CHANGED, _NOT_A_NUMBER = -2, -3, -4, -5, -6
 
 
 class StorePages(NamedTuple):
@@ -32,13 +35,13 @@ class StorePages(NamedTuple):
     starts: np.ndarray  # by page, in bytes
 
 
-class PageFile(NamedTuple):
-    """An open file of ready pages."""
+class StoredFile(NamedTuple):
+    """An open file, as it was when it was opened."""
 
-    path: Path
     descriptor: int
-    offsets: np.ndarray  # int64, by expert, with the file's end last
+    size: int
     modified_ns: int
+    is_direct: bool = True
 
 
 class _StoreShape(ctypes.Structure):
@@ -55,15 +58,17 @@ class _DiskMailbox(ctypes.Structure):
     )
 
 
-class _PageFile(ctypes.Structure):
-    _fields_ = (
-        *(("store", c_void_p), ("offsets", c_void_p)),
-        *(("bytes", c_int64), ("modified_ns", c_int64), ("descriptor", c_int32)),
+class _StoredExperts(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_void_p) for name in ("store", "first_pieces", "pieces", "conversions", "files", "read")
     )
 
 
 class _PageRead(ctypes.Structure):
-    _fields_ = (("start", c_int64), ("expert", c_int32))
+    _fields_ = (
+        ("start", c_int64),
+        *((name, c_int32) for name in ("expert", "piece", "first_row", "end_row")),
+    )
 
 
 # Name: (result, arguments).
@@ -71,11 +76,12 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "create": (c_int32, [POINTER(_StoreShape), POINTER(_DiskMailbox), POINTER(c_void_p)]),
     "stop": (None, [c_void_p]),
     "destroy": (None, [c_void_p]),
-    "read_from": (c_int32, [c_void_p, POINTER(_PageFile), c_int32]),
+    "read_from": (c_int32, [c_void_p, POINTER(_StoredExperts), c_int32]),
     "ask": (c_int32, [c_void_p, c_void_p, c_int32, c_bool, c_void_p, c_double]),
     "wait": (c_int32, [c_void_p, c_double]),
     "take": (c_bool, [c_void_p, POINTER(_PageRead)]),
-    "finish": (None, [c_void_p, c_int32]),
+    "finish": (None, [c_void_p, POINTER(_PageRead), c_int32]),
+    "failed_piece": (c_int32, [c_void_p]),
     "set_awake": (None, [c_void_p, c_bool]),
     "bytes_read": (c_int64, [c_void_p]),
 }
@@ -96,32 +102,42 @@ class DiskReaders:
     """
 
     def __init__(self, store: Tensor, pages: StorePages, mailbox: DiskMailbox, decay: float) -> None:
-        """`read_pages` or `convert_with` must follow. `decay` is that of the scores, each step."""
+        """`read_pieces` or `convert_with` must follow. `decay` is that of the scores, each step."""
         self.scores = np.zeros(len(pages.expert_classes))  # the first use adds 1, and later ones more
         classes = [each.astype(np.int32) for each in (pages.expert_classes, pages.classes)]
         arrays: list[np.ndarray] = [*classes, pages.starts.astype(np.int64), self.scores]
         shape = _StoreShape(*(each.ctypes.data for each in arrays), decay, *map(len, classes))
         fields = (mailbox.request, mailbox.done, mailbox.wanted, mailbox.homes)
         shared = _DiskMailbox(*(each.data_ptr() for each in fields), len(mailbox.wanted), PAGE_UNIT)
-        self._store, self._path, self._pointer = store, Path(), c_void_p()
+        self._store, self._pointer = store, c_void_p()
         self._threads: list[threading.Thread] = []
         self._failures: list[Exception] = []
         self._kept: list[object] = [store, mailbox, arrays]
         self._check(_function("create")(shape, shared, self._pointer))
         self.close = weakref.finalize(self, _destroy, self._pointer, self._threads, self._kept)
 
-    def read_pages(self, file: PageFile, threads: int) -> None:
-        """Native threads read each page straight into the store."""
-        self._path = file.path
-        self._kept.append(file)
-        described = _PageFile(
-            self._store.data_ptr(),
-            file.offsets.ctypes.data,
-            file.offsets[-1],
-            file.modified_ns,
-            file.descriptor,
-        )
-        self._check(_function("read_from")(self._handle(), described, threads))
+    def read_pieces(
+        self,
+        experts: Iterable[list[StoredPiece]],
+        files: Mapping[Path, StoredFile],
+        threads: int,
+        remedy: str,
+    ) -> None:
+        """Native threads read and convert the pieces, which are given for every expert in order."""
+        self._paths, self._remedy = list(files), remedy
+        numbers, firsts, pieces = {path: number for number, path in enumerate(files)}, [0], array("q")
+        conversions: dict[Conversion, int] = {}
+        for own in experts:
+            for path, offset, conversion in own:
+                pieces.extend((numbers[path], offset, conversions.setdefault(conversion, len(conversions))))
+            firsts.append(firsts[-1] + len(own))
+        tables = firsts, pieces, [np.hstack(each) for each in conversions], list(files.values())
+        arrays = [np.array(table, np.int64) for table in tables]
+        self._piece_files = arrays[1][:: len(StoredPiece._fields)]
+        self._kept += [arrays, PREAD]
+        addresses = self._store.data_ptr(), *(each.ctypes.data for each in arrays)
+        stored = _StoredExperts(*addresses, ctypes.cast(PREAD, c_void_p))
+        self._check(_function("read_from")(self._handle(), stored, threads))
 
     def convert_with(self, fill: Callable[[int, int], None], threads: int) -> None:
         """Python's threads call `fill` with an expert, and the byte of the store at which it is to start."""
@@ -152,7 +168,7 @@ class DiskReaders:
 
     @property
     def bytes_read(self) -> int:
-        """By `read_pages`."""
+        """By `read_pieces`."""
         return _function("bytes_read")(self._handle())
 
     def _handle(self) -> c_void_p:
@@ -175,11 +191,14 @@ class DiskReaders:
             if not isinstance(failure := self._failures[0], RimuruError):
                 raise failure
             raise EngineError(f"an expert could not be read from the disk: {failure}")
-        causes = {_SHORT_READ: "ended before an expert did", _FILE_CHANGED: "was changed while serving"}
+        causes = {
+            _SHORT_READ: "ended before an expert did",
+            _FILE_CHANGED: "was changed while serving",
+            _NOT_A_NUMBER: "holds a weight or a scale that is not a number",
+        }
+        path = self._paths[self._piece_files[_function("failed_piece")(self._handle())]]
         cause = causes.get(status) or f"cannot be read ({os.strerror(status)})"
-        raise EngineError(
-            f"{self._path} {cause}: check its disk, delete it, and restart to have it made again"
-        )
+        raise EngineError(f"{path} {cause}: {self._remedy}")
 
 
 def _convert(
@@ -195,7 +214,7 @@ def _convert(
         except Exception as error:
             failures.append(error)
             status = errno.EIO
-        _function("finish")(pointer, status)
+        _function("finish")(pointer, read, status)
 
 
 def _destroy(pointer: c_void_p, threads: list[threading.Thread], kept: list[object]) -> None:

@@ -12,7 +12,7 @@ from rimuru.errors import StartupError
 from rimuru.kernels.native.page import Page
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 7
 NO_RESOURCES = -1
 
 # In the order of the C++ enumeration.

@@ -7,7 +7,8 @@ from rimuru.config import DTYPE_BYTES
 from rimuru.quant.formats import GATE_SLOPE, GELU_CUBIC, GELU_SLOPE, MatrixLayout, PageLayout
 
 DTYPES = ("bfloat16", "float16", "float32")  # in the order of the C++ enumeration
-_ACTIVATIONS = ("silu", "gelu", "gpt_oss")  # likewise
+_ACTIVATIONS = ("silu", "clamped_silu", "gelu", "gpt_oss", "relu2")  # likewise
+_SLOPES = {"gelu": GELU_SLOPE, "gpt_oss": GATE_SLOPE}
 
 _ABSENT, _MAX_PARTS = -1, 4
 
@@ -41,17 +42,15 @@ def describe(page: PageLayout) -> Page:
     down_bias_at = page.biases_at + page.gate_up.rows * DTYPE_BYTES[page.dtype]
     kind, limit = page.activation
     return Page(
-        gate_up=_projection(page.gate_up, 0, page.biases_at if page.biased else _ABSENT),
-        down=_projection(page.down, page.down_at, down_bias_at if page.biased else _ABSENT),
+        gate_up=projection(page.gate_up, 0, page.biases_at if page.biased else _ABSENT),
+        down=projection(page.down, page.down_at, down_bias_at if page.biased else _ABSENT),
         bytes=page.nbytes,
         dtype=DTYPES.index(page.dtype),
-        activation=_Activation(
-            _ACTIVATIONS.index(kind), limit, GELU_SLOPE if kind == "gelu" else GATE_SLOPE, GELU_CUBIC
-        ),
+        activation=_Activation(_ACTIVATIONS.index(kind), limit, _SLOPES.get(kind, 1.0), GELU_CUBIC),
     )
 
 
-def _projection(matrix: MatrixLayout, start: int, bias_at: int) -> _Projection:
+def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT) -> _Projection:
     format = matrix.format
     return _Projection(
         codec=format.code.encode() if format.quantised else b"",

@@ -12,9 +12,8 @@ from rimuru.kernels.native import library
 from rimuru.kernels.native.tensors import check_tensor
 from rimuru.kernels.reference import codecs as reference
 from rimuru.quant.codecs import GGML_FORMATS
-from rimuru.quant.ggml import GGML_TYPES
+from rimuru.quant.ggml import GGML_NUMBERS, GGML_TYPES
 
-_NUMBERS = {kind.name: number for number, kind in GGML_TYPES.items()}
 _SPAN = 32  # columns
 
 
@@ -52,7 +51,7 @@ def write_ggml(
 def _repack(
     matrix: Matrix, first_row: int, type_name: str, blocks: Tensor, first_column: int, scale: float
 ) -> None:
-    layout, kind, (rows, stride) = matrix.layout, GGML_TYPES[_NUMBERS[type_name]], blocks.shape
+    layout, kind, (rows, stride) = matrix.layout, GGML_TYPES[GGML_NUMBERS[type_name]], blocks.shape
     check_tensor("blocks", blocks, torch.uint8, (rows, stride))
     check_tensor("matrix", matrix.bytes, torch.uint8, (max(layout.nbytes, matrix.bytes.numel()),))
     if scale != 1 and type_name != "NVFP4":
@@ -69,7 +68,7 @@ def _repack(
         for name, part in layout.parts.items()
         if not part.shared
     )
-    sizes = _NUMBERS[type_name], rows, first_column, layout.columns, layout.format.column_unit
+    sizes = GGML_NUMBERS[type_name], rows, first_column, layout.columns, layout.format.column_unit
     job = _Repacking(blocks.data_ptr(), stride, (_PartRows * 3)(*parts), *sizes, scale)
     if (status := library.load().rimuru_repack(ctypes.byref(job))) == library.NO_RESOURCES:
         raise MemoryError("the host has no memory left for repacking")

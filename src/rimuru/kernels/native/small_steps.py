@@ -136,9 +136,14 @@ def route_softmax(
 
 
 def combine(
-    mixture: Mixture, routing: Routing, placement: Placement, residual: Residual, norm: Norm, counters: Tensor
+    mixture: Mixture,
+    routing: Routing,
+    placement: Placement,
+    residual: Residual,
+    norm: Norm | None,
+    counters: Tensor,
 ) -> None:
-    if routing.ids.shape[0] > _MAX_TOKENS:
+    if routing.ids.shape[0] > _MAX_TOKENS or norm is None:
         moe.combine(mixture, routing, placement, residual, norm, counters)
         return
     terms, lanes = map(_rows, mixture), placement.lanes.data_ptr()
@@ -148,7 +153,8 @@ def combine(
 
 def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> None:
     rows, heads, _ = qkv.shape
-    if rows > _MAX_TOKENS or not _takes(kv) or rotary.v_norm or rotary.spread:
+    is_plain = not (rotary.v_norm or rotary.spread or rotary.table.ndim == 1 or tokens.mrope)
+    if rows > _MAX_TOKENS or not _takes(kv) or not is_plain:
         rope.rope_and_store(qkv, tokens, rotary, kv)
         return
     places = (tokens.positions.data_ptr(), tokens.kv_pages.data_ptr())

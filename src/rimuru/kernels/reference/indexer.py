@@ -55,6 +55,8 @@ def pool_keys(
         page.copy_(sums[-1])
         entries, pages = tokens.positions[lasts] // entry_tokens, tokens.kv_pages[lasts]
         means, firsts = sums[:-1, None] / entry_tokens, tokens._replace(positions=entries * entry_tokens)
+        if tokens.mrope is not None:
+            firsts = firsts._replace(mrope=tokens.mrope._replace(offsets=tokens.mrope.offsets[lasts, 1:]))
         rope(means, firsts, rotary._replace(q_norm=rotary.k_norm), 0)
         pooled, live = to_stored(means[:, 0], index.values.dtype), pages >= 0
         keys_by_address(index)[pages[live], entries[live] % index.page_tokens] = pooled[live]
@@ -68,11 +70,12 @@ def select_entries(
     max_entries: int,
     out: SelectedTokens,
     scratch: Scratch,
+    weights: Tensor | None = None,
 ) -> None:
     """Chooses the whole entries with the best scores, and of equal ones the earlier.
 
-    A score is the sum of the positive products of a key with the heads of `query` [T, head, size]. No
-    sequence has more than `max_entries`.
+    A score is the sum of the positive products of a key with the heads of `query` [T, head, size], each
+    times any of `weights` [T, head]. No sequence has more than `max_entries`.
     """
     size, most = out.entry_tokens, out.most_chosen
     out.entries.copy_(torch.arange(most + 1, device=query.device))
@@ -85,7 +88,10 @@ def select_entries(
         for first in choosing[::_QUERY_BLOCK]:
             part = slice(first, min(first + _QUERY_BLOCK, rows.stop))
             whole, rest = out.lengths[part] // size, out.lengths[part] % size
-            scores = (query[part].float() @ keys.T).relu().sum(1).where(entry < whole[:, None], -1.0)
+            products = (query[part].float() @ keys.T).relu() * (
+                1 if weights is None else weights[part, :, None]
+            )
+            scores = products.sum(1).where(entry < whole[:, None], -torch.inf)
             best = scores.argsort(dim=1, descending=True, stable=True)[:, :most]
             out.entries[part] = torch.column_stack((best.sort().values, whole))
             out.lengths[part] = most * size + rest

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from rimuru.kernels.native import Mailbox
-from rimuru.kernels.operands import Counters, Lane
+from rimuru.kernels.operands import Counters, CpuWork, Lane
 
 
-def post_to_cpu(
-    x: Tensor, ids: Tensor, lanes: Tensor, homes: Tensor, page_class: int, mailbox: Mailbox, counters: Tensor
-) -> None:
+def post_to_cpu(work: CpuWork, lanes: Tensor, homes: Tensor, mailbox: Mailbox, counters: Tensor) -> None:
     """Posts nothing if no expert is on the CPU lane, or if the lane has ever stalled."""
     if counters[Counters.CPU_STALLED] or not (lanes == Lane.CPU).any():
         return
+    x, ids, page_class = work
     mailbox.addresses.copy_(torch.where(lanes == Lane.CPU, homes, -1))
     mailbox.ids[: len(x)] = ids
     mailbox.x[: len(x)] = x

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from rimuru.kernels.operands import FIXED_ONE, CacheTables, Counters, CpuCosts, Lane, MissPlan
+from rimuru.kernels.native import Mailbox
+from rimuru.kernels.operands import FIXED_ONE, CacheTables, Counters, CpuCosts, CpuWork, Lane, MissPlan
+from rimuru.kernels.reference.mailbox import post_to_cpu
 
 
 def _divide(tokens: list[int], costs: CpuCosts | None, pace: float, pending: int) -> tuple[int, float]:
@@ -31,6 +33,7 @@ def plan_misses(
     refill_limit: int,
     plan: MissPlan,
     counters: Tensor,
+    posting: tuple[CpuWork, Mailbox] | None = None,
 ) -> None:
     """Fills `plan` and updates `cache` as if its copies were done. Without `costs`, all misses are fetched.
 
@@ -39,6 +42,7 @@ def plan_misses(
     more experts than there are slots does not flush the cache.
 
     Refills use the bus only where the layer does not, and while fewer than `refill_limit` are pending.
+    With `posting`, the same launch does `post_to_cpu`, one token after the other.
     """
     first = layer * len(counts)
     tokens = dict(enumerate(counts.tolist(), first))
@@ -85,3 +89,6 @@ def plan_misses(
     _write_list(plan.refills, [(int(cache.homes[expert]), target[expert]) for expert in refilled])
     counters[Counters.COPIES_PENDING] += len(target)
     counters[Counters.CPU_PLANNED] += int(cpu_work * FIXED_ONE)
+    if posting is not None:
+        work, mailbox = posting
+        post_to_cpu(work, plan.placement.lanes, cache.homes[first : first + len(counts)], mailbox, counters)

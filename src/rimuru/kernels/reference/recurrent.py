@@ -1,4 +1,4 @@
-"""The recurrence of a Gated DeltaNet or Mamba2 layer and the gated norm after it, for one round.
+"""The recurrence of a Gated DeltaNet, KDA or Mamba2 layer and the gated norm after it, for one round.
 
 `projected` has the batch's rows. States are updated in place, and padding rows of results are undefined.
 """
@@ -37,6 +37,21 @@ def _advance(
     return out
 
 
+def _recur_by_channel(
+    memory: Tensor, projected: Tensor, heads: Heads, layer: Recurrence, out: Tensor
+) -> None:
+    """KDA, token by token, on one segment's rows."""
+    assert layer.decay_floor is not None
+    steps = (projected[:, layer.step_column :] + layer.step_bias).unflatten(1, (layer.value_heads, 1, -1))
+    decays = (layer.decay_floor * (layer.decay_log.exp()[:, None, None] * steps).sigmoid()).exp()
+    strengths = projected[:, layer.strength_column : layer.gate_column, None, None].float().sigmoid()
+    columns = (part.float()[..., None] for part in heads)
+    for target, decay, strength, query, key, value in zip(out, decays, strengths, *columns, strict=True):
+        memory.mul_(decay)
+        memory.add_(strength * (value - memory @ key) * key.mT)
+        target.copy_((memory @ query)[..., 0] * layer.query_scale)
+
+
 def recur(
     projected: Tensor,
     heads: Heads,
@@ -50,6 +65,10 @@ def recur(
     count = layer.value_heads
     pages = live_segments(round_, state.pool, state.ssm_index, torch.float32, *out.shape[1:], layer.key_size)
     for rows, packed, memory in pages:
+        if layer.decay_floor is not None:
+            own = Heads(*(part[packed] for part in heads))
+            _recur_by_channel(memory, projected[rows], own, layer, out[packed])
+            continue
         gates = projected[rows, layer.step_column :].float()
         step = F.softplus(gates[:, :count] + layer.step_bias)
         strength = gates[:, count:].sigmoid() if layer.delta else step
@@ -73,8 +92,8 @@ def gate_and_norm(
 ) -> None:
     """From `recur`'s result to the batch's rows of `out` [T, value heads * value size].
 
-    Gated DeltaNet normalises each head and then gates. Mamba2 gates and then normalises all heads as one. It
-    leaves in the batch's rows of any `squares` [T] the square of what it divided by.
+    Gated DeltaNet normalises each head and then gates. Mamba2 gates and then normalises each of its norm's
+    groups. With one group, it leaves in the batch's rows of any `squares` [T] the square of its divisor.
     """
     rows = slice(round_.tokens) if round_.packing is None else round_.packing.rows
     gate = projected[rows, layer.gate_column : layer.step_column].float()
@@ -84,7 +103,8 @@ def gate_and_norm(
     else:
         skipped = 0 if layer.skip is None else layer.skip[:, None] * value
         mixed = (recalled + skipped).flatten(1) * gate
-        result = rms_norm(mixed, layer.norm)
+        groups = mixed.unflatten(1, (layer.norm_groups, -1))
+        result = torch.rms_norm(groups, groups.shape[-1:], eps=layer.norm.eps).flatten(1) * layer.norm.weight
         if squares is not None:
             squares[rows] = mixed.square().mean(1) + layer.norm.eps
     out[rows] = result.to(out.dtype)

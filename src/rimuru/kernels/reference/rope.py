@@ -15,10 +15,23 @@ def _rotate(heads: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor, spread: 
     return torch.cat((low * cos - high * sin, between, high * cos + low * sin, rest), dim=-1)
 
 
+def _angles(tokens: Tokens, table: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [T, 1, pair]."""
+    pair = torch.arange(len(table) if table.ndim == 1 else table.shape[1] // 2, device=table.device)
+    positions = tokens.positions[:, None, None]
+    if (mrope := tokens.mrope) is not None:
+        counts = torch.tensor((0, mrope.height_pairs, mrope.width_pairs), device=table.device)
+        axis = torch.where(pair // 3 < counts[pair % 3], pair % 3, 0)
+        positions = (positions + mrope.offsets[:, :1, axis]).clamp(min=0)
+    if table.ndim == 1:
+        return (positions * table).cos(), (positions * table).sin()
+    return table[positions, pair], table[positions, pair + len(pair)]
+
+
 def _rotate_queries(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv_heads: int) -> Tensor:
     """Gives the rotated keys and the values, in float32."""
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    cos, sin = rotary.table[tokens.positions, None].tensor_split(2, dim=-1)
+    cos, sin = _angles(tokens, rotary.table)
     if rotary.v_norm and rotary.k_norm is not None:
         value = torch.rms_norm(value.float(), value.shape[-1:], None, rotary.k_norm.eps)
     normed = (query, rotary.q_norm), (key, rotary.k_norm)

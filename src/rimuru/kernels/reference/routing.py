@@ -3,6 +3,7 @@
 import time
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rimuru.kernels.operands import Counters, ExpertUses, Routing, SigmoidRule
@@ -21,8 +22,8 @@ def route_softmax(
 
 def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: ExpertUses) -> None:
     usage.counters[Counters.EXPERT_NS] -= time.perf_counter_ns()
-    scores = logits.float().sigmoid()
-    ranks = (scores + rule.bias).view(len(logits), rule.groups, -1)
+    scores = _scores(logits.float(), rule.scoring)
+    ranks = (scores + (0 if rule.bias is None else rule.bias)).view(len(logits), rule.groups, -1)
     if rule.kept_groups < rule.groups:
         dropped = _best(ranks.topk(2).values.sum(-1), rule.groups)[:, rule.kept_groups :]
         ranks[torch.arange(len(logits))[:, None], dropped] = -torch.inf
@@ -31,6 +32,20 @@ def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: Ex
     if rule.renormalise:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
     _assign(ids, weights * rule.scale, routing, usage)
+
+
+def score_listed(logits: Tensor, ids: Tensor, sampled: Tensor, table: Tensor) -> None:
+    """Turns float32 logits into the roots of their softplus, times how often the token's row of `table`
+    [vocabulary, K] lists the expert. A negative id stands for `sampled[~id]`.
+    """
+    listed = table[torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)].long()
+    logits.copy_(_scores(logits, "sqrtsoftplus") * F.one_hot(listed, logits.shape[1]).sum(1))
+
+
+def _scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "none":
+        return logits
+    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
 
 
 def _best(ranks: Tensor, count: int) -> Tensor:

@@ -21,28 +21,49 @@ def _pages_by_address(values: Tensor, kv_heads: int, slots: int, size: int) -> T
     return values.as_strided((kv_heads, addresses, slots, size), (slots * size, unit, size, 1))
 
 
+def _places(segment: Tensor, index: int, positions: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The pages of a ring that hold these positions, and the slots within them."""
+    slot, page_tokens = positions % window.tokens, window.page_tokens or window.tokens
+    return segment[Segment.PAGES + index + 2 * (slot // page_tokens)], slot % page_tokens
+
+
+def fill_window(qkv: Tensor, heads: int, round_: Round, window: Window, state: StateLayer) -> None:
+    """Puts the newest tokens of each segment that is not tentative into its rings. `heads` are queries."""
+    kv_heads, size = (qkv.shape[1] - heads) // 2, qkv.shape[2]
+    pool = _pages_by_address(state.pool.view(qkv.dtype), kv_heads, window.page_tokens or window.tokens, size)
+    for segment in round_.segments[round_.segments[:, Segment.COUNT] > 0]:
+        row, _, count, position, tentative = segment[: Segment.PAGES].tolist()
+        newest = torch.arange(count if tentative else max(count - window.tokens, 0), count, device=qkv.device)
+        fresh = qkv[row + newest, heads:].transpose(0, 1).split(kv_heads)
+        for index, new in zip((state.ssm_index, state.conv_index), fresh, strict=True):
+            pool[:, *_places(segment, index, position + newest, window)] = new
+
+
 def attend_in_window(
     qkv: Tensor, round_: Round, window: Window, state: StateLayer, out: Tensor, scratch: Scratch
 ) -> None:
-    """`qkv` [T, heads + 2 * KV heads, head size] is rotated already. The rings keep the newest tokens."""
+    """`qkv` [T, heads + 2 * KV heads, head size] is rotated already. It ends with `fill_window`."""
     heads, size = out.shape[1:]
     kv_heads, slots = (qkv.shape[1] - heads) // 2, window.tokens
-    page_tokens = window.page_tokens or slots
-    pool = _pages_by_address(state.pool.view(qkv.dtype), kv_heads, page_tokens, size)
+    pool = _pages_by_address(state.pool.view(qkv.dtype), kv_heads, window.page_tokens or slots, size)
     for segment in round_.segments[round_.segments[:, Segment.COUNT] > 0]:
-        row, _, count, position = segment[: Segment.PAGES].tolist()
-        query, *fresh = qkv[row : row + count].transpose(0, 1).split([heads, kv_heads, kv_heads])
-        known = torch.arange(max(position - slots, 0), position + count, device=qkv.device)
-        old, slot = len(known) - count, known % slots
-        kept, context = slice(-min(count, slots), None), []
+        row, _, count, position, _ = segment[: Segment.PAGES].tolist()
+        last = torch.arange(count, device=qkv.device)
+        if window.ahead is not None and round_.packing is not None:
+            last += window.ahead[row : row + count]
+        reach = int(last[-1]) + 1
+        query, *fresh = qkv[row : row + reach].transpose(0, 1).split([heads, kv_heads, kv_heads])
+        known = torch.arange(max(position - slots, 0), position + reach, device=qkv.device)
+        old, context = len(known) - reach, []
         for index, new in zip((state.ssm_index, state.conv_index), fresh, strict=True):
-            page, place = segment[Segment.PAGES + index + 2 * (slot // page_tokens)], slot % page_tokens
-            context.append(torch.cat((pool[:, page[:old], place[:old]], new), dim=1))
-            pool[:, page[kept], place[kept]] = new[:, kept]
+            context.append(torch.cat((pool[:, *_places(segment, index, known[:old], window)], new), dim=1))
         for first in range(0, count, slots):  # so that the scores grow no faster than the prompt
-            block, seen = slice(first, first + slots), slice(max(old + first - slots, 0), old + first + slots)
+            block = slice(first, min(first + slots, count))
+            seen = slice(max(old + first - slots, 0), old + int(last[block][-1]) + 1)
             age = known[old:][block, None] - known[seen]
+            visible = (known[seen] <= position + last[block, None]) & (age < slots)
             key, value = (part[:, seen] for part in context)
             out[row : row + count][block] = attend_with_sinks(
-                query[:, block], key, value, (age >= 0) & (age < slots), window.scale, window.sinks
+                query[:, block], key, value, visible, window.scale, window.sinks
             ).transpose(0, 1)
+    fill_window(qkv, heads, round_, window, state)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rimuru.blocks.attention import AttentionBlock
+from rimuru.blocks.attention import AttentionBlock, Yarn
 from rimuru.blocks.block import Block
 from rimuru.blocks.moe import BranchedMoEBlock, SoftmaxRouting, separate, stacked
 from rimuru.blocks.residual import SandwichResidual
@@ -71,7 +71,8 @@ def wire(config: ConfigValues) -> ModelSpec:
 def _attention(config: ConfigValues, layer_type: str, **fields: Any) -> AttentionBlock:
     fields |= wiring.attention_biases(config)
     block = wiring.attention(config, "none", scale=1.0, qk_norm=True, value_norm=True, **fields)
-    return replace(block, rope=positions.read_layers_rope(config, block.head_size, layer_type))
+    rope = positions.read_layers_rope(config, block.head_size, layer_type)
+    return replace(block, rope=rope._replace(tabled=isinstance(rope.scaling, Yarn)))  # it scales the table
 
 
 def _global_sizes(config: ConfigValues, sees_all: list[bool]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _global_sizes(config: ConfigValues, sees_all: list[bool]) -> dict[str, Any]:
 
 
 def _mlp(config: ConfigValues) -> Block:
-    plain = replace(wiring.mlp(config), activation="gelu")
+    plain = replace(wiring.mlp(config), activation=GELU)
     if not config.switch("enable_moe_block"):
         return plain
     return wiring.moe(

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from rimuru.blocks.draft_head import DraftHead
 from rimuru.blocks.mlp import MlpBlock, mlp_names
-from rimuru.blocks.moe import SigmoidRouting
+from rimuru.blocks.moe import MoEBlock
 from rimuru.models import wiring
 from rimuru.models.config_values import MAX_LAYERS, MAX_WIDTH, ConfigValues
 from rimuru.models.spec import ModelSpec
+from rimuru.quant.formats import SILU, Activation
 
 DEFAULTS = wiring.COMMON_DEFAULTS | {
     "vocab_size": 151_552,
@@ -30,34 +32,29 @@ DEFAULTS = wiring.COMMON_DEFAULTS | {
     "routed_scaling_factor": 1.0,
     "num_nextn_predict_layers": 1,
 }
-_MAX_GROUPS = 32
 
 
 def wire(config: ConfigValues) -> ModelSpec:
     attention = wiring.attention(
         config, rope="part", qkv_bias=config.switch("attention_bias"), qk_norm=config.switch("use_qk_norm")
     )
-    moe = wiring.moe(config, "n_routed_experts", "moe_intermediate_size", routing=_routing(config))
-    group, rest = divmod(moe.experts, config.get("n_group"))
-    if rest or group < 2 or group * config.get("topk_group") < moe.top_k:
-        wanted = "a divisor of the experts that leaves two in a group, and num_experts_per_tok in topk_group"
-        raise config.invalid("n_group", wanted)
+    layers = [(attention, mlp) for mlp in feed_forwards(config)]
+    return wiring.decoder(config, layers, draft_layers=draft_layers(config), draft_head=DraftHead(layers[-1]))
+
+
+def draft_layers(config: ConfigValues) -> int:
+    """Conversions often keep the draft layer's tensors and set its count to 0."""
+    return max(config.count("num_nextn_predict_layers", MAX_LAYERS, least=0), 1)
+
+
+def feed_forwards(config: ConfigValues, activation: Activation = SILU) -> list[MlpBlock | MoEBlock]:
+    """By layer."""
+    moe = wiring.sigmoid_moe(config, activation=activation)
     if count := config.count("n_shared_experts", MAX_WIDTH // moe.width, least=0):
-        moe = replace(moe, shared=MlpBlock(count * moe.width, mlp_names("mlp.shared_experts")))
-    dense = config.count("first_k_dense_replace", MAX_LAYERS, least=0)
-    layers = [
-        (attention, wiring.mlp(config) if index < dense else moe) for index in wiring.layer_numbers(config)
-    ]
-    # Conversions often keep the draft layer's tensors and set its count to 0.
-    drafts = max(config.count("num_nextn_predict_layers", MAX_LAYERS, least=0), 1)
-    return wiring.decoder(config, layers, draft_layers=drafts)
-
-
-def _routing(config: ConfigValues) -> SigmoidRouting:
-    groups = config.count("n_group", _MAX_GROUPS)
-    return SigmoidRouting(
-        groups=groups,
-        kept_groups=config.count("topk_group", groups),
-        renormalise=config.switch("norm_topk_prob"),
-        scale=config.scale("routed_scaling_factor"),
-    )
+        moe = replace(moe, shared=MlpBlock(count * moe.width, mlp_names("mlp.shared_experts"), activation))
+    if config.is_set("mlp_layer_types"):
+        routed = wiring.layer_types(config, ("sparse",), ("dense",), "mlp_layer_types")
+    else:
+        dense = config.count("first_k_dense_replace", MAX_LAYERS, least=0)
+        routed = [index >= dense for index in wiring.layer_numbers(config)]
+    return [moe if own else replace(wiring.mlp(config), activation=activation) for own in routed]

@@ -41,11 +41,15 @@ def wire(config: ConfigValues) -> ModelSpec:
     return wiring.decoder(config, layers, **granitemoe.multipliers(config))
 
 
+def require_no_step_limit(config: ConfigValues, key: str) -> None:
+    if config.get(key) not in _NO_STEP_LIMIT:
+        raise config.invalid(key, "0 to infinity, since a limit on the step is not supported")
+
+
 def _mamba2(config: ConfigValues) -> Mamba2Block:
     if config.switch("mamba_proj_bias"):
         raise config.invalid("mamba_proj_bias", "false, since Mamba2's projection biases are not supported")
-    if config.get("time_step_limit") not in _NO_STEP_LIMIT:
-        raise config.invalid("time_step_limit", "0 to infinity, since a limit on the step is not supported")
+    require_no_step_limit(config, "time_step_limit")
     width = config.count("mamba_expand", MAX_WIDTH) * config.count("hidden_size", MAX_WIDTH)
     heads = config.divisor("mamba_n_heads", width, "mamba_expand * hidden_size")
     size = width // heads

@@ -38,9 +38,7 @@ _ROUTING = SigmoidRouting(
 
 
 def wire(config: ConfigValues) -> ModelSpec:
-    for key, value in _FIXED.items():
-        if config.get(key) not in (None, value):
-            raise config.invalid(key, f"{value!r}, the only value supported")
+    config.require(_FIXED)
     if config.get("attn_type_list") not in (None, [1] * len(wiring.layer_numbers(config))):
         raise config.invalid("attn_type_list", "a 1 for each layer, since all must have full attention")
     if config.is_set("rotary_dim"):

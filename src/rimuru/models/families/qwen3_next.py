@@ -1,5 +1,6 @@
 """Qwen3-Next: Gated DeltaNet layers between layers of gated attention."""
 
+from rimuru.blocks.draft_head import DraftHead
 from rimuru.blocks.recurrent import GatedDeltaBlock
 from rimuru.models import wiring
 from rimuru.models.config_values import MAX_CONV_TAPS, MAX_HEAD_SIZE, MAX_HEADS, ConfigValues
@@ -37,8 +38,9 @@ def wire(config: ConfigValues, grouped: bool = True, attends_as: tuple[str, ...]
         attends = [(index + 1) % interval == 0 for index in numbers]
     attention = qwen3.attention(config, rope="part", gated=True)
     mixers = [attention if own else _gated_delta(config, grouped) for own in attends]
-    layers = zip(mixers, qwen2_moe.feed_forwards(config, shared_expert=True), strict=True)
-    return wiring.decoder(config, layers, norms_add_one=True)
+    layers = list(zip(mixers, qwen2_moe.feed_forwards(config, shared_expert=True), strict=True))
+    head = DraftHead((attention, layers[-1][1]))
+    return wiring.decoder(config, layers, norms_add_one=True, draft_head=head)
 
 
 def _gated_delta(config: ConfigValues, grouped: bool) -> GatedDeltaBlock:

@@ -36,7 +36,9 @@ def wire(config: ConfigValues) -> ModelSpec:
     spec = spec.with_blocks(GatedDeltaBlock, lambda _, block: replace(block, sigmoid_gate=sigmoid))
     spec = spec.with_blocks(AttentionBlock, lambda _, block: replace(block, indexer=_indexer(config, block)))
     residual = GatedStreamsResidual(streams=streams, rank=config.count("hc_lowrank", MAX_WIDTH))
-    return ngram_wiring.with_ngrams(replace(spec, residual=residual), config, streams)
+    # The head has no indexer, whose state its passes would have to roll back. So it sees every token.
+    head = spec.draft_head and replace(spec.draft_head, residual=residual, split=True)
+    return ngram_wiring.with_ngrams(replace(spec, residual=residual, draft_head=head), config, streams)
 
 
 def _indexer(config: ConfigValues, attention: AttentionBlock) -> MeanIndexer:

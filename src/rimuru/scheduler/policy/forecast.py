@@ -69,10 +69,17 @@ class Forecast:
         return seconds * self._seconds.seen / self._seconds.expected if self._seconds.expected else seconds
 
     def margins(self, requests: int, slots: int) -> Margins:
-        key = _on_grid(requests), _on_grid(self._experts.offloadable - slots)
+        key = on_grid(requests), on_grid(self.absent(slots))
         if key not in self._margins:
             self._margins[key] = self._estimate(*key)
         return self._margins[key]
+
+    def absent(self, slots: int) -> int:
+        return self._experts.offloadable - slots
+
+    def traffic(self, requests: float, absent: float) -> LayerTraffic:
+        """Before any correction."""
+        return self.popularity.traffic(requests, 0, self._experts.offloadable - absent)
 
     def pass_seconds(self, decoding: int, prompt_tokens: int, slots: int, streamed: bool) -> float:
         """Without attention, which no lane changes. Infinite if the slots cannot spare loading buffers."""
@@ -98,11 +105,8 @@ class Forecast:
         ratio = self._misses[requests.bit_length()]
         correction = (ratio.seen + _PRIOR_MISSES) / (ratio.expected + _PRIOR_MISSES)
 
-        def traffic(requests: float, absent: float) -> LayerTraffic:
-            return self.popularity.traffic(requests, 0, self._experts.offloadable - absent)
-
         def seconds(requests: float, absent: float) -> float:
-            used, missed, tokens_per_miss = traffic(requests, absent)
+            used, missed, tokens_per_miss = self.traffic(requests, absent)
             corrected = LayerTraffic(used, min(missed * correction, used), tokens_per_miss)
             return self.costs.decode_seconds(requests, 0, corrected)
 
@@ -113,11 +117,11 @@ class Forecast:
         per_slot = seconds(requests, further) - (now if absent else seconds(requests, start))
         return Margins(
             seconds=now,
-            misses=traffic(requests, absent).missed * self.costs.model.expert_layers,
+            misses=self.traffic(requests, absent).missed * self.costs.model.expert_layers,
             per_request=(seconds(more, absent) - now) / (more - requests),
             per_slot=max(per_slot, 0.0) / (further - start),
         )
 
 
-def _on_grid(count: int) -> int:
+def on_grid(count: int) -> int:
     return round(_GRID ** round(math.log(count, _GRID))) if count > 0 else 0

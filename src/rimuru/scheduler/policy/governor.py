@@ -87,11 +87,12 @@ class Governor:
         slots = self._saved_by_prefixes / self._saved_by_a_slot if self._saved_by_a_slot else 0
         return slots * self.forecast.costs.model.slot_bytes
 
-    def observe(self, plan: StepPlan, slots: int, seconds: float, misses: float) -> None:
-        """Takes a step that has ended."""
-        lengths = [span.start + 1 for span in plan.spans if len(span.tokens) == 1]
+    def observe(self, plan: StepPlan, slots: int, seconds: float, misses: float, accepted: int = 0) -> None:
+        """Takes a step that has ended, and that `accepted` so many drafts."""
+        lengths = [span.start + 1 for span in plan.spans if len(span.tokens) == 1 + span.drafts]
         if len(lengths) == len(plan.spans):
-            self.forecast.observe_decode(len(lengths), sum(lengths), slots, seconds, misses)
+            if not plan.verifies:
+                self.forecast.observe_decode(len(lengths), sum(lengths), slots, seconds, misses)
             per_slot = self.forecast.margins(len(lengths), slots).per_slot
         else:  # a prompt needs nearly every expert
             per_slot = self.forecast.costs.model.slot_bytes / self.forecast.costs.rates.bus
@@ -100,7 +101,8 @@ class Governor:
         self._saved_by_prefixes *= kept
         self.trust_in_prefixes *= kept
         if self._target is not None:
-            self._keep_pace(self._target, len(lengths), len(plan.spans), seconds)
+            per_token = seconds / (1 + accepted / len(plan.spans))
+            self._keep_pace(self._target, len(lengths), len(plan.spans), per_token)
 
     def _pays(self, batch_stats: BatchStats, patience: float) -> bool:
         if not (self.rations and batch_stats.displaces):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from rimuru.images import overlapping
 from rimuru.memory.allocator import Allocator
 from rimuru.memory.geometry import StateSize
 from rimuru.scheduler.cache_manager import CacheManager
@@ -61,7 +62,7 @@ class PrefixCache:
             path.pop()
         entry = _tip(request, len(path))
         for start in range(len(path) * size, usable - size + 1, size):
-            if (child := entry.children.get(tokens[start : start + size].tobytes())) is None:
+            if (child := entry.children.get(request.key(start, start + size))) is None:
                 break
             path.append(entry := child)
         if not self._hybrid:
@@ -70,7 +71,7 @@ class PrefixCache:
             children, start = _tip(request, depth).children, depth * size
             if len(children) > (depth < len(path)):  # it has others than the path's next
                 for stop in range(min(start + size - 1, usable), start - 1, -1):
-                    if snapshot := children.get(tokens[start:stop].tobytes()):
+                    if snapshot := children.get(request.key(start, stop)):
                         return Hit(stop, snapshot)
         return Hit(0)
 
@@ -79,7 +80,7 @@ class PrefixCache:
 
         If so, a hybrid's leader is asked for a snapshot where the two part.
         """
-        tokens, size = request.tokens, self._page_tokens
+        size = self._page_tokens
         if not self._enabled or request.num_tokens - hit.tokens <= MIN_AWAITED_TOKENS:
             return False
         for leader in leaders:
@@ -91,8 +92,10 @@ class PrefixCache:
                 min(len(leader.tokens), request.num_tokens - 1, request.skippable) + 1,
                 size,
             )
-            if stops and leader.tokens[: stops[0]] == tokens[: stops[0]]:
-                shared = bisect_left(stops, True, key=lambda stop: leader.tokens[:stop] != tokens[:stop])
+            if stops and leader.key(0, stops[0]) == request.key(0, stops[0]):
+                shared = bisect_left(
+                    stops, True, key=lambda stop: leader.key(0, stop) != request.key(0, stop)
+                )
                 if self._hybrid and stops[shared - 1] not in leader.snapshot_wishes:
                     insort(leader.snapshot_wishes, stops[shared - 1])
                 return True
@@ -230,7 +233,7 @@ class PrefixCache:
         pages, duplicates = request.pages[:], []
         parent = _tip(request, len(path))
         for index in range(len(path), min(request.num_computed_tokens, len(tokens)) // size):
-            key = tokens[index * size : (index + 1) * size].tobytes()
+            key = request.key(index * size, (index + 1) * size)
             if (entry := parent.children.get(key)) is None:
                 request.written.append(entry := self._store.add(parent, key, (pages[index],), request.holder))
             else:
@@ -254,8 +257,9 @@ class PrefixCache:
                 sum(bundles.state_pages(each.pool) for each in self._written)
             )
             pages = self._state.pages(position)
+            saves_image = not crowded and any(overlapping(request.images, request.last_snapshot, position))
             if not (
-                is_worthwhile(position, request.last_snapshot, crowded)
+                (saves_image or is_worthwhile(position, request.last_snapshot, crowded))
                 and self._manager.fits(others, pages + others * self._state.grows)
             ):
                 return
@@ -270,7 +274,7 @@ class PrefixCache:
     def _leave_state(self, request: Request, preempted: bool) -> Entry | None:
         """Makes the request's own state a snapshot, unless the last token in it is not known yet."""
         position, depth = request.num_computed_tokens, len(request.path)
-        parent, key = _tip(request, depth), request.tokens[depth * self._page_tokens : position].tobytes()
+        parent, key = _tip(request, depth), request.key(depth * self._page_tokens, position)
         if position > len(request.tokens) or key in parent.children:
             return None
         # Stricter than in a prompt: a template that drops reasoning never comes back to a reply's end.

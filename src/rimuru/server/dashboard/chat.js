@@ -55,19 +55,20 @@ function replyWriter(exchange) {
   return { add, flush };
 }
 
-function offerRetry(exchange, text) {
+function offerRetry(exchange, text, urls) {
   const retry = element("button", "quiet retry", "Retry");
   retry.addEventListener("click", () => {
     exchange.remove();
-    send(text);
+    send(text, urls);
   });
   exchange.append(retry);
 }
 
-async function converse(text, signal) {
+async function converse(text, urls, signal) {
   const earlier = conversation; // Clear replaces the list, and this turn then joins the old one
-  const question = { role: "user", content: text };
-  const exchange = element("div", "exchange", element("div", "user", text));
+  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const question = { role: "user", content: urls.length ? [...images, { type: "text", text }] : text };
+  const exchange = element("div", "exchange", element("div", "user", ...urls.map(picture), text));
   const reply = replyWriter(exchange);
   $("#turns .retry")?.remove();
   $("#turns").append(exchange);
@@ -89,7 +90,7 @@ async function converse(text, signal) {
   if (isKept) earlier.push(question, { role: "assistant", content: answer });
   following(() => {
     if (problem) exchange.append(element("div", "problem", problem));
-    if (!isKept) offerRetry(exchange, text);
+    if (!isKept) offerRetry(exchange, text, urls);
   });
 }
 
@@ -100,10 +101,10 @@ function showReplying(isReplying) {
   $("#send").ariaDisabled = $("#turns").ariaBusy = isReplying;
 }
 
-async function send(text) {
+async function send(text, urls) {
   replying = new AbortController();
   showReplying(true);
-  await converse(text, replying.signal);
+  await converse(text, await urls, replying.signal);
   replying = null;
   showReplying(false);
 }
@@ -117,10 +118,10 @@ $("#chat form").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = $("#message").value;
   $("#message").focus();
-  if (replying || !text.trim()) return;
+  if (replying || !(text.trim() || attached.length)) return;
   $("#message").value = "";
   fitMessage();
-  send(text);
+  send(text, takeAttached());
 });
 
 $("#message").addEventListener("input", fitMessage);
@@ -135,6 +136,7 @@ $("#stop").addEventListener("click", () => replying?.abort());
 $("#clear").addEventListener("click", () => {
   replying?.abort();
   conversation = [];
+  takeAttached();
   $("#turns").replaceChildren();
 });
 

@@ -7,7 +7,7 @@ from importlib import resources
 
 from fastapi.responses import HTMLResponse
 
-_SCRIPTS = ("server.js", "charts.js", "panels.js", "markdown.js", "chat.js", "status.js")
+_SCRIPTS = ("server.js", "charts.js", "panels.js", "markdown.js", "attachments.js", "chat.js", "status.js")
 
 
 def page() -> HTMLResponse:

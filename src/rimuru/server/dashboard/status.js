@@ -53,6 +53,7 @@ async function refresh() {
   setText("#model", data.model);
   if (data.loading) return showLoading(data.model, data.loading);
   showView("main");
+  $("#attach").hidden = !data.reads_images;
   showStatus(data.problem ?? "Live", !data.problem);
   takeFigures(data);
 }

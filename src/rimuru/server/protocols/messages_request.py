@@ -33,13 +33,26 @@ class TextBlock(_Block):
     text: str
 
 
-class Source(Fields):
-    LABELS: ClassVar = ("url", "file_id")
+class ImageSource(Fields):
+    LABELS: ClassVar = ("file_id",)
 
     type: str
     media_type: str = ""
     data: str = ""
-    content: str | Items[Annotated[TextBlock | Other, ByType()]] = ""
+    url: str = ""
+
+
+class ImageBlock(_Block):
+    type: Literal["image"]
+    source: ImageSource
+
+    def part(self) -> Media:
+        is_inline = self.source.type == "base64"
+        return Media("image", f"data:;base64,{self.source.data}" if is_inline else self.source.url)
+
+
+class Source(ImageSource):
+    content: str | Items[Annotated[TextBlock | ImageBlock | Other, ByType()]] = ""
 
 
 class DocumentBlock(_Block):
@@ -84,7 +97,9 @@ class ToolReferenceBlock(_Block):
     tool_name: str
 
 
-Readable = TextBlock | DocumentBlock | SearchResultBlock | CompactionBlock | ToolReferenceBlock | Other
+Readable = (
+    TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | CompactionBlock | ToolReferenceBlock | Other
+)
 
 
 class ToolResultBlock(_Block):
@@ -200,6 +215,8 @@ def _parts(content: str | list) -> list[str | Media]:
     for block in _blocks(content):
         if isinstance(block, TextBlock):
             parts.append(block.text)
+        elif isinstance(block, ImageBlock):
+            parts.append(block.part())
         elif isinstance(block, CompactionBlock):
             parts.append(block.content)
         elif isinstance(block, ToolReferenceBlock):

@@ -20,6 +20,7 @@ from rimuru.server.protocols.responses_store import ResponseStore
 from rimuru.server.protocols.writer import Writer
 from rimuru.text.chat import Chat, Effort, Tool, ToolChoice, Turn
 from rimuru.text.fields import Fields, Json
+from rimuru.text.images.reading import ANYONE, Reader
 from rimuru.text.prompts import Prompt, Prompter, PromptTooLong
 from rimuru.text.reply import Reading
 from rimuru.text.vocabulary import Vocabulary
@@ -27,6 +28,7 @@ from rimuru.text.vocabulary import Vocabulary
 # The engine gets a copy of the prompt and of the grammar for each choice. These bound one request's copies.
 MAX_COPIED_TOKENS = 1 << 22
 MAX_COPIED_GRAMMAR = 1 << 24
+MAX_COPIED_PIXELS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class ServedModel:
     store: ResponseStore = dataclasses.field(default_factory=ResponseStore)
     # Each request gets a copy with its ticket's check, which raises unless so many replies could be served.
     check_room: Callable[[int], None] = lambda replies: None
+    reader: Reader = ANYONE  # likewise the request's own, with its key as the salt
 
     @property
     def name(self) -> str:
@@ -74,6 +77,7 @@ class ServedModel:
             for what, amount, most in (
                 ("prompt tokens", length, MAX_COPIED_TOKENS),
                 ("allowed token ids", len(prompts) * len(params.allowed_token_ids or ()), MAX_COPIED_TOKENS),
+                ("bytes of images", prompt.image_bytes, MAX_COPIED_PIXELS),
                 ("characters of grammar", len(prompts) * form.characters if form else 0, MAX_COPIED_GRAMMAR),
             ):
                 if params.n * amount > most:
@@ -85,8 +89,11 @@ class ServedModel:
             params.check_prompt_length(params.n * length)
         return Generation(self.vocabulary, prompts, params, reading, self.prompter.cached_page_tokens)
 
+    def reader_for(self, cache_salt: object) -> Reader:
+        return self.reader._replace(salt=ascii((self.reader.salt, cache_salt)))
+
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:
-        prompt, exchange = self.prompter.converse(chat, keep)
+        prompt, exchange = self.prompter.converse(chat, keep, self.reader_for(params.cache_salt))
         reading = reading._replace(new_parser=exchange.new_parser, single_call=not chat.choice.parallel)
         return self.generation([prompt], exchange.bind(prompt.ending(params)), reading)
 

@@ -74,6 +74,7 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     # vLLM's
     "bad_words": ([],),
+    "mm_processor_kwargs": ({},),
     "chat_template": (),
     "guided_whitespace_pattern": (),
     "logits_processors": ([],),

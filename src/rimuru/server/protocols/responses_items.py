@@ -37,7 +37,14 @@ class ItemFile(Fields):
     file_data: str = ""
 
 
-Content = str | Items[Annotated[ItemText | ItemFile | RefusalPart | Other, ByType()]]
+class ItemImage(Fields):
+    LABELS: ClassVar = ("file_id", "detail")
+
+    type: Literal["input_image"]
+    image_url: str | Json = ""  # some clients nest it, as for chat
+
+
+Content = str | Items[Annotated[ItemText | ItemFile | ItemImage | RefusalPart | Other, ByType()]]
 
 
 class MessageItem(_Item):
@@ -188,7 +195,11 @@ def _parts(content: str | list) -> list[str | Media]:
     return [content] if isinstance(content, str) else list(map(_part, content))
 
 
-def _part(part: ItemText | ItemFile | RefusalPart | Other) -> str | Media:
+def _part(part: ItemText | ItemFile | ItemImage | RefusalPart | Other) -> str | Media:
+    if isinstance(part, ItemImage):
+        return Media(
+            "image", part.image_url if isinstance(part.image_url, str) else part.image_url.get("url")
+        )
     if isinstance(part, ItemFile):
         return file_part(part.file_data, part.filename)
     return Media(part.type[:60].removeprefix("input_")) if isinstance(part, Other) else part.text

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
 from rimuru.errors import RequestError
+from rimuru.server.body import MAX_BODY_WITH_IMAGES, text_bytes
 from rimuru.server.errors import NotStored
 from rimuru.server.protocols.writer import to_json
 from rimuru.text.fields import Json
@@ -13,7 +14,7 @@ from rimuru.utils.units import MIB, format_size
 
 MAX_STORED_BYTES = 256 * MIB
 # What the store may add to one request. A few bytes can name much, so the body's limits do not bound this.
-MAX_RECALLED_BYTES = 16 * MIB
+MAX_RECALLED_BYTES = 16 * MIB  # besides images
 MAX_RECALLED_BRACKETS = 500_000
 _OVERHEAD = 512  # bytes of Python's own, at most, for an entry or an item in it
 _REMEDY = "It was never stored here, or has made way for newer ones: send the whole conversation"
@@ -94,7 +95,7 @@ class Transcript:
     def __init__(self, store: ResponseStore, owner: str, is_kept: bool) -> None:
         self._store, self._owner, self._is_kept = store, owner, is_kept
         self._items: list[bytes] = []
-        self._recalled_bytes = self._recalled_brackets = 0
+        self._recalled_bytes = self._recalled_images = self._recalled_brackets = 0
 
     def recall(self, response: str) -> list[Json]:
         return [self._recall(item) for item in self._store.conversation(self._owner, response)]
@@ -124,12 +125,19 @@ class Transcript:
             self._store.put(self._owner, response["id"], to_json(response), tuple(self._items))
 
     def _recall(self, item: bytes) -> Json:
-        self._recalled_bytes += len(item)
+        self._recalled_bytes += (text := text_bytes(item, MAX_RECALLED_BYTES))
+        self._recalled_images += len(item) - text
         self._recalled_brackets += item.count(b"[") + item.count(b"{")
-        if self._recalled_bytes > MAX_RECALLED_BYTES or self._recalled_brackets > MAX_RECALLED_BRACKETS:
+        if (
+            self._recalled_bytes > MAX_RECALLED_BYTES
+            or self._recalled_images > MAX_BODY_WITH_IMAGES
+            or self._recalled_brackets > MAX_RECALLED_BRACKETS
+        ):
             raise RequestError(
-                f"The stored items that the request names hold over {format_size(MAX_RECALLED_BYTES)} or "
-                f"{MAX_RECALLED_BRACKETS} opening brackets: shorten the conversation",
+                "The stored items that the request names hold over "
+                f"{format_size(MAX_RECALLED_BYTES)} of text, "
+                f"{format_size(MAX_BODY_WITH_IMAGES)} of images or {MAX_RECALLED_BRACKETS} opening brackets: "
+                "shorten the conversation",
                 param="input",
                 code="context_length_exceeded",
             )

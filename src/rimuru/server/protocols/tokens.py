@@ -15,8 +15,8 @@ from rimuru.text.messages import FEW_PARTS, Message
 
 class CountTokensRequest(Query, MessagesRequest):
     def answer(self, model: ServedModel) -> Json:
-        text = model.prompter.exchange(self.chat()).text
-        tokens = model.prompter.encode(text, False, self._keep(model, self.ceiling(zero_allowed=True)))
+        keep, reader = self._keep(model, self.ceiling(zero_allowed=True)), model.reader_for(self.cache_salt)
+        tokens = model.prompter.tokens_of(self.chat(), False, keep, reader)
         return {"input_tokens": len(tokens)}
 
 
@@ -29,9 +29,12 @@ class TokenizeRequest(Query, ChatRequest):
     def answer(self, model: ServedModel) -> Json:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("Give either prompt or messages", param="prompt")
-        text = model.prompter.exchange(self.chat()).text if self.prompt is None else self.prompt
         special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
-        tokens = model.prompter.encode(text, special, self._keep(model, self.ceiling(zero_allowed=True)))
+        keep = self._keep(model, self.ceiling(zero_allowed=True))
+        if self.prompt is None:
+            tokens = model.prompter.tokens_of(self.chat(), special, keep, model.reader_for(self.cache_salt))
+        else:
+            tokens = model.prompter.encode(self.prompt, special, keep)
         names = list(map(model.vocabulary.backend.id_to_token, tokens)) if self.return_token_strs else None
         limit = model.prompter.token_limit
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}

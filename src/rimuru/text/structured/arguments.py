@@ -63,7 +63,7 @@ class Arguments:
             return f"{grammar.literal(before)} {self._closed(key, after)} {self._bare_value(value, syntax)}"
 
         keys = {key for each in self._variants for key in _keys(each)} if len(self._variants) > 1 else ()
-        is_ambiguous = any(map(self._is_ambiguous, keys))
+        is_ambiguous = not syntax.json_opening and any(map(self._is_ambiguous, keys))
         return grammar.rule(
             *(self._members(each, member, quoted, "", is_ambiguous) for each in self._variants)
         )
@@ -113,14 +113,20 @@ class Arguments:
         """A string as it is, and anything else as JSON."""
         grammar, (before, after) = self._grammar, syntax.value
         variants = self._schema.variants(value)
-        types = set().union(*map(types_of, variants)) if value else {"string"}  # any text is some value
+        # Where nothing tells a value's type, any text is some value.
+        types = set().union(*map(types_of, variants)) if value or syntax.json_opening else {"string"}
         if not types:
             raise self._schema.refusal("requires an argument that can have no value: correct it")
         options = []
         if others := sorted(types - {"string"}):
             rest = [{"allOf": [*each, {"type": others}]} for each in variants if types_of(each) != {"string"}]
             part = {"anyOf": rest} if "string" in types else value
-            options.append(f"{grammar.json(self._schema, part)} {grammar.literal(after)}")
+            opening = grammar.literal(syntax.json_opening)
+            options.append(f"{opening} {grammar.json(self._schema, part)} {grammar.literal(after)}")
+        if syntax.json_opening:
+            if "string" in types:
+                options.append(f"{grammar.literal(before)} {self._text_before(after, variants, [])}")
+            return grammar.rule(*options)
         if "string" in types:
             barred = [f"/\\s*{_OPENINGS[kind]}/ {_ANY_BYTES}" for kind in others if kind in _OPENINGS]
             # Nor may a string go on where a scalar's closer would begin.
@@ -132,7 +138,7 @@ class Arguments:
     def _text_before(self, closer: str, variants: list[Variant], barred: list[str]) -> str:
         """An unescaped string of any of the variants, and its closer."""
         texts = " | ".join(self._text(each, barred) for each in variants if "string" in types_of(each))
-        if closer.strip() not in self._grammar.tokens:
+        if not self._grammar.split_at_token(closer)[1]:
             texts = f"({texts}) & ~({ANY_TEXT} {quoted(closer)} {_ANY_BYTES})"
         return self._closed(f"({texts})", closer)
 
@@ -154,9 +160,9 @@ class Arguments:
 
     def _closed(self, text: str, closer: str) -> str:
         """A terminal takes all that it can, so it must include a closer that is spelt out."""
-        grammar, tag = self._grammar, closer.strip()
-        spelt, token, rest = closer.partition(tag) if tag in grammar.tokens else (closer, "", "")
-        return f"{grammar.terminal(f'{text} {quoted(spelt)}')} {grammar.literal(token + rest)}"
+        grammar = self._grammar
+        spelt, rest = grammar.split_at_token(closer)
+        return f"{grammar.terminal(f'{text} {quoted(spelt)}')} {grammar.literal(rest)}"
 
 
 def _keys(variant: Variant) -> list[str]:

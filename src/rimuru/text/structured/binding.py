@@ -11,7 +11,7 @@ from rimuru.text.escaping import split_thought
 from rimuru.text.structured.arguments import Arguments, arguments_schema
 from rimuru.text.structured.braced import BracedArguments
 from rimuru.text.structured.lark import ANY_TEXT, Grammar, quoted
-from rimuru.text.syntax import ANALYSIS_MARKERS, THINK_MARKERS, BracedSyntax, JsonSyntax, Syntax
+from rimuru.text.syntax import ANALYSIS_MARKERS, THINK_MARKERS, BracedSyntax, JsonSyntax, NamedSyntax, Syntax
 
 Stage = Literal["undecided", "reasoning", "header", "answer"]  # where a prompt in Harmony leaves the model
 
@@ -101,9 +101,19 @@ class Binding:
             )
             return dict.fromkeys(syntax.openers, f"{grammar.rule(*calls)} {grammar.literal(syntax.closer)}")
         before, after = syntax.name
-        calls = (f"{quoted(tool.name + after)} {Arguments(grammar, tool).as_tags(syntax)}" for tool in tools)
-        several = syntax.grouped and self._chat.choice.parallel
-        group = grammar.repeated(grammar.rule(*calls), syntax.end.rstrip() + before, several)
+        parallel = self._chat.choice.parallel
+        if isinstance(syntax, NamedSyntax):
+            calls = (
+                f"{grammar.literal(tool.name + after)} {Arguments(grammar, tool).as_json()}" for tool in tools
+            )
+            group = grammar.repeated(grammar.rule(*calls), syntax.end + syntax.separator + before, parallel)
+        else:
+            calls = (
+                f"{quoted(tool.name + after)} {Arguments(grammar, tool).as_tags(syntax)}" for tool in tools
+            )
+            group = grammar.repeated(
+                grammar.rule(*calls), syntax.end.rstrip() + before, syntax.grouped and parallel
+            )
         named = f"{group} {grammar.literal(syntax.end + syntax.closer)}"
         unopened = {before.strip(): named} if before.strip() else {}
         return dict.fromkeys(syntax.openers, f"{grammar.literal(before)} {named}") | unopened
@@ -114,8 +124,10 @@ class Binding:
 
     def _text_until(self, marker: str) -> str:
         """Free text never holds a marker that is a token."""
-        if marker in self._grammar.tokens:
-            return f"{ANY_TEXT}? {self._grammar.literal(marker)}"
+        spelt, rest = self._grammar.split_at_token(marker)
+        if rest:
+            text = self._grammar.terminal(f"{ANY_TEXT} {quoted(spelt)}") if spelt else f"{ANY_TEXT}?"
+            return f"{text} {self._grammar.literal(rest)}"
         return self._grammar.rule(f"{ANY_TEXT} {quoted(marker)}", lazy=True)
 
     def _form(self, start: str, awaited: list[int] | None) -> WrittenGrammar:

@@ -54,6 +54,11 @@ class Grammar:
         parts = filter(None, self._marker.split(text))
         return " ".join(f"<[{self.tokens[part]}]>" if part in self.tokens else quoted(part) for part in parts)
 
+    def split_at_token(self, markup: str) -> tuple[str, str]:
+        """What is spelt out before its first token, and the rest."""
+        spelt = self._marker.split(markup, maxsplit=1)[0]
+        return spelt, markup.removeprefix(spelt)
+
     def repeated(self, item: str, separator: str, several: bool) -> str:
         return f"{item} ({self.literal(separator)} {item})*" if several else item
 

@@ -217,4 +217,4 @@ def _weights(
     return tl.reshape(weights, (row.shape[0], WALK.run))
 
 
-READ = GpuRead(_walk, _weights, lambda format: 8)
+READ = GpuRead(_walk, _weights, lambda format: 8, decodes_cheaply=False)

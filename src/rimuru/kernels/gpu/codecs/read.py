@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rimuru.quant.formats import Format, MatrixLayout
 
@@ -10,6 +10,9 @@ from rimuru.quant.formats import Format, MatrixLayout
 @dataclass(frozen=True)  # Triton would take a nested tuple apart
 class Walk:
     """How a kernel goes through a matrix's rows. A codec adds what else its read must know when compiled."""
+
+    # If so, the read is the whole product, with the arguments and the result of `quantised_product`.
+    multiplies: ClassVar[bool] = False
 
     columns: int
     padded_columns: int
@@ -34,3 +37,7 @@ class GpuRead(NamedTuple):
     # A Triton function of (the matrix, rows, each row's run, WALK, DTYPE), which gives [rows, WALK.run].
     weights: Any
     fewest_tokens: Callable[[Format], int]  # that a tile should have
+    # Its own, if it multiplies: the most tokens for an expert, and the fields of a `Tile`.
+    tiles: tuple[tuple[float, tuple[int, int, int, int, int]], ...] = ()
+    held: Any = None  # and its product with one token, which stands in for `held_product`
+    decodes_cheaply: bool = True  # enough for one token to do without tensor cores

@@ -152,11 +152,13 @@ Kernel amx_kernel(const Projection& matrix) {
   if (matrix.plain()) {
     return from(kAmxMinTokens, with_epilogue<BFloat16, kTile>(64, stage, multiply<PlainWeights>));
   }
-  return Codecs::find<Kernel>(matrix, [&](auto codec) {
+  const auto decoding = [&](auto codec) {
     using C = decltype(codec);
     return from(C::kFewestTileTokens,
                 with_epilogue<BFloat16, kTile>(16, stage, multiply<typename C::TileWeights>));
-  });
+  };
+  return LosslessCodecs::has(matrix) ? LosslessCodecs::find<Kernel>(matrix, decoding)
+                                     : Codecs::find<Kernel>(matrix, decoding);
 }
 
 }  // namespace rimuru

@@ -4,7 +4,7 @@
 
 using namespace rimuru;
 
-RIMURU_API int32_t rimuru_interface_version() { return 5; }
+RIMURU_API int32_t rimuru_interface_version() { return 7; }
 
 RIMURU_API InstructionSet rimuru_best_instruction_set() { return best_instruction_set(); }
 

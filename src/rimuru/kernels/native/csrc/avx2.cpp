@@ -93,6 +93,7 @@ struct Lanes : Vectors {
 
 Kernel avx2_kernel(Dtype dtype, const Projection& matrix) {
   if (matrix.plain()) return dot_kernel<Lanes>(dtype);
+  if (LosslessCodecs::has(matrix)) return lossless_kernel<Lanes<BFloat16>>(matrix);
   return integer_kernel<ByteVectors>(dtype, matrix).value_or(float_kernel<Vectors>(dtype, matrix));
 }
 

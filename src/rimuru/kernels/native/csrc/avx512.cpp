@@ -29,6 +29,7 @@ struct Lanes : Vectors {
 
 Kernel avx512_kernel(Dtype dtype, const Projection& matrix) {
   if (matrix.plain()) return dot_kernel<Lanes>(dtype);
+  if (LosslessCodecs::has(matrix)) return lossless_kernel<Lanes<BFloat16>>(matrix);
   const Kernel in_floats = float_kernel<Vectors>(dtype, matrix);
   return can_use_avx512_vnni() ? avx512_vnni_kernel(dtype, matrix).value_or(in_floats) : in_floats;
 }

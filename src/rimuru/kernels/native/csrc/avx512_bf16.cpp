@@ -3,6 +3,7 @@
 #ifdef RIMURU_HAS_AVX512
 #define RIMURU_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16,fma")))
 #include "avx512_vectors.h"
+#include "codecs/registry.h"
 #include "dot_kernel.h"
 
 namespace rimuru {
@@ -24,7 +25,11 @@ struct Lanes : Vectors {
 
 }  // namespace
 
-Kernel avx512_bf16_kernel() { return DotKernel<Lanes>::describe(); }
+std::optional<Kernel> avx512_bf16_kernel(const Projection& matrix) {
+  if (matrix.plain()) return DotKernel<Lanes>::describe();
+  if (LosslessCodecs::has(matrix)) return lossless_kernel<Lanes>(matrix);
+  return std::nullopt;
+}
 
 }  // namespace rimuru
 #endif

@@ -1,13 +1,10 @@
 // Brings experts from the disk into the host store, on a call or on the GPU's request. disk.py loads this.
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 
 #include "exports.h"
+#include "pieces.h"
 #include "store_directory.h"
 #include "sync.h"
 
@@ -22,20 +19,20 @@ struct DiskMailbox {
   int32_t length, address_unit;
 };
 
-struct PageFile {
-  char* store;
-  const int64_t* offsets;  // [experts + 1]: where each one's page starts in the file
-  int64_t bytes, modified_ns;
-  int32_t descriptor;
+struct StoredExperts {
+  uint8_t* store;
+  const int64_t* first_pieces;  // [experts + 1]
+  const Piece* pieces;
+  const Conversion* conversions;
+  const StoredFile* files;
+  ReadCall read;
 };
 
 struct PageRead {
   int64_t start;  // in the store
   int32_t expert;
+  int32_t piece = -1, first_row = 0, end_row = 0;  // the share of it that one native thread takes
 };
-
-// Any positive status is an errno. All but `kReady` and `kBusy` are final.
-enum Status : int32_t { kReady = 0, kBusy = -2, kBadRequest = -3, kShortRead = -4, kFileChanged = -5 };
 
 class Disk {
  public:
@@ -49,10 +46,12 @@ class Disk {
   }
 
   // Without this, the caller's own threads must `take` the reads and `finish` them.
-  void read_from(const PageFile& file, int threads) {
+  void read_from(const StoredExperts& stored, int threads) {
+    stored_ = stored;
     for (int i = 0; i < threads; ++i) {
-      readers_.emplace_back([this, file] {
-        for (PageRead read; take(read);) finish(read_page(file, read));
+      readers_.emplace_back([this] {
+        PieceReader reader(stored_.read);
+        for (PageRead read; take(read);) finish(read, guarded([&] { return read_rows(reader, read); }));
       });
     }
   }
@@ -65,11 +64,9 @@ class Disk {
     if (used) directory_.count_uses(experts);
     if (!directory_.place(experts, absent)) return status_ = kBadRequest;
     for (const int32_t expert : experts) *starts++ = directory_.start_of(expert);
-    for (const int32_t expert : absent) {
-      queue_.push_back({directory_.start_of(expert), expert});
-      queued_.notify_one();
-    }
-    unfinished_ = absent.size();
+    for (const int32_t expert : absent) enqueue({directory_.start_of(expert), expert}, absent.size());
+    unfinished_ = queue_.size();
+    if (unfinished_) queued_.notify_one();
     return kReady;
   }
 
@@ -85,12 +82,18 @@ class Disk {
     if (stopping_) return false;
     read = queue_.front();
     queue_.pop_front();
+    const bool more = !queue_.empty();
+    lock.unlock();
+    for (int woken = 0; more && woken < 2; ++woken) queued_.notify_one();  // so that waking spreads as a tree
     return true;
   }
 
-  void finish(int32_t status) {
+  void finish(const PageRead& read, int32_t status) {
     const std::lock_guard lock(mutex_);
-    if (status_ == kReady) status_ = status;
+    if (status_ == kReady && status != kReady) {
+      status_ = status;
+      failed_piece_ = read.piece;
+    }
     ++finished_;
     if (--unfinished_ == 0 || status != kReady) changed_.notify_all();
   }
@@ -109,7 +112,11 @@ class Disk {
 
   int64_t bytes_read() const { return bytes_read_.load(); }
 
+  int32_t failed_piece() const { return failed_piece_; }
+
  private:
+  // Of a read. A few experts are cut finer, so that the disk has several reads at a time for them too.
+  static constexpr int64_t kLeastBytes = 256 << 10, kMostBytes = 2 << 20;
   static constexpr std::chrono::milliseconds kSpinForRequests{5};
   static constexpr double kMailSeconds = 1;  // between looks at `stopping_`
 
@@ -123,24 +130,27 @@ class Disk {
     return status_ != kReady ? status_ : unfinished_ ? kBusy : kReady;
   }
 
-  // A write stamps the file before it changes any byte, so an unchanged stamp afterwards proves a read.
-  int32_t read_page(const PageFile& file, const PageRead& read) {
-    const int64_t offset = file.offsets[read.expert], length = file.offsets[read.expert + 1] - offset;
-    char* const page = file.store + read.start;
-    int32_t status = kReady;
-    for (int64_t done = 0; done < length && status == kReady;) {
-      const ssize_t count = pread(file.descriptor, page + done, length - done, offset + done);
-      if (count > 0) {
-        done += count;
-      } else if (count == 0 || errno != EINTR) {
-        status = count == 0 ? kShortRead : errno;
+  // `read` is all of one of `experts`.
+  void enqueue(PageRead read, int64_t experts) {
+    if (readers_.empty()) return queue_.push_back(read);
+    const int64_t bytes = std::min(kLeastBytes * experts, kMostBytes);
+    for (read.piece = stored_.first_pieces[read.expert]; read.piece < stored_.first_pieces[read.expert + 1];
+         ++read.piece) {
+      const Conversion& how = stored_.conversions[stored_.pieces[read.piece].conversion];
+      const int64_t parts = std::clamp<int64_t>((how.rows / how.repeat * how.stride + bytes - 1) / bytes, 1, how.rows);
+      for (int64_t part = 0; part < parts; ++part) {
+        read.first_row = how.rows * part / parts;
+        read.end_row = how.rows * (part + 1) / parts;
+        queue_.push_back(read);
       }
     }
-    struct stat now;
-    if (fstat(file.descriptor, &now) != 0) return errno;
-    const int64_t modified_ns = now.st_mtim.tv_sec * 1'000'000'000LL + now.st_mtim.tv_nsec;
-    if (now.st_size != file.bytes || modified_ns != file.modified_ns) return kFileChanged;
-    bytes_read_ += length;
+  }
+
+  int32_t read_rows(PieceReader& reader, const PageRead& read) {
+    const Piece& piece = stored_.pieces[read.piece];
+    const int32_t status = reader.read(stored_.files[piece.file], piece.offset, stored_.conversions[piece.conversion],
+                                       read.first_row, read.end_row, stored_.store + read.start);
+    bytes_read_ += reader.take_bytes_read();
     return status;
   }
 
@@ -189,6 +199,8 @@ class Disk {
   std::deque<PageRead> queue_;
   int64_t unfinished_ = 0, finished_ = 0;  // reads
   int32_t status_ = kReady;
+  std::atomic<int32_t> failed_piece_{-1};
+  StoredExperts stored_{};
   std::atomic<bool> awake_{false}, stopping_{false};
   std::atomic<int64_t> bytes_read_{0};
   std::vector<std::thread> readers_;
@@ -207,8 +219,8 @@ RIMURU_API void rimuru_disk_stop(Disk* disk) { disk->stop(); }
 
 RIMURU_API void rimuru_disk_destroy(Disk* disk) { delete disk; }
 
-RIMURU_API int32_t rimuru_disk_read_from(Disk* disk, const PageFile* file, int32_t threads) {
-  return guarded([&] { return disk->read_from(*file, threads), 0; });
+RIMURU_API int32_t rimuru_disk_read_from(Disk* disk, const StoredExperts* stored, int32_t threads) {
+  return guarded([&] { return disk->read_from(*stored, threads), 0; });
 }
 
 RIMURU_API int32_t rimuru_disk_ask(Disk* disk, const int32_t* experts, int32_t count, bool used,
@@ -220,7 +232,9 @@ RIMURU_API int32_t rimuru_disk_wait(Disk* disk, double seconds) { return disk->w
 
 RIMURU_API bool rimuru_disk_take(Disk* disk, PageRead* read) { return disk->take(*read); }
 
-RIMURU_API void rimuru_disk_finish(Disk* disk, int32_t status) { disk->finish(status); }
+RIMURU_API void rimuru_disk_finish(Disk* disk, const PageRead* read, int32_t status) { disk->finish(*read, status); }
+
+RIMURU_API int32_t rimuru_disk_failed_piece(const Disk* disk) { return disk->failed_piece(); }
 
 RIMURU_API void rimuru_disk_set_awake(Disk* disk, bool awake) { disk->set_awake(awake); }
 

@@ -31,6 +31,10 @@ RIMURU_TARGET void add_bias(float* half, int tokens, int rows, const char* bias)
 
 template <int kRows>
 RIMURU_TARGET void activate(float* sums, int tokens, Activation activation) {
+  if (!activation.gated()) {
+    for (int i = 0; i < 2 * tokens * kRows; ++i) sums[i] = sums[i] < 0 ? 0 : sums[i] * sums[i];
+    return;
+  }
   float* __restrict gate = sums;
   const float* __restrict up = sums + tokens * kRows;
   const auto [kind, limit, slope, cubic] = activation;
@@ -45,10 +49,11 @@ RIMURU_TARGET void activate(float* sums, int tokens, Activation activation) {
     }
     return;
   }
+  const float shift = kind == Activation::Kind::kGptOss ? 1 : 0;
   for (int i = 0; i < tokens * kRows; ++i) {  // these comparisons let NaN through
     const float capped = gate[i] > limit ? limit : gate[i];
     const float clamped = up[i] > limit ? limit : up[i] < -limit ? -limit : up[i];
-    gate[i] = capped / (1 + exponential(-slope * capped)) * (clamped + 1);
+    gate[i] = capped / (1 + exponential(-slope * capped)) * (clamped + shift);
   }
 }
 

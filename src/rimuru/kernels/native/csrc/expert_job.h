@@ -179,10 +179,9 @@ class ExpertJob {
         kernel.add_bias(desk.sums, tokens, block.rows, biases[0]);
         kernel.add_bias(second_half, tokens, block.rows, biases[1]);
       }
-      if (task.down) {
-        kernel.store(second_half, tokens, block.rows, desk.outputs, plan_.layout.down.second + row);
-      } else {
-        kernel.activate(desk.sums, tokens, plan_.layout.activation);
+      if (!task.down) kernel.activate(desk.sums, tokens, plan_.layout.activation);
+      if (task.down || !plan_.layout.activation.gated()) {
+        kernel.store(second_half, tokens, block.rows, desk.outputs, block.matrix->second + row);
       }
       kernel.store(desk.sums, tokens, block.rows, desk.outputs, row);
       block = next;

@@ -23,8 +23,8 @@ class Kernels {
 #endif
 #ifdef RIMURU_HAS_AVX512
     if (set <= InstructionSet::kAvx512) few_ = avx512_kernel(dtype, matrix);
-    if (set <= InstructionSet::kAvx512Bf16 && dtype == Dtype::kBFloat16 && matrix.plain()) {
-      few_ = avx512_bf16_kernel();
+    if (set <= InstructionSet::kAvx512Bf16 && dtype == Dtype::kBFloat16) {
+      few_ = avx512_bf16_kernel(matrix).value_or(few_);
     }
 #endif
     many_ = few_;

@@ -60,7 +60,7 @@ struct Kernel {
                    float* scratch);
   // Adds the `rows` values at `bias` to each token of one half.
   void (*add_bias)(float* half, int tokens, int rows, const char* bias);
-  // Replaces the first half, the gate, by its activation with the second.
+  // Replaces the first half, the gate, by its activation with the second. Without a gate, each by its own.
   void (*activate)(float* sums, int tokens, Activation activation);
   // Rounds `rows` sums of each token of one half into outputs[token][column...].
   void (*store)(const float* half, int tokens, int rows, char* const* outputs, int column);
@@ -72,7 +72,8 @@ Kernel avx2_kernel(Dtype dtype, const Projection& matrix);
 Kernel avx512_kernel(Dtype dtype, const Projection& matrix);
 // Empty where codes and activations cannot be multiplied as integers.
 std::optional<Kernel> avx512_vnni_kernel(Dtype dtype, const Projection& matrix);
-Kernel avx512_bf16_kernel();                  // plain bfloat16 only
+// Empty unless the weights are plain bfloat16, or unpack to that.
+std::optional<Kernel> avx512_bf16_kernel(const Projection& matrix);
 Kernel amx_kernel(const Projection& matrix);  // bfloat16 activations only
 
 }  // namespace rimuru

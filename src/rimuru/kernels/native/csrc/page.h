@@ -11,8 +11,8 @@ struct Part {
   int64_t row_bytes;  // 0 where the codec has no such part, or the rows share it
 };
 
-// Two runs of rows that kernels multiply side by side: gate and up, or the upper and lower half of down.
-// Where hidden is odd, the halves of down share their middle row, and both give the same result for it.
+// Two runs of rows that kernels multiply side by side: gate and up, or else a matrix's upper and lower half.
+// Those share the middle one of an odd number of rows, and both give the same result for it.
 struct Projection {
   static constexpr int64_t kAbsent = -1;
   static constexpr int kMaxParts = 4;
@@ -29,12 +29,14 @@ struct Projection {
   int64_t bytes(int count) const { return 2 * count * parts[0].row_bytes; }
 };
 
-// What joins gate and up. quant/formats.py has each kind's formula.
+// What lies between the two products. quant/formats.py has each kind's formula.
 struct Activation {
-  enum class Kind : int32_t { kSilu, kGelu, kGptOss };
+  enum class Kind : int32_t { kSilu, kClampedSilu, kGelu, kGptOss, kRelu2 };
 
   Kind kind;
   float limit, slope, cubic;
+
+  bool gated() const { return kind != Kind::kRelu2; }
 };
 
 struct PageLayout {

@@ -73,6 +73,7 @@ struct Lanes : Vectors {
 }  // namespace
 
 Kernel portable_kernel(Dtype dtype, const Projection& matrix) {
+  if (LosslessCodecs::has(matrix)) return lossless_kernel<Lanes<BFloat16>>(matrix);
   return matrix.plain() ? dot_kernel<Lanes>(dtype) : float_kernel<Vectors>(dtype, matrix);
 }
 

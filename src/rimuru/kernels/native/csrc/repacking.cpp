@@ -3,26 +3,10 @@
 #include <vector>
 
 #include "codecs/ggml_types.h"
-#include "exports.h"
+#include "repacking.h"
 
 using namespace rimuru;
 using namespace rimuru::ggml;
-
-// These are mirrored in repacking.py.
-struct PartRows {
-  Byte* data;
-  int64_t row_bytes;
-
-  Byte* row(int64_t index) const { return data + index * row_bytes; }
-};
-
-struct Repacking {
-  const Byte* blocks;
-  int64_t stride;     // between rows of blocks
-  PartRows parts[3];  // in the layout's order. One that it lacks has rows of no bytes
-  int32_t type, rows, first_column, columns, superblock;
-  float scale;
-};
 
 namespace {
 
@@ -101,7 +85,21 @@ void repack(const Repacking& job) {
 
 }  // namespace
 
-// 1 if the rows are written, and 0 if the type is unknown.
+void rimuru::nibbles_in_planes(const Byte* octets, int64_t count, Byte* words) {
+  constexpr int kRun = 256;  // bytes at a time
+  Byte codes[2 * kRun];
+  for (int64_t first = 0; first < count; first += kRun) {
+    const int own = std::min<int64_t>(kRun, count - first);
+    for (int at = 0; at < own; ++at) {
+      codes[2 * at] = octets[first + at] & 15;
+      codes[2 * at + 1] = octets[first + at] >> 4;
+    }
+    in_planes<0, 4>(codes, 2 * own, words + first);
+  }
+}
+
+void rimuru::bytes_in_planes(const Byte* codes, int64_t count, Byte* words) { in_planes<0, 8>(codes, count, words); }
+
 RIMURU_API int32_t rimuru_repack(const Repacking* job) {
   return guarded([&]() -> int32_t {
     return find_type(job->type, [&](auto type) {

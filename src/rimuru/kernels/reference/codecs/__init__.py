@@ -9,6 +9,7 @@ from rimuru.kernels.reference.codecs.blocks import BlocksReference, Unpacked, in
 from rimuru.kernels.reference.codecs.ggml import TAKE_APART
 from rimuru.kernels.reference.codecs.grids import GridReference, Spans
 from rimuru.kernels.reference.codecs.integer import IntegerReference
+from rimuru.kernels.reference.codecs.lossless import Bf12Reference
 from rimuru.kernels.reference.codecs.minifloat import Fp4Reference, Fp8Reference
 from rimuru.quant.codecs.blocks import BLOCKS, SPAN
 from rimuru.quant.codecs.grids import GRIDS
@@ -17,6 +18,7 @@ from rimuru.quant.ggml import GGML_TYPES
 _BLOCK_BYTES = {kind.name: kind.block_bytes for kind in GGML_TYPES.values()}
 
 REFERENCES: dict[str, CodecReference] = {
+    "bf12": Bf12Reference(),
     "int4": IntegerReference(4),
     "int8": IntegerReference(8),
     "fp8": Fp8Reference(8),

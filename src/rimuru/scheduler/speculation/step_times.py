@@ -1,0 +1,98 @@
+"""What drafts add to a decode step: the cost model's parts, each weighed by the steps that have run."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rimuru.scheduler.policy.forecast import Forecast, on_grid
+from rimuru.scheduler.policy.popularity import REQUESTS_PER_PROMPT_TOKEN
+
+_ROWS_PER_REQUEST = np.array([1, 2, 4, 8])  # at which the cost model is asked
+_LEAST_DRAFT_SHARE = 0.08  # of a plain step, for a draft for each request. A tiny part would be slow to weigh
+_VERIFYING_SHARE, _WAITING_SHARE = 0.08, 0.2  # of a plain step: replaying states; waiting for the host
+_KEPT_OF_OLDER_STEPS = 0.997
+_STIFFNESS = 0.03  # the variance of a step's relative time, over that of a part's weight
+_STEPS_BETWEEN_FITS = 4
+_MOST_SURPRISE = 2.5  # a step that is slower still was held up by something else
+_LEAST_WEIGHT = 0.05
+
+
+class DecodeLoad(NamedTuple):
+    requests: int
+    tokens: int  # their lengths together
+    slots: int
+
+
+class _Fit:
+    """Least squares with forgetting. A part that the steps say nothing about weighs as the first does."""
+
+    def __init__(self, parts: int) -> None:
+        differences = np.eye(parts)[1:] - np.eye(parts)[0]
+        self._prior = _STIFFNESS * differences.T @ differences
+        self._squares, self._products = np.zeros((parts, parts)), np.zeros(parts)
+        self.weights, self._steps = np.ones(parts), 0
+
+    def add(self, parts: np.ndarray, seen: float) -> None:
+        if self._steps >= _STEPS_BETWEEN_FITS:
+            seen = min(seen, _MOST_SURPRISE * float(parts @ self.weights))
+        self._squares = _KEPT_OF_OLDER_STEPS * self._squares + np.outer(parts, parts)
+        self._products = _KEPT_OF_OLDER_STEPS * self._products + seen * parts
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_FITS == 0:
+            weights = np.linalg.solve(self._squares + self._prior, self._products)
+            self.weights = weights.clip(_LEAST_WEIGHT * weights.max())
+
+
+class StepTimes:
+    """A step has six parts: itself without drafts, verifying at all, right drafts, wrong ones, passes of the
+    head, and the wait for the next lookup.
+
+    A wrong draft's experts are needed by no later token, so it may cost more than a right one.
+    """
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self._fits = [_Fit(6) for _ in range(16)]  # by the bit length of the request count
+        self._by_rows = lru_cache(maxsize=256)(self._estimate)
+
+    def relative(
+        self, load: DecodeLoad, drafts: np.ndarray, right: np.ndarray, passes: np.ndarray | int, waits: bool
+    ) -> np.ndarray:
+        """The times of steps with so many drafts, of which so many are right, in a common unit."""
+        _, parts = self._parts(load, drafts, right, passes, waits)
+        return self._fits[load.requests.bit_length()].weights @ parts
+
+    def observe(
+        self, load: DecodeLoad, drafts: int, right: int, passes: int, waits: bool, seconds: float
+    ) -> None:
+        """`seconds` run from a step's start to the next one's."""
+        plain, parts = self._parts(load, np.array([drafts]), np.array([right]), passes, waits)
+        self._fits[load.requests.bit_length()].add(parts[:, 0], seconds / plain)
+
+    def _parts(
+        self, load: DecodeLoad, drafts: np.ndarray, right: np.ndarray, passes: np.ndarray | int, waits: bool
+    ) -> tuple[float, np.ndarray]:
+        """A plain step's seconds, and [part, step] as shares of those."""
+        forecast, (requests, tokens, slots) = self._forecast, load
+        seconds, head = self._by_rows(on_grid(requests), on_grid(forecast.absent(slots)))
+        state = forecast.costs.state_seconds(requests, tokens / requests)
+        plain, rows = seconds[0] + state, 1 + drafts / requests
+        extra = (np.interp(rows, _ROWS_PER_REQUEST, seconds) + rows * state) / plain - 1
+        extra = np.maximum(extra, _LEAST_DRAFT_SHARE * (rows - 1))
+        parts = np.empty((6, len(drafts)))
+        parts[0], parts[1] = 1, _VERIFYING_SHARE * (drafts > 0)
+        parts[2] = extra * right / np.maximum(drafts, 1)
+        parts[3], parts[4] = extra - parts[2], passes * head / plain
+        parts[5] = _WAITING_SHARE * waits * (drafts > 0)
+        return plain, parts
+
+    def _estimate(self, requests: int, absent: int) -> tuple[np.ndarray, float]:
+        """Without the requests' state: a step's seconds at `_ROWS_PER_REQUEST`, and a pass of the head's."""
+        forecast, seconds = self._forecast, []
+        for rows in _ROWS_PER_REQUEST.tolist():
+            alike = requests * (1 + REQUESTS_PER_PROMPT_TOKEN * (rows - 1))
+            seconds.append(forecast.costs.decode_seconds(requests * rows, 0, forecast.traffic(alike, absent)))
+        model, rates = forecast.costs.model, forecast.costs.rates
+        logits = 2 * model.head_weights * max(1 / rates.gpu_read, requests / rates.gpu_flops)
+        return np.array(seconds), logits + seconds[0] / model.layers

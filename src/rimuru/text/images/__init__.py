@@ -1,0 +1,1 @@
+"""Images in prompts: fetching and decoding them, and giving each its tokens."""

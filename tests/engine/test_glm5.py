@@ -1,0 +1,110 @@
+"""GLM-5.3-Flash against transformers. On a machine with a GPU these run on it, with graphs on."""
+
+from contextlib import closing
+
+import pytest
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.standin import source, specs
+from rimuru.engine.engine import Engine
+from rimuru.engine.runner import recurrent_metadata
+from rimuru.models.registry import read_spec
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.prefix import snapshots
+from rimuru.utils.units import GIB, MIB
+from tests.engine.test_exactness import LANES, TOLERANCE, check, needs_native
+from tests.support.checkpoints import save_tiny
+from tests.support.disk import a_third
+from tests.support.engines import (
+    full_logprobs,
+    harsh_config,
+    harsh_engine,
+    oracle_errors,
+    pool_memory,
+    random_prompts,
+    run,
+)
+
+FAMILY = "glm5_next"
+PROMPTS, REPLIES = random_prompts([13, 45, 1]), [full_logprobs(count) for count in (9, 4, 5)]
+
+
+@pytest.mark.parametrize(
+    ("lane", "tokens"), [("fetch", 3), ("stream", 64), pytest.param("cpu", 19, marks=needs_native)]
+)
+def test_every_lane_in_chunks_beyond_the_indexers_budget(tiny, even_split, lane, tokens):
+    stats = check(tiny, FAMILY, 2000, PROMPTS, REPLIES, max_num_batched_tokens=tokens, **LANES[lane])
+    assert stats.expert_uses[lane] > 0
+
+
+@pytest.mark.parametrize("tier", [0, 0.01])
+def test_preemption_and_prefix_hits_inside_an_entry(tiny, monkeypatch, tier):
+    monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
+    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", 11)
+    (folder, oracle), settings = tiny(FAMILY), {"max_num_batched_tokens": 64, "kv_offloading_size": tier}
+    with harsh_engine(folder, pool_memory=pool_memory(folder, 600, states=8), **settings) as engine:
+        page_tokens = engine._runner.cache.pool.geometry.kv_tokens
+        prompts = random_prompts([2 * page_tokens - 4, 2 * page_tokens - 3])
+        engine._scheduler.max_step_pages = 5  # so only one can have a third page
+        engine._scheduler._manager._quota = 1 << 40  # and cached prefixes stay in the pool
+        engine._scheduler.governor.rations = False  # on a GPU it would set that quota at every step
+        replies = run(engine, prompts, full_logprobs(10))
+        assert engine.stats().preemptions > 0
+        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7])
+        replies += run(engine, prompts[2:], full_logprobs(2))
+    assert replies[2][0].cached_tokens % 4 == 2
+    assert oracle_errors(oracle, prompts, replies).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("override", [{"index_topk": 16}, {"linear_lower_bound": -4}, {"swiglu_limit": 10}])
+def test_the_comparison_notices_a_wrong_setting(tiny, override):
+    (folder, oracle), prompts = tiny(FAMILY), PROMPTS[1:2]
+    with closing(
+        Engine(Checkpoint(str(folder), overrides=override), harsh_config(pool_memory=MIB))
+    ) as engine:
+        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() > 30 * TOLERANCE
+
+
+@needs_native
+def test_transformers_own_names_and_other_shapes_with_experts_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    kinds = {"layer_types": ["full_attention", "linear_attention"] * 3, "mlp_layer_types": ["sparse"] * 6}
+    shapes = {"num_hidden_layers": 6, "index_kpool": 3, "hc_mult": 2, "linear_conv_kernel_dim": 2}
+    model = tmp_path, save_tiny(FAMILY, tmp_path, fused=True, **kinds | shapes)
+    settings = {"expert_host_memory": a_third(tmp_path), "expert_loading": "demand"}
+    assert check(lambda _: model, FAMILY, 200, PROMPTS[1:2], REPLIES[1:2], **settings).disk_read_bytes > 0
+
+
+def test_the_stand_in_counts(monkeypatch):
+    small = {"vocab_size": 4096, "hidden_size": 256, "num_hidden_layers": 4, "max_position_embeddings": 64}
+    small |= dict.fromkeys(("num_attention_heads", "linear_num_heads", "index_n_heads"), 2)
+    small |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_routed_experts"), 32)
+    monkeypatch.setitem(source.SPECS, "small", read_spec(specs.CONFIGS["glm-5.3-flash"] | small))
+    with closing(Engine(source.StandIn("standin:small"), harsh_config(pool_memory=16 * MIB))) as engine:
+        (events,) = run(engine, [[7, 900]], SamplingParams(max_tokens=5, seed=0))
+    assert [event.token for event in events] == [901, 902, 903, 904, 905]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "worst", "median"), [("float32", 5e-2, 1e-3), ("bfloat16", 1.0, 0.3)])
+def test_real_widths(tmp_path, dtype, worst, median):
+    """With every expert chosen, no rounding can change that choice. It can change the indexer's last one.
+
+    transformers' KDA takes 2 GiB for every 1,024 tokens of 64 heads, so there are fewer of those.
+    """
+    widths = {"hidden_size": 4096, "num_attention_heads": 64, "num_key_value_heads": 64, "q_lora_rank": 1536}
+    widths |= {"kv_lora_rank": 512, "qk_nope_head_dim": 256, "v_head_dim": 256, "hc_sinkhorn_iters": 20}
+    widths |= {"linear_num_heads": 16, "linear_head_dim": 128, "n_routed_experts": 2, "num_hidden_layers": 2}
+    widths |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+    widths |= {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
+    oracle = save_tiny(FAMILY, tmp_path, dtype="bfloat16", **widths)
+    prompts, params = random_prompts([1, 2200, 40]), [full_logprobs(count) for count in (20, 20, 9)]
+    settings = {"pool_memory": GIB // 2, "max_num_batched_tokens": 512, "max_num_seqs": 4}
+    with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
+        replies = run(engine, prompts, params)
+        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7, 8])
+        replies += run(engine, prompts[-1:], full_logprobs(4))
+    errors = oracle_errors(oracle.cuda(), prompts, replies)
+    print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
+    assert replies[-1][0].cached_tokens > 2100
+    assert errors.max() < worst and errors.median() < median

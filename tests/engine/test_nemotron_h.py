@@ -1,0 +1,121 @@
+"""Nemotron-H against transformers. On a machine with a GPU these run on it, with graphs on."""
+
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rimuru.checkpoint.checkpoint import Checkpoint
+from rimuru.checkpoint.standin import source, specs
+from rimuru.engine.engine import Engine
+from rimuru.models.registry import read_spec
+from rimuru.sampling import SamplingParams
+from rimuru.scheduler.prefix import snapshots
+from rimuru.utils.units import GIB, MIB
+from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, TOLERANCE, check, needs_native
+from tests.support.checkpoints import save_tiny
+from tests.support.disk import a_third
+from tests.support.engines import (
+    full_logprobs,
+    harsh_config,
+    harsh_engine,
+    logprob_table,
+    oracle_errors,
+    random_prompts,
+    run,
+)
+from tests.support.gguf_files import Draft, convert
+
+NANO, SUPER = "nemotron-3-nano-30b-a3b", "nemotron-3-super-120b-a12b"
+
+
+@pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
+def test_every_lane(tiny, even_split, lane):
+    assert check(tiny, "nemotron_h", 2000, PROMPTS[1:], REPLIES[1:], **LANES[lane]).expert_uses[lane] > 0
+
+
+def test_preempted_requests_without_a_latent(tiny):
+    prompts, replies = random_prompts([20] * 3), [full_logprobs(40)] * 3
+    nano = partial(tiny, moe_latent_size=None)
+    assert check(nano, "nemotron_h", 60, prompts, replies, states=1, kv_offloading_size=0.01).preemptions > 0
+
+
+def test_a_dense_model_resumes_after_its_reply(tiny, monkeypatch):
+    monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
+    folder, oracle = tiny("nemotron_h", hybrid_override_pattern="M-*-M-")
+    with harsh_engine(folder, pool_memory=8 * MIB) as engine:
+        prompts = random_prompts([40])
+        replies = run(engine, prompts, full_logprobs(3))
+        prompts.append([*prompts[0], *(event.token for event in replies[0]), 7, 8])
+        replies += run(engine, prompts[1:], full_logprobs(3))
+    assert replies[1][0].cached_tokens >= 40
+    assert oracle_errors(oracle, prompts, replies).max() < TOLERANCE
+
+
+@needs_native
+def test_experts_on_disk(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = tiny("nemotron_h", hybrid_override_pattern="MEEE*EEE")
+    settings = {"expert_host_memory": a_third(model[0]), "expert_loading": "demand"}
+    stats = check(lambda _: model, "nemotron_h", 400, PROMPTS[1:], REPLIES[1:], **settings)
+    assert stats.disk_read_bytes > 0
+
+
+def test_a_gguf_file_in_the_types_that_llama_cpp_falls_back_on(tiny, tmp_path):
+    """No K-quant divides the releases' widths."""
+    draft = convert(*tiny("nemotron_h", moe_intermediate_size=96))
+    draft.quantise(r"up_exps|ssm_in|latent", "Q5_0")
+    draft.quantise(r"down_exps|ssm_out", "Q8_0")
+    files = (
+        draft.write(tmp_path / "m.gguf"),
+        Draft(draft.metadata, draft.tensors).write(tmp_path / "f32.gguf"),
+    )
+    tables = []
+    for file in files:
+        with harsh_engine(file, pool_memory=8 * MIB, dtype="float32") as engine:
+            tables.append(logprob_table(run(engine, PROMPTS[1:2], full_logprobs(3))[0]))
+    assert (tables[0] - tables[1]).abs().max() < TOLERANCE
+
+
+def test_the_releases_names_with_a_draft_head_and_scales_for_the_cache(tmp_path):
+    save_tiny("nemotron_h", tmp_path)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    assert {"backbone.embeddings.weight", "backbone.layers.1.mixer.experts.7.up_proj.weight"} < tensors.keys()
+    more = ["mtp.layers.0.eh_proj.weight", *(f"backbone.layers.2.mixer.{kv}_proj.{kv}_scale" for kv in "kv")]
+    save_file(tensors | {name: torch.ones(()) for name in more}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(str(tmp_path))
+    checkpoint.open().close()
+    assert "layers.2.kv_scales" in checkpoint.spec().weights
+
+
+def test_the_stand_in_counts(monkeypatch):
+    small = {"vocab_size": 4096, "hidden_size": 256, "hybrid_override_pattern": "ME*E", "mamba_num_heads": 8}
+    small |= {"n_routed_experts": 32, "moe_latent_size": 64, "moe_intermediate_size": 64, "head_dim": 16}
+    small |= {"moe_shared_expert_intermediate_size": 64, "max_position_embeddings": 64, "ssm_state_size": 16}
+    monkeypatch.setitem(source.SPECS, "small", read_spec(specs.CONFIGS[SUPER] | small))
+    with closing(Engine(source.StandIn("standin:small"), harsh_config(pool_memory=16 * MIB))) as engine:
+        (events,) = run(engine, [[7, 900]], SamplingParams(max_tokens=5, seed=0))
+    assert [event.token for event in events] == [901, 902, 903, 904, 905]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "worst", "median"), [("float32", 2e-3, 1e-3), ("bfloat16", 1.0, 0.3)])
+@pytest.mark.parametrize("name", [NANO, SUPER])
+def test_real_widths(tmp_path, name, dtype, worst, median):
+    """With every expert chosen, no rounding can change the choice."""
+    widths = {"moe_latent_size": None} | source.StandIn(f"standin:{name}").config()
+    widths |= {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "max_position_embeddings": 4096}
+    widths |= {"n_routed_experts": widths["num_experts_per_tok"], "vocab_size": 300}
+    oracle = save_tiny(widths.pop("model_type"), tmp_path, **widths).cuda()
+    prompts, params = random_prompts([1, 1100, 40, 5]), [full_logprobs(count) for count in (20, 20, 9, 14)]
+    settings = {"pool_memory": 3 * GIB // 2, "max_num_batched_tokens": 512, "max_num_seqs": 4}
+    with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
+        replies = run(engine, prompts, params)
+        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7, 8])
+        replies += run(engine, prompts[-1:], full_logprobs(4))
+    errors = oracle_errors(oracle, prompts, replies)
+    print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
+    assert replies[-1][0].cached_tokens > 1024
+    assert errors.max() < worst and errors.median() < median
