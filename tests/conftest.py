@@ -24,7 +24,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.sampling"]
 
 
 def pytest_runtest_setup(item):
