@@ -124,7 +124,7 @@ def test_real_widths_with_graphs(tmp_path, dtype, median, most):
     prompts = random_prompts([1, 17, 1100, 634, 633])
     settings = {"max_num_batched_tokens": 512, "max_num_seqs": 2, "max_model_len": 2048}
     with harsh_engine(tmp_path, pool_memory=2 << 30, kv_offloading_size=0.25, **settings) as engine:
-        engine._scheduler.max_step_pages = 11  # so only one of the last two can have a sixth page
+        engine._scheduler._running.max_step_pages = 11  # so only one of the last two can have a sixth page
         replies = run(engine, prompts, full_logprobs(12))
         prompts.append([*prompts[2][:-3], 7])
         replies += run(engine, prompts[-1:], full_logprobs(3))

@@ -116,7 +116,7 @@ def test_preemption_at_real_widths_beyond_the_window(real_widths, tier):
     settings = {"pool_memory": GIB, "max_num_batched_tokens": 512, "max_num_seqs": 4}
     with harsh_engine(folder, dtype="bfloat16", kv_offloading_size=tier, **settings) as engine:
         page_tokens = engine._runner.cache.pool.geometry.kv_tokens
-        engine._scheduler.max_step_pages = 2 * -(-1100 // page_tokens) + 2
+        engine._scheduler._running.max_step_pages = 2 * -(-1100 // page_tokens) + 2
         replies = run(engine, prompts, full_logprobs(4 * page_tokens))
         assert engine.stats().preemptions > 0
     assert oracle_errors(oracle, prompts, replies).max() < 0.3

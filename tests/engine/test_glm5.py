@@ -45,7 +45,7 @@ def test_preemption_and_prefix_hits_inside_an_entry(tiny, monkeypatch, tier):
     with harsh_engine(folder, pool_memory=pool_memory(folder, 600, states=8), **settings) as engine:
         page_tokens = engine._runner.cache.pool.geometry.kv_tokens
         prompts = random_prompts([2 * page_tokens - 4, 2 * page_tokens - 3])
-        engine._scheduler.max_step_pages = 5  # so only one can have a third page
+        engine._scheduler._running.max_step_pages = 5  # so only one can have a third page
         engine._scheduler._manager._quota = 1 << 40  # and cached prefixes stay in the pool
         engine._scheduler.governor.rations = False  # on a GPU it would set that quota at every step
         replies = run(engine, prompts, full_logprobs(10))

@@ -113,7 +113,7 @@ def test_preemption(model, tier):
     with model.engine(pool_memory=size, kv_offloading_size=tier) as (engine, _):
         # At real widths one huge page holds thousands of tokens, so the pool itself is hard to fill.
         page_tokens = engine._runner.cache.pool.geometry.kv_tokens
-        engine._scheduler.max_step_pages = 2 * -(-600 // page_tokens) + 2
+        engine._scheduler._running.max_step_pages = 2 * -(-600 // page_tokens) + 2
         model.check(engine, random_prompts([600, 600]), 4 * page_tokens)
         assert engine.stats().preemptions > 0
 

@@ -133,7 +133,7 @@ def test_conversations_that_overflow_the_pool(served, monkeypatch):
     """Prefixes and preempted requests go to the host tier and back, while experts take their pages."""
     engine = served.engine
     monkeypatch.setattr(engine._scheduler._manager, "_quota", 0)
-    monkeypatch.setattr(engine._scheduler, "max_step_pages", 12)  # a roomy pool is slow to fill
+    monkeypatch.setattr(engine._scheduler._running, "max_step_pages", 12)  # a roomy pool fills slowly
     prompts, preemptions = random_prompts([served.page_tokens + 4] * 4), engine.stats().preemptions
     for turn in range(2):
         replies = served.ask(*prompts, params=full_logprobs(2 * served.page_tokens))
