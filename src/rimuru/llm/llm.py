@@ -2,17 +2,13 @@
 
 import dataclasses
 import itertools
-import logging
 import os
-import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import torch
 from tqdm import tqdm
 
 from rimuru.checkpoint.opening import open_model
@@ -21,35 +17,30 @@ from rimuru.engine.factory import open_engine
 from rimuru.engine.interface import SteppingEngine
 from rimuru.errors import EngineError, RequestError, StartupError
 from rimuru.inputs import PromptType
-from rimuru.llm.outputs import completion_output, prompt_tables
+from rimuru.llm.arguments import (
+    check_each,
+    images_of,
+    params_for_each,
+    prompt_ending,
+    prompt_fields,
+    refuse_adapters,
+    tokenization_options,
+)
+from rimuru.llm.caller import interrupt_deferred, own_torch_state
+from rimuru.llm.choice import Choice, request_output
 from rimuru.llm.settings import read_arguments
 from rimuru.outputs import RequestOutput
-from rimuru.records import INVALID_GRAMMAR, Logprobs, Refused, TokenEvent
+from rimuru.records import Refused, TokenEvent
 from rimuru.sampling import SamplingParams, refusal
 from rimuru.text.images.reading import Reader
 from rimuru.text.messages import Toolbox
 from rimuru.text.prompts import Prompt, Prompter, split_batch
-from rimuru.text.reply import Piece, Reading, Reply
+from rimuru.text.reply import Reading, Reply
 from rimuru.text.tokenizer import Tokenizer, read_template
-
-logger = logging.getLogger(__name__)
 
 Conversation = Sequence[Mapping[str, Any]]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 ProgressBar = bool | Callable[..., tqdm]
-
-
-@dataclasses.dataclass
-class _Request:
-    """One choice."""
-
-    prompt: Prompt
-    params: SamplingParams
-    reply: Reply
-    pieces: list[Piece] = dataclasses.field(default_factory=list)
-    cached_tokens: int = 0
-    prompt_logprobs: list[Logprobs | None] | None = None
-    error: str | None = None
 
 
 class LLM:
@@ -79,7 +70,7 @@ class LLM:
             self._defaults = read_sampling_defaults(
                 folder, str(own.generation_config), own.override_generation_config
             )
-            with _own_torch_state():
+            with own_torch_state():
                 engine = open_engine(source, config)
         self._engine: SteppingEngine | None = engine
         if config.tensor_parallel_size > 1:
@@ -103,15 +94,15 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any is run."""
-        _refuse_adapters(lora_request)
-        options = _tokenization(tokenization_kwargs, "truncate_prompt_tokens", "add_special_tokens")
+        refuse_adapters(lora_request)
+        options = tokenization_options(tokenization_kwargs, "truncate_prompt_tokens", "add_special_tokens")
         adds_special = bool(options.pop("add_special_tokens", True))
 
         def read(given: object, params: SamplingParams) -> tuple[Prompt, SamplingParams]:
-            fields = _prompt_fields(given)
+            fields = prompt_fields(given)
             content = fields.get("prompt_token_ids", fields.get("prompt"))
             params = dataclasses.replace(params, cache_salt=fields.get("cache_salt", params.cache_salt))
-            keep, images = self._kept_tokens(params), _images_of(fields.get("multi_modal_data"))
+            keep, images = self._kept_tokens(params), images_of(fields.get("multi_modal_data"))
             prompt = self._prompter.completion(content, adds_special, None if images else keep)
             if images:
                 prompt = self._prompter.with_images(prompt, images, keep, _reader(params))
@@ -121,7 +112,7 @@ class LLM:
 
         batch = split_batch(prompts)
         each = self._params_for_each(sampling_params, len(batch), priority, options)
-        return self._run(_check_each("Prompt", read, batch, each), use_tqdm)
+        return self._run(check_each("Prompt", read, batch, each), use_tqdm)
 
     def chat(
         self,
@@ -140,10 +131,10 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order. Calls and reasoning stay in its text."""
-        _refuse_adapters(lora_request)
+        refuse_adapters(lora_request)
         if chat_template_content_format not in ("auto", "string"):
             raise refusal("chat_template_content_format", chat_template_content_format, "auto or string")
-        ending = _ending(add_generation_prompt, continue_final_message)
+        ending = prompt_ending(add_generation_prompt, continue_final_message)
         declared = Toolbox.parse(
             {"tools": list(tools) if isinstance(tools, tuple) else tools}
         ).declared_tools()
@@ -157,9 +148,9 @@ class LLM:
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         batch: Sequence[object] = messages if is_batch else [messages]
-        options = _tokenization(tokenization_kwargs, "truncate_prompt_tokens")
+        options = tokenization_options(tokenization_kwargs, "truncate_prompt_tokens")
         each = self._params_for_each(sampling_params, len(batch), priority, options)
-        return self._run(_check_each("Conversation", read, batch, each), use_tqdm)
+        return self._run(check_each("Conversation", read, batch, each), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's, which apply to a call that gives none."""
@@ -173,12 +164,12 @@ class LLM:
         """Gives the GPU's memory back until `wake_up` or the next request. Needs `enable_sleep_mode`."""
         if level not in (1, 2):
             raise RequestError(f"level is {level!r}: use 1, or 2 to keep no weights in RAM", param="level")
-        with self._turn, _own_torch_state(), _interrupt_deferred():
+        with self._turn, own_torch_state(), interrupt_deferred():
             self._open_engine().sleep(level, lambda _: None)  # no request is open between calls
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Weights and caches share one pool, so all of it wakes whatever the `tags`."""
-        with self._turn, _own_torch_state(), _interrupt_deferred():
+        with self._turn, own_torch_state(), interrupt_deferred():
             self._open_engine().wake_up()
 
     def close(self) -> None:
@@ -216,19 +207,8 @@ class LLM:
     def _params_for_each(
         self, given: ParamsInput, count: int, priority: object, changes: Mapping[str, Any]
     ) -> list[SamplingParams]:
-        """Copies, which checks again any field that was assigned after construction."""
-        each = _for_each(
-            "sampling_params", self.get_default_sampling_params() if given is None else given, count
-        )
-        if not all(isinstance(params, SamplingParams) for params in each):
-            raise refusal("sampling_params", given, "one SamplingParams, or a list with one for each prompt")
-        copies = []
-        for params, rank in zip(each, _for_each("priority", priority, count), strict=True):
-            params = dataclasses.replace(params, **changes, **({} if rank is None else {"priority": rank}))
-            if ceiling := self._defaults.ceiling:
-                params = dataclasses.replace(params, max_tokens=min(params.max_tokens or ceiling, ceiling))
-            copies.append(params)
-        return copies
+        given = self.get_default_sampling_params() if given is None else given
+        return params_for_each(given, count, priority, changes, self._defaults.ceiling)
 
     def _reply(self, prompt: Prompt, params: SamplingParams) -> Reply:
         vocabulary = self._tokenizer.vocabulary
@@ -239,40 +219,38 @@ class LLM:
     def _run(
         self, checked: list[tuple[Prompt, SamplingParams]], use_tqdm: ProgressBar
     ) -> list[RequestOutput]:
-        with self._turn, _own_torch_state():
+        with self._turn, own_torch_state():
             self.wake_up()
-            choices: dict[str, list[_Request]] = {}
+            choices: dict[str, list[Choice]] = {}
             for prompt, params in checked:
                 self._prompter.check(params)
                 choices[next(self._ids)] = [
-                    _Request(prompt, choice, self._reply(prompt, choice))
+                    Choice(prompt, choice, self._reply(prompt, choice))
                     for choice in map(prompt.ending(params).for_choice, range(params.n))
                 ]
             requests = {f"{key}.{i}": each for key in choices for i, each in enumerate(choices[key])}
             bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
             with bar(total=len(requests), desc="Generating", unit="reply") as progress:
                 self._complete(self._open_engine(), requests, progress)
-        return [self._output(request_id, each) for request_id, each in choices.items()]
+        return [request_output(key, each, self._tokenizer.vocabulary) for key, each in choices.items()]
 
-    def _complete(self, engine: SteppingEngine, requests: dict[str, _Request], progress: tqdm) -> None:
+    def _complete(self, engine: SteppingEngine, requests: dict[str, Choice], progress: tqdm) -> None:
         """However this ends, the engine is left with none of these requests."""
         unfinished: set[str] = set()
         try:
             for request_id, request in requests.items():
-                with _interrupt_deferred():
+                with interrupt_deferred():
                     engine.add(request_id, request.prompt.tokens, request.params, request.prompt.images)
                     unfinished.add(request_id)
             while unfinished:
-                with _interrupt_deferred():
+                with interrupt_deferred():
                     for event in self._step(engine):
-                        if event.request_id in unfinished and _take(
-                            event, requests[event.request_id], engine
-                        ):
+                        if event.request_id in unfinished and requests[event.request_id].take(event, engine):
                             unfinished.remove(event.request_id)
                             progress.update()
         finally:
             if self._engine is not None:
-                with _interrupt_deferred():
+                with interrupt_deferred():
                     for request_id in unfinished:
                         engine.abort(request_id)
 
@@ -285,151 +263,6 @@ class LLM:
             raise
         return [event for update in updates for event in (update if isinstance(update, list) else [update])]
 
-    def _output(self, request_id: str, choices: list[_Request]) -> RequestOutput:
-        first, vocabulary = choices[0], self._tokenizer.vocabulary
-        scored = first.prompt_logprobs
-        return RequestOutput(
-            request_id,
-            first.prompt.text,
-            first.prompt.tokens,
-            [
-                completion_output(index, choice.pieces, _stop_reason(choice), vocabulary)
-                for index, choice in enumerate(choices)
-            ],
-            num_cached_tokens=first.cached_tokens,
-            prompt_logprobs=None
-            if scored is None
-            else prompt_tables(first.prompt.tokens, scored, vocabulary),
-        )
-
-
-def _stop_reason(request: _Request) -> str | int | None:
-    if request.error is not None:
-        return request.error
-    last = request.pieces[-1]
-    by_token = last.finish_reason == "stop" and last.token in (request.params.stop_token_ids or ())
-    return request.reply.stop_string or (
-        last.token if by_token and last.token != request.prompt.end_of_turn else None
-    )
-
-
-def _take(event: TokenEvent | Refused, request: _Request, engine: SteppingEngine) -> bool:
-    """Returns whether the request has finished."""
-    if isinstance(event, Refused):
-        if event.code == INVALID_GRAMMAR:
-            raise RequestError(event.message, event.param, event.code)
-        logger.warning("Reply %s ended with an error: %s", event.request_id, event.message)
-        request.error = event.message
-        return True
-    request.prompt_logprobs = request.prompt_logprobs or event.prompt_logprobs
-    piece = request.reply.add(event)
-    request.pieces.append(piece)
-    request.cached_tokens = event.cached_tokens
-    if piece.finish_reason and not event.finish_reason:
-        engine.abort(event.request_id)
-    if piece.finish_reason == "stop" and request.reply.verifier:
-        try:
-            request.reply.verifier.verify()
-        except RequestError as error:
-            request.pieces[-1] = piece._replace(finish_reason=None)
-            return _take(Refused(event.request_id, str(error), error.param, error.code), request, engine)
-    return piece.finish_reason is not None
-
-
-def _check_each(
-    noun: str,
-    read: Callable[[object, SamplingParams], tuple[Prompt, SamplingParams]],
-    inputs: Sequence[object],
-    each: list[SamplingParams],
-) -> list[tuple[Prompt, SamplingParams]]:
-    checked: list[tuple[Prompt, SamplingParams]] = []
-    try:
-        for given, params in zip(inputs, each, strict=True):
-            checked.append(read(given, params))
-    except RequestError as error:
-        if len(inputs) > 1:
-            error.args = (f"{noun} at index {len(checked)}: {error}",)
-        raise
-    return checked
-
-
-def _prompt_fields(prompt: object) -> Mapping[str, Any]:
-    if not isinstance(prompt, Mapping):
-        return {"prompt": prompt}
-    if not set() < set(prompt) - {"cache_salt", "multi_modal_data"} <= {"prompt", "prompt_token_ids"}:
-        raise refusal("prompt", prompt, 'either {"prompt": text} or {"prompt_token_ids": ids}')
-    return prompt
-
-
-def _images_of(data: object) -> Sequence[object]:
-    if not (data is None or (isinstance(data, Mapping) and set(data) <= {"image"})):
-        raise refusal(
-            "multi_modal_data", data, 'only {"image": one or a list}, since video and audio are not read'
-        )
-    given = data.get("image", ()) if data else ()
-    return given if isinstance(given, list | tuple) else [given]
-
 
 def _reader(params: SamplingParams) -> Reader:
     return Reader(ascii(params.cache_salt))
-
-
-def _for_each(name: str, given: object, count: int) -> list[Any]:
-    each = list(given) if isinstance(given, Sequence) else [given] * count
-    if len(each) != count:
-        raise refusal(name, given, f"one for all, or a list of {count}, one for each prompt")
-    return each
-
-
-def _tokenization(given: Mapping[str, Any] | None, *known: str) -> dict[str, Any]:
-    if not set(given or ()) <= set(known):
-        raise refusal("tokenization_kwargs", given, f"only {' and '.join(known)}")
-    return dict(given or {})
-
-
-def _ending(adds_prompt: bool | None, continues: bool) -> Literal["ask", "continue", "none"]:
-    if adds_prompt and continues:
-        raise refusal("add_generation_prompt", adds_prompt, "False, since continue_final_message is set")
-    return "continue" if continues else "ask" if adds_prompt or adds_prompt is None else "none"
-
-
-def _refuse_adapters(lora_request: object) -> None:
-    if lora_request is not None:
-        raise refusal("lora_request", lora_request, "None, and a model into which the adapter is merged")
-
-
-@contextmanager
-def _own_torch_state() -> Iterator[None]:
-    """The engine's tensors outlive a call, so none may depend on the modes that the caller has set."""
-    with ExitStack() as modes:
-        modes.enter_context(torch.inference_mode(False))
-        modes.enter_context(torch.no_grad())
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            modes.enter_context(torch.autocast(kind, enabled=False))
-        if torch.get_default_device().type != "cpu":  # entering a device slows every torch call
-            modes.enter_context(torch.device("cpu"))
-        modes.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        yield
-
-
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Holds Ctrl-C until the block ends, so that it never lands inside the engine. A second one does."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    held = []
-
-    def hold(number: int, _frame: object) -> None:
-        held.append(number)
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if held:
-        signal.raise_signal(signal.SIGINT)
