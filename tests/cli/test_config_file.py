@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from rimuru.cli import bench
-from rimuru.cli.main import build_parser
+from rimuru.cli.main import build_parser, main
 from tests.support.serving import ROOT
 
 CLEAN = """\
@@ -67,6 +67,13 @@ def test_values_stay_as_they_were_written(flag):
     assert parsed("serve", flag(CLEAN)).hf_overrides == {"rope_theta": 1e6}
 
 
+def test_a_tilde_is_the_home_folder(flag, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert parsed("serve", "m", flag("api-key-file: ~/keys")).api_key_file == tmp_path / "keys"
+    assert main(["run-batch", "m", flag("input-file: ~/in\noutput-file: ~/out")]) == 1
+    assert f"Cannot read {tmp_path / 'in'}" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("line", ["{} other {}", "other {1} {0}"])
 def test_the_command_line_comes_first(launch, flag, line):
     typed = "--api-key k --enable-prefix-caching --default-chat-template-kwargs.mood 2 --load-format auto"
@@ -110,6 +117,9 @@ def test_a_batch_and_a_benchmark_read_it_too(flag):
         ("host.name: a", "no JSON object"),
         ("hf-overrides: {a: 1, a: 2}", "a key twice"),
         ("hf-token: !ENV sk-secret", "line 2: aliases"),
+        ("hf-token: ${TOKEN:-sk-secret}", "line 2: hf-token: variables are not expanded"),
+        ("served-model-name: [a, '$NAME']", "variables are not expanded"),
+        ("repack-dir: $HOME/experts", "variables are not expanded"),
         ("host: &a a\nrevision: *a", "line 3: aliases"),
         ("\thf-token: sk-secret", "line 2, column 1"),
         ("---\nport: 1", "not one YAML document"),

@@ -53,3 +53,9 @@ def test_max_new_tokens_caps_every_reply_only_if_the_operator_sets_it(folder):
 
     assert limits() == limits("auto", {"top_k": 5}) == [50, 7, 99]
     assert limits(str(folder)) == limits("auto", {"max_new_tokens": 50}) == [50, 7, 50]
+
+
+def test_a_tilde_in_the_folder_s_name_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    assert read_sampling_defaults(tmp_path / "model", "~").fields == {"top_k": 3}

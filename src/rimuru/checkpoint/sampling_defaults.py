@@ -1,6 +1,7 @@
 """The sampling settings of requests that bring none."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ def read_sampling_defaults(
         raise StartupError(
             f"--override-generation-config cannot set {unknown[0][:100]!r}: it takes {', '.join(_NAMES)}"
         )
-    path = (checkpoint if mode in ("auto", "vllm") else Path(mode)) / GENERATION_CONFIG
+    path = (checkpoint if mode in ("auto", "vllm") else Path(os.path.expanduser(mode))) / GENERATION_CONFIG
     if mode not in ("auto", "vllm") and not path.exists():
         raise StartupError(
             f"--generation-config finds no {path}: give auto, vllm, or a folder with that file"

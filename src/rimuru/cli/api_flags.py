@@ -5,9 +5,8 @@ import dataclasses
 import json
 import os
 from contextlib import suppress
-from pathlib import Path
 
-from rimuru.cli.values import MergeObjects, json_object
+from rimuru.cli.values import MergeObjects, file_path, json_object
 from rimuru.server.settings import ServerSettings
 from rimuru.text.images.settings import ImageSettings
 
@@ -34,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"requests must bring one of these (default: ${KEY_VARIABLE}, or none is needed)",
     )
     for name, parse, metavar, text in (
-        ("--api-key-file", Path, "FILE", "a NAME and a KEY on each line; read again whenever it changes"),
+        (
+            "--api-key-file",
+            file_path,
+            "FILE",
+            "a NAME and a KEY on each line; read again whenever it changes",
+        ),
         ("--chat-template", str, "TEMPLATE", "a Jinja file, or the template itself (default: the model's)"),
         ("--default-chat-template-kwargs", json_object, "JSON", "variables for the chat template"),
         (

@@ -7,6 +7,7 @@ the key `1_000` into 1000.
 import argparse
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ FLAG = "--config"
 _FORM = "write each setting as `name: value`, such as `max-model-len: 32K`"
 _TAG = "tag:yaml.org,2002:"
 _TRUE_WORDS = ("true", "yes", "on")
+_VARIABLE = re.compile(r"\$(\{\w+[:}]|[A-Z_][A-Z0-9_]*(/|$))")
 
 
 class ConfigFileParser(ExactParser):
@@ -98,6 +100,8 @@ class ConfigFileParser(ExactParser):
             texts = [_text(each, takes_json) for each in node.value]
         else:
             texts = [_text(node, takes_json)]
+        if any(map(_VARIABLE.match, texts)):  # or a variable's name would become the API key
+            raise ValueError("variables are not expanded: write the value out, or give it as a flag")
         values = [self._get_value(action, text) for text in texts]
         for value in values:
             self._check_value(action, value)

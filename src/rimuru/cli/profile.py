@@ -1,12 +1,10 @@
 """`rimuru profile`."""
 
 import argparse
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from rimuru.cli import engine_flags
-from rimuru.cli.values import token_count
+from rimuru.cli.values import file_path, token_count
 from rimuru.errors import StartupError
 from rimuru.utils.logs import log_to_stderr
 
@@ -17,9 +15,9 @@ _ENGINE_FIELDS = ("device", "dtype", "quantization", "device_memory", "pool_memo
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine_flags.add_model_arguments(parser)
-    parser.add_argument("--dataset", required=True, type=_path, metavar="FILE", help="a ShareGPT file")
+    parser.add_argument("--dataset", required=True, type=file_path, metavar="FILE", help="a ShareGPT file")
     parser.add_argument(
-        "-o", "--output", required=True, type=_path, metavar="PROFILE", help="the file to write"
+        "-o", "--output", required=True, type=file_path, metavar="PROFILE", help="the file to write"
     )
     parser.add_argument(
         "--tokens", type=token_count, metavar="N", help=f"the most tokens to read (default: {DEFAULT_TOKENS})"
@@ -53,7 +51,3 @@ def run(args: argparse.Namespace) -> int:
         f"the likeliest {len(hottest)} of {len(profile.order)} experts take {share:.0%} of the uses"
     )
     return 0
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rimuru.cli import api_flags, serve
 from rimuru.cli.engine_flags import engine_config
+from rimuru.cli.values import file_path
 from rimuru.config import flag
 from rimuru.errors import StartupError
 from rimuru.server.settings import ServerSettings
@@ -103,4 +104,4 @@ def _path(name: str, standard: str) -> Path:
         raise StartupError(
             "A batch reads and writes local files only: give paths, and move the files with curl"
         )
-    return Path(standard if name == "-" else name)
+    return file_path(standard if name == "-" else name)

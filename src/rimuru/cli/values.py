@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+from pathlib import Path
 from typing import Any
 
 from rimuru.utils.units import parse_count, parse_size
@@ -34,6 +36,11 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {key: _merged(old.get(key), value) for key, value in new.items()}
     return new
+
+
+def file_path(text: str) -> Path:
+    """No shell expands the `~` in `--flag=~/file`, or in a file of settings."""
+    return Path(os.path.expanduser(text))
 
 
 def byte_size(text: str) -> int:
