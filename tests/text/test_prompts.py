@@ -143,7 +143,13 @@ def test_a_given_template_reads_alike_however_it_was_saved(tmp_path, prompter, e
 
 @pytest.mark.parametrize(
     ("given", "cause"),
-    [("nowhere.jinja", "cannot be read"), ("{% for messages", "not a valid"), ("{{ 1 }}", "never uses")],
+    [
+        ("nowhere.jinja", "cannot be read"),
+        ("{% for messages", "not a valid"),
+        ("{{ 1 }}", "never uses"),
+        ("```jinja\n{{ messages }}\n```", "Markdown's code fence"),
+        ("\n<!doctype html>\n<pre>{{ messages }}</pre>", "a web page"),
+    ],
 )
 def test_an_unusable_given_template_stops_the_start(given, cause):
     with pytest.raises(StartupError, match=cause):

@@ -119,6 +119,10 @@ def read_template(given: str) -> dict[str, str]:
     """The templates in the value of --chat-template, by name. Each is known to compile."""
     named = given_templates(given)
     for source in named.values():
+        if source.lstrip().lower().startswith(("```", "<!doctype html")):  # which would begin every prompt
+            raise StartupError(
+                "--chat-template is a web page, or lies in Markdown's code fence: save the raw template alone"
+            )
         try:
             templates.check_syntax(source)
         except templates.TemplateFailure as error:
