@@ -143,6 +143,14 @@ def test_a_wrong_route_or_method_gets_the_same_shape_of_error(client):
 
 
 @pytest.mark.parametrize(
+    ("path", "meant"), [("/chat/completions", "/v1/chat/completions"), ("/v1/v1/messages", "/v1/messages")]
+)
+def test_a_wrong_base_url_is_told_the_route_that_it_meant(client, path, meant):
+    assert f"The route is {meant}:" in error_of(client.post(path), 404)["message"]
+    assert "The route is" not in error_of(client.post(path + "s"), 404)["message"]
+
+
+@pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"prompt": [1] * 40_000, "n": 128}, "5120000 prompt tokens"),

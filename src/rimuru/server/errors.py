@@ -118,6 +118,10 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        path = get_route_path(request.scope)
+        meant = {f"/v1{path}", path.removeprefix("/v1")} - {path}
+        for route in meant.intersection(getattr(each, "path", None) for each in app.routes):
+            message += f". The route is {route}: check where the client's base URL has /v1"
         return error_response(request.scope, HTTPException(error.status_code, message, error.headers))
 
 
