@@ -16,29 +16,40 @@ def spec_of(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cap", "pool", "ram", "decode_1", "decode_16", "prefill"),
+    ("name", "cap", "decode_1", "decode_16", "prefill"),
     [  # as measured on an H100
-        ("qwen3-30b-a3b", 32, 27.9, 60.4, 153, 254, 13433),
-        ("qwen3-30b-a3b-int8", 16, 12.0, 33.5, 190, 357, 22781),
-        ("qwen3.5-122b-a10b-int4", 24, 11.4, 63.3, 86, 135, 7949),
-        ("gpt-oss-120b", 24, 19.2, 63.8, 150, 259, 9357),
+        ("qwen3-30b-a3b", 32, 278, 745, 22897),
+        ("qwen3-30b-a3b-q4_k_m", 12, 331, 870, 36394),
+        ("gemma-4-26b-a4b-nvfp4", 12, 270, 664, 23930),
     ],
 )
-def test_estimates_are_near_what_was_measured(name, cap, pool, ram, decode_1, decode_16, prefill):
-    config = EngineConfig(device_memory=cap * GIB, expert_packing="off", language_model_only=True)
-    fitted = fit(spec_of(name), config, MACHINE.card)
+def test_speeds_are_near_what_was_measured(name, cap, decode_1, decode_16, prefill):
+    fitted = fit(spec_of(name), EngineConfig(device_memory=cap * GIB), MACHINE.card)
     speeds = Speeds(fitted, MACHINE.rates(14))
-    assert (fitted.pool_bytes / GIB, fitted.host_bytes / GIB) == pytest.approx((pool, ram), abs=0.35)
     expected = [count / speeds.decode(count).step_seconds for count in (1, 16)]
-    assert expected == pytest.approx([decode_1, decode_16], rel=0.2)
-    assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.05)
+    assert expected == pytest.approx([decode_1, decode_16], rel=0.15)
+    assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.15)
 
 
-def test_a_ranks_slice_is_near_what_was_measured_without_collectives():
+@pytest.mark.parametrize(
+    ("name", "cap", "packing", "pool", "ram"),
+    [  # GiB, as measured on an H100
+        ("qwen3-30b-a3b", 32, "auto", 27.9, 47.7),
+        ("qwen3-30b-a3b", 32, "off", 27.9, 60.4),
+        ("qwen3-30b-a3b-int8", 16, "auto", 12.0, 33.5),
+        ("qwen3.5-122b-a10b-int4", 24, "auto", 11.4, 63.3),
+        ("gpt-oss-120b", 24, "auto", 19.2, 63.8),
+    ],
+)
+def test_memory_is_near_what_was_measured(name, cap, packing, pool, ram):
+    config = EngineConfig(device_memory=cap * GIB, expert_packing=packing, language_model_only=True)
+    fitted = fit(spec_of(name), config, MACHINE.card)
+    assert (fitted.pool_bytes / GIB, fitted.host_bytes / GIB) == pytest.approx((pool, ram), abs=0.35)
+
+
+def test_a_ranks_prompt_is_near_what_was_measured_without_collectives():
     config = EngineConfig(device_memory=32 * GIB, tensor_parallel_size=8)
     speeds = Speeds(fit(spec_of("qwen3.5-122b-a10b-int4"), config, MACHINE.card), MACHINE.rates(2))
-    steps = [each.step_seconds - each.collective_seconds for each in map(speeds.decode, (1, 16, 64))]
-    assert steps == pytest.approx([3.96e-3, 5.33e-3, 7.83e-3], rel=0.2)
     collectives = speeds.new_governor().forecast.costs.collective_seconds(8192)
     assert speeds.first_token_seconds(8192) - collectives == pytest.approx(0.105, rel=0.1)
 

@@ -17,7 +17,7 @@ SCORE_DECAY = 0.5 ** (1 / 16)  # of the cache's scores, each step
 
 # Small kernels, whose time does not follow their size.
 _STEP_SECONDS = 60e-6
-_LAYER_SECONDS = 32e-6
+_LAYER_SECONDS = 14e-6
 _SHARED_EXPERT_SECONDS = 11e-6
 _MULTIPLY_SECONDS = 8e-6
 _MISS_PLAN_SECONDS = 10e-6  # in each layer, unless every expert is resident
