@@ -12,7 +12,10 @@ from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.source import Shard
 from rimuru.config import EngineConfig
+from rimuru.engine.sizing.estimate import head_obstacle
 from rimuru.errors import StartupError
+from rimuru.plan.fit import described_memory
+from rimuru.plan.machines import Machine
 from rimuru.scheduler.prefix import snapshots
 from tests.checkpoint.gguf.test_families import assert_same_weights
 from tests.checkpoint.test_mixed_schemes import MODELOPT
@@ -153,11 +156,23 @@ def test_a_head_that_cannot_be_read_is_left_out_unless_it_was_asked_for(tiny, tm
             as_served(open_model(str(source)), asking)
 
 
+@pytest.mark.parametrize(
+    ("gpu_gib", "ram_mib", "cause"),
+    [(8, 32 << 10, None), (8, 23 << 10, "a quarter of the room"), (8, 23_300, "on the disk")],
+)
+def test_a_head_yields_where_it_would_cost_much_context_or_need_the_disk(gpu_gib, ram_mib, cause):
+    source = open_model("standin:qwen3.5-35b-a3b-int4+mtp80")
+    config = EngineConfig(device_memory=gpu_gib << 30, host_memory=ram_mib << 20, speculation=True)
+    memory = described_memory(config, Machine().card, None)
+    reason = head_obstacle(as_served(source, config).spec(), source.spec(), config, memory)
+    assert reason is None if cause is None else cause in reason
+
+
 def test_a_head_yields_where_the_model_fits_only_without_it(caplog):
     name, settings = "standin:tiny-hybrid+mtp80", {"memory_policy": "resident"}
     settings["pool_memory"] = pool_memory(name, 64, states=1, **settings)
     with caplog.at_level("INFO"), harsh_engine(name, restless=False, speculation=True, **settings) as engine:
-        assert engine.speculator is not None and "room only without it" in caplog.text
+        assert engine.speculator is not None and "no room with it" in caplog.text
     with (
         pytest.raises(StartupError, match="--pool-memory"),
         harsh_engine(name, speculative_config=MTP, **settings),

@@ -7,10 +7,10 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from rimuru.checkpoint.quantise import as_served
 from rimuru.cli import engine_flags
 from rimuru.cli.values import byte_size
 from rimuru.config import EngineConfig
@@ -90,6 +90,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from rimuru.engine.sizing.estimate import head_obstacle
+    from rimuru.engine.speculation import settle_head
+    from rimuru.plan.fit import described_memory
     from rimuru.plan.known import Edition
     from rimuru.plan.report import as_text, make_plan, make_survey
 
@@ -115,13 +118,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         source = engine_flags.open_source(args.model, None)
         machine = _machine(args)
-        for own in (config, replace(config, speculation=False)):  # a head yields, as at a start
-            served = as_served(source, own).spec()
-            plan = make_plan(
-                Edition(args.model, own.quantization, served, source.spec()), own, machine, phases
-            )
-            if plan["fits"] or not served.drafts or own.tensor_parallel_size > 1:
-                break
+        memory = described_memory(config, machine.card, machine.memory)
+        served, config = settle_head(source, config, partial(head_obstacle, config=config, machine=memory))
+        edition = Edition(args.model, config.quantization, served.spec(), source.spec())
+        plan = make_plan(edition, config, machine, phases)
     print(json.dumps(plan, indent=2) if args.json else as_text(plan))
     if plan["fits"] and args.plot is not None:
         from rimuru.plan.plot import write_plot

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource, Weights
 from rimuru.config import EngineConfig
@@ -30,15 +29,9 @@ from rimuru.engine.sizing.budget import Needs
 from rimuru.engine.sizing.governing import make_governor, with_disk
 from rimuru.engine.sizing.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.sizing.plan import MemoryPlan
-from rimuru.engine.sizing.reserve import Reservation, reserve
+from rimuru.engine.sizing.reserve import Reservation, agreed_head_obstacle, reserve
 from rimuru.engine.sleep import DeviceSleep, DeviceWeights
-from rimuru.engine.speculation import (
-    NoRoomForHead,
-    check_speculation,
-    head_may_yield,
-    make_speculator,
-    without_head,
-)
+from rimuru.engine.speculation import check_speculation, make_speculator, settle_head
 from rimuru.engine.vision import attach_tower
 from rimuru.errors import StartupError
 from rimuru.experts.cache import ExpertCache
@@ -153,12 +146,7 @@ def assemble(
         require_same_settings(ranks, source, config)
         check_speculation(source, config)
         config = with_cap_in_bytes(ranks.own_settings(config))
-        with suppress(NoRoomForHead):
-            return _assemble(as_served(source, config), config, resources, ranks, recording)
-        config = without_head(config)
-        assembly = _assemble(as_served(source, config), config, resources, ranks, recording)
-        logger.info("The draft head is left out, since the model has room only without it")
-        return assembly
+        return _assemble(source, config, resources, ranks, recording)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory while starting: stop other programs that use it, or lower "
@@ -166,24 +154,30 @@ def assemble(
         ) from error
 
 
+def _as_held(spec: ModelSpec, config: EngineConfig, ranks: Ranks) -> ModelSpec:
+    """Of a slice. Only rank 0 samples; the others keep the embedding on the device in the head's place."""
+    if not ranks.leads:
+        spec = replace(spec, tied_head=True, tower=None)
+    return replace(spec, vision=None, tower=None) if config.language_model_only else spec
+
+
 def _assemble(
     source: ModelSource, config: EngineConfig, resources: ExitStack, ranks: Ranks, recording: bool
 ) -> Assembly:
     device = choose_device(config.device)
-    spec = slice_spec(source.spec(), ranks.shard.size)
-    if (
-        not ranks.leads
-    ):  # only rank 0 samples; the others keep the embedding on the device in the head's place
-        spec = replace(spec, tied_head=True, tower=None)
-    if config.language_model_only:
-        spec = replace(spec, vision=None, tower=None)
+    card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
+
+    def head_obstacle(drafting: ModelSpec, plain: ModelSpec) -> str | None:
+        drafting, plain = _as_held(drafting, config, ranks), _as_held(plain, config, ranks)
+        return agreed_head_obstacle(drafting, plain, config, card, ranks)
+
+    source, config = settle_head(source, config, head_obstacle)
+    spec = _as_held(slice_spec(source.spec(), ranks.shard.size), config, ranks)
     profiles = Profiles(source, config, recording)
     profile = ranks.first(profiles.initial(), Profile | None)
-    card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
     pins = resources.enter_context(ExitStack())
     reserve_host = partial(reserve, spec, config, card, ranks, partial(_make_store, profile), pins)
-    with head_may_yield(spec, config):
-        host = reserve_host()
+    host = reserve_host()
     _require_cpu_kernel(config, host.plan.needs)
     if spec.ngram_blocks and (reason := native.unavailable_reason()):
         raise StartupError(f"the n-gram table of {source.name} is read by C++ threads, but {reason}")

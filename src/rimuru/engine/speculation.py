@@ -1,10 +1,11 @@
 """Decides at start what a model may draft with."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
+from rimuru.checkpoint.quantise import as_served
+from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
@@ -26,25 +27,21 @@ def check_speculation(source: ModelSource, config: EngineConfig) -> None:
         logger.info("This model gets no drafts, since %s", cause)
 
 
-class NoRoomForHead(Exception):
-    """The memory plan has failed with a draft head that nobody asked for."""
-
-
-@contextmanager
-def head_may_yield(spec: ModelSpec, config: EngineConfig) -> Iterator[None]:
-    """Goes round the memory plan. One of several ranks may fail alone, so there the error stands."""
-    try:
-        yield
-    except StartupError as error:
-        is_asked = config.speculative_config and config.speculative_config.method
-        if spec.drafts and not is_asked and config.tensor_parallel_size == 1:
-            raise NoRoomForHead from error
-        raise
-
-
-def without_head(config: EngineConfig) -> EngineConfig:
-    settings = replace(config.speculative_config or SpeculativeConfig(), method="ngram")
-    return replace(config, speculative_config=settings)
+def settle_head(
+    source: ModelSource, config: EngineConfig, obstacle: Callable[[ModelSpec, ModelSpec], str | None]
+) -> tuple[ModelSource, EngineConfig]:
+    """The model as it is served, and the settings for that. A head that nobody asked for by name is left out
+    if `obstacle` has a reason, given the rank's slice with the head and without."""
+    served, settings = as_served(source, config), config.speculative_config or SpeculativeConfig()
+    if settings.method or not served.spec().drafts:
+        return served, config
+    lookup_only = replace(config, speculative_config=replace(settings, method="ngram"))
+    plain = as_served(source, lookup_only)
+    reason = obstacle(*(slice_spec(each.spec(), config.tensor_parallel_size) for each in (served, plain)))
+    if reason is None:
+        return served, config
+    logger.info("The draft head is left out, since %s", reason)
+    return plain, lookup_only
 
 
 def make_speculator(

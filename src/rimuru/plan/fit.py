@@ -1,4 +1,4 @@
-"""The server's memory plan, with an estimate in place of its warm-up."""
+"""How a model fits a machine that is only described."""
 
 from dataclasses import dataclass, replace
 
@@ -6,9 +6,8 @@ from rimuru.checkpoint.shards import slice_spec
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
+from rimuru.engine.sizing.estimate import estimate_plan
 from rimuru.engine.sizing.machine import PROCESS_BYTES, RANK_BYTES, READER_BYTES, CardRoom, MachineMemory
-from rimuru.engine.sizing.packing import packs, with_packing
-from rimuru.engine.sizing.plan import plan_memory, with_overhead
 from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
@@ -72,23 +71,22 @@ class Fit:
         return self.slots.room(requests * kv, requests * self.needs.state.pages(tokens_each))
 
 
+def described_memory(config: EngineConfig, card: Card | None, memory: MachineMemory | None) -> MachineMemory:
+    """Without `memory`, only `config` limits the RAM."""
+    room = CardRoom(card.usable_bytes or config.device_memory or GIB, budget.CUDA_BYTES) if card else None
+    return replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
+
+
 def fit(
     whole: ModelSpec, config: EngineConfig, card: Card | None, memory: MachineMemory | None = None
 ) -> Fit:
-    """Raises the `StartupError` that the server would. Without `memory`, only `config` limits the RAM."""
-    spec = slice_spec(whole, config.tensor_parallel_size)
-    room = CardRoom(card.usable_bytes or config.device_memory or GIB, budget.CUDA_BYTES) if card else None
-    machine = replace(memory or _ENDLESS, card=room, ranks=config.tensor_parallel_size)
-    if packs(spec, config, machine):
-        spec = with_packing(spec, config)
-    plan = plan_memory(spec, config, machine)
+    """Raises the `StartupError` that the server would."""
+    own = slice_spec(whole, config.tensor_parallel_size)
+    spec, plan = estimate_plan(own, config, described_memory(config, card, memory))
     needs = plan.needs
-    working = budget.working_bytes(spec, needs, plan.pass_tokens)
-    if room is not None:
-        plan = with_overhead(plan, replace(machine, card=room._replace(overhead=working)))
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
     slots = ExpertSlots(allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.state)
-    working += budget.GROWTH_MARGIN
+    working = budget.working_bytes(spec, needs, plan.pass_tokens) + budget.GROWTH_MARGIN
     return Fit(
         spec, plan.config, needs, slots, allocator.total_bytes, working, plan.tier_bytes, plan.pass_tokens
     )

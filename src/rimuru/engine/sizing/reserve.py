@@ -12,6 +12,7 @@ from rimuru.config import EngineConfig
 from rimuru.distributed.group import Ranks
 from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.budget import Needs
+from rimuru.engine.sizing.estimate import head_obstacle
 from rimuru.engine.sizing.machine import CardRoom, MachineMemory, this_machine
 from rimuru.engine.sizing.packing import fits_in_ram, packs, uses_disk, with_packing
 from rimuru.engine.sizing.plan import MemoryPlan, offload_limit, plan_memory, store_bound, with_overhead
@@ -55,13 +56,7 @@ def reserve(
     plain_layers: Collection[int] = (),
 ) -> Reservation:
     """Nothing tells how much CUDA can pin but a refusal, after which the plan is made again."""
-    weight_bytes = budget.assess(spec, config, on_gpu=card is not None).host_weight_bytes
-    machine = replace(
-        this_machine(),
-        card=None if card is None else _card_room(card, dense_bytes=0),
-        ranks=len(ranks.neighbours),
-        others_weights=ranks.machine_total(weight_bytes) - weight_bytes,
-    )
+    machine = _machine(spec, config, card, ranks)
     while True:
         held = _agreed_packing(spec, config, machine, ranks, plain_layers)  # a refusal may call for the disk
         plan = _agreed_plan(held, config, machine, ranks)
@@ -74,6 +69,23 @@ def reserve(
     if plan.shortage is not None:
         logger.info("%s", plan.shortage)
     return reservation
+
+
+def agreed_head_obstacle(
+    drafting: ModelSpec, plain: ModelSpec, config: EngineConfig, card: CardMemory | None, ranks: Ranks
+) -> str | None:
+    own = head_obstacle(drafting, plain, config, _machine(plain, config, card, ranks))
+    return next(filter(None, ranks.links.gather(own)), None)
+
+
+def _machine(spec: ModelSpec, config: EngineConfig, card: CardMemory | None, ranks: Ranks) -> MachineMemory:
+    weight_bytes = budget.assess(spec, config, on_gpu=card is not None).host_weight_bytes
+    return replace(
+        this_machine(),
+        card=None if card is None else _card_room(card, dense_bytes=0),
+        ranks=len(ranks.neighbours),
+        others_weights=ranks.machine_total(weight_bytes) - weight_bytes,
+    )
 
 
 def _card_room(card: CardMemory, dense_bytes: int) -> CardRoom:
