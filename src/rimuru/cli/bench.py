@@ -19,7 +19,7 @@ _DEFAULT_CASES = "decode-1,decode-4,decode-16,decode-64,decode-256,prefill-8192"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a stand-in such as standin:qwen3-30b-a3b, a hub name or a folder")
+    parser.add_argument("model", help="as for `rimuru serve`, or a stand-in such as standin:qwen3-30b-a3b")
     _add_options(parser)
     parser.add_argument(
         "flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="any other flag goes to `rimuru serve`"

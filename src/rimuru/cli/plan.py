@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a name on the hub, or a folder (default: list known models)",
+        help="as for `rimuru serve` (default: list known models)",
     )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument("--workload", metavar="tide|FILE", help="simulate that case, or a file of arrivals")

@@ -1,4 +1,4 @@
-"""The experts that steps use and miss, if a model routes by the stand-in recipe of docs/benchmark.md.
+"""The experts that steps use and miss, if a model routes by the stand-in recipe of docs/standins.md.
 
 A router's rows are random unit vectors, so its logits are nearly independent and are drawn directly.
 """

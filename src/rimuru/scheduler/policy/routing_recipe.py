@@ -1,4 +1,4 @@
-"""How a stand-in routes (docs/benchmark.md): for its weights, and as a guess at any other model."""
+"""How a stand-in routes (docs/standins.md): for its weights, and as a guess at any other model."""
 
 import math
 from statistics import NormalDist
