@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from rimuru.errors import RequestError
 from rimuru.sampling import SamplingParams, refusal
+from rimuru.text.chat import Ending
 from rimuru.text.prompts import Prompt
 
 
@@ -65,7 +66,7 @@ def tokenization_options(given: Mapping[str, Any] | None, *known: str) -> dict[s
     return dict(given or {})
 
 
-def prompt_ending(adds_prompt: bool | None, continues: bool) -> Literal["ask", "continue", "none"]:
+def prompt_ending(adds_prompt: bool | None, continues: bool) -> Ending:
     if adds_prompt and continues:
         raise refusal("add_generation_prompt", adds_prompt, "False, since continue_final_message is set")
     return "continue" if continues else "ask" if adds_prompt or adds_prompt is None else "none"

@@ -22,6 +22,9 @@ MAX_TOOLS = 1024
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Ending = Literal[
+    "ask", "continue", "none"
+]  # of a prompt: for a new message, for more of the last one, or bare
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,256}")
 # Claude Code starts its system prompt with this line. It differs in every request, so no prefix would hit.
@@ -57,6 +60,11 @@ class Turn:
             for part in self.parts
         )
 
+    @property
+    def reasoning_and_answer(self) -> tuple[str, ...]:
+        """Whether the reasoning came in its own field or as a leading think block."""
+        return (self.reasoning, self.text) if self.reasoning else split_thought(self.text)[1::2]
+
 
 class Tool(NamedTuple):
     name: str
@@ -84,7 +92,7 @@ class Chat:
     effort: Effort | None = None  # None leaves it to the template
     form: StructuredOutputsParams | None = None  # of the answer, as opposed to reasoning and calls
     variables: Mapping[str, Any] = field(default_factory=dict)  # the template's
-    ending: Literal["ask", "continue", "none"] = "ask"  # for a new message, or for more of the last one
+    ending: Ending = "ask"
     unanswered: list[Media] = field(init=False)  # a model that cannot read these must refuse the request
     has_system_image: bool = field(init=False)  # which no template can show
 

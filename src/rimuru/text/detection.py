@@ -2,9 +2,9 @@
 
 from rimuru.text.deepseek import DeepSeekV3Dialect, DeepSeekV4Dialect
 from rimuru.text.dialects import Dialect, GraniteDialect, MistralDialect, PlainDialect, TagDialect
+from rimuru.text.escaping import END_THINK, THINK
 from rimuru.text.gemma import GemmaDialect
 from rimuru.text.harmony import CHANNEL, HarmonyDialect
-from rimuru.text.parsing import END_THINK, THINK
 from rimuru.text.syntax import (
     DEEPSEEK_V3,
     DEEPSEEK_V31,

@@ -13,9 +13,9 @@ from rimuru.errors import RequestError
 from rimuru.sampling import SamplingParams, StructuredOutputsParams
 from rimuru.text.chat import Call, Chat, Turn, joined
 from rimuru.text.cursor import Marks
-from rimuru.text.escaping import Escaper, Verbatim, split_thought
+from rimuru.text.escaping import END_THINK, THINK, Escaper, Verbatim, split_thought
 from rimuru.text.fields import Json
-from rimuru.text.parsing import END_THINK, THINK, Parser, Start, TagParser
+from rimuru.text.parsing import Parser, Start, TagParser
 from rimuru.text.probing import Habits
 from rimuru.text.structured.binding import Binding, needs_grammar
 from rimuru.text.syntax import GRANITE, HERMES, MISTRAL, JsonSyntax, Syntax

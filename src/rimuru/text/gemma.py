@@ -8,7 +8,6 @@ from typing import Any
 from rimuru.text.chat import Chat, Tool, Turn
 from rimuru.text.cursor import Cursor, Step
 from rimuru.text.dialects import Dialect, Exchange, before_prefill, message_of
-from rimuru.text.escaping import split_thought
 from rimuru.text.fields import Json
 from rimuru.text.parsing import Start, TagParser
 from rimuru.text.quoting import Quoting
@@ -83,9 +82,7 @@ class GemmaDialect(Dialect):
         return first + "".join(map(str.__add__, [""] * examples + said, rests))
 
     def _prefilled(self, chat: Chat, variables: Json) -> str:
-        last = chat.turns[-1]
-        parts = (last.reasoning, last.text) if last.reasoning else split_thought(last.text)[1::2]
-        reasoning, answer = self._tokenizer.escaper.escape(parts)
+        reasoning, answer = self._tokenizer.escaper.escape(chat.turns[-1].reasoning_and_answer)
         thinks = {"enable_thinking": True} if reasoning or chat.continues_reasoning else {}
         asked = self._render(before_prefill(chat), variables | thinks).removesuffix(_OPENING)
         if chat.continues_reasoning:

@@ -10,7 +10,6 @@ from rimuru.text.calls import CallBuilder, JsonReader, require
 from rimuru.text.chat import Chat, Tool, Turn, joined
 from rimuru.text.cursor import BLANK, Cursor, Marks, Step
 from rimuru.text.dialects import Dialect, Exchange, before_prefill, message_of
-from rimuru.text.escaping import split_thought
 from rimuru.text.fields import Json
 from rimuru.text.parsing import Parser
 from rimuru.text.segments import Kind
@@ -94,9 +93,8 @@ class HarmonyDialect(Dialect):
         if chat.ending != "continue":
             declarations = [_printable(tool).declaration() for tool in chat.tools]
             return self._tokenizer.render(_messages(chat.turns), declarations, variables, chat.ending)
-        text, last = self._render(before_prefill(chat), variables), chat.turns[-1]
-        parts = (last.reasoning, last.text) if last.reasoning else split_thought(last.text)[1::2]
-        reasoning, answer = self._tokenizer.escaper.escape(parts)
+        text = self._render(before_prefill(chat), variables)
+        reasoning, answer = self._tokenizer.escaper.escape(chat.turns[-1].reasoning_and_answer)
         if chat.continues_reasoning:
             return text + _ANALYSIS + reasoning
         thought = f"{_ANALYSIS}{reasoning}{ENDS[0]}{START}assistant" if reasoning else ""

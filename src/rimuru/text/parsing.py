@@ -11,12 +11,11 @@ from rimuru.text.braced_calls import BracedCallReader
 from rimuru.text.calls import CallBuilder, JsonCallReader, TaggedCallReader, require
 from rimuru.text.chat import Chat
 from rimuru.text.cursor import Cursor, Marks, Step
+from rimuru.text.escaping import END_THINK, THINK
 from rimuru.text.named_calls import NamedCallReader
 from rimuru.text.quoting import Quoting, Standing
 from rimuru.text.segments import Kind, TextSegment
 from rimuru.text.syntax import BracedSyntax, JsonSyntax, NamedSyntax, Syntax, TaggedSyntax
-
-THINK, END_THINK = "<think>", "</think>"
 
 # Where the prompt leaves the model. "undecided": it may yet open its reasoning.
 Start = Literal["undecided", "reasoning", "answer"]

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from rimuru.errors import RequestError
 from rimuru.images import PromptImage
 from rimuru.records import Limits
 from rimuru.sampling import SamplingParams, StructuredOutputsParams, check_truncation, refusal
 from rimuru.scheduler.request import check_length, check_prompt
-from rimuru.text.chat import Chat, Tool
+from rimuru.text.chat import Chat, Ending, Tool
 from rimuru.text.detection import detect_dialect
 from rimuru.text.dialects import Exchange, TagDialect
 from rimuru.text.gemma import GemmaDialect
@@ -139,7 +139,7 @@ class Prompter:
         template_variables: Mapping[str, Any],
         form: StructuredOutputsParams | None = None,
         tools: Sequence[Tool] = (),
-        ending: Literal["ask", "continue", "none"] = "ask",
+        ending: Ending = "ask",
         keep: int | None = None,
         reader: Reader = ANYONE,
     ) -> Prompt:

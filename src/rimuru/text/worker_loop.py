@@ -1,6 +1,6 @@
 """The loop of a worker's process, which holds each job to a time and all of them to a memory.
 
-Workers run it by its path, since importing the package would double the time that they take to start.
+Workers that need nothing else of the package run it by its path, which halves their time to start.
 """
 
 import contextlib
@@ -18,9 +18,10 @@ def _limit_memory(more_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
 
 
-def serve(connection: Connection, memory_bytes: int, answer: Callable[..., bytes]) -> None:
+def serve(connection: Connection, memory_bytes: int | None, answer: Callable[..., bytes]) -> None:
     """A job is its seconds of CPU time, and then the arguments of `answer`."""
-    _limit_memory(memory_bytes)
+    if memory_bytes is not None:
+        _limit_memory(memory_bytes)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside one long operation
     with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
         while True:

@@ -10,6 +10,8 @@ from rimuru.text.segments import TextSegment, settled, text_of
 from rimuru.text.structured import verifier_worker
 from rimuru.text.workers import OutOfTime, Workers
 
+MAX_CHECK_SECONDS = 5  # of CPU time
+
 _workers = Workers(verifier_worker.__file__)
 
 
@@ -59,6 +61,6 @@ class Verifier:
         if has_stopped and form.strict_schema is not None and not calls:
             pairs = [(form.strict_schema, (form.written or "") + text_of(segments, "content"))]
         try:
-            return _workers.ask(pickle.dumps(pairs)).decode() if pairs else ""
+            return _workers.ask(pickle.dumps((MAX_CHECK_SECONDS, pairs))).decode() if pairs else ""
         except OutOfTime:
-            return f"it takes over {verifier_worker.CPU_SECONDS} seconds to check"
+            return f"it takes over {MAX_CHECK_SECONDS} seconds to check"

@@ -1,10 +1,8 @@
 """Validates JSON in a process of its own: a schema can make that endless, and the validator holds the GIL."""
 
-import contextlib
 import functools
 import json
 import math
-import signal
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,8 +10,7 @@ from typing import Any
 import jsonschema_rs
 
 from rimuru.text.structured.schema import Schema
-
-CPU_SECONDS = 5
+from rimuru.text.worker_loop import serve
 
 
 def _validator(text: str) -> Any:
@@ -35,16 +32,9 @@ def _fault(schema: str, text: str) -> str:
     return ""
 
 
-def main(connection: Connection) -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
-    with contextlib.suppress(EOFError, ConnectionError):  # the server has gone
-        while True:
-            pairs = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-            fault = next(filter(None, (_fault(*pair) for pair in pairs)), "")
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            connection.send_bytes(fault.encode(errors="replace"))
+def _answer(pairs: list[tuple[str, str]]) -> bytes:
+    return next(filter(None, (_fault(*pair) for pair in pairs)), "").encode(errors="replace")
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), None, _answer)
