@@ -20,10 +20,9 @@ from rimuru.server.guards import KeyGuard, SiteGuard, private_salt
 from rimuru.server.keys import Keyring
 from rimuru.server.metrics import Metrics
 from rimuru.server.openapi import describe
-from rimuru.server.protocols.chat_request import ChatRequest
+from rimuru.server.protocols.chat_request import ChatRequest, InvocationRequest
 from rimuru.server.protocols.completion_request import CompletionRequest
 from rimuru.server.protocols.infill_request import InfillRequest
-from rimuru.server.protocols.invocation_request import InvocationRequest
 from rimuru.server.protocols.messages_request import MessagesRequest
 from rimuru.server.protocols.request import GenerationRequest, Query, ServedModel
 from rimuru.server.protocols.responses_request import ResponsesRequest

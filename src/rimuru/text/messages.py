@@ -1,5 +1,9 @@
 """Reads a conversation in the form of OpenAI's chat API, which `LLM.chat` takes too."""
 
+import base64
+import codecs
+import contextlib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -8,10 +12,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from rimuru.errors import RequestError
 from rimuru.text.chat import MAX_MESSAGES, Call, Media, Role, Tool, Turn, decode_arguments, joined
 from rimuru.text.fields import ByType, Fields, Items, Json
-from rimuru.text.files import file_part
 
 MAX_PARTS = 30_000
 
+_TEXT_TYPES = re.compile(
+    r"text/.+|application/(.+\+|x-)?(json|xml|yaml|toml|javascript|sql|sh)", re.IGNORECASE
+)
 _MEDIA = {
     **dict.fromkeys(("image_url", "input_image", "image", "image_pil"), "image"),
     "image_embeds": "image embedding",
@@ -185,3 +191,14 @@ def read_turns(messages: Any) -> list[Turn]:
     if isinstance(messages, list | tuple):
         messages = [dict(each) if isinstance(each, Mapping) else each for each in messages]
     return Conversation.parse({"messages": messages}).turns()
+
+
+def file_part(url: str, name: str = "", kind: str = "file") -> str | Media:
+    """The text in a Base64 data URL, after the file's name. Any other file is media."""
+    header, _, payload = url.partition(";base64,")
+    if _TEXT_TYPES.fullmatch(header.removeprefix("data:").partition(";")[0][:100]):
+        with contextlib.suppress(ValueError):
+            data = base64.b64decode(payload)
+            encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+            return joined(name, data.decode(encoding))
+    return Media("image", url) if header[:11].lower() == "data:image/" else Media(kind)

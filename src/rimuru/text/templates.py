@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rimuru.text import template_worker
-from rimuru.text.alternation import in_usual_order
+from rimuru.text.fields import Json
 from rimuru.text.workers import OutOfTime, Workers
 from rimuru.utils.units import MIB, format_size
 
@@ -37,7 +37,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
         return _run(source, dict(variables))
     except _Refusal:
-        if (usual := in_usual_order(variables["messages"])) == variables["messages"]:
+        if (usual := _in_usual_order(variables["messages"])) == variables["messages"]:
             raise
     return _run(source, {**variables, "messages": usual})
 
@@ -73,3 +73,28 @@ def _run(source: str, variables: dict[str, Any] | None) -> str:
     if outcome == template_worker.FAILED:
         raise _Refusal(text)
     return text
+
+
+def _in_usual_order(messages: list[Json]) -> list[Json]:
+    """The protocols allow messages in any order, and some templates only in this one.
+
+    The user speaks first, the user and the assistant take turns, and each result follows a call.
+    """
+    ordered: list[Json] = []
+    for message in messages:
+        last = ordered[-1] if ordered else {"role": "system"}
+        is_in_loop = last["role"] == "tool" or "tool_calls" in last
+        if message["role"] == "tool" and not is_in_loop:
+            message = _said("user", f"The result of a tool:\n{message['content']}")
+        if message["role"] == last["role"] == "user":
+            message = ordered.pop() | {"content": f"{last['content']}\n\n{message['content']}"}
+        elif message["role"] == "user" and last["role"] == "tool":
+            ordered.append(_said("assistant", ""))
+        elif message["role"] == "assistant" and last["role"] != "user" and not is_in_loop:
+            ordered.append(_said("user", ""))
+        ordered.append(message)
+    return [*ordered, _said("user", "")] if ordered[-1]["role"] == "system" else ordered
+
+
+def _said(role: str, text: str) -> Json:
+    return {"role": role, "content": text}

@@ -1,10 +1,11 @@
-"""`POST /v1/chat/completions`."""
+"""`POST /v1/chat/completions`, and `POST /invocations`, to which Amazon SageMaker sends every request."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from rimuru.errors import RequestError
 from rimuru.sampling import MAX_LOGPROBS, whole_number
 from rimuru.server.protocols.choices_writer import ChatWriter
+from rimuru.server.protocols.completion_request import CompletionRequest
 from rimuru.server.protocols.request import ChoicesRequest, ConversationRequest, ServedModel
 from rimuru.server.protocols.request_fields import Whole
 from rimuru.text.chat import Chat, ToolChoice
@@ -54,3 +55,12 @@ class ChatRequest(ChoicesRequest, ConversationRequest, Conversation, Toolbox):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             return ToolChoice(choice.allowed_tools.mode, names)
         return ToolChoice(choice)
+
+
+class InvocationRequest(ChatRequest):
+    """A chat, or a completion if the body has no `messages`."""
+
+    @classmethod
+    def parse(cls, fields: object) -> Any:
+        is_chat = isinstance(fields, dict) and fields.get("messages")
+        return (ChatRequest if is_chat else CompletionRequest).parse(fields)

@@ -20,8 +20,7 @@ from rimuru.text.chat import (
     open_turn,
 )
 from rimuru.text.fields import ByType, Fields, Items, Json, Other, notice_skipped
-from rimuru.text.files import file_part
-from rimuru.text.messages import FEW_PARTS
+from rimuru.text.messages import FEW_PARTS, file_part
 
 
 class _Block(Fields):

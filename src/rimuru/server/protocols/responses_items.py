@@ -8,8 +8,7 @@ from rimuru.errors import RequestError
 from rimuru.server.protocols.responses_tools import CUSTOM_INPUT, ResponsesTool, flat_name, flatten
 from rimuru.text.chat import Call, Media, Turn, decode_arguments, joined, open_turn
 from rimuru.text.fields import ByType, Fields, Items, Json, Other, notice_skipped
-from rimuru.text.files import file_part
-from rimuru.text.messages import FEW_PARTS, RefusalPart
+from rimuru.text.messages import FEW_PARTS, RefusalPart, file_part
 
 
 class _Item(Fields):
