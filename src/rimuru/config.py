@@ -131,6 +131,10 @@ class EngineConfig:
         """If the model can."""
         return bool(self.speculation) or self.speculative_config is not None
 
+    def dtype_for(self, stored: str) -> str:
+        """Of a model whose checkpoint names that one."""
+        return stored if self.dtype == "auto" else self.dtype
+
     def __post_init__(self) -> None:
         if not self.keeps_scores and self.save_expert_profile is not None:
             cause = "--expert-cache static" if self.expert_cache == "static" else "--memory-policy threshold"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from rimuru.errors import RequestError
 from rimuru.images import ImageLimits
 
 FinishReason = Literal["stop", "length"]
@@ -45,6 +46,10 @@ class Refused(NamedTuple):
     message: str
     param: str | None
     code: str | None  # `MODEL_FAULT` where the request is not to blame, so that HTTP gives a 500
+
+    @classmethod
+    def of(cls, request_id: str, error: RequestError) -> "Refused":
+        return cls(request_id, str(error), error.param, error.code)
 
 
 @dataclass(frozen=True)

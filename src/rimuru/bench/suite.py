@@ -94,10 +94,10 @@ class Suite:
         # Another server may run a model that Rimuru cannot, of which the load cases need only the tokenizer.
         if self._sends_ids or not self._running or settings.model.startswith(PREFIX):
             self._source = open_source()
-            spec, dtype = as_served(self._source, settings.config).spec(), settings.config.dtype
+            spec = as_served(self._source, settings.config).spec()
             self._sizes = WeightSizes.of(
                 slice_spec(spec, settings.config.tensor_parallel_size),
-                spec.dtype if dtype == "auto" else dtype,
+                settings.config.dtype_for(spec.dtype),
             )
             self._runs = TokenRuns(spec.vocab_size, fresh=not self._running)
         checked = isinstance(self._source, StandIn)

@@ -207,7 +207,7 @@ class Requests:
 
     def _fail(self, request_id: str, error: RequestError, emit: Emit) -> None:
         self.abort(request_id)
-        emit(Refused(request_id, str(error), error.param, error.code))
+        emit(Refused.of(request_id, error))
 
     def _forget(self, request_id: str) -> None:
         self._live.discard(request_id)

@@ -14,6 +14,10 @@ from rimuru.quant.formats import PageLayout
 
 PageNumbers = TypeVar("PageNumbers", int, np.ndarray, Tensor)
 
+# The longest that a kernel spins for the host's threads, since a display's watchdog ends one after about two
+# seconds. A paused process never answers in time, and its step is then done again.
+TIMEOUT_SECONDS = 1.0
+
 
 class Lane(IntEnum):
     """Who serves an expert in this step. The order is that of `records.LANES`."""

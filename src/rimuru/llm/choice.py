@@ -44,7 +44,7 @@ class Choice:
                 self.reply.verifier.verify()
             except RequestError as error:
                 self.pieces[-1] = piece._replace(finish_reason=None)
-                return self.take(Refused(event.request_id, str(error), error.param, error.code), engine)
+                return self.take(Refused.of(event.request_id, error), engine)
         return piece.finish_reason is not None
 
     def output(self, index: int, vocabulary: Vocabulary) -> CompletionOutput:

@@ -1,4 +1,4 @@
-"""A cache that is bounded in bytes."""
+"""A cache that is bounded by the sum of its entries' sizes."""
 
 import threading
 from collections import OrderedDict

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from rimuru.engine.interface import SteppingEngine
 from rimuru.engine.ipc.wire import (
     Abort,
+    Add,
     Channel,
     Command,
     Launch,
@@ -97,19 +98,17 @@ def _sleep_or_wake(command: Sleep | WakeUp, engine: SteppingEngine, channel: Cha
 
 
 def _apply(command: Command, engine: SteppingEngine, channel: Channel) -> None:
-    if isinstance(command, Abort):
-        engine.abort(command.request_id)
-        return
-    if isinstance(command, Pause):
-        engine.pause(*command)
-        return
-    if isinstance(command, Peek):
-        engine.peek()
-        return
-    if isinstance(command, Sleep | WakeUp):
-        _sleep_or_wake(command, engine, channel)
-        return
-    try:
-        engine.add(*command)
-    except RequestError as error:
-        channel.send(Refused(command.request_id, str(error), error.param, error.code))
+    match command:
+        case Add():
+            try:
+                engine.add(*command)
+            except RequestError as error:
+                channel.send(Refused.of(command.request_id, error))
+        case Abort():
+            engine.abort(command.request_id)
+        case Pause():
+            engine.pause(*command)
+        case Peek():
+            engine.peek()
+        case Sleep() | WakeUp():
+            _sleep_or_wake(command, engine, channel)

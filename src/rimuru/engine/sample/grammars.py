@@ -25,6 +25,7 @@ from rimuru.sampling import StructuredOutputsParams, WrittenGrammar
 from rimuru.text.structured.lark import lark_of
 from rimuru.text.syntax import DSML
 from rimuru.text.tokenizer import Tokenizer
+from rimuru.utils.lru import SizedCache
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Compiler:
             self._tokenizer = str(error)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="grammar")  # never waits for a compilation
-        self._compilations: dict[str, _Compilation] = {}  # the least recently used first
+        self._compilations: SizedCache[str, _Compilation] = SizedCache(_CACHED)
         self._owner: int | None = None  # the process in which the threads began
 
     def tokenizer(self, param: str) -> LLTokenizer:
@@ -147,18 +148,16 @@ class Compiler:
     def close(self) -> None:
         for threads in (self._copier, self._threads):
             threads.shutdown(wait=False, cancel_futures=True)
-        self._compilations.clear()
+        self._compilations = SizedCache(_CACHED)
 
     def _compilation(
         self, tokenizer: LLTokenizer, form: StructuredOutputsParams, salt: str | None
     ) -> _Compilation:
         key = repr((salt, form.json, form.regex, form.choice, form.grammar, form.strict, form.written))
-        compilation = self._compilations.pop(key, None)
+        compilation = self._compilations.get(key)
         if compilation is None or compilation.is_lost():
             compilation = _Compilation(self._threads.submit(_compile, tokenizer, form))
-        self._compilations[key] = compilation
-        if len(self._compilations) > _CACHED:
-            del self._compilations[next(iter(self._compilations))]
+            self._compilations.put(key, compilation, size=1)
         return compilation
 
 

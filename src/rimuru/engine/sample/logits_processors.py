@@ -29,7 +29,7 @@ class LogitChanges(NamedTuple):
     edits: np.ndarray  # float32 [edits, 3]: the bias, the repetition penalty, and the other penalties' sum
     mask: np.ndarray | None  # uint8: a bit for each token that may be drawn, lowest first
     margin: float  # tokens that lie further below the best are dropped
-    stand_ins: np.ndarray  # int64 [pairs, 2]: a barred token, and one that is made at least as likely
+    redirects: np.ndarray  # int64 [pairs, 2]: a barred token, and one that is made at least as likely
 
 
 class LogitsProcessor:
@@ -60,9 +60,8 @@ class LogitsProcessor:
         awaited = grammar.awaited if grammar else ()
         ends = ends.difference(awaited)
         self._unended = self._without(ends)
-        self._stand_ins = np.array([(end, *awaited) for end in ends if len(awaited) == 1], np.int64).reshape(
-            -1, 2
-        )
+        redirects = [(end, *awaited) for end in ends if len(awaited) == 1]
+        self._redirects = np.array(redirects, np.int64).reshape(-1, 2)
 
         biases = params.logit_bias or {}
         repeated = np.unique(np.array(prompt if params.repetition_penalty != 1 else (), np.int64))
@@ -115,11 +114,11 @@ class LogitsProcessor:
         return found
 
     def _next_changes(self) -> LogitChanges | None:
-        mask, stand_ins = self._allowed, self._stand_ins[:0]
+        mask, redirects = self._allowed, self._redirects[:0]
         # Each of these yields where it would leave no token: a grammar that is complete ends the reply.
         wishes = [ban for until, ban in self._bans if self._generated < until]
         if self._grammar and self._grammar.awaited:
-            wishes, stand_ins = [self._unended, *wishes], self._stand_ins
+            wishes, redirects = [self._unended, *wishes], self._redirects
         elif self._grammar:
             mask = self._within(self._grammar)
         if self._budget and (forced := self._budget.forced) is not None:
@@ -131,7 +130,7 @@ class LogitsProcessor:
                 mask = narrower
         if mask is None and not len(self._tokens) and self._margin == math.inf:
             return None
-        return LogitChanges(self._tokens, self._edits, mask, self._margin, stand_ins)
+        return LogitChanges(self._tokens, self._edits, mask, self._margin, redirects)
 
     def _within(self, grammar: GrammarState) -> np.ndarray:
         """Where it may end, a stop token may end it. It does end there if no allowed token continues it."""
@@ -181,8 +180,8 @@ def apply(logits: Tensor, changes: list[LogitChanges]) -> None:
         values = logits.view(-1)[where].add_(bias)
         values = torch.where(values > 0, values / repetition, values * repetition).sub_(penalty)
         logits.view(-1).index_copy_(0, where, values)
-    if any(len(each.stand_ins) for each in changes):
-        pairs = np.concatenate([each.stand_ins + row * vocab for row, each in enumerate(changes)])
+    if any(len(each.redirects) for each in changes):
+        pairs = np.concatenate([each.redirects + row * vocab for row, each in enumerate(changes)])
         barred, heirs = upload(pairs, device).unbind(1)
         logits.view(-1).scatter_reduce_(0, heirs, logits.view(-1)[barred], "amax")
     if any(each.mask is not None for each in changes):

@@ -122,7 +122,7 @@ def assess(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> Needs:
         raise StartupError(
             "--device-memory caps a GPU's memory, and this engine runs on the CPU: use --pool-memory"
         )
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(spec.dtype)
     limit = 0 if config.memory_policy == "resident" else config.expert_offload_limit
     layouts = spec.page_layouts(dtype)
     classes = page_classes(layouts)

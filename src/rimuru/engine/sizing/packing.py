@@ -36,7 +36,7 @@ def with_packing(spec: ModelSpec, config: EngineConfig, plain_layers: Container[
     """Every matrix that gains by it is packed, but for those of `plain_layers`."""
 
     def packed(number: int, block: MoEBlock) -> MoEBlock:
-        page = block.page_layout(spec.hidden_size, _dtype(spec, config))
+        page = block.page_layout(spec.hidden_size, config.dtype_for(spec.dtype))
         formats = ExpertFormats(PACKING(page.gate_up), PACKING(page.down))
         return block if number in plain_layers else replace(block, formats=formats)
 
@@ -58,10 +58,6 @@ def _plan(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> Memo
         return None
 
 
-def _dtype(spec: ModelSpec, config: EngineConfig) -> str:
-    return spec.dtype if config.dtype == "auto" else config.dtype
-
-
 def _all_resident(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> bool:
     if (plan := _plan(spec, config, machine)) is None:  # packed ones may fit, and if not, their plan says why
         return False
@@ -77,6 +73,6 @@ def _why_no_gain(spec: ModelSpec, config: EngineConfig) -> str:
         return "the model has no routed experts"
     if all(format.quantised for formats in spec.expert_formats for format in formats):
         return f"the experts are quantised ({spec.expert_formats[0]}), and so smaller already"
-    if (dtype := _dtype(spec, config)) != "bfloat16":
+    if (dtype := config.dtype_for(spec.dtype)) != "bfloat16":
         return f"it packs only bfloat16, and the experts are in {dtype}"
     return f"experts of {spec.expert_hidden} by {spec.expert_width} would be no smaller"

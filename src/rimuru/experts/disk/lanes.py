@@ -8,12 +8,10 @@ from rimuru.experts.lanes.cpu import CpuLane
 from rimuru.experts.lanes.demand import DemandRuntime
 from rimuru.experts.lanes.stream import StreamRuntime
 from rimuru.experts.runtime import ExpertRuntime, MoEContext
-from rimuru.kernels.operands import CacheTables, Placement, Routing
+from rimuru.kernels.operands import TIMEOUT_SECONDS, CacheTables, Placement, Routing
 from rimuru.kernels.reference.disk import missing_experts
 from rimuru.kernels.streams import staged
 
-# A kernel spins for the disk, and a display's watchdog ends one after a few seconds.
-TIMEOUT_SECONDS = 1.0
 _SAFETY = 4  # times its reads' expected time that a layer may take, before the device's wait runs out
 _LEAST_SUSPENSION = 16  # steps
 

@@ -7,12 +7,9 @@ from rimuru.experts.layout import ExpertLayout
 from rimuru.experts.store import HostStore
 from rimuru.kernels.backend import Kernels
 from rimuru.kernels.native import ExpertWorkers, Mailbox
-from rimuru.kernels.operands import FIXED_ONE, Counters, CpuCosts, CpuWork
+from rimuru.kernels.operands import FIXED_ONE, TIMEOUT_SECONDS, Counters, CpuCosts, CpuWork
 from rimuru.kernels.pinned import HostBuffer
 
-# A kernel spins for the answer, and a display's watchdog ends one after a few seconds. A paused process
-# never answers in time, so the wait is short, and its step is then done again.
-TIMEOUT_SECONDS = 1.0
 _LEAST_SUSPENSION = 16  # steps
 _NEVER_FASTER = FIXED_ONE << 40  # a slowdown under which every miss goes to the bus
 

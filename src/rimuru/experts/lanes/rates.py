@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from rimuru.errors import StartupError
-from rimuru.experts.lanes.cpu import TIMEOUT_SECONDS, CpuLane
+from rimuru.experts.lanes.cpu import CpuLane
 from rimuru.experts.lanes.pace import HANDSHAKE_SECONDS
 from rimuru.experts.runtime import MoEContext
-from rimuru.kernels.operands import Counters, CpuCosts, CpuWork, Lane
+from rimuru.kernels.operands import TIMEOUT_SECONDS, Counters, CpuCosts, CpuWork, Lane
 from rimuru.kernels.streams import SideStream, upload
 from rimuru.utils.units import MIB
 
