@@ -14,7 +14,7 @@ from rimuru.bench.latency import PhaseResult
 from rimuru.bench.limits import Limit, MeanStep
 from rimuru.bench.rates import ProbedRates
 from rimuru.bench.workloads import LoadOptions
-from rimuru.utils.atomic import atomic_write, check_folder
+from rimuru.utils.atomic import atomic_write, is_vacant
 from rimuru.utils.data_files import DataFileError, read_text
 
 FORMAT_VERSION = 1
@@ -83,8 +83,7 @@ class _AnyVersion(BaseModel):
 def holds_results(path: Path) -> bool:
     """Raises unless `path` may be written: only a result file, or an empty one, is ever replaced."""
     try:
-        check_folder(path)
-        if not path.exists() or (path.is_file() and not path.stat().st_size):
+        if is_vacant(path):
             return False
     except OSError as error:
         raise _unwritable(path, error) from None

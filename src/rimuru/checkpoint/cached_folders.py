@@ -20,11 +20,11 @@ def cached_folder(name: str, make_files: Callable[[], dict[str, str]]) -> Path:
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(scratch, name)
+            unfinished = Path(scratch, name)
             for file, text in make_files().items():
-                (draft / file).parent.mkdir(parents=True, exist_ok=True)
-                (draft / file).write_text(text, "utf-8")
-            draft.rename(folder)
+                (unfinished / file).parent.mkdir(parents=True, exist_ok=True)
+                (unfinished / file).write_text(text, "utf-8")
+            unfinished.rename(folder)
     except OSError as error:
         if not folder.is_dir():  # else another process finished first
             raise StartupError(

@@ -7,14 +7,14 @@ from rimuru.checkpoint.gguf.files import find_gguf, find_on_hub
 from rimuru.checkpoint.gguf.source import GgufModel
 from rimuru.checkpoint.hub import OnlyGguf
 from rimuru.checkpoint.source import ModelSource
-from rimuru.checkpoint.standin.source import StandIn
+from rimuru.checkpoint.standin.source import PREFIX, StandIn
 from rimuru.errors import StartupError
 
 
 def open_model(
     model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
 ) -> ModelSource:
-    if model.startswith("standin:"):
+    if model.startswith(PREFIX):
         if revision is not None:
             raise StartupError("A stand-in model has no revisions: drop --revision")
         if overrides:

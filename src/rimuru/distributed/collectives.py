@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rimuru.checkpoint.source import Shard
 from rimuru.distributed.links import Links
-from rimuru.distributed.rendezvous import PATIENCE, Rendezvous, environment, interface_variables
+from rimuru.distributed.rendezvous import PATIENCE, Rendezvous, interface_variables
 from rimuru.errors import EngineError, StartupError
+from rimuru.utils.children import environment
 
 _CALL_SECONDS = 1  # a call that has not returned by then is waiting for the lost rank
 

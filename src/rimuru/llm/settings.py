@@ -15,6 +15,7 @@ from rimuru.config import EngineConfig
 from rimuru.errors import StartupError
 from rimuru.foreign_flags import IGNORED, REFUSED, Foreign
 from rimuru.text.images.settings import ImageSettings
+from rimuru.utils.children import environment
 from rimuru.utils.units import parse_count, parse_size
 from rimuru.vllm_settings import HUB_VARIABLES, SPECULATIVE_KEYS, ForeignSetting, judge, with_own_values
 
@@ -60,10 +61,7 @@ class OfflineSettings(BaseModel):
         """The hub's client reads its cache's place once, on import. Other ranks read the variables."""
         given = {HUB_VARIABLES[name]: getattr(self, name) for name in HUB_VARIABLES}
         variables = {name: os.fspath(value) for name, value in given.items() if value and value is not True}
-        with ExitStack() as changes:
-            for name, value in variables.items():
-                changes.callback(_set_variable, name, os.environ.get(name))
-                _set_variable(name, value)
+        with environment(variables), ExitStack() as changes:
             if self.download_dir:
                 changes.callback(setattr, constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
                 constants.HF_HUB_CACHE = os.path.expanduser(self.download_dir)
@@ -104,10 +102,3 @@ def _engine_value(name: str, value: Any) -> Any:
     except ValueError as error:
         raise StartupError(f"{name}: {error}") from None
     return str(value).removeprefix("torch.") if name == "dtype" else value
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        del os.environ[name]
-    else:
-        os.environ[name] = value

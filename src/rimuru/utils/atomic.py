@@ -11,9 +11,13 @@ from pathlib import Path
 from rimuru.utils.direct_io import drop_from_cache
 
 
-def check_folder(path: Path) -> None:
-    """Raises the `OSError` that writing `path` would, for before the work whose result goes there."""
+def is_vacant(path: Path) -> bool:
+    """Whether writing `path` would replace nothing, or only an empty file.
+
+    Raises the `OSError` that writing it would, so ask before the work whose result goes there.
+    """
     tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+    return not path.exists() or (path.is_file() and not path.stat().st_size)
 
 
 def atomic_write(path: Path, data: bytes | Iterable[bytes | bytearray], uncached: bool = False) -> None:

@@ -11,6 +11,7 @@ from rimuru.blocks.ngrams import NgramBlock
 from rimuru.checkpoint.cached_folders import cache_folder
 from rimuru.errors import StartupError
 from rimuru.quant.tables import StoredTable
+from rimuru.utils.direct_io import drop_from_cache
 from rimuru.utils.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -43,4 +44,4 @@ def _complete(path: Path, size: int, pattern: memoryview) -> None:
             written += file.write(pattern[written % len(pattern) :][: size - written])
         file.flush()
         os.fsync(file.fileno())  # dirty pages cannot be dropped
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_cache(file.fileno())

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rimuru.errors import StartupError
 from rimuru.experts.profiles.profile import ROUTER_SAMPLES, Profile, ProfiledModel
-from rimuru.utils.atomic import atomic_write, check_folder
+from rimuru.utils.atomic import atomic_write, is_vacant
 from rimuru.utils.data_files import DataFileError, Place, checked, damaged, json_records, read_text
 
 FORMAT = "rimuru-expert-profile"
@@ -85,8 +85,7 @@ def write_profile(path: Path, profile: Profile) -> None:
 def read_replaceable(path: Path) -> Profile | None:
     """What saving to `path` would replace. Only a whole profile, or an empty file, ever is."""
     try:
-        check_folder(path)
-        if not path.exists() or (path.is_file() and not path.stat().st_size):
+        if is_vacant(path):
             return None
     except OSError as error:
         raise _unwritable(path, error) from None
