@@ -42,7 +42,7 @@ class Drafter:
         self._first = ~drafted_id(max_rows, 0, 0)
         self._drafts = sampled[self._first :][: MAX_DRAFTS * MAX_VERIFIED_ROWS].view(MAX_DRAFTS, -1)
         self._following = torch.zeros(max_rows, dtype=torch.int32, device=device)  # each row's next token
-        # By request, for its next pass: its token, its position, the end of its pages, and their list's start.
+        # By request, for its next pass: its token, its position, its pages' end, and their list's start.
         self._rows = torch.zeros(4, MAX_VERIFIED_ROWS, dtype=torch.int32, device=device)
         self._ids = self._rows[0]
         self._states = torch.zeros(MAX_VERIFIED_ROWS, model.state_width, dtype=model.dtype, device=device)
