@@ -4,6 +4,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from rimuru.checkpoint.faults import damaged
 from rimuru.checkpoint.file_names import (
     ADDED_TOKENS,
     CONFIG,
@@ -13,7 +14,7 @@ from rimuru.checkpoint.file_names import (
     TOKENIZER_CONFIG,
     VOCABULARIES,
 )
-from rimuru.checkpoint.json_files import damaged, read_object
+from rimuru.checkpoint.json_files import read_object
 
 # By `eos_token`, the tokens that end a turn or its tool calls, which some checkpoints list nowhere.
 _COMPANIONS = {

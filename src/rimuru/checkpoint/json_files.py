@@ -5,22 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rimuru.errors import StartupError
+from rimuru.checkpoint.faults import damaged, unreadable
 from rimuru.utils.units import MIB, format_size
 
 MAX_JSON_BYTES = 128 * MIB
-
-
-def damaged(path: Path, cause: str) -> StartupError:
-    remedy = "replace it with an intact copy"
-    if path.is_symlink() and path.exists():
-        # The hub's cache would link to the same bytes again if only the link were deleted.
-        remedy += f" (in the hub's cache, delete {path.resolve()} and start again)"
-    return StartupError(f"{path} {cause}: {remedy}")
-
-
-def unreadable(path: Path, error: OSError) -> StartupError:
-    return StartupError(f"{path} cannot be read ({error.strerror}): check its permissions and its disk")
 
 
 def parse_object(text: bytes, path: Path) -> dict[str, Any]:

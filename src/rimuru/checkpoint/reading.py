@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rimuru.checkpoint.json_files import damaged, unreadable
+from rimuru.checkpoint.faults import damaged, unreadable
 from rimuru.errors import StartupError
 from rimuru.kernels.native.disk import StoredFile
 from rimuru.utils.direct_io import BLOCK, drop_from_cache, make_direct, whole_blocks

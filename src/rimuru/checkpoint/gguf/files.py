@@ -11,10 +11,10 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from rimuru.checkpoint.faults import damaged, unreadable
 from rimuru.checkpoint.file_names import has_only_gguf
 from rimuru.checkpoint.gguf.header import MAGIC, GgufFile, Header, read_header
 from rimuru.checkpoint.hub import Snapshot, list_sizes
-from rimuru.checkpoint.json_files import damaged, unreadable
 from rimuru.errors import StartupError
 
 _DEFAULT_TAG = "Q4_K_M"

@@ -4,13 +4,12 @@ import math
 import reprlib
 import struct
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rimuru.checkpoint.json_files import damaged
+from rimuru.checkpoint.faults import LFS_POINTER, check_extents, damaged
 from rimuru.errors import StartupError
 from rimuru.quant.ggml import GGML_TYPES, GgmlType
 from rimuru.utils.units import MIB, format_size
@@ -22,7 +21,6 @@ MAX_ITEMS = 1 << 22  # in all arrays together
 
 _MAX_DIMENSIONS = 4
 _FIRST_READ = MIB // 4
-_LFS_POINTER = b"version https://git-lfs"
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
@@ -68,11 +66,7 @@ def read_header(file: GgufFile) -> Header:
         raise damaged(file.path, f"gives general.alignment as {reprlib.repr(alignment)}, no power of two")
     data_start = parser.position + -parser.position % alignment
     tensors = [tensor._replace(start=data_start + tensor.start) for tensor in tensors]
-    for before, after in pairwise(tensors):
-        if after.start < before.end:
-            raise damaged(file.path, f"gives the same bytes to {before.name!r} and {after.name!r}")
-    if tensors and file.size < tensors[-1].end:
-        raise damaged(file.path, f"is truncated: it has {file.size:,} of {tensors[-1].end:,} bytes")
+    check_extents(file.path, file.size, tensors)
     by_name: dict[str, GgufTensor] = {}
     for tensor in tensors:
         if by_name.setdefault(tensor.name, tensor) is not tensor:
@@ -90,7 +84,7 @@ class _HeaderParser:
         self._items_left = MAX_ITEMS
 
     def check_opening(self) -> None:
-        if self._bytes.startswith(_LFS_POINTER):
+        if self._bytes.startswith(LFS_POINTER):
             raise StartupError(f"{self._path} is a Git LFS pointer, not the model: run `git lfs pull` there")
         if not MAGIC.startswith(self._bytes[: len(MAGIC)]):
             raise damaged(self._path, "is not a GGUF file")

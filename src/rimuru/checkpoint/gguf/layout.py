@@ -11,10 +11,10 @@ import numpy as np
 from rimuru.blocks.block import Block
 from rimuru.blocks.recurrent import GatedDeltaBlock
 from rimuru.blocks.weights import Axis, StoredRows
+from rimuru.checkpoint.faults import list_faults
 from rimuru.checkpoint.gguf.architectures import NAMES, OTHER_NAMES, STACKS, UNSPLIT, Architecture
 from rimuru.checkpoint.gguf.header import GgufTensor
 from rimuru.checkpoint.gguf.ngrams import TABLE, TABLE_SCALE, check_table
-from rimuru.checkpoint.safetensors.matching import list_faults
 from rimuru.checkpoint.shards import expert_share, share
 from rimuru.checkpoint.source import WHOLE, Shard
 from rimuru.errors import StartupError

@@ -17,6 +17,7 @@ from rimuru.blocks.caches import PagedCache
 from rimuru.blocks.draft_head import MARK
 from rimuru.blocks.moe import MoEBlock, SoftmaxRouting
 from rimuru.checkpoint.cached_folders import cached_folder
+from rimuru.checkpoint.faults import damaged
 from rimuru.checkpoint.gguf.config import in_header_terms, own_keys, read_architecture, read_config
 from rimuru.checkpoint.gguf.files import GgufFiles, named_file
 from rimuru.checkpoint.gguf.header import Header
@@ -24,7 +25,6 @@ from rimuru.checkpoint.gguf.layout import ROPE_FACTORS, GgufLayout
 from rimuru.checkpoint.gguf.ngrams import with_stored_hashes
 from rimuru.checkpoint.gguf.projector import Projector, can_see
 from rimuru.checkpoint.gguf.vocabulary import GgufVocabulary
-from rimuru.checkpoint.json_files import damaged
 from rimuru.checkpoint.partial_downloads import ORIGIN
 from rimuru.checkpoint.shards import check_shard
 from rimuru.checkpoint.source import WHOLE, Shard, Weights

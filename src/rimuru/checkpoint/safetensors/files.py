@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from rimuru.checkpoint.faults import damaged
 from rimuru.checkpoint.file_names import INDEX, SINGLE_FILE
 from rimuru.checkpoint.hub import Snapshot
-from rimuru.checkpoint.json_files import damaged, read_object
+from rimuru.checkpoint.json_files import read_object
 from rimuru.checkpoint.safetensors.headers import StoredTensor, read_headers, unwrapped
 from rimuru.errors import StartupError
 

@@ -9,11 +9,11 @@ import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rimuru.checkpoint.json_files import MAX_JSON_BYTES, damaged, parse_object, unreadable
+from rimuru.checkpoint.faults import LFS_POINTER, check_extents, damaged, unreadable
+from rimuru.checkpoint.json_files import MAX_JSON_BYTES, parse_object
 from rimuru.errors import StartupError
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -30,7 +30,6 @@ READ_TYPES = FLOAT_TYPES | {
 _TYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int64": 8, "int32": 4, "uint8": 1}
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 16
-_LFS_POINTER = b"version https://git-lfs"
 # What activation checkpointing, FSDP and torch.compile leave in the names of a model that they wrapped.
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 
@@ -54,7 +53,7 @@ def take_opening(chunks: Iterator[bytes]) -> bytes:
     for chunk in chunks:
         opening += chunk
         length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-        if len(opening) >= len(_LFS_POINTER) and not len(opening) - _LENGTH_BYTES < length <= MAX_JSON_BYTES:
+        if len(opening) >= len(LFS_POINTER) and not len(opening) - _LENGTH_BYTES < length <= MAX_JSON_BYTES:
             break
     return bytes(opening)
 
@@ -78,8 +77,8 @@ def _read_header(path: Path, remote: tuple[bytes, int] | None) -> list[StoredTen
     try:
         with io.BytesIO(remote[0]) if remote else path.open("rb") as file:
             size = remote[1] if remote else os.fstat(file.fileno()).st_size
-            opening = file.read(len(_LFS_POINTER))
-            if opening == _LFS_POINTER:
+            opening = file.read(len(LFS_POINTER))
+            if opening == LFS_POINTER:
                 raise StartupError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` there")
             length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
             if length > MAX_JSON_BYTES:
@@ -94,11 +93,7 @@ def _read_header(path: Path, remote: tuple[bytes, int] | None) -> list[StoredTen
     header.pop("__metadata__", None)
     tensors = [_entry(name, entry, path, data_start) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
-    for before, after in pairwise(tensors):
-        if after.start < before.end:
-            raise damaged(path, f"gives the same bytes to {before.name!r} and {after.name!r}")
-    if tensors and size < tensors[-1].end:
-        raise damaged(path, f"is truncated: it has {size:,} of {tensors[-1].end:,} bytes")
+    check_extents(path, size, tensors)
     return tensors
 
 

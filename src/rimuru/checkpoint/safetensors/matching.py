@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from rimuru.checkpoint.faults import list_faults
 from rimuru.checkpoint.safetensors.headers import StoredTensor
 from rimuru.checkpoint.safetensors.packing import Wanted
 from rimuru.errors import StartupError
-
-_NAMES_SHOWN = 5
 
 
 def require_match(wanted: Iterable[Wanted], stored: Mapping[str, StoredTensor], family: str) -> None:
@@ -28,13 +27,3 @@ def require_match(wanted: Iterable[Wanted], stored: Mapping[str, StoredTensor], 
             f"({family}) calls for:\n{list_faults(faults)}\n"
             "Use a complete checkpoint, with the config.json that was saved with it."
         )
-
-
-def list_faults(faults: Mapping[str, list[str]]) -> str:
-    """A line for each kind of fault, with its first cases."""
-    return "\n".join(
-        f"  {len(cases)} {fault}: {', '.join(cases[:_NAMES_SHOWN])}"
-        + (f" and {len(cases) - _NAMES_SHOWN} more" if len(cases) > _NAMES_SHOWN else "")
-        for fault, cases in faults.items()
-        if cases
-    )
