@@ -124,6 +124,7 @@ def test_a_client_tool_can_be_forced_and_a_hosted_shell_is_not_shown(agent):
 
 
 @pytest.mark.parametrize(("protocol", "kind"), [(MESSAGES, "computer_20250124"), (RESPONSES, "computer")])
-def test_a_tool_that_needs_sight_is_refused(agent, protocol, kind):
+def test_a_tool_that_drives_a_screen_is_refused_whatever_the_model_reads(agent, protocol, kind):
     refused = agent.post(protocol.path, json=protocol.body(say(), tools=[{"type": kind}]))
-    assert (refused.status_code, "reads only text" in refused.text) == (400, True)
+    assert (refused.status_code, f"The tool {kind!r} is not supported" in refused.text) == (400, True)
+    assert "only text" not in refused.text

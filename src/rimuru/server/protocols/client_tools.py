@@ -98,7 +98,8 @@ def pass_over(kind: str) -> None:
     """For a tool that the model cannot be given. A client does without one that the server would have run."""
     if kind.startswith(("computer", "browser_toolset")):
         raise RequestError(
-            f"The tool {kind[:60]!r} needs sight, and this model reads only text: take it out of tools",
+            f"The tool {kind[:60]!r} is not supported, since the model cannot be told its actions: "
+            "take it out of tools, or declare it as a function",
             param="tools",
         )
     notice_skipped("hosted tool", kind)
