@@ -161,6 +161,32 @@ def test_a_table_that_is_cut_short_while_serving_gives_no_token(tiny, tmp_path):
                 pass
 
 
+def test_a_prompts_step_reads_ahead_the_rows_that_the_next_asks_for(tiny, monkeypatch):
+    first, second, third = random_prompts([70, 30, 45])
+    first[17] = first[37] = second[0] = END_TOKEN
+    with harsh_engine(tiny(FAMILY)[0], pool_memory=1 << 24, max_num_batched_tokens=19) as engine:
+        table, ahead, asked = engine._runner._model.tables[2], [], []
+        monkeypatch.setattr(table, "read_ahead", lambda ids: ahead.append(sorted(ids.flatten().tolist())))
+        monkeypatch.setattr(engine._runner, "_prompts_replay", False)
+        for name, prompt in zip("abc", (first, second, third), strict=True):
+            engine.add(name, prompt, SamplingParams(max_tokens=1))
+        for _ in range(8):
+            engine.step(list)
+            engine._finish(list)
+            asked.append(sorted(table.mailbox.ids.flatten()[: table.mailbox.request[1]].tolist()))
+    assert ahead == asked[1:]
+
+
+def test_decode_steps_read_nothing_ahead(tiny, monkeypatch):
+    with harsh_engine(tiny(FAMILY)[0], pool_memory=1 << 24, max_num_seqs=1) as engine:
+        monkeypatch.setattr(engine._runner._model.tables[2], "read_ahead", pytest.fail)
+        engine.add("short", [1, 2], SamplingParams(max_tokens=9, ignore_eos=True))
+        engine.add("waiting", PROMPTS[0], SamplingParams())
+        for _ in range(4):
+            engine.step(list)
+        assert engine.stats().waiting == 1
+
+
 def test_rows_that_come_too_late_cost_only_time(tiny, caplog):
     """The threads take no request while the mailbox says that they are still answering another."""
     folder, oracle = tiny(FAMILY)

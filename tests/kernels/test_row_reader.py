@@ -1,12 +1,15 @@
 """The threads that read a table on disk, as the device asks. On a GPU it asks through the Triton kernels."""
 
+import mmap
 import os
+import time
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.disk_tier import cached_bytes, evict
 from rimuru.errors import EngineError
 from rimuru.kernels import native
 from rimuru.kernels.native import row_reader
@@ -93,3 +96,48 @@ def test_the_host_does_not_wait_for_ever(tmp_path, monkeypatch):
         reader.mailbox.done.fill_(7)  # to the threads, the last request is still open
         with pytest.raises(EngineError, match="no row came"):
             reader.wait()
+
+
+def cold_pages(folder, count):
+    """A table whose rows are pages, none of which the page cache holds."""
+    (path := folder / "table").write_bytes(os.urandom(count * mmap.PAGESIZE))
+    evict([path])
+    if cached_bytes(path):
+        pytest.skip("this file system keeps its files in RAM")
+    return StoredTable(((path, 0),), count, mmap.PAGESIZE // 4, "F32"), path
+
+
+def await_cached(path, pages):
+    deadline = time.monotonic() + 30
+    while cached_bytes(path) < pages * mmap.PAGESIZE:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_rows_are_read_ahead_only_between_the_next_two_requests(tmp_path):
+    table, path = cold_pages(tmp_path, 2000)
+    first = torch.zeros(1, 1, dtype=torch.int64)
+    with closing(RowReader(table, 1, 1, torch.float32, DEVICE)) as reader:
+        reader.read_ahead(torch.arange(1, 301))
+        time.sleep(0.05)
+        assert cached_bytes(path) == 0
+        assert not fetch(reader, first)
+        await_cached(path, 301)
+        reader.read_ahead(torch.arange(1000, 2000))
+        reader.mailbox.sent.add_(1)  # so that the request which they follow is over at once
+        assert not fetch(reader, first)
+        time.sleep(0.05)
+        assert cached_bytes(path) == 301 * mmap.PAGESIZE
+
+
+def test_a_row_that_cannot_be_read_ahead_fails_only_the_request_for_it(tmp_path):
+    table, path = cold_pages(tmp_path, 1000)
+    with closing(RowReader(table, 1, 1, torch.float32, DEVICE)) as reader:
+        os.truncate(path, 999 * mmap.PAGESIZE)
+        reader.read_ahead(torch.tensor([-1, 1000, 999, 5]).repeat_interleave(256))
+        assert not fetch(reader, torch.zeros(1, 1, dtype=torch.int64))
+        await_cached(path, 2)
+        reader.check()
+        assert not fetch(reader, torch.full((1, 1), 999))
+        with pytest.raises(EngineError, match="a file has been truncated"):
+            reader.check()

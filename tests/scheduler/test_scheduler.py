@@ -29,6 +29,18 @@ def test_a_token_still_being_sampled_is_named_by_its_index():
     assert [span.tokens for span in scheduler.schedule().spans] == [[12], [13], [14]]
 
 
+@pytest.mark.parametrize("lengths", [[100], [40, 40, 40], [33, 20, 50]])
+def test_the_next_steps_prompts_are_foreseen(lengths):
+    scheduler = Rig(64, budget=16).scheduler
+    for index, length in enumerate(lengths):
+        add(scheduler, str(index), [*range(100 * index, 100 * index + length)], max_tokens=1)
+    while scheduler.busy:
+        foreseen = [token for tokens, start, stop in scheduler.upcoming() for token in tokens[start:stop]]
+        plan = scheduler.schedule()
+        assert sorted(foreseen) == sorted(token for span in plan.spans for token in span.tokens)
+        scheduler.commit(plan, [0] * sum(span.samples for span in plan.spans))
+
+
 def test_the_token_after_an_end_token_is_dropped_even_if_the_id_is_reused():
     scheduler = Rig().scheduler
     add(scheduler, "a", [1], end_tokens=[5])

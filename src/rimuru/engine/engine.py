@@ -202,6 +202,7 @@ class Engine:
             return active or runner.rest() or requests.num_compiling > 0
         if not runner.replays_graph(plan):
             self._finish(emit)  # queueing a long pass can take as long as running it
+            runner.read_ahead(plan, self._scheduler.upcoming)
         requests.begin(plan.spans)
         launch = runner.launch(plan, partial(self._extras, plan.spans, emit))
         try:

@@ -1,15 +1,16 @@
 """Which waiting requests join a step, and whom they may overtake or displace."""
 
 from collections.abc import Container
+from itertools import islice
 
 from rimuru.scheduler.batch import ScheduledBatch
-from rimuru.scheduler.plan import StepPlan
+from rimuru.scheduler.plan import StepPlan, Upcoming
 from rimuru.scheduler.prefix import snapshots
 from rimuru.scheduler.request import Request
 from rimuru.scheduler.running import RunningQueue
 from rimuru.scheduler.waiting import OVERTAKING_SHARE
 
-_MAX_DEFERRED = 256  # in one step, so that no step scans a long queue
+_MAX_DEFERRED = _MAX_FORESEEN = 256  # in one step, so that no step scans a long queue
 _MAX_PROMPTS = 4  # of one key that are read side by side
 _TURN_SHARE = 8  # a turn has at most one part in this many of a step's tokens to compute
 
@@ -57,6 +58,22 @@ class Batcher:
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
         return batch
+
+    def foresee(self, max_tokens: int) -> list[Upcoming]:
+        """Roughly what `choose` will: running prompts in equal parts, and then those that wait, in turn."""
+        reading = [each for each in self._running.requests if each.num_computed_tokens < len(each.tokens)]
+        reading.sort(key=lambda each: each.num_uncomputed)
+        starts = [(each, each.num_computed_tokens, len(reading) - n) for n, each in enumerate(reading)]
+        if self._waiting:
+            head = self._waiting.head
+            queue = [head, *(each for each in islice(self._waiting, _MAX_FORESEEN) if each is not head)]
+            starts += ((each, each.num_tokens - each.remainder, 1) for each in queue)
+        left, guess = max_tokens, []
+        for request, start, parts in starts:
+            if (stop := min(len(request.tokens), start + left // parts)) > start:
+                guess.append(Upcoming(request.tokens, start, stop))
+                left -= stop - start
+        return guess
 
     def _serve_claims(self, batch: ScheduledBatch, plan: StepPlan) -> list[Request]:
         """A request whose share is behind another's waits neither for that one's prompts nor for its replies.

@@ -91,6 +91,14 @@ class StepPlan:
         return any(span.drafts for span in self.spans)
 
 
+class Upcoming(NamedTuple):
+    """A run of one request's known tokens that no step has planned yet."""
+
+    tokens: "array[int]"  # all of the request's
+    start: int
+    stop: int
+
+
 class Sampled(NamedTuple):
     """A token that counts: its request had neither ended nor been aborted."""
 

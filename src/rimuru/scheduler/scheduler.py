@@ -17,7 +17,7 @@ from rimuru.sampling import SamplingParams, check_max_tokens
 from rimuru.scheduler.admission import Batcher
 from rimuru.scheduler.batch import ScheduledBatch
 from rimuru.scheduler.cache_manager import CacheManager
-from rimuru.scheduler.plan import Sampled, StepPlan
+from rimuru.scheduler.plan import Sampled, StepPlan, Upcoming
 from rimuru.scheduler.policy.governor import Governor
 from rimuru.scheduler.prefix.cache import PrefixCache
 from rimuru.scheduler.prefix.entries import EntryStore
@@ -242,6 +242,10 @@ class Scheduler:
             prompt_tokens = sum(tokens for _, tokens in batch.chunks)
             plan.streams = self.governor.streams(len(batch.singles), prompt_tokens, self.slot_count)
         return plan
+
+    def upcoming(self) -> list[Upcoming]:
+        """A guess at the prompts of the step after the last that was planned."""
+        return self._batcher.foresee(self._limits.max_num_batched_tokens)
 
     def commit(
         self, plan: StepPlan, tokens: list[int], non_finite: Container[int] = (), accepted: Sequence[int] = ()

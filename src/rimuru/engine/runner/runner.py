@@ -13,6 +13,7 @@ from rimuru.engine.runner.graphs import DecodeGraphs
 from rimuru.engine.runner.images import StepImages
 from rimuru.engine.runner.inputs import Shape, StepInputs
 from rimuru.engine.runner.passes import Pass, Sequel, capture_sequel
+from rimuru.engine.runner.read_ahead import prompt_rows
 from rimuru.engine.runner.verifier import DraftVerifier
 from rimuru.engine.sample.sampler import Extras, Sampler, Samples
 from rimuru.experts.disk.cache import DiskCache
@@ -27,7 +28,7 @@ from rimuru.kernels.streams import Marker, download
 from rimuru.layers.batch import Batch
 from rimuru.layers.peers import Peers
 from rimuru.models.decoder import Decoder
-from rimuru.scheduler.plan import Span, StepPlan, verified_rows
+from rimuru.scheduler.plan import Span, StepPlan, Upcoming, verified_rows
 from rimuru.utils.units import MIB
 
 _IDLE_FILL_BYTES = 64 * MIB  # at a time, so that a request that arrives meanwhile hardly waits
@@ -179,6 +180,15 @@ class Runner:
     def replays_graph(self, plan: StepPlan) -> bool:
         """Whether `launch` will replay a graph, and so return at once."""
         return self._preferred_lanes(plan) in self._graphs and self._shape(plan).is_decode
+
+    def read_ahead(self, plan: StepPlan, upcoming: Callable[[], list[Upcoming]]) -> None:
+        """Has the tables' rows for the next step read while this one computes, if this one has a prompt.
+
+        It comes before `launch`, with no step in flight. Ranks share the page cache, so one reads for all.
+        """
+        if self._model.tables and not all(span.decodes for span in plan.spans) and (prompts := upcoming()):
+            for layer, block in self._model.spec.ngram_blocks.items():
+                self._model.tables[layer].read_ahead(prompt_rows(block, prompts))
 
     def launch(self, plan: StepPlan, extras: Callable[[], Extras] = Extras) -> QueuedStep:
         """Comes after `rearrange`. `extras` is called once the forward pass is queued, and may wait."""

@@ -110,6 +110,14 @@ class RowReader:
             resources.callback(_library().rimuru_rows_destroy, self._handle)
             self.close = weakref.finalize(self, resources.pop_all().close)
 
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        """Has these rows brought into the page cache once the next request is answered.
+
+        The request after it drops those that are left. No request may be on its way.
+        """
+        ids = ids.to(torch.int64).contiguous()
+        _library().rimuru_rows_read_ahead(self._handle, c_void_p(ids.data_ptr()), c_int64(ids.numel()))
+
     def wait(self) -> None:
         """Until the last request is answered, for as long as rows keep coming."""
         seen, naps = -1, 0  # naps are counted, since the clock also runs while the process is paused

@@ -24,14 +24,20 @@ def hash_ngrams(
     for position, (rows, _, page) in zip(positions, pages, strict=True):
         history = torch.cat((page if position else page.fill_(hashing.boundary), known[rows]))
         page.copy_(history[-kept:])
-        ngrams = history.unfold(0, kept + 1, 1).flip(1)  # the newest first
-        earlier = ngrams[:, 1:]
-        earlier[(earlier == hashing.boundary).cumsum(1) > 0] = hashing.boundary
-        mixed = ngrams * hashing.multipliers
-        for age in range(1, kept + 1):
-            mixed[:, age] ^= mixed[:, age - 1]
-        by_head = mixed[:, 1:].repeat_interleave(len(hashing.sizes) // kept, 1)
-        out[rows] = by_head % hashing.sizes + hashing.offsets
+        out[rows] = ngram_rows(history, hashing)
+
+
+def ngram_rows(history: Tensor, hashing: Hashing) -> Tensor:
+    """int64 [token, head], for each token of `history` that ends a whole n-gram of the longest kind."""
+    kept = len(hashing.multipliers) - 1
+    ngrams = history.unfold(0, kept + 1, 1).flip(1)  # the newest first
+    earlier = ngrams[:, 1:]
+    earlier[(earlier == hashing.boundary).cumsum(1) > 0] = hashing.boundary
+    mixed = ngrams * hashing.multipliers
+    for age in range(1, kept + 1):
+        mixed[:, age] ^= mixed[:, age - 1]
+    by_head = mixed[:, 1:].repeat_interleave(len(hashing.sizes) // kept, 1)
+    return by_head % hashing.sizes + hashing.offsets
 
 
 def gate_ngrams(projected: Tensor, norms: NgramNorms, streams: Tensor) -> None:

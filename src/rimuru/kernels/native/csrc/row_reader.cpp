@@ -2,12 +2,15 @@
 //
 // Reads go through the page cache, which keeps the common rows. A thread announces a whole batch to the
 // kernel before it waits for the first of them, so a few threads keep a drive's queue full.
+//
+// Between two requests, some of the threads may bring the rows that the host expects into the page cache.
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <condition_variable>
+#include <iterator>
 #include <mutex>
 #include <vector>
 
@@ -83,7 +86,7 @@ class RowReader {
     try {
       for (int index = 0; index < threads; ++index) {
         threads_.emplace_back([this, index, row = std::vector<uint8_t>(job.row_bytes)]() mutable {
-          index == 0 ? watch(row.data()) : help(row.data());
+          index == 0 ? watch(row.data()) : help(row.data(), index <= kAheadThreads);
         });
       }
     } catch (...) {
@@ -96,8 +99,17 @@ class RowReader {
   int64_t batches_read() const { return batches_read_.load(std::memory_order_relaxed); }
   int32_t error() const { return error_.load(std::memory_order_acquire); }
 
+  // For the time between the next request's answer and the request after it.
+  void read_ahead(const int64_t* ids, int64_t count) {
+    std::lock_guard lock(mutex_);
+    ahead_.assign(std::make_reverse_iterator(ids + count), std::make_reverse_iterator(ids));
+    ahead_after_ = static_cast<uint32_t>(requested()) + 1;
+  }
+
  private:
   static constexpr int64_t kLeastBatch = 4, kMostBatch = 64;
+  // A request never waits for these threads, and finds at most a batch of each in the drive's queue.
+  static constexpr int64_t kAheadThreads = 4, kAheadBatch = 32;
   // The first layer runs while the rows are read, so the watcher need not spin and take a core.
   static constexpr std::chrono::microseconds kNap{20}, kIdleNap{4000};
   static constexpr std::chrono::seconds kIdleAfter{2};
@@ -111,12 +123,15 @@ class RowReader {
     for (std::thread& thread : threads_) thread.join();
   }
 
+  int32_t requested() const { return __atomic_load_n(job_.request, __ATOMIC_ACQUIRE); }
+  int32_t answered() const { return __atomic_load_n(job_.done, __ATOMIC_ACQUIRE); }
+
   // One request is served at a time. If the sender gives up on it, its next one waits here.
   void watch(uint8_t* row) {
     Clock::time_point last = Clock::now() - kIdleAfter;
     while (!stopping_) {
-      const int32_t number = __atomic_load_n(job_.request, __ATOMIC_ACQUIRE);
-      if (__atomic_load_n(job_.done, __ATOMIC_ACQUIRE) != number_ || number == number_) {
+      const int32_t number = requested();
+      if (answered() != number_ || number == number_) {
         std::this_thread::sleep_for(Clock::now() - last < kIdleAfter ? kNap : kIdleNap);
         continue;
       }
@@ -134,12 +149,29 @@ class RowReader {
     }
   }
 
-  void help(uint8_t* row) {
+  void help(uint8_t* row, bool reads_ahead) {
     while (!stopping_) {
       work(row);
       std::unique_lock lock(mutex_);
-      opened_.wait(lock, [this] { return stopping_ || tickets_.available(); });
+      const auto is_due = [&] { return reads_ahead && may_read_ahead(); };
+      opened_.wait(lock, [&] { return stopping_ || tickets_.available() || is_due(); });
+      if (is_due()) cache_batch(std::move(lock), row);
     }
+  }
+
+  // Under the mutex.
+  bool may_read_ahead() const {
+    return !ahead_.empty() && requested() == ahead_after_ && answered() == ahead_after_;
+  }
+
+  // A row that cannot be read is left to the request that needs it, which reports the failure.
+  void cache_batch(std::unique_lock<std::mutex> lock, uint8_t* row) {
+    int64_t ids[kAheadBatch], count = 0;
+    for (; count < kAheadBatch && !ahead_.empty(); ahead_.pop_back()) ids[count++] = ahead_.back();
+    lock.unlock();
+    Run places[kAheadBatch];
+    if (!announce(ids, count, places)) return;
+    for (int64_t index = 0; index < count; ++index) fill(places[index], row);
   }
 
   void work(uint8_t* row) {
@@ -147,21 +179,33 @@ class RowReader {
       const int32_t number = number_;
       read(ticket * batch_, std::min(batch_, wanted_ - ticket * batch_), row);
       batches_read_.fetch_add(1, std::memory_order_relaxed);
-      if (tickets_.finish(1)) __atomic_store_n(job_.done, number, __ATOMIC_RELEASE);
+      if (tickets_.finish(1)) answer(number);
     }
   }
 
-  void read(int64_t first, int64_t count, uint8_t* row) {
-    Run places[kMostBatch];
+  void answer(int32_t number) {
+    __atomic_store_n(job_.done, number, __ATOMIC_RELEASE);
+    std::lock_guard lock(mutex_);
+    if (may_read_ahead()) opened_.notify_all();
+  }
+
+  // Finds the rows and starts their reads. False if one is not in the table.
+  bool announce(const int64_t* ids, int64_t count, Run* places) const {
     for (int64_t index = 0; index < count; ++index) {
-      const int64_t id = job_.ids[first + index];
-      if (id < 0 || id / job_.run_rows >= job_.run_count) return error_.store(kBeyondTheEnd);
+      const int64_t id = ids[index];
+      if (id < 0 || id / job_.run_rows >= job_.run_count) return false;
       const Run& run = runs_[id / job_.run_rows];
       places[index] = {run.start + id % job_.run_rows * job_.row_bytes, run.file};
 #ifdef POSIX_FADV_WILLNEED
       posix_fadvise(run.file, places[index].start, job_.row_bytes, POSIX_FADV_WILLNEED);
 #endif
     }
+    return true;
+  }
+
+  void read(int64_t first, int64_t count, uint8_t* row) {
+    Run places[kMostBatch];
+    if (!announce(job_.ids + first, count, places)) return error_.store(kBeyondTheEnd);
     for (int64_t index = 0; index < count; ++index) {
       if (const int32_t failure = fill(places[index], row)) return error_.store(failure);
       with_dtype(job_.dtype, [&](auto type) {
@@ -191,6 +235,9 @@ class RowReader {
   int32_t number_ = 0;
   int64_t wanted_ = 0, batch_ = 0;
   Tickets tickets_;
+  // Under the mutex: the rows that are yet to be read ahead, the first last, and the request that they follow.
+  std::vector<int64_t> ahead_;
+  int32_t ahead_after_ = 0;
   std::atomic<int64_t> batches_read_{0};
   std::atomic<int32_t> error_{0};
   std::atomic<bool> stopping_{false};
@@ -213,6 +260,10 @@ RIMURU_API int32_t rimuru_rows_create(const RowJob* job, int32_t threads, RowRea
 }
 
 RIMURU_API void rimuru_rows_destroy(RowReader* reader) { delete reader; }
+
+RIMURU_API int32_t rimuru_rows_read_ahead(RowReader* reader, const int64_t* ids, int64_t count) {
+  return guarded([&] { return reader->read_ahead(ids, count), 0; });
+}
 
 RIMURU_API int64_t rimuru_rows_progress(const RowReader* reader) { return reader->batches_read(); }
 
