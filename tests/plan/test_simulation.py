@@ -55,3 +55,26 @@ def test_shared_blocks_are_found_in_the_prefix_cache():
         for arrival in (prompt, prompt, replace(prompt, blocks=()))
     )
     assert again < first / 2 and other == pytest.approx(first)
+
+
+def test_prompts_wait_for_their_ngram_rows_but_for_those_read_ahead(monkeypatch):
+    spec, machine = StandIn("standin:qwen3.8-flash-next-nvfp4:4").spec(), Machine()
+    fitted = fit(spec, EngineConfig(pool_memory=8 << 30, max_num_batched_tokens=4096), machine.card)
+    speeds, reading = Speeds(fitted, machine.rates(14)), 4096 * 16 / Speeds.TABLE_ROW_RATE
+
+    def seconds(*arrivals):
+        return Simulation(fitted, speeds).run(arrivals, False, lambda: None).seconds
+
+    one, three = speeds.first_token_seconds(4096), speeds.first_token_seconds(3 * 4096)
+    hidden = sum(speeds.step(0, 0, [(4096, before)], fitted.slots.most).seconds for before in (0, 4096))
+    queued, apart = (seconds(Arrival(0, 4096, 1), Arrival(later, 4096, 1)) for later in (0, 0.001))
+    monkeypatch.setattr(Speeds, "TABLE_ROW_RATE", 1e30)
+    assert one == pytest.approx(reading + speeds.first_token_seconds(4096))
+    assert three == pytest.approx(
+        3 * reading + speeds.first_token_seconds(3 * 4096) - hidden, abs=hidden / 10
+    )
+    computing = seconds(Arrival(0, 4096, 1))
+    assert computing < reading
+    assert (queued, apart) == pytest.approx(
+        (2 * reading + computing, 2 * reading + 2 * computing), abs=computing / 10
+    )

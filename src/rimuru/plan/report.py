@@ -233,6 +233,10 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     tight = ", which is short: --language-model-only leaves more for experts" * bool(
         experts["permanent"] or plan["disk"]
     )
+    ngrams = [
+        f"N-grams     a table of up to {format_size(table)} stays on disk, which must be an SSD",
+        f"            prompts are assumed to read it cold, at {Speeds.TABLE_ROW_RATE:,} rows a second",
+    ]
     per_gib = GIB * plan["pages"]["kv_tokens"] // plan["pages"]["kv_bytes"]
     if longest < plan["pool_tokens"]:
         limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"
@@ -249,8 +253,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         if experts["total"]
         else "Experts     none: the model is dense",
         *(classes if len(classes) > 1 else ()),
-        *[f"N-grams     a table of up to {format_size(table)} stays on disk, which must be an SSD"]
-        * (table > 0),
+        *(ngrams if table else ()),
         *[f"Images      a vision tower of {host.get('tower')} waits in RAM{tight}"] * ("tower" in host),
         f"Context     {longest:,} tokens, {limit}",
     ]

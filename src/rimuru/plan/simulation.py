@@ -95,6 +95,7 @@ class Simulation:
         self._filled = float(self.scheduler.slot_count)  # a granted slot is empty until the bus fills it
         self._texts: dict[Hashable, int] = {}  # the one token that spells each block or prompt
         self._sent = 0
+        self._read_ahead = 0.0  # seconds for which the last step read the next one's n-gram rows
         self._timeline = _Timeline([SimulatedPoint(0.0, self.scheduler.pool_bytes())])
 
     @property
@@ -165,9 +166,17 @@ class Simulation:
         step = self._speeds.step(
             len(contexts), fmean(contexts or [0]), chunks, round(self._filled), plan.streams
         )
-        self._governor.observe(plan, slots, step.seconds, step.misses)
-        self._now += step.seconds
+        seconds = self._await_table(sum(tokens for tokens, _ in chunks), step.seconds) + step.seconds
+        self._governor.observe(plan, slots, seconds, step.misses)
+        self._now += seconds
         self._filled = min(self._filled + min(step.misses, self._copies_in(step.seconds)), slots)
+
+    def _await_table(self, prompt: int, computing: float) -> float:
+        waited = self._speeds.table_seconds(prompt, self._read_ahead) if prompt else 0.0
+        upcoming = self.scheduler.upcoming() if prompt and self._fit.spec.ngram_blocks else []
+        tokens = sum(stop - start for _, start, stop in upcoming)
+        self._read_ahead = tokens and min(self._speeds.table_seconds(tokens), computing)
+        return waited
 
     def _idle(self, until: float) -> None:
         self._timeline.add(SimulatedPoint(self._now, self.scheduler.pool_bytes()))

@@ -32,6 +32,8 @@ class Step(NamedTuple):
 
 class Speeds:
     LONG_PROMPT = 2048  # tokens; estimates for shorter ones are too rough to be shown alone
+    # Cold rows of an n-gram table a second, on the default machine. It does not follow from a disk's GB/s.
+    TABLE_ROW_RATE = 100_000
 
     def __init__(self, fit: Fit, rates: Rates) -> None:
         self._spec, self._fit, self.rates = fit.spec, fit, rates
@@ -55,11 +57,18 @@ class Speeds:
     def first_token_seconds(self, prompt: int) -> float:
         slots, most = self._fit.slots_beside(1, prompt), self._fit.pass_tokens
         chunks = [(min(most, prompt - before), before) for before in range(0, prompt, most)]
-        passes = sum(
-            self.step(0, 0, [chunk], slots, self._untaught.streams(0, chunk[0], slots)).seconds
-            for chunk in chunks
-        )
-        return _REQUEST_SECONDS + _SECONDS_PER_PROMPT_TOKEN * prompt + passes
+        seconds, last_pass = _REQUEST_SECONDS + _SECONDS_PER_PROMPT_TOKEN * prompt, 0.0
+        for tokens, before in chunks:
+            waited = self.table_seconds(tokens, read_ahead=last_pass)
+            streams = self._untaught.streams(0, tokens, slots)
+            last_pass = self.step(0, 0, [(tokens, before)], slots, streams).seconds
+            seconds += waited + last_pass
+        return seconds
+
+    def table_seconds(self, prompt: int, read_ahead: float = 0.0) -> float:
+        """A pass's wait for the n-gram rows of so many tokens, once they have been read for some seconds."""
+        rows = prompt * sum(len(block.sizes) for block in self._spec.ngram_blocks.values())
+        return max(rows / self.TABLE_ROW_RATE - read_ahead, 0.0)
 
     def step(
         self,
@@ -69,7 +78,10 @@ class Speeds:
         slots: int,
         streams: bool = False,
     ) -> Step:
-        """`decoding` requests of a mean `context`, and chunks of prompts as (tokens, tokens before them)."""
+        """`decoding` requests of a mean `context`, and chunks of prompts as (tokens, tokens before them).
+
+        It leaves out `table_seconds`.
+        """
         spec, forecast = self._spec, self._untaught.forecast
         costs, layers, prompt = forecast.costs, len(spec.expert_layers), sum(tokens for tokens, _ in chunks)
         rows = decoding + prompt
