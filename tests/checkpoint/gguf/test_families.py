@@ -127,6 +127,26 @@ def test_a_draft_layer_is_counted_among_the_blocks_and_left_out(tiny, tmp_path):
     assert_same_weights(open_model(draft.write(tmp_path / "m.gguf")), str(folder))
 
 
+def test_deepseek_v4_keeps_its_last_layer_where_a_file_states_a_draft_layer_that_it_lacks(tiny, tmp_path):
+    folder, model = tiny("deepseek_v4", compress_rates=None)
+    draft = as_gguf(folder, model)
+    draft.metadata["deepseek4.nextn_predict_layers"] = 1
+    assert open_model(draft.write(tmp_path / "lacks.gguf")).spec().num_layers == 4
+    draft.metadata["deepseek4.block_count"] = 5
+    assert open_model(draft.write(tmp_path / "counts.gguf")).spec().num_layers == 4
+    draft.tensors |= {f"blk.4.{name}.weight": np.ones(4, "f4") for name in ("attn_norm", "nextn.eh_proj")}
+    assert open_model(draft.write(tmp_path / "has.gguf")).spec().num_layers == 4
+
+
+def test_glm_5_3_under_the_name_of_its_first_conversions(tiny, tmp_path):
+    draft = convert(*tiny("glm5_next"))
+    usual = open_model(draft.write(tmp_path / "m.gguf"))
+    draft.metadata = {key.replace("glm5-next", "glm5next"): value for key, value in draft.metadata.items()}
+    draft.metadata["general.architecture"] = "glm5next"
+    del draft.metadata["glm5next.attention.indexer.types"]
+    assert open_model(draft.write(tmp_path / "first.gguf")).spec() == usual.spec()
+
+
 def test_ollamas_gpt_oss(tiny, tmp_path):
     folder, model = tiny("gpt_oss")
     draft = convert(folder, model)

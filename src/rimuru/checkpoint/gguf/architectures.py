@@ -108,6 +108,7 @@ _GLM5_NAMES = {
         for end in ("gate", "ape")
     },
 }
+_GLM5 = Architecture("glm5_next", keys=_GLM5_KEYS, defaults={"expert_gating_func": 2}, names=_GLM5_NAMES)
 _GEMMA4_KEYS = {
     "head_dim": "attention.key_length_swa",
     "sliding_window": "attention.sliding_window",
@@ -162,9 +163,8 @@ ARCHITECTURES = {
     "glm4moe": Architecture("glm4_moe", keys=_SIGMOID_KEYS, defaults={"expert_gating_func": 2}),
     "deepseek2": Architecture("deepseek_v3", keys=_LATENT_KEYS, defaults={"expert_gating_func": 2}),
     "deepseek4": Architecture("deepseek_v4", keys=_DEEPSEEK4_KEYS, defaults={"expert_gating_func": 4}),
-    "glm5-next": Architecture(
-        "glm5_next", keys=_GLM5_KEYS, defaults={"expert_gating_func": 2}, names=_GLM5_NAMES
-    ),
+    "glm5-next": _GLM5,
+    "glm5next": _GLM5,  # Unsloth's
     "gemma4": Architecture("gemma4", keys=_GEMMA4_KEYS, names=_GEMMA4_NAMES),
     "minimax-m2": Architecture("minimax_m2", defaults={"expert_gating_func": 2}),
     **dict.fromkeys(("nemotron_h_moe", "nemotron_h"), _NEMOTRON_H),

@@ -82,7 +82,7 @@ def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
     if architecture.family == "nemotron_h":  # which has no RoPE, and files state a count that fits no head
         values = values.under({"rope.dimension_count": head_size})
     blocks = values.count("block_count", MAX_LAYERS)
-    layers = range(blocks - values.count("nextn_predict_layers", blocks - 1, least=0))
+    layers = range(blocks - _draft_blocks(values, blocks, header))
 
     def has(name: str) -> list[bool]:
         return [f"blk.{layer}.{name}" in header.tensors for layer in layers]
@@ -150,6 +150,17 @@ def in_header_terms(model: str, architecture: Architecture) -> Iterator[None]:
     except StartupError as error:
         text = re.sub(r"(\w+)(?= in config\.json)", lambda key: names.get(key[1], key[1]), str(error))
         raise StartupError(text.replace("in config.json", f"in {model}")) from None
+
+
+def _draft_blocks(values: ConfigValues, blocks: int, header: Header) -> int:
+    """Many files of DeepSeek-V4 state a draft layer that is not among their blocks.
+
+    So the last blocks draft only if they have a draft head's own tensors, or none at all.
+    """
+    stated = values.count("nextn_predict_layers", blocks - 1, least=0)
+    starts = tuple(f"blk.{block}." for block in range(blocks - stated, blocks))
+    names = [name for name in header.tensors if name.startswith(starts)]
+    return stated if not names or any(".nextn." in name or ".eh_proj" in name for name in names) else 0
 
 
 def _by_layer_type(values: ConfigValues, layers: int) -> dict[str, Any]:
