@@ -192,9 +192,11 @@ def launch_deepseek_v4(dtype):
     tokens, sequences = o.Tokens(INTS, INTS, INTS, FLOATS), o.Sequences(INTS, INTS[:2], INTS, INTS, 1)
     query, ring, cache = x.new_empty(4, 64, 512), Ring(x, 0, 134, 512), o.KVLayer(x, 32, 1, 512)
     entries = Entries(cache, 4, SelectedTokens(INTS.new_empty(4, 513), INTS, 4))
-    for packing in (None, r.Packing(INTS, INTS, INTS, INTS)):
+    # A prompt on FP8 pages takes the most shared memory, and all but 1 KiB of what there is.
+    rounded = entries._replace(cache=cache._replace(values=INTS.view(torch.uint8)))
+    for packing, own in ((None, entries), (r.Packing(INTS, INTS, INTS, INTS), rounded)):
         round_, window = r.Round(INTS.view(2, -1), 2, packing), o.Window(128, 1.0, FLOATS)
-        KERNELS.attend_compressed(query, x, tokens, sequences, round_, window, ring, entries, SCRATCH)
+        KERNELS.attend_compressed(query, x, tokens, sequences, round_, window, ring, own, SCRATCH)
     KERNELS.compress(
         x, tokens, round_, ring, Compression(FLOATS.new_empty(4, 1024), norm, FLOATS[:32]), cache
     )
