@@ -1,6 +1,7 @@
 """FP4 in safetensors, AutoRound, and releases that mix schemes."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,9 @@ from rimuru.checkpoint.quantise import with_quantization
 from rimuru.checkpoint.source import Shard
 from rimuru.checkpoint.standin.specs import SPECS
 from rimuru.errors import StartupError
+from rimuru.models.config_values import ConfigValues
 from rimuru.models.registry import read_spec
+from rimuru.models.schemes import read_scheme
 from tests.support.quantised import (
     EVERYTHING,
     EXPERTS,
@@ -120,6 +123,51 @@ def test_each_matrix_is_read_in_its_own_scheme(tmp_path, case):
     expected = save(tmp_path, layout, quantised)
     assert [str(own) for own in Checkpoint(str(tmp_path)).spec().expert_formats] == formats
     torch.testing.assert_close(read_all(str(tmp_path)), expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        ("nemotron_h", {r"mixer\.(in|k)_proj": Fp8("tensor"), r"experts|mixer\.(out|q)_proj": Nvfp4()}),
+        ("deepseek_v3", {r"q_a_proj|o_proj": Fp8("tensor"), "experts": Nvfp4()}),
+    ],
+)
+def test_a_plan_counts_each_projection_in_its_own_format(tmp_path, family, layouts):
+    save_quantised(family, tmp_path, Mixed(MODELOPT.settings, layouts), rf"({'|'.join(layouts)}).*weight")
+    checkpoint = Checkpoint(str(tmp_path))
+    spec = checkpoint.spec()
+    with closing(checkpoint.open()) as weights:
+        for name, planned in spec.dense_bytes("float32").items():
+            held = sum(part.nbytes for part in weights.dense_parts(name, "float32"))
+            assert planned == pytest.approx(held or 4 * spec.weights[name].size, rel=0.05), name
+
+
+def test_a_plan_counts_a_projection_whose_last_group_is_short(tmp_path):
+    layout = compressed(
+        (Nvfp4(compressed=True), ["Linear"], ""), (Fp8(compressed=True), ["re:.*down"], "down")
+    )
+    save_quantised("llama", tmp_path, layout, intermediate_size=72)
+    checkpoint, name = Checkpoint(str(tmp_path)), "layers.0.mlp_down"
+    with closing(checkpoint.open()) as weights:
+        assert (
+            checkpoint.spec().dense_bytes("float32")[name] == weights.dense_parts(name, "float32")[0].nbytes
+        )
+
+
+@pytest.mark.parametrize("algorithm", ["MXFP8", "FP8"])
+def test_the_scheme_of_a_draft_layer_after_the_models_own_refuses_nothing(algorithm):
+    modules = {
+        f"model.language_model.layers.{layer}.mlp.experts": {"quant_algo": own}
+        for layer, own in ((45, algorithm), (44, "NVFP4"))
+    }
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
+    config = {"model_type": "glm5_next", "num_hidden_layers": 45, "quantization_config": settings}
+    assert str(read_spec(config).expert_formats[-1]) == "NVFP4"
+    drafting = [own.packing for name, own in read_scheme(ConfigValues(config)).by_module if ".45." in name]
+    assert drafting == ["fp8"] * (algorithm == "FP8")
+    modules["model.layers.3.mlp.experts"] = {"quant_algo": "MXFP8"}
+    with pytest.raises(StartupError, match="ModelOpt's 'MXFP8'"):
+        read_spec(config)
 
 
 def test_stacked_experts_have_a_global_scale_each(tmp_path):

@@ -1,7 +1,9 @@
 """The ways in which published checkpoints are quantised, as their config.json describes them."""
 
+import re
 import reprlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -22,6 +24,7 @@ _TITLES = {
     "exl3": "EXL3",
 }
 
+_LAYER = re.compile(r"\blayers\.([0-9]{1,9})\.")
 _PATTERN_SIGNS = frozenset("*+?^$()[]{}|\\")
 
 # "mxfp4" is gpt-oss's. The FP4 packings with "packed" are those of compressed-tensors.
@@ -69,7 +72,7 @@ def read_scheme(config: ConfigValues) -> Scheme | None:
     method = _word(settings, "quant_method", "modelopt" if settings.is_set("quant_algo") else "")
     if method not in _READERS:
         raise _refusal(scheme_title(config.mapping(key)), key)
-    scheme = _READERS[method](settings)
+    scheme = _READERS[method](settings.under({"num_hidden_layers": config.get("num_hidden_layers")}))
     if scheme is not None and (scheme.packing == "mxfp4") != (config.get("model_type") == "gpt_oss"):
         raise _refusal(f"{method} in a {config.get('model_type')} model", key)
     if scheme is not None and method == "fp8" and config.get("model_type") == "deepseek_v4":
@@ -242,17 +245,22 @@ def _modelopt(settings: ConfigValues) -> Scheme | None:
         return None  # plain weights, with scales for an FP8 KV cache
     layers = ConfigValues(settings.mapping("quantized_layers"))
     modules = {name: ConfigValues(layers.mapping(name)) for name in settings.mapping("quantized_layers")}
-    own = [(name, values) for name, values in modules.items() if "mtp." not in name]
-    if _word(settings, "quant_algo") == "mixed_precision" and own:
-        mixed = _mixed((name, scheme(values)) for name, values in own)
-        # A draft head's scheme is no reason to refuse the model.
-        head = [
-            (name, Scheme("modelopt", "fp8", Fp8(128), 128))
-            for name, values in modules.items()
-            if "mtp." in name and values.get("quant_algo") in ("FP8_PB_WO", "FP8_BLOCK_SCALES")
-        ]
-        return replace(mixed, by_module=(*mixed.by_module, *head))
-    return scheme(settings)
+    head = {name: own for name, own in modules.items() if _drafts(name, settings.get("num_hidden_layers"))}
+    if _word(settings, "quant_algo") != "mixed_precision" or len(head) == len(modules):
+        return scheme(settings)
+    mixed = _mixed((name, scheme(own)) for name, own in modules.items() if name not in head)
+    rules = list(mixed.by_module)
+    for name, own in head.items():
+        in_blocks = own.get("quant_algo") in ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+        with suppress(StartupError):  # a draft head's scheme is no reason to refuse the model
+            rules.append((name, Scheme("modelopt", "fp8", Fp8(128), 128) if in_blocks else scheme(own)))
+    return replace(mixed, by_module=tuple(rules))
+
+
+def _drafts(module: str, layers: Any) -> bool:
+    """Qwen and Nemotron keep a draft head under `mtp`, and GLM and DeepSeek after the model's last layer."""
+    layer = _LAYER.search(module)
+    return "mtp." in module or (layer is not None and type(layers) is int and int(layer[1]) >= layers)
 
 
 def _auto_round(settings: ConfigValues) -> Scheme:

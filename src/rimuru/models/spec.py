@@ -125,10 +125,11 @@ class ModelSpec:
     def _stored_bytes(self, name: str, each: WeightSpec, dtype: str) -> int:
         if name in self.piece_formats:
             pieces, columns = zip(self.piece_formats[name], each.pieces, strict=True), each.shape[1]
-            return sum(
-                MatrixLayout(own.sliced(columns), piece.rows.length, columns, dtype).nbytes
+            held = (
+                (own if own.cut_obstacle(columns, 1) else own.sliced(columns), piece.rows.length)
                 for own, piece in pieces
             )
+            return sum(MatrixLayout(own, rows, columns, dtype).nbytes for own, rows in held)
         if name == "embedding" or each.role == "projection":
             format = self.embedding_format if name == "embedding" else self.dense_format
             return MatrixLayout(format, each.shape[0], each.shape[1], dtype).nbytes

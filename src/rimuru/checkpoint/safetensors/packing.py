@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from rimuru.blocks.weights import StoredRows
 from rimuru.checkpoint.safetensors.headers import FLOAT_TYPES, StoredTensor
 from rimuru.checkpoint.safetensors.mixing import quantised_matrices
 from rimuru.errors import StartupError
@@ -75,20 +76,25 @@ def narrow_formats(spec: ModelSpec, scheme: Scheme, stored: Collection[str]) -> 
     ]
     dense = smallest(set().union(*found.values()))
     head = tuple(own for name, own in formats.items() if name.endswith(HEAD_TENSOR))[:1]
-    # A release may leave whole kinds of projection plain, as GLM-5.3-Flash does with most of its dense bytes.
-    plain = {
-        f"layers.{layer}.{name}": (PLAIN,) * len(weight.pieces)
-        for layer, block in (spec.blocks() if dense.quantised else ())
+
+    def format_of(layer: int, piece: StoredRows) -> Format:
+        names = (*spec.spellings(piece.name), *piece.other_names)
+        return next((smallest(found[layer, name]) for name in names if (layer, name) in found), dense)
+
+    # Releases leave many projections plain, as GLM-5.3-Flash's does, or in a wider format, as Nemotron's do.
+    wider = {
+        f"layers.{layer}.{name}": own
+        for layer, block in spec.blocks()
         for name, weight in spec.weights_of(layer, block).items()
         if weight.role == "projection"
-        and all(found.get((layer, each.name)) == {PLAIN} for each in weight.pieces)
+        and set(own := tuple(format_of(layer, piece) for piece in weight.pieces)) != {dense}
     }
     embedding = tuple(spec.spellings(EMBEDDING_TENSOR))
     return replace(
         spec.with_expert_formats([ExpertFormats(*map(smallest, own)) for own in kinds]),
         some_experts_plain=any(len(each) > 1 for own in kinds for each in own),
         dense_format=dense if spec.dense_format.quantised else PLAIN,
-        piece_formats=plain | ({"head": head} if head else {}),
+        piece_formats=wider | ({"head": head} if head else {}),
         embedding_format=smallest(own for name, own in formats.items() if name.endswith(embedding)),
     )
 
