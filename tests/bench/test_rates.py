@@ -1,9 +1,9 @@
 import pytest
 
 from rimuru.bench.rates import measure_rates
-from rimuru.kernels import native
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(native.unavailable_reason() is not None, reason="needs the C++ library")
+pytestmark = needs_native
 
 
 def test_without_a_gpu_only_the_cpu_is_measured():

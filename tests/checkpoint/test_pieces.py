@@ -17,14 +17,14 @@ from rimuru.engine.runner.loading import read_page
 from rimuru.errors import EngineError
 from rimuru.experts.disk.store import DiskStore
 from rimuru.experts.layout import ExpertLayout
-from rimuru.kernels import native
 from tests.support import deepseek_v4
 from tests.support.checkpoints import save_tiny
 from tests.support.gguf_files import convert
 from tests.support.gguf_mixes import MIXED, WIDE, store_random
+from tests.support.lanes import needs_native
 from tests.support.quantised import EXPERTS, Awq, Fp8, Gptq, Mxfp4, Nvfp4, PackQuantized, save_quantised
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 
 ONE_LAYER = {"num_hidden_layers": 1}
 

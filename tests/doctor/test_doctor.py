@@ -14,16 +14,15 @@ from rimuru.cli.main import main
 from rimuru.doctor import checks, probe
 from rimuru.doctor.checks import CardCheck, Findings
 from rimuru.doctor.report import Host, report
-from rimuru.kernels import native, pinned
+from rimuru.kernels import pinned
 from rimuru.utils.host_memory import HostMemory
 from rimuru.utils.units import GIB, MIB
+from tests.support.lanes import needs_native
 
 CARD = CardCheck(0, "RTX 4090", (8, 9), 24 * GIB, 24 * GIB, generation=4, lanes=16, most_lanes=16)
 RATES = ProbedRates("RTX 4090", 6, 25e9, 55e9, 20e9, 40e9, 900e9)
 SOUND = Findings("2.11", "13.0", "580.1", [CARD], CARD, "avx2", 2 * GIB, RATES, 160e12, [], True)
 HOST = Host(8, 1.0, 64 * GIB, 60 * GIB, 56 * GIB, None, has_huge_pages=True, has_compiler=True)
-
-needs_kernel = pytest.mark.skipif(native.unavailable_reason() is not None, reason="needs the C++ library")
 
 
 def planned_machine(text, capsys):
@@ -38,7 +37,7 @@ def changes(found=None, card=None, host=None):
     return re.findall(r"(?m)^- (.*)", text)
 
 
-@needs_kernel
+@needs_native
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_this_machine_s_rates_reach_the_planner(device, capsys, monkeypatch):
     monkeypatch.setattr(checks, "PROBE_SECONDS", 300)
@@ -93,7 +92,7 @@ def test_each_fault_gets_its_remedy_and_no_other(fault, remedy):
         (20 * GIB, 60 * GIB, "out of memory", [("cpu", 2 * GIB)], "ulimit -l unlimited"),
     ],
 )
-@needs_kernel
+@needs_native
 def test_the_probe_takes_only_what_is_spare(monkeypatch, free_on_card, free_ram, refusal, measured, obstacle):
     properties = SimpleNamespace(name="RTX 4090", major=8, minor=9, total_memory=24 * GIB, uuid="0")
     for owner, answers in {

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from rimuru.experts.lanes import cpu as cpu_lane
-from rimuru.kernels import native
 from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.operands import Counters
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 
 
 def lane_engine(folder):

@@ -14,16 +14,11 @@ from rimuru.scheduler.plan import MAX_DECODE_TOKENS, Span
 from rimuru.scheduler.prefix import snapshots
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
 from tests.support.graphs import PaddedPasses, pad_passes
+from tests.support.lanes import LANES
 from tests.support.ranks import group_of
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 PROMPTS = random_prompts([45, 20, 2, 27, 4])
-LANES = {
-    "resident": {"memory_policy": "resident"},
-    "fetch": {"expert_loading": "demand"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-    "stream": {"expert_loading": "stream"},
-}
 # Full attention, windows with sinks, Gated DeltaNet and Mamba2.
 CASES = [
     ("qwen3_moe", "resident"),

@@ -31,6 +31,7 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
+from tests.support.lanes import needs_native
 
 TOLERANCE = 1e-3
 PROMPTS = random_prompts([1, 60, 14])
@@ -85,7 +86,7 @@ def test_as_released(tmp_path, experts):
     assert errors(tmp_path, oracle, PROMPTS[2:], 4).max() < TOLERANCE
 
 
-@pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+@needs_native
 def test_the_release_with_ram_for_a_third_of_its_experts(tmp_path):
     oracle = save_release(tmp_path, num_hidden_layers=8, compress_ratios=[4, 128, *[0] * 6])
     use_plain_pytorch(oracle)

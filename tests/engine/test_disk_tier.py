@@ -19,21 +19,16 @@ from rimuru.engine import disk_tier
 from rimuru.errors import EngineError, StartupError
 from rimuru.experts.disk import lanes, repack
 from rimuru.experts.disk.lanes import DeviceAskingRuntime
-from rimuru.kernels import native
 from rimuru.kernels.native import disk
 from tests.support.disk import a_third, before_each_read, erratic_reads, save_mixed_gguf
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.lanes import LANES, needs_native
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 PROMPTS, REPLIES = random_prompts([3, 41, 17, 1]), [full_logprobs(count) for count in (9, 4, 6, 8)]
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 64, "dtype": "float32"}
-LANES = {
-    "fetch": {"expert_loading": "demand"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-    "stream": {"expert_loading": "stream"},
-}
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,7 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
+from tests.support.lanes import LANES, needs_native
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 PROMPTS = random_prompts([1, 17, 70, 5, 33])
@@ -36,15 +37,9 @@ POLICIES = {
     "threshold": {"memory_policy": "threshold"},
     "fixed": {"memory_policy": "fixed", "resident_experts": 13},
 }
-LANES = {
-    "fetch": {"expert_loading": "demand"},
-    "stream": {"expert_loading": "stream"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-}
 KV_TOKENS = {"tight": 90, "roomy": 2000}
 # In files of their own, which try each lane once.
 SAMPLED = ("gemma4", "minimax_m2", "nemotron_h", "glm4_moe_lite", "deepseek_v3")
-needs_native = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
 
 
 def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, **settings):

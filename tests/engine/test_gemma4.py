@@ -15,7 +15,7 @@ from rimuru.engine.runner import recurrent_metadata
 from rimuru.models.registry import read_spec
 from rimuru.sampling import SamplingParams
 from rimuru.utils.units import GIB, MIB
-from tests.engine.test_exactness import LANES, check, needs_native
+from tests.engine.test_exactness import check
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
     full_logprobs,
@@ -25,6 +25,7 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
+from tests.support.lanes import LANES, needs_native
 
 # The window is 37 tokens, in pages of 16. These pass the end of each page, in a prompt and in a reply.
 PROMPTS = random_prompts([1, 15, 90, 30])

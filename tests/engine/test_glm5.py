@@ -12,7 +12,7 @@ from rimuru.models.registry import read_spec
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import GIB, MIB
-from tests.engine.test_exactness import LANES, TOLERANCE, check, needs_native
+from tests.engine.test_exactness import TOLERANCE, check
 from tests.support.checkpoints import save_tiny
 from tests.support.disk import a_third
 from tests.support.engines import (
@@ -24,6 +24,7 @@ from tests.support.engines import (
     random_prompts,
     run,
 )
+from tests.support.lanes import LANES, needs_native
 
 FAMILY = "glm5_next"
 PROMPTS, REPLIES = random_prompts([13, 45, 1]), [full_logprobs(count) for count in (9, 4, 5)]

@@ -9,7 +9,7 @@ from rimuru.kernels.operands import PromptRows
 from rimuru.layers import latent_attention
 from rimuru.layers.latent_attention import LatentAttention
 from rimuru.utils.units import GIB
-from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, TOLERANCE, check, needs_native
+from tests.engine.test_exactness import PROMPTS, REPLIES, TOLERANCE, check
 from tests.support.checkpoints import save_tiny
 from tests.support.disk import a_third
 from tests.support.engines import (
@@ -21,6 +21,7 @@ from tests.support.engines import (
     reply_errors,
     run,
 )
+from tests.support.lanes import LANES, needs_native
 
 
 @pytest.fixture

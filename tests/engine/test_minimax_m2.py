@@ -3,9 +3,10 @@
 import pytest
 
 from rimuru.utils.units import GIB, MIB
-from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, TOLERANCE, check, needs_native
+from tests.engine.test_exactness import PROMPTS, REPLIES, TOLERANCE, check
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.lanes import LANES, needs_native
 
 
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])

@@ -14,7 +14,7 @@ from rimuru.models.registry import read_spec
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import GIB, MIB
-from tests.engine.test_exactness import LANES, PROMPTS, REPLIES, TOLERANCE, check, needs_native
+from tests.engine.test_exactness import PROMPTS, REPLIES, TOLERANCE, check
 from tests.support.checkpoints import save_tiny
 from tests.support.disk import a_third
 from tests.support.engines import (
@@ -27,6 +27,7 @@ from tests.support.engines import (
     run,
 )
 from tests.support.gguf_files import Draft, convert
+from tests.support.lanes import LANES, needs_native
 
 NANO, SUPER = "nemotron-3-nano-30b-a3b", "nemotron-3-super-120b-a12b"
 

@@ -33,18 +33,13 @@ from rimuru.utils.host_memory import HostMemory
 from rimuru.utils.units import GIB, MIB
 from tests.support import engines
 from tests.support.engines import full_logprobs, harsh_engine, logprob_table, random_prompts, run
+from tests.support.lanes import LANES, needs_native
 from tests.support.ranks import group_of
 
-pytestmark = pytest.mark.skipif(native.unavailable_reason() is not None, reason="needs the C++ kernel")
+pytestmark = needs_native
 
 PROMPTS, REPLIES = random_prompts([3, 41, 17]), [full_logprobs(count) for count in (9, 4, 6)]
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 64, "pool_memory": 8 * MIB}
-LANES = {
-    "resident": {"memory_policy": "resident"},
-    "fetch": {"expert_loading": "demand"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-    "stream": {"expert_loading": "stream"},
-}
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WILD = "model.layers.{}.mlp.experts.{}.down_proj.weight"
 

@@ -10,6 +10,7 @@ from rimuru.cli.main import main
 from rimuru.experts.profiles.file import read_profile
 from rimuru.kernels import native
 from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts, run
+from tests.support.lanes import LANES
 from tests.support.quantised import Awq, Gptq, save_quantised
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
@@ -20,12 +21,6 @@ RELEASES = {
     "first layer plain": ("qwen3_5_moe", Awq(), r"layers\.[1-9]\.mlp\.experts", 4),
     # Layers 0 and 1 are plain, 2 has a quantised down alone, and the other four are quantised.
     "three classes": ("qwen3_moe", Gptq(), r"layers\.([3-9]\.mlp\.experts|2\.mlp\.experts.*down)", 7),
-}
-LANES = {
-    "resident": {"memory_policy": "resident"},
-    "fetch": {"expert_loading": "demand"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-    "stream": {"expert_loading": "stream"},
 }
 
 

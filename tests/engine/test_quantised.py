@@ -10,7 +10,6 @@ import pytest
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.quantise import with_quantization
 from rimuru.engine.runner import recurrent_metadata
-from rimuru.kernels import native
 from rimuru.quant.codecs import ROUNDINGS
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
@@ -23,6 +22,7 @@ from tests.support.engines import (
     reply_errors,
     run,
 )
+from tests.support.lanes import needs_native
 from tests.support.quantised import (
     EVERYTHING,
     EXPERTS,
@@ -129,7 +129,7 @@ def test_a_layout_matches_transformers(model, case, resident):
     assert (uses["fetch"] > 0) == (resident != "all")
 
 
-@pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+@needs_native
 @pytest.mark.parametrize("case", ["fp8-block-hybrid", "gptq-4-ordered", "compressed-w8a16", "gpt-oss-mxfp4"])
 def test_the_cpu_lane_takes_every_code(model, even_split, case):
     errors, uses = serve(model, case, "half", cpu_threads=1)

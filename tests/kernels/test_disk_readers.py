@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from rimuru.errors import EngineError
-from rimuru.kernels import native
 from rimuru.kernels.native.disk import DiskReaders, StoredFile, StorePages
 from rimuru.kernels.operands import DiskMailbox
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.quant.pieces import Change, Conversion, PageRows, StoredPiece
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 
 PER_LAYER, LAYERS, PAGE = 4, 6, 4096
 CLASSES = np.arange(LAYERS).repeat(PER_LAYER) % 2

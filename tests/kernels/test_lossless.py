@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rimuru.kernels.matrices import Expert, Matrix
-from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.native.packing import pack
 from rimuru.kernels.operands import ExpertPages, Lane, Placement
 from rimuru.kernels.reference.codecs import REFERENCES, dequantised
@@ -21,6 +21,7 @@ from rimuru.quant.formats import PLAIN, ExpertFormats, MatrixLayout
 from tests.kernels.test_moe import routed
 from tests.support.host_experts import HostExperts, before_a_forbidden_page, nan_bytes
 from tests.support.kernels import DEVICE, FAR, TRITON, assert_near, far_pool, ints, nans, random
+from tests.support.lanes import needs_native
 from tests.support.matrices import page_layout
 from tests.support.ptx import run_ptx
 
@@ -29,8 +30,6 @@ tl = triton.language
 
 from rimuru.kernels.gpu.codecs import lossless  # noqa: E402
 from rimuru.kernels.gpu.held import holding  # noqa: E402
-
-needs_native = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
 
 BF16, REFERENCE = torch.bfloat16, REFERENCES["bf12"]
 # Both zeros, the ends of the denormals and of the normal numbers, both infinities, and three kinds of NaN.

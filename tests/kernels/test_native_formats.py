@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.kernels.reference.moe import apply_expert
 from rimuru.quant.codecs.blocks import Q5_0, Q8_0, Nvfp4
@@ -14,9 +14,10 @@ from tests.support.host_experts import (
     assert_within_rounding,
     before_a_forbidden_page,
 )
+from tests.support.lanes import needs_native
 from tests.support.matrices import write_codes
 
-pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
+pytestmark = needs_native
 
 FORMATS = [
     Int4(),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.kernels.native import ExpertWorkers
 from rimuru.quant.codecs.blocks import BLOCKS, Q4_K, Q6_K, Q8_0
 from rimuru.quant.codecs.grids import GRIDS
 from rimuru.quant.formats import ExpertFormats
@@ -13,8 +13,9 @@ from tests.support.host_experts import (
     assert_within_rounding,
     before_a_forbidden_page,
 )
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
+pytestmark = needs_native
 
 
 def one_expert(instruction_set, gate_up, down, hidden, width, dtype):

@@ -6,13 +6,14 @@ import time
 import pytest
 import torch
 
-from rimuru.kernels.native import ExpertWorkers, Mailbox, unavailable_reason
+from rimuru.kernels.native import ExpertWorkers, Mailbox
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4, Fp8
 from rimuru.quant.formats import Activation, PageLayout
 from tests.support.host_experts import UNTOUCHED, HostExperts, assert_within_rounding, nan_bytes
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
+pytestmark = needs_native
 
 LONG_ENOUGH_TO_ANSWER = 0.1
 

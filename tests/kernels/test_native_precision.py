@@ -4,17 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rimuru.kernels.native import ExpertWorkers, unavailable_reason
+from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.reference.codecs import dequantised
 from rimuru.quant.codecs.integer import Int4, Int8
 from rimuru.quant.codecs.minifloat import Fp4
 from tests.support.host_experts import HostExperts, all_to_expert_zero
+from tests.support.lanes import needs_native
 from tests.support.matrices import write_codes
 
 FORMATS = [Int4(128), Int4(32, zeros=True), Int8(), Fp4(32)]
 
 pytestmark = [
-    pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason())),
+    needs_native,
     pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str),
     pytest.mark.parametrize("format", FORMATS, ids=str),
 ]

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from rimuru.kernels.matrices import Matrix
-from rimuru.kernels.native import library, repacking, unavailable_reason
+from rimuru.kernels.native import library, repacking
 from rimuru.kernels.reference import codecs as reference
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.formats import MatrixLayout
 from tests.support.ggml_blocks import random_blocks
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
+pytestmark = needs_native
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 ROWS = 37

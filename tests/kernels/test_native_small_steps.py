@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from rimuru.kernels import native
 from rimuru.kernels.backend import load_kernels
 from rimuru.kernels.native import small_steps
 from rimuru.kernels.operands import (
@@ -21,8 +20,9 @@ from rimuru.kernels.operands import (
 )
 from rimuru.memory.geometry import PAGE_UNIT
 from rimuru.models.rotary import rotary_table
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 REFERENCE = load_kernels("reference")
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from rimuru.kernels import native
 from tests.support.checkpoints import save_tiny
+from tests.support.lanes import needs_native
 from tests.support.serving import eventually, free_port, launched
 
 FLAGS = ("--device", "cpu", "--pool-memory", "4MiB")
@@ -69,7 +69,7 @@ def test_a_truncated_shard_is_one_message(folder):
         assert "model.safetensors is truncated: it has 900,000 of" in line
 
 
-@pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+@needs_native
 def test_a_stalled_cpu_worker_harms_neither_the_request_nor_the_server(folder):
     flags = [*FLAGS, "--cpu-threads", 1, "--memory-policy", "fixed", "--resident-experts", 8]
     with launched(folder, *flags, module="tests.support.faulty") as server:
