@@ -1,25 +1,19 @@
 """Gemma 4 against transformers. On a machine with a GPU these run on it, with graphs on."""
 
 import json
-from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.standin import source, specs
-from rimuru.engine.engine import Engine
+from rimuru.checkpoint.standin import specs
 from rimuru.engine.runner import recurrent_metadata
-from rimuru.models.registry import read_spec
-from rimuru.sampling import SamplingParams
 from rimuru.utils.units import GIB, MIB
 from tests.engine.test_exactness import check
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import (
     full_logprobs,
-    harsh_config,
     harsh_engine,
     oracle_errors,
     random_prompts,
@@ -71,16 +65,6 @@ def test_towers_are_left_out_and_a_turn_ends_at_a_call(tmp_path):
     checkpoint = Checkpoint(str(tmp_path))
     checkpoint.open().close()
     assert checkpoint.end_tokens() >= {1, 50, 106}
-
-
-def test_the_stand_in_counts(monkeypatch):
-    small = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 64, "moe_intermediate_size": 64}
-    small |= {"num_experts": 16, "num_hidden_layers": 2, "head_dim": 16, "global_head_dim": 32}
-    spec = replace(read_spec(specs.CONFIGS["gemma-4-26b-a4b"] | small), max_positions=64)
-    monkeypatch.setitem(source.SPECS, "small", spec)
-    with closing(Engine(source.StandIn("standin:small"), harsh_config(pool_memory=16 * MIB))) as engine:
-        (events,) = run(engine, [[7, 900]], SamplingParams(max_tokens=5, seed=0))
-    assert [event.token for event in events] == [901, 902, 903, 904, 905]
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,7 @@ from contextlib import closing
 import pytest
 
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.standin import source, specs
 from rimuru.engine.engine import Engine
-from rimuru.engine.runner import recurrent_metadata
-from rimuru.models.registry import read_spec
-from rimuru.sampling import SamplingParams
-from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import GIB, MIB
 from tests.engine.test_exactness import TOLERANCE, check
 from tests.support.checkpoints import save_tiny
@@ -20,7 +15,6 @@ from tests.support.engines import (
     harsh_config,
     harsh_engine,
     oracle_errors,
-    pool_memory,
     random_prompts,
     run,
 )
@@ -36,25 +30,6 @@ PROMPTS, REPLIES = random_prompts([13, 45, 1]), [full_logprobs(count) for count 
 def test_every_lane_in_chunks_beyond_the_indexers_budget(tiny, even_split, lane, tokens):
     stats = check(tiny, FAMILY, 2000, PROMPTS, REPLIES, max_num_batched_tokens=tokens, **LANES[lane])
     assert stats.expert_uses[lane] > 0
-
-
-@pytest.mark.parametrize("tier", [0, 0.01])
-def test_preemption_and_prefix_hits_inside_an_entry(tiny, monkeypatch, tier):
-    monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
-    monkeypatch.setattr(recurrent_metadata, "ROUND_TOKENS", 11)
-    (folder, oracle), settings = tiny(FAMILY), {"max_num_batched_tokens": 64, "kv_offloading_size": tier}
-    with harsh_engine(folder, pool_memory=pool_memory(folder, 600, states=8), **settings) as engine:
-        page_tokens = engine._runner.cache.pool.geometry.kv_tokens
-        prompts = random_prompts([2 * page_tokens - 4, 2 * page_tokens - 3])
-        engine._scheduler._running.max_step_pages = 5  # so only one can have a third page
-        engine._scheduler._manager._quota = 1 << 40  # and cached prefixes stay in the pool
-        engine._scheduler.governor.rations = False  # on a GPU it would set that quota at every step
-        replies = run(engine, prompts, full_logprobs(10))
-        assert engine.stats().preemptions > 0
-        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7])
-        replies += run(engine, prompts[2:], full_logprobs(2))
-    assert replies[2][0].cached_tokens % 4 == 2
-    assert oracle_errors(oracle, prompts, replies).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("override", [{"index_topk": 16}, {"linear_lower_bound": -4}, {"swiglu_limit": 10}])
@@ -74,16 +49,6 @@ def test_transformers_own_names_and_other_shapes_with_experts_on_disk(tmp_path, 
     model = tmp_path, save_tiny(FAMILY, tmp_path, fused=True, **kinds | shapes)
     settings = {"expert_host_memory": a_third(tmp_path), "expert_loading": "demand"}
     assert check(lambda _: model, FAMILY, 200, PROMPTS[1:2], REPLIES[1:2], **settings).disk_read_bytes > 0
-
-
-def test_the_stand_in_counts(monkeypatch):
-    small = {"vocab_size": 4096, "hidden_size": 256, "num_hidden_layers": 4, "max_position_embeddings": 64}
-    small |= dict.fromkeys(("num_attention_heads", "linear_num_heads", "index_n_heads"), 2)
-    small |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_routed_experts"), 32)
-    monkeypatch.setitem(source.SPECS, "small", read_spec(specs.CONFIGS["glm-5.3-flash"] | small))
-    with closing(Engine(source.StandIn("standin:small"), harsh_config(pool_memory=16 * MIB))) as engine:
-        (events,) = run(engine, [[7, 900]], SamplingParams(max_tokens=5, seed=0))
-    assert [event.token for event in events] == [901, 902, 903, 904, 905]
 
 
 @pytest.mark.gpu

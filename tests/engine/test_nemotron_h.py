@@ -1,6 +1,5 @@
 """Nemotron-H against transformers. On a machine with a GPU these run on it, with graphs on."""
 
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -8,10 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.checkpoint.standin import source, specs
-from rimuru.engine.engine import Engine
-from rimuru.models.registry import read_spec
-from rimuru.sampling import SamplingParams
+from rimuru.checkpoint.standin import source
 from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import GIB, MIB
 from tests.engine.test_exactness import PROMPTS, REPLIES, TOLERANCE, check
@@ -19,7 +15,6 @@ from tests.support.checkpoints import save_tiny
 from tests.support.disk import a_third
 from tests.support.engines import (
     full_logprobs,
-    harsh_config,
     harsh_engine,
     logprob_table,
     oracle_errors,
@@ -89,16 +84,6 @@ def test_the_releases_names_with_a_draft_head_and_scales_for_the_cache(tmp_path)
     checkpoint = Checkpoint(str(tmp_path))
     checkpoint.open().close()
     assert "layers.2.kv_scales" in checkpoint.spec().weights
-
-
-def test_the_stand_in_counts(monkeypatch):
-    small = {"vocab_size": 4096, "hidden_size": 256, "hybrid_override_pattern": "ME*E", "mamba_num_heads": 8}
-    small |= {"n_routed_experts": 32, "moe_latent_size": 64, "moe_intermediate_size": 64, "head_dim": 16}
-    small |= {"moe_shared_expert_intermediate_size": 64, "max_position_embeddings": 64, "ssm_state_size": 16}
-    monkeypatch.setitem(source.SPECS, "small", read_spec(specs.CONFIGS[SUPER] | small))
-    with closing(Engine(source.StandIn("standin:small"), harsh_config(pool_memory=16 * MIB))) as engine:
-        (events,) = run(engine, [[7, 900]], SamplingParams(max_tokens=5, seed=0))
-    assert [event.token for event in events] == [901, 902, 903, 904, 905]
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, po
 
 
 @pytest.mark.parametrize("tier", [0, 0.01])
-@pytest.mark.parametrize(("family", "states"), [("qwen4_exp", 8), ("deepseek_v4", 12)])
+@pytest.mark.parametrize(("family", "states"), [("qwen4_exp", 8), ("glm5_next", 8), ("deepseek_v4", 12)])
 def test_preemption_and_prefix_hits_inside_an_entry(tiny, monkeypatch, family, states, tier):
     """Snapshots cut a pass into rounds, and blocks that share a state page copy their parts in turn."""
     monkeypatch.setattr(snapshots, "MIN_TOKENS", 4)
