@@ -55,10 +55,7 @@ class CacheManager:
 
     def request_bytes(self) -> int:
         """What the running requests hold, with each shared page once."""
-        return self.size(*self._held()) - self._store.idle_bytes
-
-    def size(self, kv: int, state_pages: int) -> int:
-        return kv * self._allocator.geometry.kv_bytes + state_pages * self._store.state_page_bytes
+        return self._store.size(*self._held()) - self._store.idle_bytes
 
     def set_quota(self, earned: float, trust: float, busy: bool) -> None:
         """Prefixes keep the bytes that they have `earned`, or else a part of those first trusted."""

@@ -152,8 +152,8 @@ class RunningQueue:
             requests=len(self.requests) + joins,
             tokens=(self.shares.root.pages + more[0]) * self.page_tokens,
             slots=slots,
-            taken=(manager.request_bytes() + manager.size(*more)) / slot_bytes,
-            taken_by_one=manager.size(*own) / slot_bytes,
+            taken=(manager.request_bytes() + self.store.size(*more)) / slot_bytes,
+            taken_by_one=self.store.size(*own) / slot_bytes,
             displaces=slots < self.slots.most,
         )
 
@@ -161,7 +161,7 @@ class RunningQueue:
         """Pages that another running request reads too would be there without any quota."""
         pages = len(request.path) - bisect_left(request.path, True, key=lambda entry: entry.pins == 1)
         if pages:
-            size = self.manager.size(pages, self.state.pages(request.num_computed_tokens))
+            size = self.store.size(pages, self.state.pages(request.num_computed_tokens))
             governor.note_hit(pages * self.page_tokens, size, self.slot_count, self.manager.tier_shortfall)
 
     def _extend(self, request: Request, kv: int, state_pages: int, plan: StepPlan) -> bool:

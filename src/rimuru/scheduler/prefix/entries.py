@@ -61,15 +61,15 @@ class EntryStore:
 
     @property
     def idle_bytes(self) -> int:
-        return (
-            self.idle_kv * self._allocator.geometry.kv_bytes + self.idle_state_pages * self.state_page_bytes
-        )
+        return self.size(self.idle_kv, self.idle_state_pages)
+
+    def size(self, kv: int, state_pages: int) -> int:
+        return kv * self._allocator.geometry.kv_bytes + state_pages * self.state_page_bytes
 
     def idle_bytes_beside(self, key: str) -> int:
         """Of other keys that have been here lately, counting a KV page with each snapshot."""
-        kv_bytes, holders = self._allocator.geometry.kv_bytes, self.holders.fresh_beside(key)
         return sum(
-            len(each.idle) * kv_bytes + each.idle_state_pages * self.state_page_bytes for each in holders
+            self.size(len(each.idle), each.idle_state_pages) for each in self.holders.fresh_beside(key)
         )
 
     def add(self, parent: Entry, key: bytes, pages: Bundle, holder: Holder[Entry]) -> Entry:
@@ -128,11 +128,7 @@ class EntryStore:
             self._pass_on(entry, heir)
             entry = self.holders.next_idle()
         if save and not entry.host and self._save(entry):
-            kv_bytes = self._allocator.geometry.kv_bytes
-            copied = (
-                bundles.kv_pages(entry.pool) * kv_bytes
-                + bundles.state_pages(entry.pool) * self.state_page_bytes
-            )
+            copied = self.size(bundles.kv_pages(entry.pool), bundles.state_pages(entry.pool))
         if entry.host:
             bundles.free(self._allocator, self._disown(entry))
             _queue_copy(entry)
