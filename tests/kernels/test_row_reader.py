@@ -11,14 +11,14 @@ import torch
 
 from benchmarks.disk_tier import cached_bytes, evict
 from rimuru.errors import EngineError
-from rimuru.kernels import native
 from rimuru.kernels.native import row_reader
 from rimuru.kernels.native.row_reader import RowReader
 from rimuru.kernels.operands import Counters
 from rimuru.quant.tables import ROW_TYPES, StoredTable
 from tests.support.kernels import DEVICE, ON_GPU, REFERENCE, TRITON, ints, nans
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ library")
+pytestmark = needs_native
 
 KERNELS = TRITON if ON_GPU else REFERENCE  # the interpreter runs no PTX
 ROWS, COLUMNS, HEADS, TOKENS = 50, 96, 5, 400

@@ -11,6 +11,7 @@ from rimuru.blocks.ngrams import NgramBlock
 from rimuru.kernels.matrices import Dense
 from rimuru.kernels.native.row_reader import RowReader
 from rimuru.kernels.ngram_operands import Hashing, NgramNorms
+from rimuru.kernels.operands import TIMEOUT_SECONDS
 from rimuru.kernels.recurrent_operands import Round
 from rimuru.kernels.streams import Marker
 from rimuru.layers.batch import Batch
@@ -18,8 +19,6 @@ from rimuru.layers.linear import shape_of
 from rimuru.layers.residual import Residuals
 from rimuru.layers.site import Site
 from rimuru.layers.streams import Streams
-
-_TIMEOUT = 1.0  # seconds that the GPU waits; a desktop's driver ends a kernel after two
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +82,7 @@ class Ngrams:
     def _rows(self, batch: Batch) -> Tensor:
         mailbox, count = self.table.mailbox, len(batch.tokens.ids)
         if batch.sequences.decoding == count:
-            batch.kernels.await_rows(mailbox, _TIMEOUT, batch.counters)
+            batch.kernels.await_rows(mailbox, TIMEOUT_SECONDS, batch.counters)
         else:  # a long prompt's rows may take longer than a kernel should wait, and it has no graph
             Marker(self.conv.device).wait()
             self.table.wait()
