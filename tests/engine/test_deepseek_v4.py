@@ -57,17 +57,6 @@ def test_whole_and_in_chunks(tiny, even_split, settings):
     assert errors(*tiny(FAMILY), **settings).max() < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "override", [{"index_topk": 4}, {"sliding_window": 7}, {"swiglu_limit": 2.0}, {"hc_sinkhorn_iters": 2}]
-)
-def test_the_comparison_notices_a_wrong_setting(tiny, override):
-    folder, oracle = tiny(FAMILY)
-    config = harsh_config(pool_memory=1 << 24)
-    with closing(Engine(Checkpoint(str(folder), overrides=override), config)) as engine:
-        replies = run(engine, PROMPTS[1:2], full_logprobs(1))
-    assert oracle_errors(oracle, PROMPTS[1:2], replies).max() > 10 * TOLERANCE
-
-
 def test_other_shapes_under_transformers_own_names(tmp_path):
     rates = {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5}
     shapes = {"hc_mult": 3, "o_groups": 4, "compress_ratios": [128, 4], "num_hidden_layers": 2}

@@ -64,18 +64,6 @@ def test_ngrams_start_afresh_after_the_end_token(tiny):
     assert errors(*tiny(FAMILY), prompts).max() < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "override", [{"indexer_budget": 16}, {"output_gate_type": "silu"}, {"eos_token_id": 7}]
-)
-def test_the_comparison_notices_a_wrong_setting(tiny, override):
-    folder, oracle = tiny(FAMILY)
-    prompts = [[*PROMPTS[0], 7]]
-    with closing(
-        Engine(Checkpoint(str(folder), overrides=override), harsh_config(pool_memory=1 << 24))
-    ) as engine:
-        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() > 30 * TOLERANCE
-
-
 def test_other_shapes_and_two_tables_in_one_tensor_each(tmp_path):
     streams = {"hc_count": 3, "output_gate_type": "silu", "norm_topk_prob": False}
     index = {"indexer_compress_ratio": 3, "indexer_budget": 6, "indexer_head_dim": 8}

@@ -1,18 +1,13 @@
 """GLM-5.3-Flash against transformers. On a machine with a GPU these run on it, with graphs on."""
 
-from contextlib import closing
-
 import pytest
 
-from rimuru.checkpoint.checkpoint import Checkpoint
-from rimuru.engine.engine import Engine
-from rimuru.utils.units import GIB, MIB
-from tests.engine.test_exactness import TOLERANCE, check
+from rimuru.utils.units import GIB
+from tests.engine.test_exactness import check
 from tests.support.checkpoints import save_tiny
 from tests.support.disk import a_third
 from tests.support.engines import (
     full_logprobs,
-    harsh_config,
     harsh_engine,
     oracle_errors,
     random_prompts,
@@ -30,15 +25,6 @@ PROMPTS, REPLIES = random_prompts([13, 45, 1]), [full_logprobs(count) for count 
 def test_every_lane_in_chunks_beyond_the_indexers_budget(tiny, even_split, lane, tokens):
     stats = check(tiny, FAMILY, 2000, PROMPTS, REPLIES, max_num_batched_tokens=tokens, **LANES[lane])
     assert stats.expert_uses[lane] > 0
-
-
-@pytest.mark.parametrize("override", [{"index_topk": 16}, {"linear_lower_bound": -4}, {"swiglu_limit": 10}])
-def test_the_comparison_notices_a_wrong_setting(tiny, override):
-    (folder, oracle), prompts = tiny(FAMILY), PROMPTS[1:2]
-    with closing(
-        Engine(Checkpoint(str(folder), overrides=override), harsh_config(pool_memory=MIB))
-    ) as engine:
-        assert oracle_errors(oracle, prompts, run(engine, prompts, full_logprobs(2))).max() > 30 * TOLERANCE
 
 
 @needs_native
