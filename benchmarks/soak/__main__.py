@@ -1,9 +1,10 @@
 """Runs `rimuru serve` on a tiny random hybrid with a tight pool, under a load that never lets it settle.
 
 Run it from the repository's root as `python -m benchmarks.soak --seconds 1800`. Lengths are mixed, prefixes
-are shared, requests come in bursts, and a third of the clients disconnect. It ends with status 1 as soon as
-an answer's log-probabilities differ from transformers', a page is unaccounted for or a process grows, and
-at the end if it saw no preemption, prefix hit, expert miss or resize. `--plant` shows that it would notice.
+are shared, three keys send bursts, and a third of the clients disconnect. Experts come from the disk, and
+drafts from a head and from lookup. It ends with status 1 as soon as a token or its log-probabilities are
+wrong, a page is unaccounted for or a process grows, and at the end if anything that it counts never happened.
+`--plant` shows that it would notice.
 """
 
 import argparse
@@ -14,8 +15,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.soak.faults import FAULTS
+from benchmarks.soak.reference import TOLERANCES
 from benchmarks.soak.run import Settings, soak
-from benchmarks.soak.server import FAULTS
 from rimuru.utils.host_cpus import usable_cpus
 
 
@@ -27,6 +29,9 @@ def parse_arguments():
     )
     parser.add_argument("--seconds", type=float, required=True, help="of load")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--dtype", choices=TOLERANCES, default=Settings.dtype, help="float32 shows far smaller errors"
+    )
     parser.add_argument("--cpu-threads", type=int, help="of the CPU lane (default: 1 on a GPU, or else 0)")
     parser.add_argument(
         "--checkers", type=int, default=1 if usable_cpus() < 8 else 3, help="cores that run the reference"
@@ -45,6 +50,7 @@ def main():
         Settings(
             seconds=args.seconds,
             device=args.device,
+            dtype=args.dtype,
             cpu_threads=int(args.device != "cpu") if args.cpu_threads is None else args.cpu_threads,
             checkers=args.checkers,
             seed=args.seed,

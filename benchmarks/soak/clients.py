@@ -6,11 +6,12 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from benchmarks.soak.reference import Answer
+from benchmarks.soak.reference import ALTERNATIVES, Answer
+from rimuru.sampling import SamplingParams
 
 LONGEST_PROMPT = 1400
+KEYS = {name: f"{name}-key-of-the-soak" for name in ("ann", "ben", "cai")}
 _VOCABULARY = 290  # without the special tokens
-_ALTERNATIVES = 5
 
 
 class Failure(Exception):
@@ -19,6 +20,7 @@ class Failure(Exception):
 
 class Visit(NamedTuple):
     body: dict
+    caller: str = "ann"
     # A client that leaves does so at the first of these.
     leaves_after_seconds: float | None = None
     leaves_after_tokens: int | None = None
@@ -44,16 +46,20 @@ class Visits:
         """Many that are `growing` are admitted together and then outgrow the pool, so some are preempted."""
         draw = self.random
         prompt = self.text(40, 140) if growing else self._prompt()
+        # Each caller has its own cached prefixes, so a text mostly comes from the same one.
+        caller = list(KEYS)[prompt[0] % len(KEYS)] if draw.random() < 0.9 else draw.choice(list(KEYS))
         reply = draw.randint(*(80, 160) if growing else draw.choice(((1, 8), (8, 40), (40, 160))))
         fields = {"stream": draw.random() < 0.7, "temperature": draw.choice((0, 1))}
         if fields["temperature"]:
             fields |= {"seed": draw.getrandbits(32), "n": draw.choice((1, 1, 1, 2))}
+        if draw.random() < 0.25:  # a reply in three tokens repeats itself, which gives lookup its matches
+            fields["logit_bias"] = dict.fromkeys(self.text(3, 3), 30)
         if draw.random() >= 1 / 3:
-            return Visit(body(prompt, reply, **fields))
+            return Visit(body(prompt, reply, **fields), caller)
         unwanted = body(prompt, 500, **fields)
         if fields["stream"] and draw.random() < 0.6:
-            return Visit(unwanted, leaves_after_tokens=reply)
-        return Visit(unwanted, leaves_after_seconds=10 ** draw.uniform(-2.5, -0.3))
+            return Visit(unwanted, caller, leaves_after_tokens=reply)
+        return Visit(unwanted, caller, leaves_after_seconds=10 ** draw.uniform(-2.5, -0.3))
 
     def _prompt(self):
         draw = self.random
@@ -68,7 +74,8 @@ class Visits:
 
 
 def body(prompt, reply_tokens, **fields):
-    defaults = {"stream": False, "n": 1, "ignore_eos": True, "logprobs": _ALTERNATIVES}
+    defaults = {"stream": False, "n": 1, "temperature": 0, "logit_bias": {}}
+    defaults |= {"ignore_eos": True, "logprobs": ALTERNATIVES}
     return defaults | {"prompt": prompt, "max_tokens": reply_tokens} | fields
 
 
@@ -79,11 +86,13 @@ class Client:
 
     async def pay(self, visit):
         """Returns an answer for each choice, or none if the client left."""
-        answers = [Answer(visit.body["prompt"], [], []) for _ in range(visit.body["n"])]
+        params, headers = SamplingParams(seed=visit.body.get("seed")), {"x-api-key": KEYS[visit.caller]}
+        seeds = (params.for_choice(index).seed for index in range(visit.body["n"]))
+        answers = [Answer(visit.body["prompt"], seed, visit.body["logit_bias"], [], []) for seed in seeds]
         try:
             async with (
                 asyncio.timeout(visit.leaves_after_seconds),
-                self._http.stream("POST", "/v1/completions", json=visit.body) as response,
+                self._http.stream("POST", "/v1/completions", json=visit.body, headers=headers) as response,
             ):
                 if response.status_code != 200:
                     raise Failure(f"A request got {response.status_code}: {await response.aread()}")
