@@ -2,6 +2,7 @@ import ctypes
 import gc
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -205,6 +206,17 @@ def test_finds_no_instruction_set_that_the_processor_lacks():
     assert {{"amx": "amx_bf16", "avx512": "avx512bw"}.get(name, name) for name in instruction_sets()} <= flags
     assert ("avx2" in instruction_sets()) == ({"avx2", "fma", "f16c"} <= flags)
     assert ("avx512" in instruction_sets()) == ({"avx512bw", "avx512vl", "avx512dq"} <= flags)
+
+
+def test_a_variable_bars_the_better_instruction_sets(monkeypatch):
+    shape, usable = HostExperts(8, 8, torch.float32).shape, instruction_sets()
+    for allowed, expected in (("amx", usable[0]), *zip(usable, usable, strict=True)):
+        monkeypatch.setenv("RIMURU_INSTRUCTION_SET", allowed)
+        with closing(ExpertWorkers(1, **shape)) as workers:
+            assert workers.instruction_set == expected
+    monkeypatch.setenv("RIMURU_INSTRUCTION_SET", "sse")
+    with pytest.raises(StartupError, match=r"RIMURU_INSTRUCTION_SET is 'sse': use one of .*avx2"):
+        ExpertWorkers(1, **shape)
 
 
 def thread_ids():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from ctypes import POINTER, c_bool, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ NO_RESOURCES = -1
 
 # In the order of the C++ enumeration.
 INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "portable")
+_BEST_ALLOWED = "RIMURU_INSTRUCTION_SET"  # the variable that names one, to time a lesser processor's kernels
 
 _REMEDY = "install a C++17 compiler (g++ or clang++), then reinstall Rimuru"
 
@@ -92,7 +94,12 @@ def instruction_sets() -> list[str]:
     """Those usable on this machine, best first. Empty without the library."""
     if unavailable_reason() is not None:
         return []
-    return list(INSTRUCTION_SETS[load().rimuru_best_instruction_set() :])
+    allowed = os.environ.get(_BEST_ALLOWED) or INSTRUCTION_SETS[0]
+    if allowed not in INSTRUCTION_SETS:
+        raise StartupError(f"{_BEST_ALLOWED} is {allowed!r}: use one of {', '.join(INSTRUCTION_SETS)}")
+    return list(
+        INSTRUCTION_SETS[max(load().rimuru_best_instruction_set(), INSTRUCTION_SETS.index(allowed)) :]
+    )
 
 
 def torch_team() -> Team:
