@@ -18,11 +18,20 @@ mkdir -p "$RESULTS"
 
 bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
 
-part_tests() { "$PYTHON" -m pytest -q -m 'not real_model' tests/{kernels,experts,layers,engine,checkpoint,bench}; }
-part_ranks() {
-    "$PYTHON" -m pytest -q tests/distributed/test_one_card.py tests/doctor/test_doctor.py &&
-        "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"
+# The 4-bit cases on less of a machine, each after the planner's figures for it. Takes a name, a cap and flags.
+smaller() {
+    local model flags=(--device-memory "${@:2}")
+    for model in qwen3-30b-a3b-q4_k_m qwen3.6-35b-a3b-nvfp4 gemma-4-26b-a4b-nvfp4; do
+        "$PYTHON" -m rimuru plan standin:$model "${flags[@]}" --this-machine &&
+            bench "$1-$model" standin:$model "${flags[@]}" --cases prefill-8192,decode-1,decode-16 || return
+    done
 }
+
+part_tests() {
+    RIMURU_TEST_WHOLE=1 "$PYTHON" -m pytest -q -m 'not real_model' \
+        tests/{kernels,experts,layers,engine,checkpoint,bench,distributed,doctor}
+}
+part_ranks() { "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"; }
 part_sanitize() { scripts/sanitize.sh; }
 part_soak() { "$PYTHON" -m benchmarks.soak --seconds 300 --output "$RESULTS/soak.json"; }
 part_kernel() { for kind in moe quantised packed; do "$PYTHON" benchmarks/${kind}_kernel.py || return; done; }
@@ -58,6 +67,26 @@ part_latents() {
         bench glm-5.3-20 standin:glm-5.3-flash-nvfp4:20 "${flags[@]}" &&
         bench v3-14 standin:deepseek-v3-nvfp4:14 "${flags[@]}"
 }
+part_nemotron() {
+    local cases=decode-1,decode-16,prefill-8192 nano=standin:nemotron-3-nano-30b-a3b
+    bench nano $nano --device-memory 32GiB --cases $cases &&
+        bench nano-nvfp4 $nano-nvfp4 --device-memory 12GiB --cases $cases &&
+        bench super standin:nemotron-3-super-120b-a12b-nvfp4 --device-memory 32GiB --cases $cases
+}
+# All 62 layers would need 127.6 GiB of RAM.
+part_minimax() { bench minimax-48 standin:minimax-m2.7-nvfp4:48 --device-memory 32GiB --cases decode-1,decode-16,prefill-8192; }
+part_disk() (
+    folder=$(mktemp -d -p "$RESULTS") || exit # it takes 35 GiB of the disk that is measured
+    trap 'rm -r "$folder"' EXIT
+    flags=("$folder/standin.gguf" --device-memory 8GiB --steps 256)
+    "$PYTHON" -m benchmarks.write_standin $MODEL-q4_k_m "${flags[0]}" || exit
+    "$PYTHON" -m benchmarks.disk_tier "${flags[@]}"
+    in_place=$?
+    "$PYTHON" -m benchmarks.disk_tier "${flags[@]}" --repack-dir "$folder/repacked" && exit $in_place
+)
+part_six_threads() { smaller six-threads 12GiB --cpu-threads 6; }
+part_avx2() { RIMURU_INSTRUCTION_SET=avx2 smaller avx2 12GiB; }
+part_small_card() { smaller small-card 8GiB; }
 part_four_bits() {
     bench q4_k_m $MODEL-q4_k_m --device-memory 12GiB --cases prefill-8192,decode-1,decode-4,decode-16 &&
         bench 35b-nvfp4 standin:qwen3.6-35b-a3b-nvfp4 --device-memory 12GiB --cases prefill-8192,decode-1,decode-16
@@ -89,7 +118,10 @@ part_quantised() {
 }
 
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads packing sharing four_bits nvfp4 quantised deepseek_v4 latents images speculation)
+[[ $# -gt 0 ]] || parts=(
+    tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads packing sharing four_bits nvfp4
+    quantised deepseek_v4 latents nemotron minimax images speculation disk six_threads avx2 small_card
+)
 status=0
 for part in "${parts[@]}"; do
     if ! declare -F "part_$part" >/dev/null; then

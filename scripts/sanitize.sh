@@ -15,21 +15,25 @@ rm -f "$LOGS"/*.{log,findings,kernels}
 export PYTHONPATH=$PWD/src${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 # Each tensor is then an allocation of its own, whose ends the sanitizer knows. No test here makes a graph.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+export RIMURU_TEST_WHOLE=1 # a sample of a group might leave out a kernel
 
 # A process for each, as `files: pytest's -k`. Compiling takes most of the time, so the shapes are the small,
 # awkward ones. The mailbox's tests answer between launches: a slow kernel cannot run out its bounded wait.
 declare -A groups=(
-    [rope]="attention: rope or fp8_pages_round"
+    [rope]="attention image_rows: rope or fp8_pages_round or turns"
     [attend]="attention: streams or sinks"
-    [latents]="latent_attention sparse_attention: latent or under_gates"
+    [latents]="latent_attention: test"
+    [sparse]="sparse_attention: test"
     [experts]="moe: awkward or route or combine"
     [formats]="moe: every_format"
     [lossless]="lossless: gpu_multiplies or gpu_experts_at_awkward or one_tokens or garbage"
-    [linear]="quantised: awkward or (each_weight and (fp4 or 96 or 64))"
-    [recurrent]="recurrent window: new_and_resumed or (in_a_window and triton)"
+    [linear]="quantised: awkward or (each_weight and (fp4 or 96 or 64)) or piece_by_piece"
+    [ggml]="ggml_reads: are_read or slices or embedding"
+    [recurrent]="recurrent window image_rows: new_and_resumed or ((in_a_window or seen_whole) and triton)"
     [chunked]="recurrent: chunked_form"
     [compressed]="compressed_attention sinkhorn: not 4096"
-    [lanes]="mailbox pages misses: triton or 12-30 or split"
+    [ngrams]="ngrams streams: not 2560"
+    [lanes]="mailbox disk_mailbox row_reader pages misses: triton or 12-30 or split or (every_type and BF16)"
     [small]="gates residual top_k nucleus: test"
     [dense]="dense held: not (5120 or 2048-4096)"
 )

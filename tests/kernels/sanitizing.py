@@ -14,6 +14,11 @@ import rimuru
 LAUNCHES = "RIMURU_LAUNCHES"  # the variable that names the file where launched kernels are listed
 
 
+def name_of(kernel):
+    """That of the Python function within, through any heuristics and autotuner."""
+    return name_of(kernel.fn) if hasattr(kernel, "fn") else f"{kernel.__module__}.{kernel.__name__}"
+
+
 def pytest_sessionstart():
     from triton.runtime.jit import KernelInterface
 
@@ -24,7 +29,7 @@ def pytest_sessionstart():
     with_grid, seen = KernelInterface.__getitem__, set()
 
     def noting(kernel, grid):
-        if (name := f"{kernel.fn.__module__}.{kernel.fn.__name__}") not in seen:
+        if (name := name_of(kernel)) not in seen:
             seen.add(name)
             with open(os.environ[LAUNCHES], "a") as file:
                 print(name, file=file)
