@@ -1,6 +1,5 @@
 """A checkpoint's own draft head: that it drafts as transformers' does, and that it never stops a start."""
 
-from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -21,7 +20,7 @@ from tests.checkpoint.gguf.test_families import assert_same_weights
 from tests.checkpoint.test_mixed_schemes import MODELOPT
 from tests.engine.test_speculation import DEVICES, PROMPTS, greedy_texts
 from tests.support.checkpoints import END_TOKEN
-from tests.support.drafts import forced_drafts, forced_head, texts_of
+from tests.support.drafts import drafted, forced_drafts, forced_head, texts_of
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, run
 from tests.support.graphs import pad_passes
 from tests.support.heads import OracleHead
@@ -36,25 +35,6 @@ SETTINGS = {
     "pool_memory": 16 << 20,
     "speculative_config": MTP,
 }
-
-
-@contextmanager
-def drafted(engine):
-    """Lists (request, position of its last accepted row, drafts, logits of the last) for every step."""
-    drafter, model, found = engine._runner._drafter, engine._runner._model, []
-
-    def draft(done, spans, *others, draft=drafter.draft):
-        draft(done, spans, *others)
-        for row, span in enumerate(spans):
-            position, states = int(drafter._positions[row]) - PASSES, drafter._states[row : row + 1]
-            logits = None
-            if states.shape[1] == model.spec.hidden_size:
-                logits = model.logits(states, states.new_empty(1, model.spec.vocab_size))[0].cpu()
-            if position + PASSES <= drafter._ends[row]:  # beyond its pages, a request gets no real drafts
-                found.append((int(span.request_id), position, drafter._drafts[:PASSES, row].tolist(), logits))
-
-    with mock.patch.object(drafter, "draft", draft):
-        yield found
 
 
 def check_head(engine, head, forces=True):

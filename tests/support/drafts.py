@@ -35,15 +35,35 @@ def forced_head(engine, texts):
 
     def draft(done, spans, *others, draft=drafter.draft):
         draft(done, spans, *others)
-        passes = others[-1]
+        passes, (_, positions, *_) = others[-1], drafter._rows
         for row, span in enumerate(spans):
-            right = texts[int(span.request_id)][int(drafter._positions[row]) - passes + 2 :][:passes]
+            right = texts[int(span.request_id)][int(positions[row]) - passes + 2 :][:passes]
             for depth, token in enumerate(right):
                 if draws.random() < RIGHT_SHARES["mixed"]:
                     drafter._drafts[depth, row] = drafter._latest[0][depth, row] = token
 
     with mock.patch.object(drafter, "draft", draft):
         yield
+
+
+@contextmanager
+def drafted(engine):
+    """Lists (request, position of its last accepted row, drafts, logits of the last) for every step."""
+    drafter, model, found = engine._runner._drafter, engine._runner._model, []
+
+    def draft(done, spans, *others, draft=drafter.draft):
+        draft(done, spans, *others)
+        passes, (_, positions, ends, _) = others[-1], drafter._rows
+        for row, span in enumerate(spans):
+            position, states = int(positions[row]) - passes, drafter._states[row : row + 1]
+            logits = None
+            if states.shape[1] == model.spec.hidden_size:
+                logits = model.logits(states, states.new_empty(1, model.spec.vocab_size))[0].cpu()
+            if position + passes <= ends[row]:  # beyond its pages, a request gets no real drafts
+                found.append((int(span.request_id), position, drafter._drafts[:passes, row].tolist(), logits))
+
+    with mock.patch.object(drafter, "draft", draft):
+        yield found
 
 
 def texts_of(prompts, replies):
