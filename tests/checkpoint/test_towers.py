@@ -1,11 +1,9 @@
 """Vision towers in safetensors and in mmproj files."""
 
 import json
-import re
 import shutil
 from functools import cache
 
-import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -24,7 +22,8 @@ from rimuru.models.towers import with_tower
 from rimuru.utils.units import GIB
 from tests.support import llama_cpp
 from tests.support.families import PUBLISHED
-from tests.support.gguf_files import Draft, convert
+from tests.support.gguf_files import convert
+from tests.support.gguf_towers import projector
 from tests.support.hub import REPO, running_hub
 from tests.support.seeing import Seer, tower_weights
 
@@ -44,39 +43,6 @@ def weights_of(source, dtype=torch.float32):
         }
     )
     return out
-
-
-def projector(seer):
-    """With the names that the gguf package gives transformers' tensors, and the converter's own changes."""
-    tower, tensors = open_model(str(seer.folder)).spec().tower, {}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.depth)
-    merger = {"linear_fc1": "mm.0", "linear_fc2": "mm.2", "norm": "v.post_ln"}
-    for name, values in tower_weights(seer.oracle).items():
-        name = name.replace("model.visual", "visual").replace(
-            "model.vision_tower.encoder", "vision_model.model"
-        )
-        name = name.replace(".linear.weight", ".weight").replace("_table", "_table.weight")
-        if name.endswith("patch_embed.proj.weight"):
-            tensors |= {"v.patch_embd.weight": values[:, :, 0], "v.patch_embd.weight.1": values[:, :, 1]}
-        elif name.endswith("input_proj.weight"):
-            tensors["v.patch_embd.weight"] = values.view(-1, 4, 4, 3).permute(0, 3, 1, 2)
-        elif found := re.fullmatch(r"visual\.merger\.(\w+)(\.\w+)", name):
-            tensors[merger[found[1]] + found[2]] = values
-        else:
-            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
-    keys = {
-        "projector_type": "gemma4v" if seer.is_gemma else "qwen3vl_merger",
-        "projection_dim": tower.out_width,
-        "patch_size": tower.patch_size,
-        "embedding_length": tower.width,
-        "feed_forward_length": tower.mlp_width,
-        "block_count": tower.depth,
-        "attention.head_count": tower.heads,
-        "image_mean": list(seer.processor.image_mean),
-        "image_std": list(seer.processor.image_std),
-    }
-    metadata = {"general.architecture": "clip"} | {f"clip.vision.{key}": value for key, value in keys.items()}
-    return Draft(metadata, {name: values.contiguous().numpy() for name, values in tensors.items()})
 
 
 def language_model(seer, folder):

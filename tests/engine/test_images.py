@@ -12,7 +12,7 @@ from rimuru.errors import RequestError
 from rimuru.layers import tower
 from tests.support.drafts import forced_drafts, texts_of
 from tests.support.engines import full_logprobs, harsh_engine, pool_memory, random_prompts
-from tests.support.seeing import CLOSER, FAMILIES, OPENER, PLACEHOLDER, Seer, picture
+from tests.support.seeing import CLOSER, FAMILIES, OPENER, PLACEHOLDER, Seer, encodings, picture
 
 TOLERANCE = 2e-3
 TEXT = random_prompts([5, 9, 1, 23, 40])
@@ -45,11 +45,6 @@ def answer(seer, engine, prompts, tokens=5, each_step=lambda: None):
         assert len(events[index]) == tokens
         assert seer.error(prompt, parts[1::2], events[index]) < TOLERANCE
     return [(prompt, events[index]) for index, (prompt, _) in enumerate(built)]
-
-
-def encodings(engine):
-    encoder = engine._runner.images.encoder
-    return mock.patch.object(encoder, "encode", wraps=encoder.encode)
 
 
 @pytest.mark.parametrize(("family", "step"), [("qwen3_5_moe", 37), ("qwen4_exp", 21), ("gemma4", 83)])

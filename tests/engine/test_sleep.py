@@ -16,31 +16,16 @@ from rimuru.engine import sleep
 from rimuru.engine.sizing.budget import HOST_OVERHEAD
 from rimuru.errors import SleepError, StartupError
 from rimuru.kernels import device_memory, native
-from rimuru.kernels.device_memory import ReleasableMemory
-from rimuru.pool.storage import Pool
 from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import GIB, MIB
-from tests.support import engines
-from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, pool_memory, random_prompts
+from tests.support.engines import full_logprobs, harsh_engine, nap, oracle_errors, pool_memory, random_prompts
+
+pytestmark = pytest.mark.usefixtures("poisoned_on_waking")
 
 TOLERANCE = 1e-3  # on any log-probability, in float32
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 128}
 PROMPTS = random_prompts([40, 3, 17])
 LANE = {} if native.unavailable_reason() else {"cpu_threads": 1, "expert_loading": "demand"}
-
-
-@pytest.fixture(autouse=True)
-def poisoned_on_waking(monkeypatch):
-    """A card may hand back the very memory that it was given, with the old bytes in it."""
-
-    def acquire(memory, acquire=ReleasableMemory.acquire):
-        acquire(memory)
-        for tensors in memory.taken.values():
-            for tensor in tensors:
-                tensor.fill_(0xFF)
-
-    monkeypatch.setattr(ReleasableMemory, "acquire", acquire)
-    monkeypatch.setattr(engines, "PoisonedPool", Pool)  # checksums count on padding that starts as zeros
 
 
 @pytest.fixture(autouse=True)
@@ -78,12 +63,6 @@ def run(engine, prompts, tokens=8, between_steps=lambda emit: None):
             engine.add(str(index), prompt, full_logprobs(tokens))
     assert [len(reply) for reply in replies] == [tokens] * len(prompts)
     return replies
-
-
-def nap(engine, level=1, emit=None):
-    engine.sleep(level, emit, owns_process=True)
-    assert engine.stats().is_asleep and not engine.step(emit)
-    engine.wake_up()
 
 
 def assert_exact(oracle, prompts, replies):

@@ -70,8 +70,8 @@ def full_logprobs(max_tokens, **settings):
     return params
 
 
-def run(engine, prompts, params, each_step=None):
-    """One request arrives at each step. Returns every request's events."""
+def run(engine, prompts, params, each_step=None, images=None):
+    """One request arrives at each step, with any `images` of its own. Returns every request's events."""
     events, arrivals = defaultdict(list), list(enumerate(prompts))
 
     def emit(batch):
@@ -82,11 +82,18 @@ def run(engine, prompts, params, each_step=None):
     while busy or arrivals:
         if arrivals:
             index, prompt = arrivals.pop(0)
-            engine.add(str(index), prompt, params[index] if isinstance(params, list) else params)
+            own = params[index] if isinstance(params, list) else params
+            engine.add(str(index), prompt, own, *[images[index]] if images else ())
         busy = engine.step(emit)
         if each_step:
             each_step()
     return [events[index] for index in range(len(prompts))]
+
+
+def nap(engine, level=1, emit=None):
+    engine.sleep(level, emit, owns_process=True)
+    assert engine.stats().is_asleep and not engine.step(emit)
+    engine.wake_up()
 
 
 def logprob_table(events):

@@ -8,9 +8,12 @@ import torch
 
 from rimuru.engine import builder
 from rimuru.experts.lanes import cpu
+from rimuru.kernels.device_memory import ReleasableMemory
 from rimuru.kernels.native import ExpertWorkers
 from rimuru.kernels.operands import CpuCosts
 from rimuru.kernels.streams import SideStream
+from rimuru.pool.storage import Pool
+from tests.support import engines
 from tests.support.checkpoints import save_tiny
 
 
@@ -45,6 +48,20 @@ def late_copies(monkeypatch):
             yield
 
     monkeypatch.setattr(SideStream, "fork", late)
+
+
+@pytest.fixture
+def poisoned_on_waking(monkeypatch):
+    """A card may hand back the very memory that it was given, with the old bytes in it."""
+
+    def acquire(memory, acquire=ReleasableMemory.acquire):
+        acquire(memory)
+        for tensors in memory.taken.values():
+            for tensor in tensors:
+                tensor.fill_(0xFF)
+
+    monkeypatch.setattr(ReleasableMemory, "acquire", acquire)
+    monkeypatch.setattr(engines, "PoisonedPool", Pool)  # checksums count on padding that starts as zeros
 
 
 @pytest.fixture

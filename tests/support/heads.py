@@ -127,10 +127,13 @@ class OracleHead:
         return folder
 
     def write_gguf(self, model_folder, path):
+        return self.as_gguf(model_folder).write(path)
+
+    def as_gguf(self, model_folder):
         """As llama.cpp's converter has it: one more block, one projection, and the one added to gains."""
-        file, count = convert(model_folder, self.oracle), self.oracle.config.num_hidden_layers
+        file, count = convert(model_folder, self.oracle), self._model.config.num_hidden_layers
         swapped = copy.deepcopy(self.oracle)
-        swapped.model.layers[-1] = self.module.mtp_block
+        swapped.get_decoder().layers[-1] = self.module.mtp_block
         for name, values in convert(model_folder, swapped).tensors.items():
             if name.startswith(last := f"blk.{count - 1}."):
                 file.tensors[name.replace(last, f"blk.{count}.")] = values
@@ -144,7 +147,7 @@ class OracleHead:
         file.metadata |= {f"{architecture}.block_count": count + 1, f"{architecture}.nextn_predict_layers": 1}
         if ratios := file.metadata.get(f"{architecture}.attention.compress_ratios"):
             ratios.append(ratios[-1])
-        return file.write(path)
+        return file
 
     def _run(self, embedded, states):
         count, model = embedded.shape[1], self._model

@@ -17,6 +17,7 @@ EXPERTS = r"\.experts\.(?!.*bias)|moe\.(in|out)put_linear"
 PROJECTIONS = EXPERTS + r"|(_proj|_proj_qkv|_proj_z|_proj_qkvz|put_linear)\.weight"  # as Qwen's FP8 releases
 EVERYTHING = PROJECTIONS + r"|\.gate\.weight|lm_head"
 _STACK = r"\d\.experts\.(gate_up|down)_proj$"  # Gemma's, which transformers knows in no other form
+_GRANITE_STACK = r"moe\.(in|out)put_linear"  # which GPTQ's and AWQ's tensors cannot hold
 
 
 def _by_column(by_group, group, columns):
@@ -250,7 +251,8 @@ def _order_seed(name):
 
 def _unstacked(name, stack):
     """Views of each expert's matrices, by the names that quantisers give them."""
-    module, _, kind = name.rpartition(".")
+    name = name.replace("input_linear.weight", "experts.gate_up_proj")
+    module, _, kind = name.replace("output_linear.weight", "experts.down_proj").rpartition(".")
     kinds = kind.removesuffix("_proj").split("_")
     for expert, matrices in enumerate(stack):
         for own, matrix in zip(kinds, matrices.chunk(len(kinds)), strict=True):
@@ -259,10 +261,11 @@ def _unstacked(name, stack):
 
 def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
     """As `save_tiny`, but `layout` stores the matrices whose names match `quantised`."""
-    kind = type(save_tiny(family, folder, **options))
+    kind = type(text := save_tiny(family, folder, **options))
     weights, packed = load_file(file := folder / "model.safetensors"), {}
     weights = {name: weight.clone() for name, weight in weights.items()}
-    stacks = {name: weights.pop(name) for name in list(weights) if re.search(_STACK, name)}
+    stacked = _STACK + f"|{_GRANITE_STACK}" * isinstance(layout, Gptq | Awq)
+    stacks = {name: weights.pop(name) for name in list(weights) if re.search(stacked, name)}
     for name, stack in stacks.items():
         weights |= {own: matrix.clone() for own, matrix in _unstacked(name, stack)}
     stored = dict(weights)
@@ -280,6 +283,8 @@ def save_quantised(family, folder, layout, quantised=PROJECTIONS, **options):
     if family == "gemma4":  # whose own class would not find the names of the nested model
         kind = AutoModelForCausalLM
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if family == "gemma4":
+        text.model, text.lm_head, model = model.model.language_model, model.lm_head, text
     use_plain_pytorch(model)
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.clone()  # off the file, which is about to change

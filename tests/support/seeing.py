@@ -8,6 +8,7 @@ import threading
 import zlib
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import torch
@@ -48,9 +49,11 @@ _GEMMA_TOWER = {
 
 
 class Seer:
-    """Saves a checkpoint in `folder`, with the settings of `save_tiny`. `tower` changes vision_config."""
+    """Saves a checkpoint in `folder`, with `save` and its settings. `tower` changes vision_config."""
 
-    def __init__(self, family, folder, tower=None, most_pixels=128 * 128, budget=70, **settings):
+    def __init__(
+        self, family, folder, tower=None, most_pixels=128 * 128, budget=70, save=save_tiny, **settings
+    ):
         self.family, self.folder, self.is_gemma = family, folder, family == "gemma4"
         if self.is_gemma:
             settings = {"use_bidirectional_attention": "vision", "pad_token_id": 297} | settings
@@ -69,7 +72,7 @@ class Seer:
                 image_std=[0.25, 0.5, 0.4],
             )
             spellings = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
-        self.text = text = save_tiny(family, folder, **{"vocab_size": 304} | settings)
+        self.text = text = save(family, folder, **{"vocab_size": 304} | settings)
         if not self.is_gemma:
             vision["out_hidden_size"] = text.config.hidden_size
         config = AutoConfig.for_model(
@@ -85,11 +88,19 @@ class Seer:
         tokenizer.add_tokens(spellings, special_tokens=True)
         tokenizer.save_pretrained(folder)
 
-    def prompt(self, limits, *parts):
+    @property
+    def sizes(self):
+        """The processor's, as --mm-processor-kwargs. An mmproj file does not hold them."""
+        if self.is_gemma:
+            return {"max_soft_tokens": self.processor.max_soft_tokens}
+        return {"size": dict(self.processor.size)}
+
+    def prompt(self, limits, *parts, **sizes):
         """Tokens and images for the engine, from runs of tokens with a picture between each two."""
         if len(parts) == 1:
             return parts[0], ()
-        images = ImageReader(limits.images, ImageSettings()).read(parts[1::2], ANYONE)
+        reader = ImageReader(limits.images, ImageSettings(mm_processor_kwargs=sizes))
+        images = reader.read(parts[1::2], ANYONE)
         return interleaved(parts[::2], images, limits.images.format.tokens, None)
 
     @torch.inference_mode()
@@ -119,6 +130,11 @@ class Seer:
         dtype = weights["model.language_model.embed_tokens.weight"].dtype
         save_file(weights | {name: each.to(dtype) for name, each in tower_weights(self.oracle).items()}, path)
         self.processor.save_pretrained(self.folder)
+
+
+def encodings(engine):
+    encoder = engine._runner.images.encoder
+    return mock.patch.object(encoder, "encode", wraps=encoder.encode)
 
 
 def tower_weights(oracle):
