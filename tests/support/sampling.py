@@ -27,7 +27,15 @@ def sample(cases, count=None):
 
 def _values(items):
     """Values need be neither hashable nor comparable, but pytest hands the same object to each case."""
-    return [{(name, id(value)) for name, value in item.callspec.params.items()} for item in items]
+    return [{(name, id(value)) for name, value in _parameters(item).items()} for item in items]
+
+
+def _parameters(item):
+    """Each field of a named tuple counts as one."""
+    parameters = {}
+    for name, value in item.callspec.params.items():
+        parameters |= value._asdict() if hasattr(value, "_asdict") else {name: value}
+    return parameters
 
 
 @pytest.hookimpl(trylast=True)  # after -k, which may ask for a case outside the sample
