@@ -73,7 +73,7 @@ part_nemotron() {
         bench nano-nvfp4 $nano-nvfp4 --device-memory 12GiB --cases $cases &&
         bench super standin:nemotron-3-super-120b-a12b-nvfp4 --device-memory 32GiB --cases $cases
 }
-# All 62 layers would need 127.6 GiB of RAM.
+# All 62 layers would need more than 128 GiB of RAM.
 part_minimax() { bench minimax-48 standin:minimax-m2.7-nvfp4:48 --device-memory 32GiB --cases decode-1,decode-16,prefill-8192; }
 part_disk() (
     folder=$(mktemp -d -p "$RESULTS") || exit # it takes 35 GiB of the disk that is measured

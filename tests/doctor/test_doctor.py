@@ -144,3 +144,12 @@ def test_a_probe_that_takes_too_long_is_stopped_and_the_rest_is_reported(capsys,
     assert "The probe was stopped after 0.01 s" in text
     assert re.search(r"(?m)^RAM +\d", text)
     assert "kernel: not examined" in text and "none" not in text
+
+
+@needs_native
+def test_a_wrong_instruction_set_is_named_without_a_traceback(capfd, monkeypatch):
+    monkeypatch.setattr(checks, "PROBE_SECONDS", 300)
+    monkeypatch.setenv("RIMURU_INSTRUCTION_SET", "sse")
+    assert main(["doctor"]) == 1
+    errors = capfd.readouterr().err
+    assert "rimuru: error: RIMURU_INSTRUCTION_SET is 'sse'" in errors and "Traceback" not in errors

@@ -210,7 +210,7 @@ def test_finds_no_instruction_set_that_the_processor_lacks():
 
 def test_a_variable_bars_the_better_instruction_sets(monkeypatch):
     shape, usable = HostExperts(8, 8, torch.float32).shape, instruction_sets()
-    for allowed, expected in (("amx", usable[0]), *zip(usable, usable, strict=True)):
+    for allowed, expected in ({"": usable[0], "amx": usable[0]} | {each: each for each in usable}).items():
         monkeypatch.setenv("RIMURU_INSTRUCTION_SET", allowed)
         with closing(ExpertWorkers(1, **shape)) as workers:
             assert workers.instruction_set == expected

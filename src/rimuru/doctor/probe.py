@@ -137,5 +137,8 @@ def _flops() -> float:
 if __name__ == "__main__":
     with os.fdopen(os.dup(1), "wb", buffering=0) as output, suppress(KeyboardInterrupt):
         os.dup2(2, 1)  # for whatever a library prints
-        for findings in probe(sys.argv[1]):
-            output.write(pickle.dumps(findings))
+        try:
+            for findings in probe(sys.argv[1]):
+                output.write(pickle.dumps(findings))
+        except StartupError as error:
+            sys.exit(f"rimuru: error: {error}")

@@ -97,9 +97,8 @@ def instruction_sets() -> list[str]:
     allowed = os.environ.get(_BEST_ALLOWED) or INSTRUCTION_SETS[0]
     if allowed not in INSTRUCTION_SETS:
         raise StartupError(f"{_BEST_ALLOWED} is {allowed!r}: use one of {', '.join(INSTRUCTION_SETS)}")
-    return list(
-        INSTRUCTION_SETS[max(load().rimuru_best_instruction_set(), INSTRUCTION_SETS.index(allowed)) :]
-    )
+    best = max(load().rimuru_best_instruction_set(), INSTRUCTION_SETS.index(allowed))
+    return list(INSTRUCTION_SETS[best:])
 
 
 def torch_team() -> Team:
