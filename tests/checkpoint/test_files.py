@@ -205,9 +205,19 @@ def test_a_corrupted_header_is_refused_or_stays_inside_its_file(tmp_path_factory
 
 def test_end_tokens_merge_all_three_configs(saved):
     checkpoint = saved()
-    checkpoint.edit("config.json", eos_token_id=0)
+    checkpoint.edit("config.json", eos_token_id=END_TOKEN - 1)
     checkpoint.edit("generation_config.json", eos_token_id=[5, 6])
-    assert Checkpoint(checkpoint.path).end_tokens() == {0, 5, 6, END_TOKEN}
+    assert Checkpoint(checkpoint.path).end_tokens() == {END_TOKEN - 1, 5, 6, END_TOKEN}
+
+
+def test_ordinary_text_that_only_the_config_names_ends_no_reply(saved):
+    """MiniMax-M2.7's release in NVFP4 has its class's default there."""
+    checkpoint = saved()
+    checkpoint.edit("config.json", eos_token_id=2)
+    assert Checkpoint(checkpoint.path).end_tokens() == {END_TOKEN}
+    assert Checkpoint(checkpoint.path, overrides={"eos_token_id": 3}).end_tokens() == {3, END_TOKEN}
+    (checkpoint.folder / "generation_config.json").unlink()
+    assert Checkpoint(checkpoint.path).end_tokens() == {2, END_TOKEN}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ class Checkpoint:
         self._spec = with_stored_tower(self._as_stored(self._spec, names), config, self._files, names)
         self._renamed: Callable[[str], str] = str
         self._config_end = ConfigValues(config).get("eos_token_id")
+        self._overrides_end = "eos_token_id" in config.given
         config.require_all_read()
 
     @property
@@ -98,7 +99,7 @@ class Checkpoint:
         return other
 
     def end_tokens(self) -> frozenset[int]:
-        return read_end_tokens(self._folder, self._config_end, self._spec.vocab_size)
+        return read_end_tokens(self._folder, self._config_end, self._spec.vocab_size, self._overrides_end)
 
     def tokenizer_folder(self) -> Path:
         if not has_vocabulary(self._folder):

@@ -18,6 +18,7 @@ class Overridden(dict[str, Any]):
         if depth > _MAX_DEPTH:
             raise StartupError(f"--hf-overrides nests more than {_MAX_DEPTH} objects: give the config's keys")
         super().__init__(original | changes)
+        self.given = frozenset(changes)
         self._unread = {key for key in changes if key not in original or original[key] != changes[key]}
         for key, value in changes.items():
             if isinstance(value, dict):
