@@ -99,6 +99,7 @@ def test_a_burst_with_preemption_and_then_prefix_hits(group, model, monkeypatch,
         assert first > second > 0
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     ("name", "lane", "settings"),
     [

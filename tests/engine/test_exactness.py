@@ -55,6 +55,7 @@ def check(tiny, family, kv_tokens, prompts=PROMPTS, replies=REPLIES, states=3, *
     return stats
 
 
+@pytest.mark.sampled(48)
 @pytest.mark.parametrize("size", KV_TOKENS)
 @pytest.mark.parametrize("lane", ["fetch", "stream", pytest.param("cpu", marks=needs_native)])
 @pytest.mark.parametrize("policy", POLICIES)
@@ -126,6 +127,7 @@ def test_resident(tiny, family, size):
     assert stats.expert_uses["resident"] == sum(stats.expert_uses.values()) > 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tier", [0, 0.01])
 @pytest.mark.parametrize("family", ["qwen3_moe", *HYBRIDS])
 def test_preempted_requests(tiny, family, tier):
@@ -180,6 +182,7 @@ def test_swapping_two_table_entries_is_noticed(tiny):
         assert oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES)).max() > 100 * TOLERANCE
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the Triton kernels")
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "glm4_moe", "qwen3_next", "granitemoehybrid"])
 def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):

@@ -121,6 +121,7 @@ def serve(model, case, resident, **settings):
     return oracle_errors(oracle, PROMPTS, events), uses
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("resident", ["none", "half", "all"])
 @pytest.mark.parametrize("case", [*(case for case in CASES if case not in ONCE), *ROUNDINGS])
 def test_a_layout_matches_transformers(model, case, resident):

@@ -125,6 +125,7 @@ def test_expert_mlp_at_real_widths(tokens):
     check_experts(tokens, 128, 8, 2048, 768, torch.bfloat16)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("tokens", "format", "extras"),

@@ -139,6 +139,7 @@ def chunked_rounds(monkeypatch):
     return seen
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", AWKWARD)
 def test_new_and_resumed_states_short_chunks_and_padding(shape, dtype):

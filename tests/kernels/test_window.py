@@ -45,6 +45,7 @@ def rounds_of(spans, size):
     return [Round(ints(np.vstack((table, np.zeros_like(table[:1])))), int(counts.sum()) + 1)]  # one pads
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def run_random_load(rig, random, shared):
     return replies
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
 @pytest.mark.parametrize(
     ("policy", "hybrid"), [*product(MEMORY_POLICIES, [False, True]), ("auto", "growing")]

@@ -2,6 +2,7 @@
 
 `@pytest.mark.sampled` keeps so few of a test's cases that each value of each parameter still occurs.
 `@pytest.mark.sampled(n)` keeps n of them, which differ in as many values as they can.
+Cases marked `gpu` are all kept, and stand for no others, since most machines skip them.
 """
 
 import os
@@ -44,7 +45,11 @@ def pytest_collection_modifyitems(config, items):
         return
     matrices, dropped = defaultdict(list), set()
     for item in items:
-        if item.get_closest_marker("sampled") and hasattr(item, "callspec"):
+        if (
+            item.get_closest_marker("sampled")
+            and hasattr(item, "callspec")
+            and not item.get_closest_marker("gpu")
+        ):
             matrices[item.parent, item.originalname].append(item)
     for cases in matrices.values():
         kept = sample(_values(cases), *cases[0].get_closest_marker("sampled").args)
