@@ -24,7 +24,9 @@ def test_a_case_that_needs_a_gpu_takes_no_place_in_the_sample(monkeypatch):
     def case(size, *marks):
         found = {name: getattr(pytest.mark, name).mark for name in ("sampled", *marks)}
         callspec = SimpleNamespace(params={"size": size})
-        return Mock(parent=None, originalname="test", callspec=callspec, get_closest_marker=found.get)
+        item = Mock(originalname="test", callspec=callspec, get_closest_marker=found.get)
+        item.parent = None  # Mock's constructor has a `parent` of its own
+        return item
 
     monkeypatch.setattr(sampling, "WHOLE", False)
     on_gpu, twins = [case(size, "gpu") for size in range(4)], [case(size) for size in [*range(4)] * 2]
