@@ -63,7 +63,7 @@ def _leak_pages():
 
 def _leak_memory():
     kept = []
-    _before_each_abort(lambda engine: kept.append(b"x" * (1 << 20)))
+    _before_each_abort(lambda engine: kept.append(b"x" * (4 << 20)))
 
 
 FAULTS = {
