@@ -1,3 +1,4 @@
+from collections import namedtuple
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -34,3 +35,10 @@ def test_a_case_that_needs_a_gpu_takes_no_place_in_the_sample(monkeypatch):
     sampling.pytest_collection_modifyitems(Mock(), items)
     assert items[:4] == on_gpu
     assert sorted(item.callspec.params["size"] for item in items[4:]) == [0, 1, 2, 3]
+
+
+def test_each_field_of_a_named_tuple_is_a_parameter():
+    pairs = [namedtuple("Pair", "letter number")(*values) for values in product("abc", range(3))]
+    items = [SimpleNamespace(callspec=SimpleNamespace(params={"pair": pair})) for pair in pairs]
+    kept = [pairs[index] for index in sample(sampling._values(items))]
+    assert [sorted(values) for values in zip(*kept, strict=True)] == [list("abc"), [0, 1, 2]]

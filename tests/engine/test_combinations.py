@@ -18,11 +18,11 @@ from rimuru.checkpoint.opening import open_model
 from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.engine import sleep
+from rimuru.engine.engine import Engine
 from rimuru.engine.sizing.budget import assess
 from rimuru.engine.sizing.packing import with_packing
 from rimuru.errors import StartupError
 from rimuru.experts.disk import lanes
-from rimuru.kernels import native
 from rimuru.models.registry import FAMILIES
 from rimuru.scheduler.prefix import snapshots
 from rimuru.utils.units import MIB
@@ -40,27 +40,25 @@ from tests.support.engines import (
     run,
 )
 from tests.support.graphs import pad_passes
+from tests.support.lanes import LANES, needs_native
 from tests.support.ranks import group_of
 from tests.support.seeing import encodings, picture
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the C++ kernel")
+pytestmark = needs_native
 
 DRAWS = [drawn(number) for number in range(200)]
 SERVED, REFUSED = ([draw for draw in DRAWS if bool(draw.refusals) == each] for each in (False, True))
 ON_GPU = torch.cuda.is_available()
-TOLERANCE, BF16_TOLERANCE = 1e-3, 0.5  # on any log-probability
-BF16_MEDIAN = 0.2  # of each token's largest error
+# On any log-probability. On a CPU the draws reach 2.6e-5. A GPU has the tolerance of the other engine tests.
+TOLERANCE = 1e-3 if ON_GPU else 1e-4
+# On the largest and the median of the tokens' errors. The draws reach 0.38 and 0.13, and transformers' own
+# bfloat16 is about as far from its float32.
+BF16_TOLERANCE, BF16_MEDIAN = 0.5, 0.2
 REPLY_TOKENS, FILLER_TOKENS, PASSES = 12, 48, 2
 NAPS = 1, 3, 6, 10  # the steps before which it sleeps
 IMAGE_TOKENS = {"qwen3_5_moe": 20, "qwen4_exp": 20, "gemma4": 72}  # at most
 # Replies keep to these tokens, and one prompt has every pair of them, so lookup always finds a match.
 ALPHABET = 7, 8, 9
-LANES = {
-    "resident": {"memory_policy": "resident"},
-    "fetch": {"expert_loading": "demand"},
-    "cpu": {"expert_loading": "demand", "cpu_threads": 1},
-    "stream": {"expert_loading": "stream"},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -148,6 +146,7 @@ class Conversation:
         self.draw, self.model, self.engine = draw, model, engine
         self.naps = self.disk_bytes = 0  # while requests ran
         self.errors = []  # of each reply's tokens
+        self.shortfalls = []  # of those tokens from the likeliest, by the engine's own figures
         pairs = [token for pair in product(ALPHABET, repeat=2) for token in pair]
         long, short, single = random_prompts([21 + engine.limits.cached_page_tokens, 5, 1], seed=draw.number)
         self._pictures = [[], [], []]
@@ -179,8 +178,10 @@ class Conversation:
         assert [len(events) for events in replies] == [tokens] * len(prompts)
         for prompt, events, pictures in zip(prompts, replies, self._pictures, strict=False):
             expected = self.model.logprobs(prompt + [event.token for event in events[:-1]], pictures)
-            found = logprob_table(events) - expected[len(prompt) - 1 :]
-            self.errors.append(found.abs().amax(-1))
+            found = logprob_table(events)
+            self.errors.append((found - expected[len(prompt) - 1 :]).abs().amax(-1))
+            taken = found[range(tokens), [event.token for event in events]]
+            self.shortfalls.append(found[:, ALPHABET].amax(-1) - taken)
             if scored:
                 chosen = torch.tensor([each.chosen for each in events[0].prompt_logprobs[1:]])
                 self.errors.append((chosen - expected[range(len(prompt) - 1), prompt[1:]]).abs())
@@ -227,6 +228,7 @@ def check(draw, model, engine):
     errors = torch.cat(talk.errors).nan_to_num(torch.inf)
     assert errors.max() < (BF16_TOLERANCE if draw.bfloat16 else TOLERANCE), "log-probabilities differ"
     assert errors.median() < BF16_MEDIAN, "log-probabilities differ"
+    assert torch.cat(talk.shortfalls).max() < TOLERANCE, "a token is not the likeliest"
 
     assert stats.preemptions
     if not draw.tight and draw.sleep != "no_ram":
@@ -335,4 +337,15 @@ def test_two_experts_that_change_places_on_waking_are_noticed(start, monkeypatch
     is_bf16 = format == "bf16"
     draw = Draw(0, "qwen3_moe", format, "fetch", sleep="1", bfloat16=is_bf16, packed=is_bf16, permanent=True)
     with start(draw) as (model, engine), pytest.raises(AssertionError, match="log-probabilities differ"):
+        check(draw, model, engine)
+
+
+def test_a_token_that_is_not_the_likeliest_is_noticed(start, monkeypatch):
+    def add(self, request_id, prompt, params, images, add=Engine.add):
+        params.logit_bias.pop(ALPHABET[0], None)
+        add(self, request_id, prompt, params, images)
+
+    monkeypatch.setattr(Engine, "add", add)
+    draw = Draw(0, "qwen3_moe", "f32", "fetch")
+    with start(draw) as (model, engine), pytest.raises(AssertionError, match="not the likeliest"):
         check(draw, model, engine)

@@ -45,7 +45,7 @@ LAYOUTS = {
     "gptq_8": (Gptq(bits=8, group=128, symmetric=False), EXPERTS),
     "gptq_ordered": (Gptq(symmetric=False, ordered=True), EXPERTS),
     "awq": (Awq(), PROJECTIONS),
-    "awq_later_layers": (Awq(), rf"layers\.[2-9].*({EXPERTS})"),
+    "awq_one_plain_layer": (Awq(), rf"layers\.[^3]\b.*({EXPERTS})"),
     "w4a16": (PackQuantized(), PROJECTIONS),
     "w8a16": (PackQuantized(bits=8, group=-1), EXPERTS),
     "nvfp4": (Nvfp4(), PROJECTIONS),
