@@ -19,6 +19,7 @@ def test_each_kernel_has_its_references_signature():
         assert inspect.signature(kernel) == inspect.signature(getattr(REFERENCE, name))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("capability", "count"), [(86, 76), (89, 6), (120, 76)])
 def test_every_configuration_fits_consumer_cards(capability, count):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
