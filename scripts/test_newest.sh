@@ -31,5 +31,10 @@ END
 if [ $# = 0 ]; then
     set -- tests/checkpoint/test_{files,hub,overrides,untrusted,weights}.py \
         tests/text/test_{detokenizer,markup,prompts,templates,tokenizer_files}.py
+    # A kernel's shared memory differs between Triton's versions.
+    if [ "${RIMURU_TEST_WHOLE:-}" = 1 ] && [ "$(uname)" = Linux ]; then
+        "$python" -m pip install -q --no-compile --upgrade triton
+        set -- "$@" tests/kernels/test_backends.py
+    fi
 fi
 "$python" -m pytest -q -rfEs -p no:cacheprovider "$@"

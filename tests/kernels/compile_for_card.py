@@ -192,9 +192,9 @@ def launch_deepseek_v4(dtype):
     tokens, sequences = o.Tokens(INTS, INTS, INTS, FLOATS), o.Sequences(INTS, INTS[:2], INTS, INTS, 1)
     query, ring, cache = x.new_empty(4, 64, 512), Ring(x, 0, 134, 512), o.KVLayer(x, 32, 1, 512)
     entries = Entries(cache, 4, SelectedTokens(INTS.new_empty(4, 513), INTS, 4))
-    # A prompt on FP8 pages takes the most shared memory, and all but 1 KiB of what there is.
     rounded = entries._replace(cache=cache._replace(values=INTS.view(torch.uint8)))
-    for packing, own in ((None, entries), (r.Packing(INTS, INTS, INTS, INTS), rounded)):
+    prompt = r.Packing(INTS, INTS, INTS, INTS)
+    for packing, own in ((None, entries), (prompt, entries), (prompt, rounded)):
         round_, window = r.Round(INTS.view(2, -1), 2, packing), o.Window(128, 1.0, FLOATS)
         KERNELS.attend_compressed(query, x, tokens, sequences, round_, window, ring, own, SCRATCH)
     KERNELS.compress(

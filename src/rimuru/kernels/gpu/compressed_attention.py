@@ -142,7 +142,9 @@ def attend_compressed(
     (heads, size), splits = query.shape[1:], 1
     if round_.packing is None:  # many rows run as a prompt does, and take no room for partial results
         splits = min(max(_DECODE_PROGRAMS // (round_.tokens * blocks(heads, _DECODE.m)), 1), _MAX_SPLITS)
-    tile = _FLOAT32 if query.dtype == torch.float32 else _DECODE if splits > 1 or heads <= 16 else _PROMPT
+    # FP8 entries are widened in shared memory, for which the larger tile leaves consumer cards no room.
+    is_small = splits > 1 or heads <= 16 or (entries and entries.cache.values.dtype == torch.uint8)
+    tile = _FLOAT32 if query.dtype == torch.float32 else _DECODE if is_small else _PROMPT
     programs = round_.tokens * blocks(heads, tile.m)
     selection = entries and entries.selection
     chosen, lengths = selection[:2] if selection else (None, None)
