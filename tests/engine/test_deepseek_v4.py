@@ -1,12 +1,12 @@
 """DeepSeek-V4 against transformers. Its tiny window has 6 tokens, and its indexer chooses 3 entries."""
 
+import copy
 from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HCACache
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.standin import source as standins
@@ -87,16 +87,14 @@ def test_the_release_with_ram_for_a_third_of_its_experts(tmp_path):
         assert engine.stats().disk_read_bytes > 0
 
 
-def test_an_fp8_cache_rounds_the_entries_and_the_index(tiny, monkeypatch):
+def test_an_fp8_cache_rounds_the_entries(tiny):
     (folder, oracle), prompts = tiny(FAMILY), PROMPTS[1:2]
     with harsh_engine(folder, pool_memory=1 << 24, kv_cache_dtype="fp8") as engine:
         replies = run(engine, prompts, full_logprobs(5))
-    unrounded, append = oracle_errors(oracle, prompts, replies), DeepseekV4HCACache.update_compressor_states
-    monkeypatch.setattr(
-        DeepseekV4HCACache,
-        "update_compressor_states",
-        lambda cache, name, entries: append(cache, name, entries.to(torch.float8_e4m3fn).float()),
-    )
+    unrounded, oracle = oracle_errors(oracle, prompts, replies), copy.deepcopy(oracle)
+    for name, module in oracle.named_modules():
+        if name.endswith("self_attn.compressor"):
+            module.register_forward_hook(lambda _, __, out: (out[0].to(torch.float8_e4m3fn).float(), out[1]))
     assert oracle_errors(oracle, prompts, replies).median() < unrounded.median() / 10
 
 

@@ -33,12 +33,12 @@ class ScaledCache(DynamicCache):
         super().__init__()
         self._scales = scales
 
-    def update(self, keys, values, layer, *others):
+    def update(self, keys, values, layer, *others, **named):
         rounded = (
             (part / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
             for part, scale in zip((keys, values), self._scales[layer], strict=True)
         )
-        return super().update(*rounded, layer, *others)
+        return super().update(*rounded, layer, *others, **named)
 
 
 @pytest.mark.parametrize(

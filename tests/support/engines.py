@@ -120,7 +120,7 @@ class Fp8Cache(DynamicCache):
         super().__init__()
         self._rounded_layers = rounded_layers
 
-    def update(self, keys, values, layer, *others):
+    def update(self, keys, values, layer, *others, **named):
         if layer in self._rounded_layers:
             keys, values = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (keys, values))
-        return super().update(keys, values, layer, *others)
+        return super().update(keys, values, layer, *others, **named)

@@ -5,6 +5,7 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import masking_utils
 from transformers.modeling_layers import MtpLayer
 from transformers.models.glm5_next import modeling_glm5_next
 
@@ -25,6 +26,11 @@ _GGUF_NAMES = {
 }
 
 
+def _indexed_mask(count, other):
+    """For attention with an indexer. Newer versions of transformers take the count of tokens so far."""
+    return torch.arange(count + 1)[None] if hasattr(masking_utils, "create_compression_mask") else other
+
+
 class StreamsHead(torch.nn.Module):
     """Flash-Next's, which transformers lacks. As in vLLM, one norm spans all streams."""
 
@@ -41,7 +47,8 @@ class StreamsHead(torch.nn.Module):
     def forward(self, embedded, states, **others):
         by_stream = self.fc_hidden(self.hnorm(states).unflatten(-1, (self.streams, -1)))
         joined = by_stream + self.fc_embedding(self.enorm(embedded))[..., None, :]
-        return self.mtp_block(joined.flatten(-2), **others)
+        mask = _indexed_mask(states.shape[1], others["attention_mask"])
+        return self.mtp_block(joined.flatten(-2), **others | {"attention_mask": mask})
 
 
 class OneStreamLayer(torch.nn.Module):
@@ -56,10 +63,8 @@ class OneStreamLayer(torch.nn.Module):
             self.add_module(name, getattr(layer, name))
 
     def forward(self, x, **others):
-        x = (
-            x
-            + self.self_attn(self.input_layernorm(x), **others | {"attention_mask": x[..., 0].isfinite()})[0]
-        )
+        mask = _indexed_mask(x.shape[1], x[..., 0].isfinite())
+        x = x + self.self_attn(self.input_layernorm(x), **others | {"attention_mask": mask})[0]
         return x + self.mlp(self.post_attention_layernorm(x))
 
 

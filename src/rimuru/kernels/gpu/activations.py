@@ -21,7 +21,7 @@ def activated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, LIMIT: tl.cons
     if KIND == "relu2":
         result = tl.where(up < 0, 0.0, up * up)
     elif KIND == "gpt_oss":
-        result = gate * tl.sigmoid(_GATE_SLOPE * gate) * (up + 1)
+        result = gate * tl.sigmoid(gate * _GATE_SLOPE) * (up + 1)
     elif KIND == "gelu":
         result = gelu(gate) * up
     else:

@@ -65,7 +65,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x))
+    return x * tl.sigmoid(x * _GELU_SLOPE * (1 + x * _GELU_CUBIC * x))
 
 
 @triton.jit
