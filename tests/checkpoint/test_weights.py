@@ -59,7 +59,7 @@ def test_every_parameter_is_delivered_once(saved, family, fused):
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
         ("qwen3_5_moe", {"attention_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"}),
         ("qwen3_next", {"decoder_sparse_step": 2, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 3}),
-        ("granitemoehybrid", {"mamba_conv_bias": False, "mamba_n_groups": 1, "tie_word_embeddings": False}),
+        ("granitemoehybrid", {"mamba_conv_bias": False, "tie_word_embeddings": False}),
     ],
 )
 def test_optional_weights_follow_the_config(saved, family, options):

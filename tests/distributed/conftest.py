@@ -18,7 +18,7 @@ MODELS = {
     "granitemoe": ("granitemoe", (), {}),
     "qwen3_next": ("qwen3_next", (), _HYBRID),
     "flash-next": ("qwen4_exp", (), _HYBRID),
-    "mamba": ("granitemoehybrid", (), {"mamba_n_groups": 1}),
+    "mamba": ("granitemoehybrid", (), {}),
     "glm4_moe": ("glm4_moe", (), {"num_hidden_layers": 4}),
     "latent": ("deepseek_v3", (), {"num_key_value_heads": 8}),
     "deepseek_v4": ("deepseek_v4", (), {"o_groups": 8, "num_hidden_layers": 3}),

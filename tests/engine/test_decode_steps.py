@@ -173,12 +173,8 @@ def test_a_short_tail_after_a_prefix_hit_rides_with_a_stream(tiny, monkeypatch, 
 def test_two_ranks(tiny, device):
     settings = {"max_num_batched_tokens": MAX_DECODE_TOKENS, "max_model_len": 128, "pool_memory": 16 << 20}
     with group_of(2, device, **settings) as pair:
-        for family, sizes in (
-            ("gpt_oss", {}),
-            ("qwen3_5_moe", {}),
-            ("granitemoehybrid", {"mamba_n_groups": 1}),
-        ):
-            folder, oracle = tiny(family, **sizes)
+        for family in ("gpt_oss", "qwen3_5_moe", "granitemoehybrid"):
+            folder, oracle = tiny(family)
             with pair.engine(folder) as engine:
                 assert_exact(oracle, every_position(engine))
 

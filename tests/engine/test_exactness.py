@@ -1,9 +1,11 @@
 """Every family against transformers. On a machine with a GPU these run on it, with graphs on."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
+from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.config import EngineConfig
@@ -78,6 +80,17 @@ def test_offloading(tiny, even_split, family, policy, lane, size):
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_offloading_hybrids(tiny, even_split, family, policy, lane, size):
     assert check(tiny, family, KV_TOKENS[size], **POLICIES[policy], **LANES[lane]).expert_uses[lane] > 0
+
+
+def test_each_of_granites_mamba_groups_has_its_own_norm(tiny):
+    """transformers 5.17 norms them together, so the oracle takes Zamba2's norm, as later versions do."""
+    folder, oracle = tiny("granitemoehybrid", mamba_n_groups=2)
+    oracle = copy.deepcopy(oracle)
+    for mamba in (layer.mamba for layer in oracle.model.layers if layer.mamba):
+        gains = mamba.norm.weight
+        mamba.norm = Zamba2RMSNormGated(len(gains), len(gains) // 2, mamba.norm.variance_epsilon)
+        mamba.norm.weight = gains
+    check(lambda _: (folder, oracle), "granitemoehybrid", KV_TOKENS["roomy"])
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 67, 256])
@@ -191,7 +204,7 @@ def test_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     if family in HYBRIDS:  # the interpreter takes its time over every head
         heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 8}
         if family == "granitemoehybrid":
-            heads = {"mamba_n_groups": 1, "mamba_n_heads": 2, "mamba_expand": 1}
+            heads = {"mamba_n_heads": 2, "mamba_expand": 1}
         tiny = partial(tiny, num_hidden_layers=2, **heads)
     check(tiny, family, 60, random_prompts([5, 2]), [full_logprobs(3), full_logprobs(2)], max_num_seqs=2)
 

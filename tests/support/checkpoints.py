@@ -127,7 +127,6 @@ _CONFIGS = {
         "position_embedding_type": "nope",
         "shared_intermediate_size": 112,
         "mamba_n_heads": 8,  # of hidden_size / 4 values each
-        "mamba_n_groups": 2,
         "mamba_d_state": 32,
         "mamba_chunk_size": 32,
     },

@@ -134,7 +134,11 @@ class Mamba2Block(RecurrentBlock):
     rolls_back = True
 
     conv_bias: bool
-    grouped_norm: bool = False  # each group's heads have a norm of their own, so ranks take whole groups
+
+    @property
+    def grouped_norm(self) -> bool:
+        """Each group's heads have a norm of their own, so ranks take whole groups, or share the only one."""
+        return self.key_heads > 1
 
     def weights(self, hidden: int) -> dict[str, WeightSpec]:
         keys, values, scalars = self._axes

@@ -47,7 +47,7 @@ SHAPES = {
     "qwen3_5_moe": DELTA,
     "qwen3_next": DELTA,
     "qwen4_exp": DELTA | {"hc_lowrank": 32},
-    "granitemoehybrid": {"shared_intermediate_size": 256, "mamba_n_groups": 1},
+    "granitemoehybrid": {"shared_intermediate_size": 256},
     "gpt_oss": {"head_dim": 64, "rope_parameters": YARN | {"truncate": True}},  # as llama.cpp always does
     "glm4_moe": {"num_nextn_predict_layers": 0},
     "glm4_moe_lite": LATENT | {"rms_norm_eps": 1e-6},  # which llama.cpp applies to the latents too

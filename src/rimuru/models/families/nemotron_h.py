@@ -106,15 +106,13 @@ def _mamba2(config: ConfigValues) -> Mamba2Block:
     if config.get("mamba_hidden_act") not in wiring.SILU_KEY[1:]:
         raise config.invalid("mamba_hidden_act", "'silu', the only activation supported")
     heads = config.count("mamba_num_heads", MAX_HEADS)
-    groups = config.divisor(spelled("n_groups", "mamba_n_groups"), heads, "mamba_num_heads")
     return Mamba2Block(
-        key_heads=groups,
+        key_heads=config.divisor(spelled("n_groups", "mamba_n_groups"), heads, "mamba_num_heads"),
         value_heads=heads,
         key_size=config.count("ssm_state_size", MAX_HEAD_SIZE),
         value_size=config.count("mamba_head_dim", MAX_HEAD_SIZE),
         conv_taps=config.count(spelled("conv_kernel", "mamba_d_conv"), MAX_CONV_TAPS, least=2),
         conv_bias=config.switch(spelled("use_conv_bias", "mamba_conv_bias")),
-        grouped_norm=groups > 1,
     )
 
 
