@@ -87,14 +87,19 @@ def test_the_release_with_ram_for_a_third_of_its_experts(tmp_path):
         assert engine.stats().disk_read_bytes > 0
 
 
-def test_an_fp8_cache_rounds_the_entries(tiny):
+def test_an_fp8_cache_rounds_the_entries_and_the_index(tiny):
+    def rounded(entries):
+        return entries.to(torch.float8_e4m3fn).float()
+
     (folder, oracle), prompts = tiny(FAMILY), PROMPTS[1:2]
     with harsh_engine(folder, pool_memory=1 << 24, kv_cache_dtype="fp8") as engine:
         replies = run(engine, prompts, full_logprobs(5))
     unrounded, oracle = oracle_errors(oracle, prompts, replies), copy.deepcopy(oracle)
     for name, module in oracle.named_modules():
         if name.endswith("self_attn.compressor"):
-            module.register_forward_hook(lambda _, __, out: (out[0].to(torch.float8_e4m3fn).float(), out[1]))
+            module.register_forward_hook(lambda _, __, out: (rounded(out[0]), out[1]))
+        elif name.endswith("indexer.scorer"):
+            module.register_forward_pre_hook(lambda _, given: (given[0], rounded(given[1]), given[2]))
     assert oracle_errors(oracle, prompts, replies).median() < unrounded.median() / 10
 
 

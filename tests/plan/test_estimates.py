@@ -32,6 +32,21 @@ def test_speeds_are_near_what_was_measured(name, cap, decode_1, decode_16, prefi
 
 
 @pytest.mark.parametrize(
+    ("name", "cap", "prefill"),
+    [  # as measured on an H100
+        ("qwen3-30b-a3b", 32, 13433),
+        ("qwen3-30b-a3b-int8", 16, 22781),
+        ("qwen3.5-122b-a10b-int4", 24, 7949),
+        ("gpt-oss-120b", 24, 9357),
+    ],
+)
+def test_prompts_that_wait_for_the_bus_are_near_what_was_measured(name, cap, prefill):
+    config = EngineConfig(device_memory=cap * GIB, expert_packing="off", language_model_only=True)
+    speeds = Speeds(fit(spec_of(name), config, MACHINE.card), MACHINE.rates(14))
+    assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.05)
+
+
+@pytest.mark.parametrize(
     ("name", "cap", "packing", "pool", "ram"),
     [  # GiB, as measured on an H100
         ("qwen3-30b-a3b", 32, "auto", 27.9, 47.7),
