@@ -19,8 +19,9 @@ from tests.support.host_experts import (
     assert_within_rounding,
     before_a_forbidden_page,
 )
+from tests.support.lanes import needs_native
 
-pytestmark = pytest.mark.skipif(unavailable_reason() is not None, reason=str(unavailable_reason()))
+pytestmark = needs_native
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 

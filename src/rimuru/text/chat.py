@@ -22,9 +22,8 @@ MAX_TOOLS = 1024
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Ending = Literal[
-    "ask", "continue", "none"
-]  # of a prompt: for a new message, for more of the last one, or bare
+# Of a prompt: for a new message, for more of the last one, or bare.
+Ending = Literal["ask", "continue", "none"]
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,256}")
 # Claude Code starts its system prompt with this line. It differs in every request, so no prefix would hit.
