@@ -94,7 +94,18 @@ class TestTwoRanksOverGloo:
         assert pair.accounts[0].uses[lane] > 0
 
     @pytest.mark.parametrize(
-        "name", ["llama", "qwen3", "flash-next", "gemma4", "latent", "nemotron_h", "minimax_m2"]
+        "name",
+        [
+            "llama",
+            "qwen3",
+            "flash-next",
+            "gemma4",
+            "latent",
+            "nemotron_h",
+            "minimax_m2",
+            "deepseek_v4",
+            "glm5",
+        ],
     )
     def test_other_families(self, pair, model, name):
         folder, oracle = model(name)

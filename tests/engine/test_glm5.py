@@ -11,7 +11,7 @@ from tests.support.engines import (
     harsh_engine,
     oracle_errors,
     random_prompts,
-    run,
+    through_preemption_and_a_prefix_hit,
 )
 from tests.support.lanes import LANES, needs_native
 
@@ -50,13 +50,9 @@ def test_real_widths(tmp_path, dtype, worst, median):
     widths |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
     widths |= {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
     oracle = save_tiny(FAMILY, tmp_path, dtype="bfloat16", **widths)
-    prompts, params = random_prompts([1, 2200, 40]), [full_logprobs(count) for count in (20, 20, 9)]
     settings = {"pool_memory": GIB // 2, "max_num_batched_tokens": 512, "max_num_seqs": 4}
     with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
-        replies = run(engine, prompts, params)
-        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7, 8])
-        replies += run(engine, prompts[-1:], full_logprobs(4))
+        prompts, replies = through_preemption_and_a_prefix_hit(engine, 2200)
     errors = oracle_errors(oracle.cuda(), prompts, replies)
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
-    assert replies[-1][0].cached_tokens > 2100
     assert errors.max() < worst and errors.median() < median

@@ -20,6 +20,7 @@ from tests.support.engines import (
     random_prompts,
     reply_errors,
     run,
+    through_preemption_and_a_prefix_hit,
 )
 from tests.support.lanes import LANES, needs_native
 
@@ -116,9 +117,8 @@ def test_real_widths(tmp_path, family, dtype, worst, median):
     widths |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
     oracle = save_tiny(family, tmp_path, dtype="bfloat16", num_hidden_layers=2, **widths).cuda()
     settings = {"pool_memory": GIB, "max_num_batched_tokens": 640, "max_num_seqs": 4}
-    prompts = [*PROMPTS[:4], *random_prompts([1100])]
     with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
-        replies = run(engine, prompts, [*REPLIES[:4], full_logprobs(9)])
+        prompts, replies = through_preemption_and_a_prefix_hit(engine, 1100)
     errors = oracle_errors(oracle, prompts, replies)
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
     assert errors.max() < worst and errors.median() < median

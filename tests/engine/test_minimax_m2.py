@@ -5,7 +5,14 @@ import pytest
 from rimuru.utils.units import GIB, MIB
 from tests.engine.test_exactness import PROMPTS, REPLIES, TOLERANCE, check
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import full_logprobs, harsh_engine, oracle_errors, random_prompts, run
+from tests.support.engines import (
+    full_logprobs,
+    harsh_engine,
+    oracle_errors,
+    random_prompts,
+    run,
+    through_preemption_and_a_prefix_hit,
+)
 from tests.support.lanes import LANES, needs_native
 
 
@@ -37,6 +44,7 @@ def test_real_widths(tmp_path, dtype, worst, median):
     oracle = save_tiny("minimax_m2", tmp_path, dtype="bfloat16", num_hidden_layers=2, **widths).cuda()
     settings = {"pool_memory": GIB, "max_num_batched_tokens": 64, "max_num_seqs": 4}
     with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
-        errors = oracle_errors(oracle, PROMPTS, run(engine, PROMPTS, REPLIES))
+        prompts, replies = through_preemption_and_a_prefix_hit(engine, 300)
+    errors = oracle_errors(oracle, prompts, replies)
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
     assert errors.max() < worst and errors.median() < median

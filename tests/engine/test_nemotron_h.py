@@ -20,6 +20,7 @@ from tests.support.engines import (
     oracle_errors,
     random_prompts,
     run,
+    through_preemption_and_a_prefix_hit,
 )
 from tests.support.gguf_files import Draft, convert
 from tests.support.lanes import LANES, needs_native
@@ -95,13 +96,9 @@ def test_real_widths(tmp_path, name, dtype, worst, median):
     widths |= {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "max_position_embeddings": 4096}
     widths |= {"n_routed_experts": widths["num_experts_per_tok"], "vocab_size": 300}
     oracle = save_tiny(widths.pop("model_type"), tmp_path, **widths).cuda()
-    prompts, params = random_prompts([1, 1100, 40, 5]), [full_logprobs(count) for count in (20, 20, 9, 14)]
     settings = {"pool_memory": 3 * GIB // 2, "max_num_batched_tokens": 512, "max_num_seqs": 4}
     with harsh_engine(tmp_path, dtype=dtype, memory_policy="resident", **settings) as engine:
-        replies = run(engine, prompts, params)
-        prompts.append([*prompts[1], *(event.token for event in replies[1]), 7, 8])
-        replies += run(engine, prompts[-1:], full_logprobs(4))
+        prompts, replies = through_preemption_and_a_prefix_hit(engine, 1100)
     errors = oracle_errors(oracle, prompts, replies)
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
-    assert replies[-1][0].cached_tokens > 1024
     assert errors.max() < worst and errors.median() < median

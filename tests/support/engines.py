@@ -90,6 +90,23 @@ def run(engine, prompts, params, each_step=None, images=None):
     return [events[index] for index in range(len(prompts))]
 
 
+def through_preemption_and_a_prefix_hit(engine, tokens):
+    """Serves short prompts, two of about so many tokens, and one's next turn. Returns prompts and replies.
+
+    At real widths a pool is hard to fill, so a step may list only enough pages for one of the two to grow.
+    """
+    page_tokens = engine._runner.cache.pool.geometry.kv_tokens
+    pages = -(-tokens // page_tokens)
+    prompts = random_prompts([1, pages * page_tokens - 12, 40, 5, pages * page_tokens - 5])
+    engine._scheduler._running.max_step_pages = 2 * pages + 1
+    replies = run(engine, prompts, [full_logprobs(count) for count in (3, 30, 2, 3, 14)])
+    assert engine.stats().preemptions > 0
+    prompts.append([*prompts[-1], *(event.token for event in replies[-1]), 7, 8])
+    replies += run(engine, prompts[-1:], full_logprobs(4))
+    assert replies[-1][0].cached_tokens > 0.9 * tokens
+    return prompts, replies
+
+
 def nap(engine, level=1, emit=None):
     engine.sleep(level, emit, owns_process=True)
     assert engine.stats().is_asleep and not engine.step(emit)

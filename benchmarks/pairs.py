@@ -1,0 +1,78 @@
+"""Whether this checkout is slower than another, by alternating pairs of the benchmark's cases on one host.
+
+    python -m benchmarks.pairs ../earlier standin:qwen3-30b-a3b:12 --pool-memory 7GiB
+
+Both servers stay up, so give each a fixed pool. Flags that it does not know go to both. The other checkout
+needs its own C++ library: `python setup.py build_ext --inplace`. The exit status is 1 if a case is slower.
+"""
+
+import argparse
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+from rimuru.bench.cases import Case, Load, parse_cases
+from rimuru.bench.launch import Server
+from rimuru.bench.token_runs import TokenRuns
+from rimuru.checkpoint.standin.source import StandIn
+
+MARGIN = 0.03  # or the baseline's own spread, if that is wider
+
+
+def serve(checkout: Path, model: str, flags: list[str]) -> Server:
+    paths = filter(None, [str(checkout.resolve() / "src"), os.environ.get("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        return Server(model, flags, timeout=300)
+
+
+def speed(load: Load, case: Case) -> float:
+    figure = load.run(case).figure
+    return 1 / figure if case.kind in ("pause", "prefix") else figure
+
+
+def is_no_slower(baseline: Load, own: Load, case: Case, pairs: int) -> bool:
+    before, after = speeds = [], []
+    turns = list(zip((baseline, own), speeds, strict=True))
+    for pair in range(pairs):
+        for load, seen in reversed(turns) if pair % 2 else turns:
+            seen.append(speed(load, case))
+    ratio = median(new / old for old, new in zip(before, after, strict=True))
+    spread = (max(before) - min(before)) / median(before)
+    holds = ratio >= 1 - max(MARGIN, spread)
+    print(
+        f"{case!s:14} {median(before):10,.1f} {median(after):10,.1f}  ratio {ratio:.3f}  "
+        f"baseline's spread {spread:.1%}{'' if holds else '  SLOWER'}",
+        flush=True,
+    )
+    return holds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("baseline", type=Path, help="the other checkout")
+    parser.add_argument("model", help="a stand-in")
+    parser.add_argument("--cases", default="decode-1,decode-16,prefill-8192", help="any but the loads")
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--decode-steps", type=int)
+    args, flags = parser.parse_known_args()
+    if not (args.baseline / "src" / "rimuru").is_dir():
+        parser.error(f"{args.baseline} is no checkout of Rimuru: make one with `git worktree add`")
+    cases, vocab_size = parse_cases(args.cases), StandIn(args.model).spec().vocab_size
+    with ExitStack() as running:
+        loads = []
+        for checkout in (args.baseline, Path(__file__).parents[1]):
+            server = serve(checkout, args.model, flags)
+            running.callback(server.stop)
+            runs = TokenRuns(vocab_size, fresh=True)
+            loads.append(Load(server.endpoint, args.model, runs, True, args.decode_steps))
+            server.wait_until_ready()  # in turn, since each measures the host's rates as it starts
+        for load in loads:
+            load.warm_up()
+        return int(not all([is_no_slower(*loads, case, args.pairs) for case in cases]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
