@@ -56,6 +56,9 @@ class RandomDrafts:
             drafts[request] = [token + (random.random() < 0.2) for token in right]
         return drafts, random.choice([0, 0, 1, MAX_DRAFTS])
 
+    def has_room(self, requests):
+        return True
+
     def skip(self, *_):
         pass
 

@@ -2,7 +2,9 @@
 
 from array import array
 from random import Random
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from rimuru.sampling import SamplingParams
@@ -10,7 +12,7 @@ from rimuru.scheduler.plan import StepPlan
 from rimuru.scheduler.request import Request
 from rimuru.scheduler.speculation.lookup import LONGEST_MATCH, Lookup
 from rimuru.scheduler.speculation.speculator import Speculator
-from rimuru.scheduler.speculation.step_times import StepTimes
+from rimuru.scheduler.speculation.step_times import DecodeLoad, StepTimes
 from rimuru.speculative import MAX_DRAFTS, SpeculativeConfig
 from tests.scheduler.test_governor import governor
 
@@ -95,6 +97,39 @@ def test_a_copy_is_drafted_past_the_token_that_is_on_its_way_and_up_to_the_limit
     request.num_tokens, request.limit = 91, 94
     assert speculator.propose([request], SLOTS, ()) == ({request: [131, 132]}, 0)
     assert speculator.propose([request], SLOTS, {"0"}) == ({}, 0)
+
+
+def test_a_step_with_no_head_and_no_good_match_builds_no_arrays(forecast):
+    """Dozens of small ones would take a fifth of a short step's time on a GPU."""
+    speculator = Speculator(SpeculativeConfig(), False, StepTimes(forecast), 4096)
+    request = request_of(0, range(1000))
+
+    def decode(tokens):
+        for token in tokens:
+            assert speculator.propose([request], SLOTS, ()) == ({}, 0)
+            speculator.observe(StepPlan(spans=[request.advance(1, 0)]), 0, SLOTS, 0.007)
+            request.accept(token)
+
+    decode(range(2000, 2008))
+    with (
+        mock.patch("rimuru.scheduler.speculation.speculator.np", None),
+        mock.patch("rimuru.scheduler.speculation.step_times.np", None),
+        mock.patch("rimuru.scheduler.speculation.lookup.np", None),
+    ):
+        decode([3000, 5, 6, 3001, 40, 41, 3002, 3003])  # with two matches of two tokens
+    assert not speculator.needs_tokens
+
+
+def test_plain_steps_weigh_as_any_others_do(forecast):
+    """A vanishing share of a pass makes a plain step take the way of those with drafts."""
+    load, drafts, estimates = DecodeLoad(1, 500, SLOTS), np.arange(4), []
+    for passes in (0, 1e-12):
+        times, random = StepTimes(forecast), Random(0)
+        for step in range(500):
+            count = 3 * (step % 100 >= 92)
+            times.observe(load, count, count // 2, passes, False, (1 + count) * random.uniform(0.006, 0.008))
+        estimates.append(times.relative(load, drafts, drafts / 2, 0, False))
+    assert estimates[0] == pytest.approx(estimates[1])
 
 
 @pytest.mark.parametrize("seed", range(4))

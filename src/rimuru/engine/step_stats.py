@@ -42,7 +42,8 @@ class StepStats:
 
     def _time_drafts(self, speculator: Speculator, launch: QueuedStep) -> None:
         """From one step's start to the next one's, since drafts also cost what lies between the two."""
-        decodes = all(len(span.tokens) == 1 + span.drafts for span in launch.plan.spans)
+        longest = launch.plan.spans[-1]  # since a prompt's come last
+        decodes = len(longest.tokens) == 1 + longest.drafts and not longest.shows_image
         if decodes and (last := self._decoded) is not None:
             speculator.observe(
                 last.plan, _accepted(last), self._cache.slots, launch.started.seconds_since(last.started)

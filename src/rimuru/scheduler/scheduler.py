@@ -76,6 +76,7 @@ class Scheduler:
         self._requests: dict[str, Request] = {}  # the unfinished ones
         self._waiting = WaitingQueue(self._shares)
         self._uncommitted: deque[tuple[StepPlan, list[Request]]] = deque()  # with those they sample for
+        self._has_drafts = False  # whether the latest of those has
         self._arrivals = count()
         self.permanent_pages = list(self._slots.permanent)
         self.initial_slots = list(self._slots.slots)
@@ -225,7 +226,7 @@ class Scheduler:
         if running.paused:
             for request in [each for each in running.requests if each in running.paused]:
                 running.preempt(request)
-        is_verifying = self._uncommitted and self._uncommitted[0][0].verifies
+        is_verifying = self._uncommitted and self._has_drafts
         if not is_verifying and (outcast := running.outcast()) is not None:
             running.preempt(outcast)  # only one, since its pages take some steps to reach experts
         running.grow(plan)
@@ -262,7 +263,8 @@ class Scheduler:
             raise RuntimeError("This plan is not the oldest uncommitted one")
         _, requests = self._uncommitted.popleft()
         speculator, draws = self.speculator, list(enumerate(requests))
-        later = sampling_spans(*self._uncommitted[0]) if speculator and self._uncommitted else {}
+        is_ahead = self._uncommitted and (accepted or self._has_drafts)
+        later = sampling_spans(*self._uncommitted[0]) if is_ahead else {}
         if speculator and accepted:
             draws = settle(speculator, sampling_spans(plan, requests), tokens, accepted, later)
         sampled = []
@@ -355,7 +357,8 @@ class Scheduler:
         self, speculator: Speculator, batch: ScheduledBatch, plan: StepPlan, undrafted: Container[str]
     ) -> None:
         requests = batch.singles
-        if batch.chunks or not requests or not all(request.decodes for request in requests):
+        may_draft = requests and not batch.chunks and speculator.has_room(len(requests))
+        if not (may_draft and all(request.decodes for request in requests)):
             speculator.skip()
             return
         batch.drafts, plan.draft_passes = speculator.propose(requests, self.slot_count, undrafted)
@@ -375,6 +378,7 @@ class Scheduler:
                 sampling.append(request)
         if sampling:
             self._uncommitted.append((plan, sampling))
+            self._has_drafts = any(batch.drafts.values())
 
     def _finish(self, request: Request) -> None:
         del self._requests[request.request_id]

@@ -283,7 +283,7 @@ class Runner:
         return self._stream.prepare()
 
     def _sample(self, plan: StepPlan, extras: Callable[[], Extras]) -> Samples:
-        if self.verifier is not None and plan.verifies:
+        if self.verifier is not None and self._verified:
             return self.verifier.sample(self._pass, self._hidden, plan.spans, extras())
         return self._sampler.sample(self._hidden, plan.spans, extras())
 

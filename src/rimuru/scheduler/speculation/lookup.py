@@ -5,6 +5,8 @@ from array import array
 import numpy as np
 
 LONGEST_MATCH = 16  # tokens. A match this long is followed without looking for a better one
+# Tokens become characters beyond the surrogates, which would be slow to decode.
+_FIRST_CODE, _CODE_MASK = 0x10000, 0xFFFFF
 
 
 class Lookup:
@@ -21,15 +23,19 @@ class Lookup:
         seen, outcomes = len(self._text), []
         if seen == len(tokens):
             return []
-        codes = np.frombuffer(tokens[seen:], np.int32) & 0xFFFFF
-        self._text = text = self._text + codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
-        for position in range(seen, len(text)):
-            if not self.length:
-                break
-            outcomes.append((self.length, is_right := text[self._source] == text[position]))
-            self._source, self.length = self._source + 1, is_right * (self.length + 1)
-        while (wanted := max(self.length + 1, self._shortest)) <= self._longest:
-            if (start := text.rfind(text[-wanted:], 0, len(text) - 1)) < 0:
+        text, self._text = self._text, ""  # a string with one reference grows in place
+        if seen + 1 == len(tokens):
+            text += chr(_FIRST_CODE + (tokens[-1] & _CODE_MASK))
+        else:
+            codes = np.frombuffer(tokens, np.uint32)[seen:] & _CODE_MASK
+            codes += _FIRST_CODE
+            text += str(codes.data, "utf-32")
+        self._text = text
+        while self.length and seen < len(text):
+            outcomes.append((self.length, is_right := text[self._source] == text[seen]))
+            self._source, self.length, seen = self._source + 1, is_right * (self.length + 1), seen + 1
+        while (wanted := self.length + 1 if self.length else self._shortest) <= self._longest:
+            if (start := text.rfind(text[-wanted:], 0, -1)) < 0:
                 break
             self._source, self.length = start + wanted, wanted
             most = min(self._source, LONGEST_MATCH)

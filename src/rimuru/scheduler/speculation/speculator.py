@@ -39,6 +39,7 @@ class Speculator:
     def __init__(self, settings: SpeculativeConfig, has_head: bool, times: StepTimes, max_rows: int) -> None:
         self.settings: SpeculativeConfig | None = settings  # None leaves it idle
         self._has_head, self._times, self._max_rows = has_head, times, max_rows
+        self._verified_rows = verified_rows(max_rows)
         self._lookups, self._heads = Acceptance(_LOOKUP_PRIORS), Acceptance(_HEAD_PRIORS)
         self._requests: WeakKeyDictionary[Request, _Drafting] = WeakKeyDictionary()
         self._drafted: dict[Request, int] = {}  # for whom the head last drafted, by their places in that step
@@ -49,6 +50,10 @@ class Speculator:
         self.needs_tokens = True  # whether a lookup waits to learn how many drafts were right
         self.counts = DraftCounts(0, 0, (0,) * MAX_DRAFTS)
 
+    def has_room(self, requests: int) -> bool:
+        """Whether a step of so many could verify a draft for each."""
+        return 2 * requests <= self._verified_rows
+
     def skip(self) -> None:
         """For a step that can have no drafts."""
         self._drafted, self._passes, self._must_verify, self.needs_tokens = {}, 0, False, True
@@ -57,17 +62,22 @@ class Speculator:
         self, requests: list[Request], slots: int, barred: Container[str]
     ) -> tuple[dict[Request, list[int]], int]:
         """Drafts for a step of these requests, in this order, and the passes of the head that follow it."""
-        rows = verified_rows(self._max_rows) - len(requests)
-        if self.settings is None or rows < len(requests):
+        if self.settings is None or not self.has_room(len(requests)):
             self.skip()
             return {}, 0
-        fixed = self.settings.num_speculative_tokens
+        fixed, rows = self.settings.num_speculative_tokens, self._verified_rows - len(requests)
+        states = [self._state(request, self.settings) for request in requests]
+        self._lookups.finish_step()
+        uses_head = self._has_head and self.settings.method != "ngram"
+        if not (uses_head or self._may_copy(states, fixed)):  # as in most steps, which so need no arrays
+            self.skip()
+            self.needs_tokens = False
+            return {}, 0
         most = min(fixed or MAX_DRAFTS, rows if fixed is None else rows // len(requests))
         load = DecodeLoad(len(requests), sum(request.num_tokens for request in requests), slots)
-        states = [self._state(request, self.settings) for request in requests]
         # [request, depth]: the chance of each draft, which is 0 where there is none.
         chain, predicted = self._lookup_chances(states, most + 1), np.zeros((len(requests), most))
-        if self._has_head and self.settings.method != "ngram":
+        if uses_head:
             self._heads.finish_step(records := [state.by_head for state in states])
             predicted = self._heads.chances(records, [0] * len(states), most)
         if fixed is None:
@@ -109,11 +119,15 @@ class Speculator:
 
     def observe(self, plan: StepPlan, right: int, slots: int, seconds: float) -> None:
         """Takes a step in which every request decoded. `seconds` run from its start to the next one's."""
-        if 2 * len(plan.spans) <= verified_rows(self._max_rows):
-            load = DecodeLoad(len(plan.spans), sum(span.start + 1 for span in plan.spans), slots)
-            drafts = sum(span.drafts for span in plan.spans)
-            copies = any(span.drafts and span.tokens[1] >= 0 for span in plan.spans)
-            self._times.observe(load, drafts, right, plan.draft_passes, copies, seconds)
+        if not self.has_room(len(plan.spans)):
+            return
+        tokens, drafts, copies = 0, 0, False
+        for span in plan.spans:
+            tokens += span.start + 1
+            if span.drafts:
+                drafts, copies = drafts + span.drafts, copies or span.tokens[1] >= 0
+        load = DecodeLoad(len(plan.spans), tokens, slots)
+        self._times.observe(load, drafts, right, plan.draft_passes, copies, seconds)
 
     def _state(self, request: Request, settings: SpeculativeConfig) -> _Drafting:
         if (state := self._requests.get(request)) is None:
@@ -124,10 +138,18 @@ class Speculator:
             self._lookups.add(state.by_lookup, length, is_right)
         return state
 
+    def _may_copy(self, states: list[_Drafting], fixed: int | None) -> bool:
+        """Whether any request has a match that is good enough to draft from."""
+        for state in states:
+            if (length := state.lookup.length) and (
+                fixed or self._lookups.first_chance(state.by_lookup, length) >= _LEAST_LOOKUP_CHANCE
+            ):
+                return True
+        return False
+
     def _lookup_chances(self, states: list[_Drafting], count: int) -> np.ndarray:
         """For the tokens after each request's committed ones."""
         chances = np.zeros((len(states), count))
-        self._lookups.finish_step()
         if rows := [row for row, state in enumerate(states) if state.lookup.length]:
             records = [states[row].by_lookup for row in rows]
             chances[rows] = self._lookups.chances(records, [states[row].lookup.length for row in rows], count)

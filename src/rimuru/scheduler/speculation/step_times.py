@@ -1,5 +1,6 @@
 """What drafts add to a decode step: the cost model's parts, each weighed by the steps that have run."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ _VERIFYING_SHARE, _WAITING_SHARE = 0.08, 0.2  # of a plain step: replaying state
 _KEPT_OF_OLDER_STEPS = 0.997
 _STIFFNESS = 0.03  # the variance of a step's relative time, over that of a part's weight
 _STEPS_BETWEEN_FITS = 4
+_PLAIN_STEPS_BETWEEN_FITS = 64  # while nobody asks for the weights, which then only bound a surprise
 _MOST_SURPRISE = 2.5  # a step that is slower still was held up by something else
 _LEAST_WEIGHT = 0.05
+_on_grid = lru_cache(maxsize=256)(on_grid)
 
 
 class DecodeLoad(NamedTuple):
@@ -31,17 +34,43 @@ class _Fit:
         differences = np.eye(parts)[1:] - np.eye(parts)[0]
         self._prior = _STIFFNESS * differences.T @ differences
         self._squares, self._products = np.zeros((parts, parts)), np.zeros(parts)
-        self.weights, self._steps = np.ones(parts), 0
+        self._weights, self._steps, self._fitted_steps = np.ones(parts), 0, 0
+        self._longest_plain = math.inf
+        self._plain_steps, self._plain_sum = 0, 0.0  # that are not in the arrays yet
+
+    def weights(self) -> np.ndarray:
+        if self._steps >= self._fitted_steps + _STEPS_BETWEEN_FITS:
+            self._take_plain()
+            weights = np.linalg.solve(self._squares + self._prior, self._products)
+            self._weights = weights.clip(_LEAST_WEIGHT * weights.max())
+            self._longest_plain = _MOST_SURPRISE * float(self._weights[0])
+            self._fitted_steps = self._steps - self._steps % _STEPS_BETWEEN_FITS
+        return self._weights
 
     def add(self, parts: np.ndarray, seen: float) -> None:
         if self._steps >= _STEPS_BETWEEN_FITS:
-            seen = min(seen, _MOST_SURPRISE * float(parts @ self.weights))
+            seen = min(seen, _MOST_SURPRISE * float(parts @ self.weights()))
+        self._take_plain()
         self._squares = _KEPT_OF_OLDER_STEPS * self._squares + np.outer(parts, parts)
         self._products = _KEPT_OF_OLDER_STEPS * self._products + seen * parts
         self._steps += 1
-        if self._steps % _STEPS_BETWEEN_FITS == 0:
-            weights = np.linalg.solve(self._squares + self._prior, self._products)
-            self.weights = weights.clip(_LEAST_WEIGHT * weights.max())
+
+    def add_plain(self, seen: float) -> None:
+        """As `add` for a step that has only the first part, but with no work on arrays."""
+        self._plain_sum = _KEPT_OF_OLDER_STEPS * self._plain_sum + min(seen, self._longest_plain)
+        self._plain_steps += 1
+        self._steps += 1
+        if self._steps == _STEPS_BETWEEN_FITS or self._plain_steps == _PLAIN_STEPS_BETWEEN_FITS:
+            self.weights()
+
+    def _take_plain(self) -> None:
+        if self._plain_steps:
+            kept = _KEPT_OF_OLDER_STEPS**self._plain_steps
+            self._squares *= kept
+            self._products *= kept
+            self._squares[0, 0] += (1 - kept) / (1 - _KEPT_OF_OLDER_STEPS)
+            self._products[0] += self._plain_sum
+            self._plain_steps, self._plain_sum = 0, 0.0
 
 
 class StepTimes:
@@ -61,23 +90,32 @@ class StepTimes:
     ) -> np.ndarray:
         """The times of steps with so many drafts, of which so many are right, in a common unit."""
         _, parts = self._parts(load, drafts, right, passes, waits)
-        return self._fits[load.requests.bit_length()].weights @ parts
+        return self._fits[load.requests.bit_length()].weights() @ parts
 
     def observe(
         self, load: DecodeLoad, drafts: int, right: int, passes: int, waits: bool, seconds: float
     ) -> None:
         """`seconds` run from a step's start to the next one's."""
-        plain, parts = self._parts(load, np.array([drafts]), np.array([right]), passes, waits)
-        self._fits[load.requests.bit_length()].add(parts[:, 0], seconds / plain)
+        fit = self._fits[load.requests.bit_length()]
+        if drafts or passes:
+            plain, parts = self._parts(load, np.array([drafts]), np.array([right]), passes, waits)
+            fit.add(parts[:, 0], seconds / plain)
+        else:
+            by_rows, _, state = self._seconds(load)
+            fit.add_plain(seconds / (by_rows[0] + state))
+
+    def _seconds(self, load: DecodeLoad) -> tuple[list[float], float, float]:
+        """Those of `_estimate`, and those of reading the requests' state."""
+        forecast, (requests, tokens, slots) = self._forecast, load
+        seconds, head = self._by_rows(_on_grid(requests), _on_grid(forecast.absent(slots)))
+        return seconds, head, forecast.costs.state_seconds(requests, tokens / requests)
 
     def _parts(
         self, load: DecodeLoad, drafts: np.ndarray, right: np.ndarray, passes: np.ndarray | int, waits: bool
     ) -> tuple[float, np.ndarray]:
         """A plain step's seconds, and [part, step] as shares of those."""
-        forecast, (requests, tokens, slots) = self._forecast, load
-        seconds, head = self._by_rows(on_grid(requests), on_grid(forecast.absent(slots)))
-        state = forecast.costs.state_seconds(requests, tokens / requests)
-        plain, rows = seconds[0] + state, 1 + drafts / requests
+        seconds, head, state = self._seconds(load)
+        plain, rows = seconds[0] + state, 1 + drafts / load.requests
         extra = (np.interp(rows, _ROWS_PER_REQUEST, seconds) + rows * state) / plain - 1
         extra = np.maximum(extra, _LEAST_DRAFT_SHARE * (rows - 1))
         parts = np.empty((6, len(drafts)))
@@ -87,7 +125,7 @@ class StepTimes:
         parts[5] = _WAITING_SHARE * waits * (drafts > 0)
         return plain, parts
 
-    def _estimate(self, requests: int, absent: int) -> tuple[np.ndarray, float]:
+    def _estimate(self, requests: int, absent: int) -> tuple[list[float], float]:
         """Without the requests' state: a step's seconds at `_ROWS_PER_REQUEST`, and a pass of the head's."""
         forecast, seconds = self._forecast, []
         for rows in _ROWS_PER_REQUEST.tolist():
@@ -95,4 +133,4 @@ class StepTimes:
             seconds.append(forecast.costs.decode_seconds(requests * rows, 0, forecast.traffic(alike, absent)))
         model, rates = forecast.costs.model, forecast.costs.rates
         logits = 2 * model.head_weights * max(1 / rates.gpu_read, requests / rates.gpu_flops)
-        return np.array(seconds), logits + seconds[0] / model.layers
+        return seconds, logits + seconds[0] / model.layers
