@@ -71,7 +71,8 @@ def main() -> int:
             server.wait_until_ready()  # in turn, since each measures the host's rates as it starts
         for load in loads:
             load.warm_up()
-        return int(not all([is_no_slower(*loads, case, args.pairs) for case in cases]))
+        verdicts = [is_no_slower(*loads, case, args.pairs) for case in cases]
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def dummy_run(runner: Runner, decode_sizes: list[int], max_rows: int) -> None:
         decoding = min(rows // 2, decode_sizes[-1], 32)
         runner.dummy_run(Shape(rows, decoding + 1, decoding), [])
     for size in decode_sizes:
-        runner.dummy_run(Shape.decode(size), SAMPLERS)
+        # A larger step is sampled in slices that a smaller one has shown.
+        runner.dummy_run(Shape.decode(size), SAMPLERS if size <= LOGIT_ROWS else SAMPLERS[:1])
     runner.rearrange(StepPlan(moves={"kv": [(0, 0)]}))
     for slot in (Slot(number, 0) for number, own in enumerate(runner.cache.classes) if own.members.any()):
         runner.rearrange(StepPlan(granted=[slot]))
