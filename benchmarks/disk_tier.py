@@ -114,7 +114,7 @@ class Client:
 
 @contextmanager
 def serving(model: str, flags: list[str], footprint: Footprint | None = None) -> Iterator[Server]:
-    server = Server(model, [*FLAGS, *flags], timeout=600)
+    server = Server(model, ["--no-speculation", *FLAGS, *flags], timeout=600)
     try:
         if footprint is not None:
             footprint.watch(server.pid)

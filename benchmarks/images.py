@@ -108,7 +108,7 @@ def main() -> None:
     with ExitStack() as running:
         servers = []
         for more in ([], ["--language-model-only"])[: 1 + args.decoding]:
-            servers.append(Server(args.model, [*flags, *more], timeout=300))
+            servers.append(Server(args.model, ["--no-speculation", *flags, *more], timeout=300))
             running.callback(servers[-1].stop)
         for server in servers:
             server.wait_until_ready()

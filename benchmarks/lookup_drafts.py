@@ -42,7 +42,7 @@ def main():
     edit = f"```python\n{source}```\n\nRepeat this whole file exactly, but begin it with the comment # CPUs."
     openings = (turns[0][1] for turns in read_conversations(args.dataset) if turns[0][0] == "user")
     chats = [each for each in openings if len(each) <= MOST_PROMPT_CHARACTERS][: args.chats]
-    llm = LLM(args.model, speculation=True, device="cpu", enable_prefix_caching=False)
+    llm = LLM(args.model, device="cpu", enable_prefix_caching=False)
     rewritten = measure(llm, "rewrite", [edit], 512)
     measure(llm, "chat", chats, 192)
     if args.compare:

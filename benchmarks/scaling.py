@@ -30,7 +30,7 @@ class Load(NamedTuple):
 def measure(load):
     """Milliseconds of CPU for each request, and MiB of growth, touched pages of the pool included."""
     flags = "--device", "cpu", "--max-num-seqs", "32", "--pool-memory", f"{load.pool_mib}MiB"
-    server = Server(MODEL, [*flags], timeout=600)
+    server = Server(MODEL, ["--no-speculation", *flags], timeout=600)
     try:
         server.wait_until_ready()
         processes = [parent := psutil.Process(server.pid), *parent.children(recursive=True)]

@@ -156,7 +156,8 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
         (keys := Path(folder, "keys")).write_text("".join(f"{name} {key}\n" for name, key in KEYS.items()))
-        server = Server(args.model, [*flags, "--api-key-file", str(keys), "--shutdown-timeout", "0"], 60)
+        own = ["--no-speculation", "--api-key-file", str(keys), "--shutdown-timeout", "0"]
+        server = Server(args.model, [*flags, *own], 60)
         try:
             server.wait_until_ready()
             return 0 if asyncio.run(measure(server.endpoint.url, args)) else 1

@@ -123,7 +123,7 @@ def main() -> int:
     parser.add_argument("--cycles", type=int, default=3, help="further ones, under load")
     args, flags = parser.parse_known_args()
     baseline = gpu_bytes()
-    server = Server(args.model, ["--enable-sleep-mode", *flags], timeout=600)
+    server = Server(args.model, ["--enable-sleep-mode", "--no-speculation", *flags], timeout=600)
     try:
         server.wait_until_ready()
         is_within_bounds = measure(server.endpoint, baseline, args.prefix_tokens, args.cycles)

@@ -16,7 +16,7 @@ export PYTHONPATH=$PWD/src:$site PYTHONUNBUFFERED=1
 mkdir -p "$RESULTS"
 "$PYTHON" setup.py -q build_ext --inplace
 
-bench() { "$PYTHON" -m rimuru bench "${@:2}" --output "$RESULTS/$1.json"; }
+bench() { "$PYTHON" -m rimuru bench "${@:2}" --no-speculation --output "$RESULTS/$1.json"; }
 
 # The 4-bit cases on less of a machine, each after the planner's figures for it. Takes a name, a cap and flags.
 smaller() {
@@ -99,7 +99,7 @@ part_nvfp4() {
 }
 part_images() { "$PYTHON" -m benchmarks.images standin:qwen3.5-35b-a3b --device-memory 32GiB --pairs 3; }
 part_speculation() {
-    local flags=(--speculation --language-model-only --max-model-len 32768 --max-num-batched-tokens 4096)
+    local flags=(--language-model-only --max-model-len 32768 --max-num-batched-tokens 4096)
     "$PYTHON" benchmarks/speculation.py standin:qwen3.5-35b-a3b-int4+mtp80,30 {80,30}:{1,16,256}:off,auto,1,3:1 \
         --device-memory 16GiB "${flags[@]}" &&
         "$PYTHON" benchmarks/speculation.py standin:qwen3.8-flash-next-nvfp4+mtp80 80:1:off,auto,1,3:1 \

@@ -40,6 +40,6 @@ def test_zero_is_a_value_and_not_a_default():
     assert (config.cpu_threads, config.expert_offload_limit, config.seed) == (0, 0, 0)
 
 
-def test_nothing_is_drafted_unless_that_is_asked_for():
-    assert not EngineConfig().speculates
+def test_speculation_is_on_unless_it_is_turned_off():
+    assert EngineConfig().speculates and not EngineConfig(speculation=False).speculates
     assert EngineConfig(speculation=True).speculates and EngineConfig(speculative_config={}).speculates

@@ -39,7 +39,17 @@ class Lab:
         """The run's cases by name."""
         path = self.folder / f"{name}.json"
         if _cases(path) is None:
-            command = ["-m", "rimuru", "bench", model, "--no-rates", "--output", path, *flags]
+            command = [
+                "-m",
+                "rimuru",
+                "bench",
+                model,
+                "--no-rates",
+                "--no-speculation",
+                "--output",
+                path,
+                *flags,
+            ]
             subprocess.run([sys.executable, *map(str, command)], check=False)
         if (cases := _cases(path)) is None:
             sys.exit(f"The run {name} failed: see its output above")

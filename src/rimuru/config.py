@@ -129,6 +129,11 @@ class EngineConfig:
     @property
     def speculates(self) -> bool:
         """If the model can."""
+        return self.speculation is not False
+
+    @property
+    def asks_for_drafts(self) -> bool:
+        """Drafts that are only the default must not cost a download, or slow the reading of a disk."""
         return bool(self.speculation) or self.speculative_config is not None
 
     def dtype_for(self, stored: str) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from rimuru import SamplingParams
 from rimuru.checkpoint.opening import open_model
-from rimuru.checkpoint.quantise import as_served
+from rimuru.checkpoint.quantise import as_served, served_and_head_fault
 from rimuru.checkpoint.source import Shard
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.estimate import head_obstacle
@@ -125,12 +125,12 @@ def test_a_head_may_have_another_format_and_a_plain_one_is_rounded(tiny, tmp_pat
         assert engine.stats().drafts.tokens
 
 
-def test_a_head_that_cannot_be_read_is_left_out_unless_it_was_asked_for(tiny, tmp_path, caplog):
+def test_a_head_that_cannot_be_read_is_left_out_unless_it_was_asked_for(tiny, tmp_path):
     folder, oracle = tiny("qwen3_5_moe")
     head, asking = OracleHead(oracle), EngineConfig(speculative_config=MTP)
     damaged = head.save(folder, tmp_path / "model", head.tensors() | {"mtp.fc.weight": torch.zeros(2, 2)})
-    assert not as_served(open_model(str(damaged)), EngineConfig(speculation=True)).spec().drafts
-    assert "draft head is left out" in caplog.text and "wrong shape" in caplog.text
+    served, fault = served_and_head_fault(open_model(str(damaged)), EngineConfig())
+    assert not served.spec().drafts and "wrong shape" in fault
     for source, cause in ((damaged, "wrong shape"), (folder, "it has none"), (tiny()[0], "it has none")):
         with pytest.raises(StartupError, match=f"(?s)--speculative-config.*{cause}"):
             as_served(open_model(str(source)), asking)

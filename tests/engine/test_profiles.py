@@ -117,8 +117,9 @@ def test_a_profile_picks_the_first_residents_and_changes_no_result(tiny, recorde
 
 def test_what_an_engine_learns_is_saved_and_added_to_at_the_next_start(tiny, tmp_path):
     (folder, oracle), path, expected = tiny(), tmp_path / "hot.profile", 0
+    settings = SMALL | {"speculation": False}  # wrong drafts are routed, and so counted, too
     for prompt in random_prompts([9, 4]):
-        with harsh_engine(folder, expert_profile=path, save_expert_profile=path, **SMALL) as engine:
+        with harsh_engine(folder, expert_profile=path, save_expert_profile=path, **settings) as engine:
             (events,) = run(engine, [prompt], full_logprobs(21))
         weights = [*SCORE_DECAY ** np.arange(len(prompt))[::-1], *[1] * 20]
         uses = uses_of(oracle, prompt + [event.token for event in events[:-1]], weights)

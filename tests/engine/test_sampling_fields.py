@@ -128,6 +128,7 @@ def penalised(logits, prompt, reply, params):
 
 def test_penalties_count_every_token_up_to_the_last(engine, oracle, monkeypatch):
     monkeypatch.setattr(logits_processors, "EDITS_AT_ONCE", 50)
+    monkeypatch.setattr(engine.speculator, "settings", None)  # or some end before the pool is full
     few = dict.fromkeys(range(6), 9.0)  # or a random model would seldom repeat itself
     params = [
         long(40, logit_bias=few, presence_penalty=2),

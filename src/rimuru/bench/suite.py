@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -94,7 +94,8 @@ class Suite:
         # Another server may run a model that Rimuru cannot, of which the load cases need only the tokenizer.
         if self._sends_ids or not self._running or settings.model.startswith(PREFIX):
             self._source = open_source()
-            spec = as_served(self._source, settings.config).spec()
+            undrafted = replace(settings.config, speculation=False, speculative_config=None)
+            spec = as_served(self._source, undrafted).spec()  # a limit is that of the model's own pass
             self._sizes = WeightSizes.of(
                 slice_spec(spec, settings.config.tensor_parallel_size),
                 settings.config.dtype_for(spec.dtype),

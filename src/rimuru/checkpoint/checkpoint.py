@@ -81,7 +81,7 @@ class Checkpoint:
     def spec(self) -> ModelSpec:
         return self._spec
 
-    def with_draft_head(self) -> Self | None:
+    def with_draft_head(self, may_fetch: bool = True) -> Self | None:
         if self._spec.draft_head is None:
             return None
         stored, other = self._files.tensor_names(), copy.copy(self)
@@ -93,7 +93,10 @@ class Checkpoint:
         other._scheme = self._scheme and renamed.in_scheme(self._scheme)
         spec = other._as_stored(self._spec.with_draft_head(), names)
         other._spec = spec = with_rounded_head(replace(spec, dense_format=self._spec.dense_format))
-        tensors = other._headers(self._files.find(lambda name: renamed(name).startswith(renamed.layer)))
+        files = other._used_files(lambda name: name.startswith(renamed.layer))
+        if not may_fetch and self._files.on_hub(files) and not self._files.on_hub(self._used_files()):
+            raise StartupError("it is in a file that has not been downloaded, which --speculation fetches")
+        tensors = other._headers(files)
         own = {name: tensor for name, tensor in tensors.items() if name.startswith(renamed.layer)}
         plan_layout(spec, other._scheme, WHOLE, own, first_layer=spec.own_layers)
         return other
@@ -113,8 +116,7 @@ class Checkpoint:
         from rimuru.checkpoint.safetensors.reader import FileWeights
 
         check_shard(self._spec, shard)
-        files = self._files.find(lambda tensor: not is_unused(self._renamed(tensor), self._spec))
-        tensors = self._headers(files)
+        tensors = self._headers(files := self._used_files())
         layout = plan_layout(self._spec, self._scheme, shard, tensors)  # so a refusal costs no download
         if self._files.download(files):
             tensors = self._headers(files)
@@ -137,6 +139,12 @@ class Checkpoint:
         used = {name for name in names if not is_unused(name, spec)}
         spec = with_stored_extras(spec, used)
         return narrow_formats(spec, self._scheme, used) if self._scheme is not None and used else spec
+
+    def _used_files(self, among: Callable[[str], bool] = bool) -> list[str]:
+        def is_used(tensor: str) -> bool:
+            return among(name := self._renamed(tensor)) and not is_unused(name, self._spec)
+
+        return self._files.find(is_used)
 
     def _headers(self, files: list[str]) -> dict[str, StoredTensor]:
         tensors = self._files.headers(files).items()

@@ -1,6 +1,5 @@
 """A source whose experts or dense matrices are quantised as they load. Only `open` imports torch."""
 
-import logging
 import reprlib
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -17,8 +16,6 @@ from rimuru.models.spec import ModelSpec
 from rimuru.quant.codecs import ROUNDINGS
 from rimuru.quant.formats import Format
 
-logger = logging.getLogger(__name__)
-
 # vLLM's scripts name a kernel for the checkpoint's scheme in this flag.
 _KERNEL_NAMES = {
     "gptq": ("gptq_marlin", "moe_wna16"),
@@ -28,37 +25,47 @@ _KERNEL_NAMES = {
 
 
 def as_served(source: ModelSource, config: EngineConfig) -> ModelSource:
+    return served_and_head_fault(source, config)[0]
+
+
+def served_and_head_fault(source: ModelSource, config: EngineConfig) -> tuple[ModelSource, str | None]:
+    """Unless it was asked for by name, a head that cannot be used is only left out, and this says why."""
     if config.mmproj is not None:
         from rimuru.checkpoint.gguf.source import GgufModel  # which takes seconds
 
         if not isinstance(source, GgufModel):
             raise StartupError(f"--mmproj goes with a GGUF model, and {source.name} is none: leave it out")
         source = source.with_projector(config.mmproj)
-    source = _with_draft_head(source, config)
-    return with_dense_quantization(with_quantization(source, config.quantization), config.dense_quantization)
-
-
-def _with_draft_head(source: ModelSource, config: EngineConfig) -> ModelSource:
-    """Unless it was asked for by name, a head that cannot be used is only left out."""
+    plain, fault = _quantised(source, config), None
     method = config.speculative_config and config.speculative_config.method
     if not (config.speculates and source.spec().rolls_back) or method == "ngram":
-        return source
+        return plain, None
     try:
-        if source.spec().draft_head and (drafting := source.with_draft_head()) is not None:
-            slice_spec(drafting.spec(), config.tensor_parallel_size)
-            return drafting
-        cause = "it has none that Rimuru can run"
+        if (drafting := _with_draft_head(source, plain.spec(), config)) is not None:
+            return drafting, None
     except StartupError as error:
-        slice_spec(source.spec(), config.tensor_parallel_size)  # the fault may be the model's
-        cause = str(error)
-        if method is None:
-            logger.warning("The draft head is left out, which changes only the speed: %s", cause)
+        slice_spec(plain.spec(), config.tensor_parallel_size)  # the fault may be the model's
+        fault = str(error)
     if method is None:
-        return source
+        return plain, fault
     raise StartupError(
         f"--speculative-config asks for the draft head of {source.name} (mtp): drop it, or use ngram, "
-        f"since {cause}"
+        f"since {fault or 'it has none that Rimuru can run'}"
     )
+
+
+def _with_draft_head(source: ModelSource, plain: ModelSpec, config: EngineConfig) -> ModelSource | None:
+    if not plain.draft_head or (stored := source.with_draft_head(config.asks_for_drafts)) is None:
+        return None
+    spec = (drafting := _quantised(stored, config)).spec()
+    if spec.without_draft_head().expert_formats != plain.expert_formats:
+        raise StartupError("its experts' format would change that of the model's own")
+    slice_spec(spec, config.tensor_parallel_size)
+    return drafting
+
+
+def _quantised(source: ModelSource, config: EngineConfig) -> ModelSource:
+    return with_dense_quantization(with_quantization(source, config.quantization), config.dense_quantization)
 
 
 def with_dense_quantization(source: ModelSource, name: str | None) -> ModelSource:
@@ -128,7 +135,7 @@ class _QuantisingSource:
         spec = with_rounded_dense(self.source.spec(), self.dense)
         return spec.with_expert_format(self.experts) if self.experts else spec
 
-    def with_draft_head(self) -> None:
+    def with_draft_head(self, may_fetch: bool = True) -> None:
         """A head is added before this."""
 
     def end_tokens(self) -> frozenset[int]:

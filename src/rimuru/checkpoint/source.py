@@ -68,8 +68,10 @@ class ModelSource(Protocol):
 
     def spec(self) -> ModelSpec: ...
 
-    def with_draft_head(self) -> ModelSource | None:
-        """The same model with its draft head, if it has one. Raises `StartupError` if that cannot be read."""
+    def with_draft_head(self, may_fetch: bool = True) -> ModelSource | None:
+        """The same model with its draft head, if it has one. Raises `StartupError` if that cannot be read,
+        or if it alone would need the hub and not `may_fetch`.
+        """
 
     def end_tokens(self) -> frozenset[int]:
         """The ids that end a reply."""

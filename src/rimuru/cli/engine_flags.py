@@ -64,7 +64,7 @@ def add_speculation(engine: argparse._ArgumentGroup) -> None:
     engine.add_argument(
         flag("speculation"),
         action=argparse.BooleanOptionalAction,
-        help="draft tokens where that is faster, which changes no reply (default: off)",
+        help="draft tokens where that is faster, which changes no reply (default: on)",
     )
     engine.add_argument(
         flag("speculative_config"),

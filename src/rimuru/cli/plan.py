@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine_flags.add_engine_values(engine, only=_AS_FOR_SERVE)
     engine.add_argument("--language-model-only", action="store_true", help="leave out the vision tower")
     engine.add_argument(
-        "--speculation", action=argparse.BooleanOptionalAction, help="count the draft head (default: off)"
+        "--speculation", action=argparse.BooleanOptionalAction, help="count any draft head (default: on)"
     )
     engine.add_argument(
         "--tensor-parallel-size",

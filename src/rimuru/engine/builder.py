@@ -29,7 +29,7 @@ from rimuru.engine.sizing.budget import Needs
 from rimuru.engine.sizing.governing import make_governor, with_disk
 from rimuru.engine.sizing.machine_rates import CPU_RATES, measure_rates
 from rimuru.engine.sizing.plan import MemoryPlan
-from rimuru.engine.sizing.reserve import Reservation, agreed_head_obstacle, reserve
+from rimuru.engine.sizing.reserve import Reservation, own_head_obstacle, reserve
 from rimuru.engine.sleep import DeviceSleep, DeviceWeights
 from rimuru.engine.speculation import check_speculation, make_speculator, settle_head
 from rimuru.engine.vision import attach_tower
@@ -139,14 +139,22 @@ class _Parts:
 
 
 def assemble(
-    source: ModelSource, config: EngineConfig, resources: ExitStack, ranks: Ranks, recording: bool = False
+    source: ModelSource,
+    config: EngineConfig,
+    resources: ExitStack,
+    ranks: Ranks,
+    recording: bool = False,
+    on_load: Callable[[ModelSpec], None] = lambda spec: None,
 ) -> Assembly:
-    """Every rank calls this at once. `resources` gets what must be closed."""
+    """Every rank calls this at once. `resources` gets what must be closed.
+
+    `on_load` is told what will be loaded, before any memory is taken for it.
+    """
     try:
         require_same_settings(ranks, source, config)
         check_speculation(source, config)
         config = with_cap_in_bytes(ranks.own_settings(config))
-        return _assemble(source, config, resources, ranks, recording)
+        return _assemble(source, config, resources, ranks, recording, on_load)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory while starting: stop other programs that use it, or lower "
@@ -162,19 +170,25 @@ def _as_held(spec: ModelSpec, config: EngineConfig, ranks: Ranks) -> ModelSpec:
 
 
 def _assemble(
-    source: ModelSource, config: EngineConfig, resources: ExitStack, ranks: Ranks, recording: bool
+    source: ModelSource,
+    config: EngineConfig,
+    resources: ExitStack,
+    ranks: Ranks,
+    recording: bool,
+    on_load: Callable[[ModelSpec], None],
 ) -> Assembly:
     device = choose_device(config.device)
     card = ranks.card or (CardMemory(device) if device.type == "cuda" else None)
 
     def head_obstacle(drafting: ModelSpec, plain: ModelSpec) -> str | None:
         drafting, plain = _as_held(drafting, config, ranks), _as_held(plain, config, ranks)
-        return agreed_head_obstacle(drafting, plain, config, card, ranks)
+        return own_head_obstacle(drafting, plain, config, card, ranks)
 
-    source, config = settle_head(source, config, head_obstacle)
+    source, config = settle_head(source, config, head_obstacle, ranks.links.gather, logs=ranks.leads)
     spec = _as_held(slice_spec(source.spec(), ranks.shard.size), config, ranks)
     profiles = Profiles(source, config, recording)
     profile = ranks.first(profiles.initial(), Profile | None)
+    on_load(spec)
     pins = resources.enter_context(ExitStack())
     reserve_host = partial(reserve, spec, config, card, ranks, partial(_make_store, profile), pins)
     host = reserve_host()

@@ -1,5 +1,6 @@
 """The step loop. Each step is planned while the one before it runs."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -10,18 +11,20 @@ import torch
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
 from rimuru.distributed.group import Ranks
-from rimuru.engine.builder import assemble
+from rimuru.engine.builder import Assembly, assemble
 from rimuru.engine.interface import Emit
 from rimuru.engine.ranks.launcher import own_ranks
 from rimuru.engine.requests import Requests
 from rimuru.engine.runner.runner import QueuedStep
 from rimuru.engine.sample.grammars import Compiler
 from rimuru.engine.sample.sampler import Extras
+from rimuru.engine.speculation import may_leave_out_head, without_head
 from rimuru.engine.step_stats import StepStats
-from rimuru.errors import SleepError
+from rimuru.errors import SleepError, StartupError
 from rimuru.images import PromptImage
 from rimuru.kernels.operands import Counters
 from rimuru.kernels.streams import Marker, download
+from rimuru.models.spec import ModelSpec
 from rimuru.records import LANES, EngineStats, ExpertMap, Limits
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span, StepPlan
@@ -29,6 +32,33 @@ from rimuru.scheduler.plan import Span, StepPlan
 logger = logging.getLogger(__name__)
 
 _SLOW_STEP_SECONDS = 0.25  # beside which planning ahead saves next to nothing
+
+
+def _start(
+    source: ModelSource,
+    config: EngineConfig,
+    recording: bool,
+    ranks: AbstractContextManager[Ranks] | None,
+    resources: ExitStack,
+) -> Assembly:
+    """Only trying shows whether a head downloads, holds sound values and leaves room after the warm-up.
+
+    Ranks that were started elsewhere end with a failure, so they get no second try.
+    """
+    loaded: list[ModelSpec] = []
+    try:
+        with ExitStack() as attempt:
+            group = attempt.enter_context(ranks or own_ranks(source, config))
+            parts = assemble(source, config, attempt, group, recording, loaded.append)
+            resources.enter_context(attempt.pop_all())
+            return parts
+    except StartupError as error:
+        if ranks is not None or not (loaded and loaded[0].drafts and may_leave_out_head(config)):
+            raise
+        logger.info("Starting again without the draft head, in case that is at fault: %s", str(error))
+    gc.collect()  # the first try's memory must be free before the next plan
+    torch.cuda.empty_cache()
+    return _start(source, without_head(config), recording, None, resources)
 
 
 class Engine:
@@ -46,8 +76,7 @@ class Engine:
         It is rank 0 of `ranks`, or else of as many as it must start for `config`.
         """
         with ExitStack() as resources:
-            group = resources.enter_context(ranks or own_ranks(source, config))
-            parts = assemble(source, config, resources, group, recording)
+            parts = _start(source, config, recording, ranks, resources)
             end_tokens = source.end_tokens()
             compiler = resources.enter_context(closing(Compiler(source, parts.vocab_size, end_tokens)))
             self._resources = resources.pop_all()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from rimuru.checkpoint.quantise import as_served
+from rimuru.checkpoint.quantise import as_served, served_and_head_fault
 from rimuru.checkpoint.shards import slice_spec
 from rimuru.checkpoint.source import ModelSource
 from rimuru.config import EngineConfig
@@ -23,25 +23,43 @@ def check_speculation(source: ModelSource, config: EngineConfig) -> None:
     cause = f"the state of its {' and '.join(sorted(blocks))} cannot forget a wrong draft"
     if blocks and config.speculative_config is not None:
         raise StartupError(f"{source.name} cannot speculate, since {cause}: drop --speculative-config")
-    if blocks and config.speculates:
+    if blocks and config.speculation:
         logger.info("This model gets no drafts, since %s", cause)
 
 
 def settle_head(
-    source: ModelSource, config: EngineConfig, obstacle: Callable[[ModelSpec, ModelSpec], str | None]
+    source: ModelSource,
+    config: EngineConfig,
+    obstacle: Callable[[ModelSpec, ModelSpec], str | None],
+    gather: Callable[[str | None], list[str | None]] = lambda own: [own],
+    logs: bool = True,
 ) -> tuple[ModelSource, EngineConfig]:
     """The model as it is served, and the settings for that. A head that nobody asked for by name is left out
-    if `obstacle` has a reason, given the rank's slice with the head and without."""
-    served, settings = as_served(source, config), config.speculative_config or SpeculativeConfig()
-    if settings.method or not served.spec().drafts:
+    if any rank cannot read it, or if `obstacle` has a reason, given the rank's slice with it and without."""
+    served, fault = served_and_head_fault(source, config)
+    if not may_leave_out_head(config):
         return served, config
-    lookup_only = replace(config, speculative_config=replace(settings, method="ngram"))
-    plain = as_served(source, lookup_only)
-    reason = obstacle(*(slice_spec(each.spec(), config.tensor_parallel_size) for each in (served, plain)))
+    reason = next(filter(None, gather(fault)), None)
+    if reason is None and not served.spec().drafts:
+        return served, config
+    plain = as_served(source, lookup_only := without_head(config))
+    if reason is None:
+        slices = (slice_spec(each.spec(), config.tensor_parallel_size) for each in (served, plain))
+        reason = next(filter(None, gather(obstacle(*slices))), None)
     if reason is None:
         return served, config
-    logger.info("The draft head is left out, since %s", reason)
+    if logs:
+        logger.info("The draft head is left out, which changes only the speed: %s", reason)
     return plain, lookup_only
+
+
+def may_leave_out_head(config: EngineConfig) -> bool:
+    return config.speculates and not (config.speculative_config and config.speculative_config.method)
+
+
+def without_head(config: EngineConfig) -> EngineConfig:
+    settings = config.speculative_config or SpeculativeConfig()
+    return replace(config, speculative_config=replace(settings, method="ngram"))
 
 
 def make_speculator(

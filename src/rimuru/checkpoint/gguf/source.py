@@ -84,7 +84,7 @@ class GgufModel:
         named._take(Projector(named_file(path)), self._files.headers())
         return named
 
-    def with_draft_head(self) -> Self | None:
+    def with_draft_head(self, may_fetch: bool = True) -> Self | None:
         """The converter joins the head's two projections."""
         spec, other = self._spec, copy.copy(self)
         if spec.draft_head is None or f"blk.{spec.num_layers}.nextn.{MARK}" not in self._tensors:

@@ -50,6 +50,10 @@ class WeightFiles:
             return []
         return [file for file in self.find(is_used) if not self._has(file)]
 
+    def on_hub(self, files: list[str]) -> bool:
+        """Whether any of them has yet to be downloaded."""
+        return self.snapshot is not None and not all(map(self._has, files))
+
     def headers(self, files: list[str]) -> dict[str, StoredTensor]:
         """Those of files that are still on the hub are read there."""
         absent, remote = [file for file in files if not self._has(file)], {}

@@ -64,7 +64,7 @@ class StandIn:
     def spec(self) -> ModelSpec:
         return self._spec
 
-    def with_draft_head(self) -> Self | None:
+    def with_draft_head(self, may_fetch: bool = True) -> Self | None:
         if not self.acceptances:
             return None
         other, formats = copy.copy(self), self._spec.expert_formats

@@ -10,7 +10,7 @@ from rimuru.engine.sizing.plan import MemoryPlan, plan_memory, with_overhead
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 
-_LEAST_ROOM_SHARE = 0.75  # of the pool's room for requests, which a draft head must leave them
+_LEAST_CONTEXT_SHARE = 0.75  # of the tokens that the pool has room for, which a draft head must leave
 
 
 def estimate_plan(
@@ -40,13 +40,18 @@ def head_obstacle(
         return None
     if plan.needs.uses_disk and not without.needs.uses_disk:
         return "with it, experts would have to stay on the disk"
-    geometry = plan.needs.geometry
-    longest_request = -(-plan.needs.max_model_len // geometry.kv_tokens) * geometry.kv_bytes
-    if _request_room(plan) < min(longest_request, _LEAST_ROOM_SHARE * _request_room(without)):
-        return "it would take over a quarter of the room for requests"
+    if plan.needs.uses_disk and not config.asks_for_drafts:
+        return "experts stay on the disk, where only --speculation loads it"
+    tokens, before = _pool_tokens(plan), _pool_tokens(without)
+    if config.max_model_len is not None and tokens < config.max_model_len <= before:
+        return "the pool would have no room for --max-model-len"
+    if tokens < min(plan.needs.max_model_len, _LEAST_CONTEXT_SHARE * before):
+        return "it would take over a quarter of the room for a request's tokens"
     return None
 
 
-def _request_room(plan: MemoryPlan) -> int:
-    """The most bytes of keys and values that one request can have."""
-    return plan.pool_bytes - plan.needs.least_pool_bytes + plan.needs.geometry.huge_bytes
+def _pool_tokens(plan: MemoryPlan) -> int:
+    """The most that one request can have keys and values for. A head makes each token's larger."""
+    geometry = plan.needs.geometry
+    huge_pages = 1 + (plan.pool_bytes - plan.needs.least_pool_bytes) // geometry.huge_bytes
+    return huge_pages * (geometry.huge_bytes // geometry.kv_bytes) * geometry.kv_tokens

@@ -71,11 +71,10 @@ def reserve(
     return reservation
 
 
-def agreed_head_obstacle(
+def own_head_obstacle(
     drafting: ModelSpec, plain: ModelSpec, config: EngineConfig, card: CardMemory | None, ranks: Ranks
 ) -> str | None:
-    own = head_obstacle(drafting, plain, config, _machine(plain, config, card, ranks))
-    return next(filter(None, ranks.links.gather(own)), None)
+    return head_obstacle(drafting, plain, config, _machine(plain, config, card, ranks))
 
 
 def _machine(spec: ModelSpec, config: EngineConfig, card: CardMemory | None, ranks: Ranks) -> MachineMemory:
