@@ -92,7 +92,8 @@ def _flags(folder, settings):
         *("--device", settings.device, "--dtype", settings.dtype, "--cpu-threads", settings.cpu_threads),
         *("--pool-memory", f"{pool}B", "--expert-host-memory", f"{2 * widening * a_third(folder)}B"),
         *("--kv-offloading-size", 4 * MIB / GIB, "--max-num-seqs", 32),
-        *("--max-num-batched-tokens", 640, "--speculation", "--api-key-file", f"{folder}/keys"),
+        *("--max-num-batched-tokens", 640, "--api-key-file", f"{folder}/keys"),
+        *("--spec-method", "mtp"),  # or the head would yield to so tight a pool. Audits add the lookup
     )
 
 
