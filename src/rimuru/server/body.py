@@ -2,10 +2,13 @@
 
 import asyncio
 import codecs
+import math
 import re
 import string
+import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 from fastapi import Request
 
@@ -24,6 +27,33 @@ MAX_BRACKETS = 500_000  # each may open a list or an object, and every stream wa
 _BASE64_START = re.compile(rb'url": ?"data:[^",]{0,200},|"data": ?"(?=iVBOR|\\?/9j|UklGR|R0lGO)')
 _BASE64 = (string.ascii_letters + string.digits + "+/-_=\\").encode()  # the last is JSON's, as in line breaks
 _LEAST_BASE64 = 4096  # bytes. A shorter run counts as text
+
+
+class _ParserPacing(threading.local):
+    """The parser keeps the GIL, so bodies that follow each other would starve the event loop.
+
+    A thread therefore rests for as long as it parsed before it parses again. A lone body never waits.
+    """
+
+    _rested_at = -math.inf  # by `_idle_time`
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if (owed := self._rested_at - _idle_time()) > 0:
+            time.sleep(owed)
+        started = time.thread_time()
+        try:
+            yield
+        finally:
+            self._rested_at = _idle_time() + time.thread_time() - started
+
+
+def _idle_time() -> float:
+    """A clock that stands still while this thread computes."""
+    return time.monotonic() - time.thread_time()
+
+
+_pacing = _ParserPacing()
 
 
 async def body_parts(request: Request, most: int) -> AsyncIterator[bytes]:
@@ -66,14 +96,11 @@ def parse_body(body: bytearray) -> Json:
         )
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise BodyTooLarge(f"The request's body has over {MAX_BRACKETS} opening brackets: send less")
-    started = time.thread_time()
     try:
-        fields = parse_json(body.removeprefix(codecs.BOM_UTF8))
+        with _pacing.turn():
+            fields = parse_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
-    finally:
-        # The parser keeps the GIL, so bodies that follow each other would starve the event loop.
-        time.sleep(time.thread_time() - started)
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object")
     return fields
