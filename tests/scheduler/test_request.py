@@ -1,3 +1,5 @@
+from array import array
+
 import pytest
 
 from rimuru.errors import RequestError
@@ -26,3 +28,15 @@ def test_a_prompt_needs_tokens_that_the_model_knows(prompt, message):
     with pytest.raises(RequestError, match=message) as refusal:
         check_prompt(prompt, Limits(vocab_size=10, max_model_len=8, pool_tokens=8))
     assert (refusal.value.param, refusal.value.code) == ("prompt", None)
+
+
+@pytest.mark.parametrize("token", [1 << 31, (1 << 32) + 1, 1 << 70, -(1 << 32), -(1 << 70)])
+def test_an_id_beyond_32_bits_is_refused_as_it_was_given(token):
+    with pytest.raises(RequestError, match=f"id {token}: "):
+        check_prompt([1, token, 2], Limits(vocab_size=10, max_model_len=8, pool_tokens=8))
+
+
+@pytest.mark.parametrize("token", [-1, 10])
+def test_a_packed_prompt_is_checked_too(token):
+    with pytest.raises(RequestError, match=f"id {token}: "):
+        check_prompt(array("i", [1, token, 2]), Limits(vocab_size=10, max_model_len=8, pool_tokens=8))

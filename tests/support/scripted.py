@@ -189,7 +189,7 @@ class ScriptedEngine:
                 cached = sum(itertools.takewhile(bool, map(operator.eq, self.previous, prompt[:-1])))
                 self.previous = prompt
             self.running[request_id] = _events(
-                request_id, order, argument, prompt, params, cached, self.folder
+                request_id, order, argument, list(prompt), params, cached, self.folder
             )
 
     def abort(self, request_id):

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
@@ -106,7 +106,11 @@ class Engine:
             parts.runner.verifier.end_at(end_tokens)
 
     def add(
-        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         self._requests.add(request_id, prompt, params, images)
 

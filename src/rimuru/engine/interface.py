@@ -1,6 +1,6 @@
 """The engine as its drivers see it. Importing this does not import torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from rimuru.images import PromptImage
@@ -17,7 +17,11 @@ class SteppingEngine(Protocol):
     def limits(self) -> Limits: ...
 
     def add(
-        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        images: tuple[PromptImage, ...] = (),
     ) -> None: ...
 
     def abort(self, request_id: str) -> None:

@@ -3,7 +3,7 @@
 import copy
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,7 +31,7 @@ _NON_FINITE = (
 
 
 class _Arrival(NamedTuple):
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     seed: int
     images: tuple[PromptImage, ...]
@@ -70,7 +70,11 @@ class Requests:
         return len(self._compiling)
 
     def add(
-        self, request_id: str, prompt: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         if request_id in self._live:
             raise RequestError(f"A request with the id {request_id!r} has not ended yet: use another id")
@@ -185,12 +189,12 @@ class Requests:
         budget = processor = None
         if params.thinking_token_budget is not None:
             tokenizer = self._compiler.tokenizer("thinking_token_budget")
-            budget = ThinkingBudget(tokenizer, prompt, params.thinking_token_budget)
+            budget = ThinkingBudget(tokenizer, list(prompt), params.thinking_token_budget)
         if LogitsProcessor.is_needed(params):
-            processor = LogitsProcessor(prompt, params, ends, self._limits.vocab_size, grammar, budget)
+            processor = LogitsProcessor(list(prompt), params, ends, self._limits.vocab_size, grammar, budget)
         self._scheduler.add(request_id, prompt, params, seed, ends.union(params.stop_token_ids or ()), images)
         alternatives = params.prompt_logprobs
-        scores = None if alternatives is None else PromptScores(prompt, alternatives)
+        scores = None if alternatives is None else PromptScores(list(prompt), alternatives)
         self._openings[request_id] = _Opening(scores)
         if processor:
             self._processors[request_id] = processor

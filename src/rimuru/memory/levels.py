@@ -63,11 +63,15 @@ class SplitPages:
         """Fills the fullest parent first, so that the emptier ones can drain. `count` must be available."""
         pages: list[int] = []
         while len(pages) < count:
+            if not self._open and (whole := (count - len(pages)) // self.per_parent):
+                pages += self._take_whole(whole)
+                continue
             parent = self._close(min(self._open)) if self._open else self._split()
             holes = self._holes[parent]
-            pages += [holes.pop() for _ in range(min(count - len(pages), len(holes)))]
+            taken = min(count - len(pages), len(holes))
+            pages += [holes.pop() for _ in range(taken)]
+            self._hole_count -= taken
             self._reopen(parent)
-        self._hole_count -= count
         return pages
 
     def give(self, page: int) -> None:
@@ -113,6 +117,12 @@ class SplitPages:
 
     def _children(self, parent: int) -> list[int]:
         return [parent + offset for offset in self._offsets]
+
+    def _take_whole(self, count: int) -> list[int]:
+        """All the children of so many new parents."""
+        parents, offsets = self._above.take(count), self._offsets[::-1]
+        self._holes.update({parent: [] for parent in parents})
+        return [parent + offset for parent in parents for offset in offsets]
 
     def _split(self) -> int:
         (parent,) = self._above.take(1)

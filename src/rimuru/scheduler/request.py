@@ -11,6 +11,7 @@ from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
 from rimuru.scheduler.prefix.entries import Entry
 from rimuru.scheduler.prefix.holders import Holder
+from rimuru.utils.token_ids import lowest_and_highest
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, kw_only=True)
@@ -68,6 +69,14 @@ class Request:
             return tokens
         shown = overlapping(self.images, start, stop) if tokens else ()
         return tokens + b"".join(image.start.to_bytes(5) + image.digest for image in shown)
+
+    def page_keys(self, pages: range, page_tokens: int) -> list[bytes]:
+        """The `key` of each of these full pages."""
+        if self.images:
+            return [self.key(page * page_tokens, (page + 1) * page_tokens) for page in pages]
+        keys = self.key(pages.start * page_tokens, pages.stop * page_tokens)
+        size = page_tokens * self.tokens.itemsize
+        return [keys[start : start + size] for start in range(0, len(keys), size)]
 
     def step_size(self, wanted: int, most: int) -> int:
         """About `wanted` tokens, which never end inside an image whose tokens see each other. May be 0."""
@@ -136,7 +145,7 @@ class Request:
 def check_prompt(prompt: Sequence[int], limits: Limits) -> None:
     """Refuses a prompt that could never be served."""
     check_length(len(prompt), limits.max_model_len, limits.pool_tokens)
-    for token in (min(prompt), max(prompt)):
+    for token in lowest_and_highest(prompt):
         if not 0 <= token < limits.vocab_size:
             raise RequestError(
                 f"The prompt holds token id {token}: this model's ids run from 0 to {limits.vocab_size - 1}",

@@ -1,6 +1,5 @@
 """Chooses each step's tokens and pages, while the step before may still be running."""
 
-from array import array
 from collections import Counter, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from rimuru.scheduler.slots import ExpertSlots
 from rimuru.scheduler.speculation.settling import sampling_spans, settle, settle_end
 from rimuru.scheduler.speculation.speculator import Speculator
 from rimuru.scheduler.waiting import WaitingQueue, by_age
+from rimuru.utils.token_ids import packed_ids
 
 MAX_SHARED_STEP_PAGES = 1 << 22  # entries in one step's page lists, where requests share pages
 
@@ -150,7 +150,7 @@ class Scheduler:
     def add(
         self,
         request_id: str,
-        prompt: list[int],
+        prompt: Sequence[int],
         params: SamplingParams,
         seed: int,
         end_tokens: frozenset[int],
@@ -169,7 +169,7 @@ class Scheduler:
             seed=seed,
             end_tokens=end_tokens,
             limit=limit,
-            tokens=array("i", prompt),
+            tokens=packed_ids(prompt),
             prompt_length=len(prompt),
             images=images,
             num_tokens=len(prompt),

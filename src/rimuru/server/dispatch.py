@@ -18,6 +18,7 @@ from rimuru.server.generation import Generation
 from rimuru.server.metrics import Metrics, Progress
 from rimuru.server.sleep import SleepControl
 from rimuru.server.watchdog import Watchdog
+from rimuru.utils.token_ids import packed_ids
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +75,12 @@ class Dispatcher:
         self._runs[generation] = _Run(ids, is_streamed)
         try:
             for prompt in generation.prompts:
-                for choice, progress in enumerate(Progress.of_choices(len(prompt.tokens), arrived, params.n)):
+                tokens = packed_ids(prompt.tokens)
+                for choice, progress in enumerate(Progress.of_choices(len(tokens), arrived, params.n)):
                     request_id = next(self._ids)
                     self._open[request_id] = _Choice(generation, len(ids), progress)
                     ids.append(request_id)
-                    self._send(Add(request_id, prompt.tokens, params.for_choice(choice), prompt.images))
+                    self._send(Add(request_id, tokens, params.for_choice(choice), prompt.images))
             yield
         finally:
             del self._runs[generation]

@@ -92,9 +92,10 @@ class Prompter:
         if is_list:  # before any pass over millions of ids, which would hold the GIL
             prompt = prompt[-keep:] if keep else prompt
             self._check_length(len(prompt))
-        if not is_list or not all(map(_is_integer, set(map(type, prompt)))):
+        if not is_list or not all(map(_is_integer, kinds := set(map(type, prompt)))):
             raise refusal("prompt", prompt, "a string or a list of token ids")
-        return Prompt(self._checked(list(map(int, prompt))), None, is_chat=False)
+        tokens = list(prompt if kinds == {int} else map(int, prompt))
+        return Prompt(self._checked(tokens), None, is_chat=False)
 
     def with_images(
         self, prompt: Prompt, sources: Sequence[object], keep: int | None, reader: Reader

@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Add(NamedTuple):
     """One choice: `params.n` is 1."""
 
     request_id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     images: tuple[PromptImage, ...] = ()
 

@@ -1,6 +1,6 @@
 """A step's spans as tensors. One device buffer holds them, so they take one copy and graphs can read them."""
 
-from itertools import accumulate, chain, takewhile
+from itertools import accumulate, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from rimuru.kernels.streams import staged
 from rimuru.memory.geometry import StateSize
 from rimuru.scheduler.plan import Span
 from rimuru.scheduler.policy.costs import SCORE_DECAY
+from rimuru.utils.token_ids import packed_ids
 
 _NEGLIGIBLE_AGE = 256  # tokens from a prompt's end, beyond which routing says nothing about its reply
 _DUMMY_CONTEXT = 4096  # so that the warm-up takes the paths of a chunk deep in a long prompt
@@ -90,7 +91,9 @@ class StepInputs:
         device: torch.device,
     ) -> None:
         """Unless `scored`, tokens add nothing to their experts' scores."""
-        self._page_tokens, self._scored = page_tokens, scored
+        self._page_tokens = page_tokens
+        # By a token's age. The last is for all older ones.
+        self._weights = np.append(scored * SCORE_DECAY ** np.arange(_NEGLIGIBLE_AGE), 0).astype(np.float32)
         self.whole_prompts = False  # whether every token of a prompt adds as much as its last
         self._state = state
         self._segment_width = state.most and Segment.PAGES + 2 * state.most
@@ -142,7 +145,7 @@ class StepInputs:
         ages = (starts + sizes + unread - 1)[owner] - positions
         if self.whole_prompts:
             ages[:] = 0
-        weights = np.where(self._scored & (ages < _NEGLIGIBLE_AGE), SCORE_DECAY**ages, 0.0)
+        weights = self._weights.take(ages, mode="clip")
 
         short = int(np.searchsorted(first_rows, shape.decoding))  # the spans that decode
         row_starts = np.append(np.arange(min(shape.decoding, rows)), first_rows[short:])
@@ -168,11 +171,14 @@ class StepInputs:
                 spans[short:], shape.decoding, self._buffer.device, self._state
             )
 
+        tokens: list[int] = []
+        for span in spans:
+            tokens += span.tokens
         fields: tuple[tuple[np.ndarray, int], ...] = (  # values, and what pads them
-            (np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32, rows), 0),
+            (np.frombuffer(packed_ids(tokens), np.int32), 0),
             (positions, 0),
             (pages[first_pages[owner] + positions // self._page_tokens], -1),
-            (weights.astype(np.float32).view(np.int32), int(np.float32(-1).view(np.int32))),
+            (weights.view(np.int32), int(np.float32(-1).view(np.int32))),
             (row_starts, rows),
             (positions[last_rows] + 1, 0),
             (first_pages[owner[row_starts]], 0),

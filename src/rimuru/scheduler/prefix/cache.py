@@ -232,18 +232,23 @@ class PrefixCache:
         path, tokens, size = request.path, request.tokens, self._page_tokens
         pages, duplicates = request.pages[:], []
         parent = _tip(request, len(path))
-        for index in range(len(path), min(request.num_computed_tokens, len(tokens)) // size):
-            key = request.key(index * size, (index + 1) * size)
-            if (entry := parent.children.get(key)) is None:
-                request.written.append(entry := self._store.add(parent, key, (pages[index],), request.holder))
+        full = range(len(path), min(request.num_computed_tokens, len(tokens)) // size)
+        keys = request.page_keys(full, size)
+        for index, key in zip(full, keys, strict=True):
+            if (entry := parent.children.get(key)) is None:  # and so it has none of the later pages either
+                run = self._store.add_run(
+                    parent, keys[index - full.start :], pages[index : full.stop], request.holder
+                )
+                request.written += run
+                path += run
+                break
+            self._store.pin([entry])
+            if entry.pool:
+                duplicates.append(pages[index])
+                pages[index] = entry.pool[0]
             else:
-                self._store.pin([entry])
-                if entry.pool:
-                    duplicates.append(pages[index])
-                    pages[index] = entry.pool[0]
-                else:
-                    self._store.place(entry, (pages[index],))
-                    request.written.append(entry)
+                self._store.place(entry, (pages[index],))
+                request.written.append(entry)
             path.append(parent := entry)
         request.pages = pages
         return duplicates

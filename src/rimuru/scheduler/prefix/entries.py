@@ -78,6 +78,16 @@ class EntryStore:
         self.place(entry, pages)
         return entry
 
+    def add_run(
+        self, parent: Entry, keys: Iterable[bytes], pages: Iterable[int], holder: Holder[Entry]
+    ) -> list[Entry]:
+        """As `add`, for KV pages that each continue the one before."""
+        run, owners = [], self._owners
+        for key, page in zip(keys, pages, strict=True):
+            parent.children[key] = owners[page] = entry = Entry(parent, key, {}, holder, (page,), (), 1)
+            run.append(parent := entry)
+        return run
+
     def place(self, entry: Entry, pages: Bundle) -> None:
         """Gives a pinned entry its pages in the pool."""
         entry.pool = pages
