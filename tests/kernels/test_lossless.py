@@ -1,5 +1,9 @@
 """The lossless codec: its packers, and its reads on the GPU and in every instruction set."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -198,16 +202,25 @@ def _times_rows(x, matrix, out, WALK: tl.constexpr, READ: tl.constexpr, ROWS: tl
     tl.store(out + token[:, None] * ROWS + row[None, :], product, mask=token[:, None] < WALK.columns)
 
 
-@pytest.mark.parametrize(("columns", "step"), [(256, 256), (200, 64), (384, 128)])
-def test_the_gpu_multiplies_by_every_weight_exactly(columns, step):
+@pytest.mark.parametrize(
+    ("columns", "step", "tokens"),
+    [
+        (256, 256, 64),
+        (200, 64, 64),
+        (384, 128, 32),
+        (384, 128, 64),
+        (200, 128, 64),
+    ],
+)
+def test_the_gpu_multiplies_by_every_weight_exactly(columns, step, tokens):
     torch.manual_seed(0)
     values = with_outliers(64, columns)
     matrix = poisoned_matrix(values)
     assert REFERENCE.pack(matrix, values) and outliers_of(matrix) > 48
     units, out = torch.eye(columns, dtype=BF16, device=DEVICE), nans(columns, 64, dtype=torch.float32)
     walk = lossless.READ.walk(matrix.layout, step)
-    _times_rows[(-(-columns // 64),)](
-        units, matrix.bytes.to(DEVICE), out, walk, lossless.READ.weights, 64, 64
+    _times_rows[(-(-columns // tokens),)](
+        units, matrix.bytes.to(DEVICE), out, walk, lossless.READ.weights, 64, tokens
     )
     assert torch.equal(out.cpu().T, values.float())
 
@@ -241,11 +254,55 @@ def test_the_gpu_stays_within_a_page_of_garbage():
     matrix.part("outliers").fill_(-1 << 16)  # a zero, in the last column that there could be
     matrix.part("bases")[:, 0] = torch.tensor([1, 1 << 22, -1 << 22, (1 << 23) - 1] * 4) << 8
     out = nans(8, 16, dtype=torch.float32)
-    _times_rows[(1,)](x, matrix.bytes, out, lossless.READ.walk(layout, 128), lossless.READ.weights, 16, 16)
-    assert not out.any()
+    walk = lossless.READ.walk(layout, 128)
+    for tokens in (16, 64):
+        _times_rows[(1,)](x, matrix.bytes, out.fill_(torch.nan), walk, lossless.READ.weights, 16, tokens)
+        assert not out.any()
     hold, walk, read = holding(layout, 1)
     _times_each_token[(1, 1)](x, matrix.bytes, out, replace(hold, rows=16), walk, read)
     assert not out.any()
+
+
+FOR_HOPPER = """
+import json
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from rimuru.kernels import operands as o
+from rimuru.kernels.gpu.moe import expert_mlp
+from rimuru.kernels.scratch import Scratch
+from rimuru.quant.codecs.lossless import Bf12
+from rimuru.quant.formats import ExpertFormats, PageLayout
+
+card = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
+triton.runtime.driver.set_active(card)
+kernels, run = [], JITFunction.run
+JITFunction.run = lambda *given, **options: kernels.append(run(*given, **options | {"warmup": True}))
+x, ints = torch.empty(8192, 2048, dtype=torch.bfloat16), torch.empty(128, dtype=torch.int32)
+routing = o.Routing(ints.new_empty(8192, 8), ints, ints, ints.new_empty(128, 8192))
+pages = o.ExpertPages(x, PageLayout(2048, 768, "bfloat16", ExpertFormats(Bf12(), Bf12())))
+expert_mlp(x, routing, o.Placement(ints, ints), (o.Lane.RESIDENT,), pages, x, Scratch(x.device))
+print(json.dumps([(each.asm["ttgir"], each.metadata.shared, each.metadata.num_warps, each.metadata.maxnreg)
+                  for each in kernels]))
+"""
+
+
+def test_a_long_prompt_on_hopper_loads_ahead_waits_once_a_step_and_leaves_room_for_a_second_program():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, "-c", FOR_HOPPER], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    gate_up, down = json.loads(result.stdout)
+    for code, shared, warps, registers in (gate_up, down):
+        step = code.partition("scf.for")[2].partition("scf.yield")[0]
+        assert step.count("ttng.warp_group_dot_wait") == 1
+        assert "tt.load" not in step and "ttg.local_alloc" not in step
+        assert 2 * shared <= 226 << 10 and 2 * warps * 32 * registers <= 1 << 16
 
 
 def check_experts(tokens, experts, top_k, hidden, width, plain_kernels):
@@ -272,12 +329,12 @@ def check_experts(tokens, experts, top_k, hidden, width, plain_kernels):
 def test_gpu_experts_at_awkward_sizes():
     from tests.support.kernels import REFERENCE as KERNELS
 
-    for expected, actual in check_experts([1, 19], 3, 2, 136, 72, KERNELS):
+    for expected, actual in check_experts([1, 19, 30], 3, 2, 136, 72, KERNELS):
         assert_near(actual, expected, BF16, slack=2)  # the interpreter rounds towards zero
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4, 40, 300, 3000])  # one for each tile
+@pytest.mark.parametrize("tokens", [1, 4, 40, 300, 3000])  # every tile, the last many times over
 def test_gpu_experts_at_real_widths_differ_from_plain_ones_by_the_order_of_sums(tokens):
     ((expected, actual),) = check_experts([tokens], 12, 4, 2048, 768, TRITON)
     assert_near(actual, expected, BF16, slack=0.3)

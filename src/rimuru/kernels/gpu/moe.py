@@ -14,10 +14,10 @@ from rimuru.kernels.gpu.held_experts import held_experts
 from rimuru.kernels.gpu.overlap import await_earlier, overlapped, prefetch, take_turn, wait_then_admit
 from rimuru.kernels.gpu.quantised import quantised_product, reading
 from rimuru.kernels.gpu.residual import row_launch, store_residual
-from rimuru.kernels.gpu.tiles import SHORT_KERNEL_REGISTERS, expert_tile, quantised_expert_tile
+from rimuru.kernels.gpu.tiles import SHORT_KERNEL_REGISTERS, Tile, expert_tile, quantised_expert_tile
 from rimuru.kernels.operands import ExpertPages, Lane, Mixture, Norm, Placement, Residual, Routing
 from rimuru.kernels.scratch import Scratch
-from rimuru.quant.formats import PageLayout
+from rimuru.quant.formats import MatrixLayout, PageLayout
 
 
 class Projection(NamedTuple):
@@ -267,6 +267,12 @@ def _combine(
         store_residual(value, hidden + token * HIDDEN, normed + token * HIDDEN, gain, eps, HIDDEN, BLOCK)
 
 
+def _launch_options(tile: Tile, matrix: MatrixLayout) -> dict[str, int]:
+    """The outliers of packed weights would take so many registers that a program of eight warps had a
+    multiprocessor to itself. With two there, one multiplies while the other decodes."""
+    return tile.options | {"maxnreg": 128} if matrix.format.lossless and tile.warps == 8 else tile.options
+
+
 def expert_mlp(
     x: Tensor,
     routing: Routing,
@@ -303,7 +309,7 @@ def expert_mlp(
             most_tiles = min(assignments, experts + assignments // tile.m)
             _expert_gemm[(most_tiles * column_blocks,)](
                 source, pool, target, *lookup, *layout, column_blocks, projection, *reading(matrix, tile),
-                tile.m, tile.n, tile.k, **tile.options,
+                tile.m, tile.n, tile.k, **_launch_options(tile, matrix),
             )  # fmt: skip
 
 

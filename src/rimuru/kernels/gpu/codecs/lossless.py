@@ -19,6 +19,7 @@ from rimuru.quant.formats import MatrixLayout
 _PLANE, _BASE_BITS = tl.constexpr(PLANE_WORDS), tl.constexpr(BASE_BITS)
 _BASE_MASK = tl.constexpr((1 << BASE_BITS) - 1)
 _LISTED = tl.constexpr(16)  # outliers in one product
+_MANY_TOKENS = tl.constexpr(64)  # in a tile
 _HELD_OUTLIERS = tl.constexpr(8)  # of each row at a time, for one token
 _LINE_BYTES = tl.constexpr(64)
 _LIST_LINES, _ROW_LINES = tl.constexpr(64), tl.constexpr(8)  # that are prefetched
@@ -32,12 +33,12 @@ FOURTH_PTX = tl.constexpr(
     " and.b32 t, $1, 0x78007800; shr.b32 t, t, 11; add.u32 $0, w, t; }"
 )
 
-# The most tokens for an expert, and the fields of a `Tile`.
+# The most tokens for an expert, and the fields of a `Tile`. A step takes whole runs, since half a run lies in
+# pieces of 32 bytes, which load slowly. With more tokens, such a step would not fit a consumer card.
 TILES = (
     (2, (8, 32, 256, 2, 4)),
     (16, (32, 64, 128, 4, 4)),
-    (256, (64, 128, 128, 4, 3)),
-    (math.inf, (256, 128, 64, 8, 3)),
+    (math.inf, (64, 128, 128, 8, 3)),
 )
 
 
@@ -99,7 +100,13 @@ def _fourth(a: tl.tensor, b: tl.tensor, c: tl.tensor, base: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _add_plane(
+def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """A tensor core's left operand has both halves in the same threads, so this stays in registers."""
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _add_columns(
     result: tl.tensor,
     weights: tl.tensor,
     inputs: tl.tensor,
@@ -131,7 +138,8 @@ def _outliers(octets: tl.tensor, place: tl.tensor, wanted: tl.tensor, WALK: tl.c
 
 
 @triton.jit
-def _outliers_product(
+def _add_outliers(
+    result: tl.tensor,
     inputs: tl.tensor,
     live: tl.tensor,
     octets: tl.tensor,
@@ -145,7 +153,6 @@ def _outliers_product(
     An outlier's code adds its row's least weight. That is taken out by a product of its own, since the
     difference of the two would not fit in bfloat16.
     """
-    result = tl.zeros((count.shape[0], inputs.shape[0]), tl.float32)
     before = tl.cumsum(count, 0) - count
     MOST: tl.constexpr = (count.shape[0] // WALK.rows + 1) * WALK.room  # a tile repeats a short matrix's rows
     total, done = tl.minimum(tl.sum(count), MOST), 0
@@ -156,7 +163,8 @@ def _outliers_product(
         column, bits = _outliers(octets, place, number < total, WALK)
         weights = _as_weights(tl.where(mine, bits[None, :], 0))
         least = _as_weights(tl.where(mine, base.to(tl.int32) | 0x8000, 0))
-        x = tl.load(inputs[None, :] + column[:, None], mask=live[None, :], other=0.0).to(weights.dtype)
+        wanted = live[None, :] & (number < total)[:, None]
+        x = tl.load(inputs[None, :] + column[:, None], mask=wanted, other=0.0).to(weights.dtype)
         result = tl.dot(least, x, result, input_precision="ieee")
         result = finished(tl.dot(weights, x, result, input_precision="ieee"))
         done += _LISTED
@@ -167,32 +175,43 @@ def _outliers_product(
 def _product(
     inputs: tl.tensor, live: tl.tensor, matrix: tl.tensor, row: tl.tensor, WALK: tl.constexpr
 ) -> tl.tensor:
+    """Hopper waits for each product of a step before it starts the next, so many tokens take a run's planes
+    in one. Their outliers come last, which leaves the loop all the registers."""
     WORDS: tl.constexpr = WALK.run // 4  # of each plane, in a step
+    JOINED: tl.constexpr = inputs.shape[0] >= _MANY_TOKENS and WORDS == _PLANE
     ROW_BYTES: tl.constexpr = WALK.padded_columns * 3 // 2
     octets = matrix.to(tl.pointer_type(tl.uint8))
     base, start, count = _row_entries(octets, row, WALK)
-    # Each load for the outliers waits for the one before, so the first weights are asked for meanwhile.
     prefetch_each(
         octets + WALK.outliers_at + tl.minimum(tl.arange(0, _LIST_LINES) * _LINE_BYTES, 4 * WALK.room - 1)
     )
-    lines = tl.minimum(tl.arange(0, _ROW_LINES) * _LINE_BYTES, ROW_BYTES - 1)
-    prefetch_each(octets + row[:, None] * ROW_BYTES + lines[None, :])
-    base = base[:, None]
-    result = _outliers_product(inputs, live, octets, base, start, count, WALK)
+    base, result = base[:, None], tl.zeros((row.shape[0], inputs.shape[0]), tl.float32)
+    if not JOINED:
+        # Each load for the outliers waits for the one before, so the first weights are asked for meanwhile.
+        lines = tl.minimum(tl.arange(0, _ROW_LINES) * _LINE_BYTES, ROW_BYTES - 1)
+        prefetch_each(octets + row[:, None] * ROW_BYTES + lines[None, :])
+        result = _add_outliers(result, inputs, live, octets, base, start, count, WALK)
 
     lane = tl.arange(0, WORDS)
     words = octets.to(tl.pointer_type(tl.int16)) + row[:, None] * (ROW_BYTES // 2)
     words += (lane // _PLANE * (3 * _PLANE) + lane % _PLANE)[None, :]
-    columns = lane // _PLANE * (4 * _PLANE) + lane % _PLANE
+    columns = tl.arange(0, WALK.run) if JOINED else lane // _PLANE * (4 * _PLANE) + lane % _PLANE
     for step in range(WALK.padded_columns // WALK.run):
         run = step * WORDS // _PLANE
         within = step * WORDS - run * _PLANE
         first, column = words + (run * (3 * _PLANE) + within), columns + (run * (4 * _PLANE) + within)
         a, b, c = tl.load(first), tl.load(first + _PLANE), tl.load(first + 2 * _PLANE)
-        result = _add_plane(result, _own(a, base), inputs, live, column, WALK)
-        result = _add_plane(result, _own(b, base), inputs, live, column + _PLANE, WALK)
-        result = _add_plane(result, _own(c, base), inputs, live, column + 2 * _PLANE, WALK)
-        result = finished(_add_plane(result, _fourth(a, b, c, base), inputs, live, column + 3 * _PLANE, WALK))
+        if JOINED:
+            halves = _beside(_own(a, base), _own(b, base)), _beside(_own(c, base), _fourth(a, b, c, base))
+            result = _add_columns(result, _beside(*halves), inputs, live, column, WALK)
+        else:
+            result = _add_columns(result, _own(a, base), inputs, live, column, WALK)
+            result = _add_columns(result, _own(b, base), inputs, live, column + _PLANE, WALK)
+            result = _add_columns(result, _own(c, base), inputs, live, column + 2 * _PLANE, WALK)
+            result = _add_columns(result, _fourth(a, b, c, base), inputs, live, column + 3 * _PLANE, WALK)
+        result = finished(result)
+    if JOINED:
+        result = _add_outliers(result, inputs, live, octets, base, start, count, WALK)
     return tl.trans(result)
 
 
