@@ -34,7 +34,7 @@ def request_of(number, tokens):
     )  # fmt: skip
 
 
-def speed(forecast, rates, costs, fixed=None):
+def speed(forecast, rates, costs, fixed=None, first_steps=()):
     """Tokens a request in the time of a plain step, and each one's drafts a step. Step times are noisy."""
     speculator = Speculator(SpeculativeConfig("mtp", fixed), True, StepTimes(forecast), 4096)
     requests, random = [request_of(number, [1]) for number in range(len(rates))], Random(0)
@@ -52,7 +52,8 @@ def speed(forecast, rates, costs, fixed=None):
             request.num_tokens, request.num_computed_tokens = 1, 0
         wrong = sum(span.drafts for span in plan.spans) - right
         taken = 1 + (costs[0] * right + costs[1] * wrong) / len(rates) + costs[2] * passes
-        speculator.observe(plan, right, SLOTS, 0.007 * taken * random.lognormvariate(0, 0.15))
+        slowness = first_steps[step] if step < len(first_steps) else random.lognormvariate(0, 0.15)
+        speculator.observe(plan, right, SLOTS, 0.007 * taken * slowness)
         if step >= STEPS // 7:
             tokens, seconds = tokens + 1 + right / len(rates), seconds + taken
     return tokens / seconds, drafted
@@ -80,6 +81,13 @@ def best_speed(rate, costs):
 def test_it_comes_near_the_best_number_of_drafts_none_included(forecast, requests, rate, costs):
     best = best_speed(rate, costs)
     assert speed(forecast, [rate] * requests, costs)[0] > best * (0.97 if best == 1 else 0.93)
+
+
+@pytest.mark.parametrize(("requests", "costs"), [(1, CHEAP), (8, COSTLY)])
+def test_slow_first_steps_do_not_mislead_it(forecast, requests, costs):
+    """On a GPU they load kernels."""
+    found, _ = speed(forecast, [0.8] * requests, costs, first_steps=(20, 60, 5))
+    assert found > 0.93 * best_speed(0.8, costs)
 
 
 def test_each_request_gets_drafts_by_its_own_acceptance(forecast):
@@ -110,7 +118,7 @@ def test_a_step_with_no_head_and_no_good_match_builds_no_arrays(forecast):
             speculator.observe(StepPlan(spans=[request.advance(1, 0)]), 0, SLOTS, 0.007)
             request.accept(token)
 
-    decode(range(2000, 2008))
+    decode(range(2000, 2016))
     with (
         mock.patch("rimuru.scheduler.speculation.speculator.np", None),
         mock.patch("rimuru.scheduler.speculation.step_times.np", None),

@@ -9,7 +9,7 @@ _PRIOR_DRAFTS = 4  # as which a prior counts
 _MOST_DRAFTS = 150  # that count at a level, or a large batch would leave a long memory
 _PRIOR_MISSES = 3  # likewise, of the belief that a request is like the others
 # Of any record, each step. It fades to the prior, so a drafter that did badly is tried again.
-_KEPT_OF_OLDER_STEPS = 0.995
+_KEPT_OF_OLDER_STEPS = 0.998
 _KEPT_OF_OLDER_DRAFTS = 0.98  # of one request's record
 _LEAST_CHANCE = 0.01  # of a miss, and of a hit
 

@@ -17,10 +17,10 @@ from rimuru.speculative import MAX_DRAFTS, SpeculativeConfig
 _HEAD_PRIORS = [0.7] * MAX_DRAFTS
 _LOOKUP_PRIORS = [1 - 1.5 / max(length, 2) for length in range(LONGEST_MATCH + 1)]
 _LEAST_LOOKUP_CHANCE = 0.55  # short matches abound in any text, and each costs the overlap of a step
-_LEAST_GAIN = 1.02  # drafts must promise this, as the estimates err
+_LEAST_GAIN = 1.03  # drafts must promise this: estimates err, and wrong drafts evict useful experts
 # Another number of passes is tried now and then, or its cost would never be learnt. Trials may lose this
 # share of the time, and each counts as losing at least so much of a step.
-_TRIAL_SHARE, _LEAST_TRIAL_LOSS, _FIRST_CREDIT = 0.008, 0.06, 1.0
+_TRIAL_SHARE, _LEAST_TRIAL_LOSS, _FIRST_CREDIT = 0.004, 0.06, 1.0
 
 
 @dataclass(slots=True)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rimuru.scheduler.policy.forecast import Forecast, on_grid
-from rimuru.scheduler.policy.popularity import REQUESTS_PER_PROMPT_TOKEN
 
 _ROWS_PER_REQUEST = np.array([1, 2, 4, 8])  # at which the cost model is asked
+_REQUESTS_PER_DRAFT = 0.7  # in the experts that it touches: a wrong one routes like an unrelated token
 _LEAST_DRAFT_SHARE = 0.08  # of a plain step, for a draft for each request. A tiny part would be slow to weigh
 _VERIFYING_SHARE, _WAITING_SHARE = 0.08, 0.2  # of a plain step: replaying states; waiting for the host
 _KEPT_OF_OLDER_STEPS = 0.997
 _STIFFNESS = 0.03  # the variance of a step's relative time, over that of a part's weight
-_STEPS_BETWEEN_FITS = 4
+_FIRST_STEPS, _STEPS_BETWEEN_FITS = 12, 4
 _PLAIN_STEPS_BETWEEN_FITS = 64  # while nobody asks for the weights, which then only bound a surprise
 _MOST_SURPRISE = 2.5  # a step that is slower still was held up by something else
 _LEAST_WEIGHT = 0.05
@@ -35,6 +35,7 @@ class _Fit:
         self._prior = _STIFFNESS * differences.T @ differences
         self._squares, self._products = np.zeros((parts, parts)), np.zeros(parts)
         self._weights, self._steps, self._fitted_steps = np.ones(parts), 0, 0
+        self._first_scales: list[float] = []
         self._longest_plain = math.inf
         self._plain_steps, self._plain_sum = 0, 0.0  # that are not in the arrays yet
 
@@ -48,8 +49,9 @@ class _Fit:
         return self._weights
 
     def add(self, parts: np.ndarray, seen: float) -> None:
-        if self._steps >= _STEPS_BETWEEN_FITS:
-            seen = min(seen, _MOST_SURPRISE * float(parts @ self.weights()))
+        if self._is_starting(seen / float(parts.sum())):
+            return
+        seen = min(seen, _MOST_SURPRISE * float(parts @ self.weights()))
         self._take_plain()
         self._squares = _KEPT_OF_OLDER_STEPS * self._squares + np.outer(parts, parts)
         self._products = _KEPT_OF_OLDER_STEPS * self._products + seen * parts
@@ -57,11 +59,22 @@ class _Fit:
 
     def add_plain(self, seen: float) -> None:
         """As `add` for a step that has only the first part, but with no work on arrays."""
+        if self._is_starting(seen):
+            return
         self._plain_sum = _KEPT_OF_OLDER_STEPS * self._plain_sum + min(seen, self._longest_plain)
         self._plain_steps += 1
         self._steps += 1
-        if self._steps == _STEPS_BETWEEN_FITS or self._plain_steps == _PLAIN_STEPS_BETWEEN_FITS:
+        if self._plain_steps == _PLAIN_STEPS_BETWEEN_FITS:
             self.weights()
+
+    def _is_starting(self, scale: float) -> bool:
+        """The first steps load kernels and cold experts, so they only set the scale for a surprise."""
+        if len(self._first_scales) == _FIRST_STEPS:
+            return False
+        self._first_scales.append(scale)
+        self._weights[:] = least = min(self._first_scales)
+        self._longest_plain = _MOST_SURPRISE * least
+        return True
 
     def _take_plain(self) -> None:
         if self._plain_steps:
@@ -129,7 +142,7 @@ class StepTimes:
         """Without the requests' state: a step's seconds at `_ROWS_PER_REQUEST`, and a pass of the head's."""
         forecast, seconds = self._forecast, []
         for rows in _ROWS_PER_REQUEST.tolist():
-            alike = requests * (1 + REQUESTS_PER_PROMPT_TOKEN * (rows - 1))
+            alike = requests * (1 + _REQUESTS_PER_DRAFT * (rows - 1))
             seconds.append(forecast.costs.decode_seconds(requests * rows, 0, forecast.traffic(alike, absent)))
         model, rates = forecast.costs.model, forecast.costs.rates
         logits = 2 * model.head_weights * max(1 / rates.gpu_read, requests / rates.gpu_flops)
