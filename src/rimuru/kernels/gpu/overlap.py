@@ -20,11 +20,11 @@ _BULK_UNIT = tl.constexpr(16)  # bytes
 
 
 @cache
-def _can_overlap() -> bool:
+def is_hopper_or_later() -> bool:
     return not INTERPRETED.value and cuda_capability_geq(9)
 
 
-overlapped = triton.heuristics({"launch_pdl": lambda _: _can_overlap()})
+overlapped = triton.heuristics({"launch_pdl": lambda _: is_hopper_or_later()})
 # They mean nothing to the interpreter, whose every call of a Triton function takes milliseconds.
 _device_function: Any = (lambda _: lambda *_: None) if INTERPRETED else triton.jit
 
