@@ -3,7 +3,8 @@
     python -m benchmarks.pairs ../earlier standin:qwen3-30b-a3b:12 --pool-memory 7GiB
 
 Both servers stay up, so give each a fixed pool. Flags that it does not know go to both. The other checkout
-needs its own C++ library: `python setup.py build_ext --inplace`. The exit status is 1 if a case is slower.
+needs its own C++ library: `python setup.py build_ext --inplace`.
+The exit status is 1 if a case is slower, or fails.
 """
 
 import argparse
@@ -15,9 +16,11 @@ from statistics import median
 from unittest import mock
 
 from rimuru.bench.cases import Case, Load, parse_cases
+from rimuru.bench.errors import CaseError
 from rimuru.bench.launch import Server
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.checkpoint.standin.source import StandIn
+from rimuru.cli.serve import allow_many_connections
 
 MARGIN = 0.03  # or the baseline's own spread, if that is wider
 
@@ -38,7 +41,11 @@ def is_no_slower(baseline: Load, own: Load, case: Case, pairs: int) -> bool:
     turns = list(zip((baseline, own), speeds, strict=True))
     for pair in range(pairs):
         for load, seen in reversed(turns) if pair % 2 else turns:
-            seen.append(speed(load, case))
+            try:
+                seen.append(speed(load, case))
+            except CaseError as error:
+                print(f"{case!s:14} FAILED on {'the baseline' if load is baseline else 'this one'}: {error}")
+                return False
     ratio = median(new / old for old, new in zip(before, after, strict=True))
     spread = (max(before) - min(before)) / median(before)
     holds = ratio >= 1 - max(MARGIN, spread)
@@ -61,6 +68,7 @@ def main() -> int:
     if not (args.baseline / "src" / "rimuru").is_dir():
         parser.error(f"{args.baseline} is no checkout of Rimuru: make one with `git worktree add`")
     cases, vocab_size = parse_cases(args.cases), StandIn(args.model).spec().vocab_size
+    allow_many_connections()
     with ExitStack() as running:
         loads = []
         for checkout in (args.baseline, Path(__file__).parents[1]):

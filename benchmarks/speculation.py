@@ -1,7 +1,7 @@
 """Decoding with and without a stand-in's draft head, whose acceptance is set and not measured.
 
 One engine serves every row: the model's name gives each part of the vocabulary its rate, and the mode changes
-between rows. "off" still has the head loaded, and writes its KV. Give --speculation.
+between rows. "off" still has the head loaded, and writes its KV, unless --no-speculation is given.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and the benchmarks of docs/performance.md. It needs no network and installs nothing.
 # Usage: scripts/gpu_check.sh [PART...]. Results go to $RESULTS; wheels in $WHEELS are put on the path.
+# The part `pairs` runs only by name, against the checkout in $BASELINE.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3} RESULTS=${RESULTS:-build/results} WHEELS=${WHEELS:-wheels}
@@ -17,6 +18,12 @@ mkdir -p "$RESULTS"
 "$PYTHON" setup.py -q build_ext --inplace
 
 bench() { "$PYTHON" -m rimuru bench "${@:2}" --no-speculation --output "$RESULTS/$1.json"; }
+
+# Takes a stand-in and a cap.
+up_to_16() {
+    bench "${1/:/-}" "standin:$1" --device-memory "$2" --max-num-seqs 16 --max-num-batched-tokens 8192 \
+        --kv-offloading-size 0 --cases decode-1,decode-16,prefill-8192
+}
 
 # The 4-bit cases on less of a machine, each after the planner's figures for it. Takes a name, a cap and flags.
 smaller() {
@@ -50,11 +57,23 @@ part_threads() {
             --cpu-threads $threads --cases prefill-100,prefill-8192,$DECODE || return
     done
 }
-part_packing() {
-    for packing in on off on off on off; do
-        bench "packing-$packing-$SECONDS" $MODEL:12 --pool-memory 7GiB --max-num-batched-tokens 16384 --no-rates \
-            --expert-packing $packing --cpu-threads 4 --cases prefill-100,prefill-8192,prefill-32768,$DECODE || return
-    done
+part_pairs() {
+    local status=0 long=prefill-100,prefill-8192,prefill-32768,$DECODE short=decode-1,decode-16,prefill-8192
+    pair() { # a model, its pool in MiB, a pass's tokens, its decode steps, the most requests, cases and flags
+        "$PYTHON" -m benchmarks.pairs "${BASELINE:?name the checkout to compare with}" "$1" --pool-memory "$2MiB" \
+            --max-num-batched-tokens "$3" --decode-steps "$4" --max-num-seqs "$5" --kv-offloading-size 0 \
+            --cases "${@:6}" || status=1
+    }
+    pair $MODEL:12 7168 16384 32 256 $long,pause-30000
+    pair $MODEL:12 7168 16384 32 256 $long --cpu-threads 4
+    pair $MODEL:12 16384 16384 96 16 $short,decode-4 --memory-policy resident
+    pair $MODEL-q4_k_m:12 2490 8192 96 16 $short,decode-4
+    pair $MODEL-int8:12 3120 8192 96 16 $short
+    pair standin:qwen3.6-35b-a3b-nvfp4:10 2210 8192 96 16 $short
+    pair standin:qwen3.5-35b-a3b:10 6660 16384 24 256 decode-1,prefill-8192,decode-256
+    pair standin:qwen3.5-122b-a10b-int4:12 2970 8192 96 16 $short
+    pair standin:gpt-oss-120b:9 4920 16384 96 16 $short
+    return $status
 }
 part_sharing() { "$PYTHON" -m benchmarks.sharing $MODEL --device-memory 32GiB --rounds 8; }
 part_deepseek_v4() {
@@ -62,19 +81,11 @@ part_deepseek_v4() {
         bench v4-11 standin:deepseek-v4-flash:11 --device-memory 24GiB --no-rates --cases decode-1,context-256000
 }
 part_latents() {
-    local flags=(--device-memory 32GiB --cases decode-1,decode-16,prefill-8192)
-    bench glm-4.7 standin:glm-4.7-flash "${flags[@]}" &&
-        bench glm-5.3-20 standin:glm-5.3-flash-nvfp4:20 "${flags[@]}" &&
-        bench v3-14 standin:deepseek-v3-nvfp4:14 "${flags[@]}"
+    bench glm-4.7 standin:glm-4.7-flash --device-memory 32GiB --cases decode-1,decode-16,prefill-8192 &&
+        up_to_16 glm-5.3-flash-nvfp4:12 24GiB && up_to_16 deepseek-v3-nvfp4:8 24GiB
 }
-part_nemotron() {
-    local cases=decode-1,decode-16,prefill-8192 nano=standin:nemotron-3-nano-30b-a3b
-    bench nano $nano --device-memory 32GiB --cases $cases &&
-        bench nano-nvfp4 $nano-nvfp4 --device-memory 12GiB --cases $cases &&
-        bench super standin:nemotron-3-super-120b-a12b-nvfp4 --device-memory 32GiB --cases $cases
-}
-# All 62 layers would need more than 128 GiB of RAM.
-part_minimax() { bench minimax-48 standin:minimax-m2.7-nvfp4:48 --device-memory 32GiB --cases decode-1,decode-16,prefill-8192; }
+part_nemotron() { up_to_16 nemotron-3-nano-30b-a3b-nvfp4 12GiB && up_to_16 nemotron-3-super-120b-a12b-nvfp4:22 12GiB; }
+part_minimax() { up_to_16 minimax-m2.7-nvfp4:16 16GiB; }
 part_disk() (
     folder=$(mktemp -d -p "$RESULTS") || exit # it takes 35 GiB of the disk that is measured
     trap 'rm -r "$folder"' EXIT
@@ -99,11 +110,13 @@ part_nvfp4() {
 }
 part_images() { "$PYTHON" -m benchmarks.images standin:qwen3.5-35b-a3b --device-memory 32GiB --pairs 3; }
 part_speculation() {
-    local flags=(--language-model-only --max-model-len 32768 --max-num-batched-tokens 4096)
-    "$PYTHON" benchmarks/speculation.py standin:qwen3.5-35b-a3b-int4+mtp80,30 {80,30}:{1,16,256}:off,auto,1,3:1 \
-        --device-memory 16GiB "${flags[@]}" &&
-        "$PYTHON" benchmarks/speculation.py standin:qwen3.8-flash-next-nvfp4+mtp80 80:1:off,auto,1,3:1 \
-            --device-memory 32GiB "${flags[@]}"
+    # Prefixes that earlier rows leave would take the experts' room.
+    local flags=(--language-model-only --max-model-len 32768 --max-num-batched-tokens 4096 --no-enable-prefix-caching)
+    local small=standin:qwen3.5-35b-a3b-int4+mtp80,30 flash=standin:qwen3.8-flash-next-nvfp4+mtp80
+    rows() { "$PYTHON" benchmarks/speculation.py "$@" "${flags[@]}" --kv-offloading-size 0; }
+    rows $small {80,30}:{1,16,256}:auto,off,auto,1,3,auto:1 --device-memory 16GiB &&
+        rows $small {80,30}:{1,16,256}:off,off:1 --device-memory 16GiB --no-speculation &&
+        rows $flash 80:{1,16}:auto,off,auto,3,auto:1 --device-memory 32GiB --max-num-seqs 16
 }
 part_quantised() {
     local cases=decode-1,decode-16,prefill-8192
@@ -119,7 +132,7 @@ part_quantised() {
 
 parts=("$@")
 [[ $# -gt 0 ]] || parts=(
-    tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads packing sharing four_bits nvfp4
+    tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads sharing four_bits nvfp4
     quantised deepseek_v4 latents nemotron minimax images speculation disk six_threads avx2 small_card
 )
 status=0
