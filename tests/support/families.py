@@ -241,9 +241,12 @@ FAMILIES = {
     ),
     "published qwen3": _qwen3._replace(template=PUBLISHED / "Qwen3.jinja"),
     "published qwen3.5": _qwen35._replace(template=PUBLISHED / "Qwen3.5.jinja"),
+    "published qwen3.6": _qwen35._replace(template=PUBLISHED / "Qwen3.6.jinja"),
     "published qwen3 instruct": _instruct._replace(template=PUBLISHED / "Qwen3-Instruct-2507.jinja"),
     "published glm-4.5": _glm45._replace(template=PUBLISHED / "GLM-4.5.jinja"),
     "published glm-4.7": _glm47._replace(template=PUBLISHED / "GLM-4.7-Flash.jinja"),
+    "published glm-5": _glm47._replace(template=PUBLISHED / "GLM-5.2.jinja"),
+    "published nemotron nano": _qwen35._replace(template=PUBLISHED / "Nemotron-3-Nano.jinja"),
     "published nemotron": _qwen35._replace(template=PUBLISHED / "Nemotron-3-Super.jinja"),
     "published gpt-oss": _gpt_oss._replace(template=PUBLISHED / "gpt-oss.jinja"),
     "published gemma 4": _gemma4._replace(
