@@ -1,10 +1,11 @@
-"""Sets what `rimuru plan` expects of its default machine beside results of `rimuru bench` or rank_slice.py.
+"""Sets what `rimuru plan` expects beside results of `rimuru bench` or rank_slice.py.
 
-python benchmarks/plan_accuracy.py RESULT.json ...
+python benchmarks/plan_accuracy.py RESULT.json ... [--rates GPU BUS CPU BOTH]
 """
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from rimuru.checkpoint.quantise import as_served
@@ -12,19 +13,28 @@ from rimuru.cli.main import build_parser
 from rimuru.cli.serve import engine_config, open_source
 from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
-from rimuru.plan.machines import Machine
+from rimuru.plan.machines import GB, Machine
 from rimuru.plan.speed import Speeds
 from rimuru.utils.units import GIB
+
+
+def machine_with(gpu, bus, cpu, both):
+    """The default one, with other rates in GB/s."""
+    usual = Machine()
+    return Machine(
+        replace(usual.card, read=gpu * GB),
+        replace(usual.bus, rate=bus * GB),
+        replace(usual.cpu, read=cpu * GB, read_with_bus=both * GB),
+    )
 
 
 def show(what, expected, measured, note=""):
     print(f"  {what:14} {expected:10,.1f} {measured:10,.1f} {expected / measured - 1:+7.1%}  {note}")
 
 
-def compare_slice(path, result):
+def compare_slice(path, result, machine):
     """The slice ran alone, so it had no collectives, and the host to itself."""
     config = EngineConfig(**{name: result[name] for name in ("tensor_parallel_size", "device_memory")})
-    machine = Machine()
     fitted = fit(open_source(result["model"], None).spec(), config, machine.card)
     speeds = Speeds(fitted, machine.rates(result["cpu_threads"]))
     collectives = speeds.new_governor().forecast.costs.collective_seconds
@@ -39,10 +49,9 @@ def compare_slice(path, result):
         show(name, 1000 * (expected - added), 1000 * measured, f"collectives would add {1000 * added:,.1f}")
 
 
-def compare(path, result):
+def compare(path, result, machine):
     config = engine_config(build_parser().parse_args(["serve", result["model"], *result["serve_flags"]]))
     spec = as_served(open_source(result["model"], None), config).spec()
-    machine = Machine()
     fitted = fit(spec, config, machine.card)
     speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
 
@@ -63,6 +72,15 @@ def compare(path, result):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    for result_file in parser.parse_args().results:
+    parser.add_argument(
+        "--rates",
+        nargs=4,
+        type=float,
+        metavar=("GPU", "BUS", "CPU", "BOTH"),
+        help="GB/s of the GPU's memory, the bus, 14 CPU threads, and the last two at once (default: the plan's)",
+    )
+    args = parser.parse_args()
+    host = machine_with(*args.rates) if args.rates else Machine()
+    for result_file in args.results:
         loaded = json.loads(result_file.read_text())
-        (compare if "serve_flags" in loaded else compare_slice)(result_file, loaded)
+        (compare if "serve_flags" in loaded else compare_slice)(result_file, loaded, host)
