@@ -77,7 +77,7 @@ if __name__ == "__main__":
         nargs=4,
         type=float,
         metavar=("GPU", "BUS", "CPU", "BOTH"),
-        help="GB/s of the GPU's memory, the bus, 14 CPU threads, and the last two at once (default: the plan's)",
+        help="the host's plain rates in GB/s; BOTH is bus and CPU at once (default: the plan's machine)",
     )
     args = parser.parse_args()
     host = machine_with(*args.rates) if args.rates else Machine()

@@ -106,6 +106,24 @@ def test_a_plan_over_the_disk_says_what_that_costs_and_what_would_avoid_it(plan)
     assert [key for key in disk if f"`{key}`" not in manual] == []
 
 
+def test_drafts_are_estimated_only_for_a_head_that_would_be_loaded(plan):
+    flags = "standin:qwen3.5-35b-a3b-int4+mtp80", "--device-memory", "16GiB"
+    result = plan(*flags)
+    best = result["speculation"]
+    assert best["acceptance"] == 0.8 and best["drafts"] > 1 and best["speedup"] > 1.1
+    assert f"acceptance of 80%: {best['tokens_per_second']:,.0f} tok/s" in report.as_text(result)
+    manual = (ROOT / "docs/planning.md").read_text()
+    assert [key for key in best if f"`{key}`" not in manual] == []
+    without = plan(*flags, "--no-speculation")
+    assert without["speculation"] is None and "drafts" not in report.as_text(without)
+
+
+def test_no_drafts_are_best_where_misses_take_most_of_a_step(plan):
+    result = plan("standin:qwen3.5-35b-a3b+mtp80", "--device-memory", "8GiB", "--cpu", "ddr4")
+    assert (result["speculation"]["drafts"], result["speculation"]["speedup"]) == (0, 1)
+    assert "no faster" in report.as_text(result)
+
+
 def test_requests_beyond_the_pool_wait(plan):
     (row,) = plan("standin:qwen3.5-35b-a3b", "--device-memory", "7GiB")["decode"]
     assert 0 < row["running"] < row["requests"]

@@ -1,18 +1,39 @@
+from dataclasses import replace
+
 import pytest
 
+from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
+from rimuru.engine.sizing.governing import with_disk
 from rimuru.plan import routing
 from rimuru.plan.fit import fit
-from rimuru.plan.machines import Machine
+from rimuru.plan.machines import GB, Machine
 from rimuru.plan.speed import Speeds
+from rimuru.speculative import MAX_DRAFTS
 from rimuru.utils.units import GIB
 
 MACHINE = Machine()
 
 
+def host(gpu, bus, cpu, both):
+    """Plain rates, in GB/s."""
+    return replace(MACHINE.rates(14), gpu_read=gpu * GB, bus=bus * GB, cpu_read=cpu * GB, host_read=both * GB)
+
+
+H100, H200 = host(2987, 53, 121, 136), host(4175, 53.9, 102.5, 128.9)
+H200_SLOW_BUS, H200_SLOW_CPU = host(4197, 46.9, 80.4, 110.5), host(4190, 54, 93.8, 116.8)
+NO_TIER = {"max_num_batched_tokens": 8192, "kv_offloading_size": 0}
+LONG_PASSES = NO_TIER | {"max_num_batched_tokens": 16384}
+
+
 def spec_of(name):
     return StandIn(f"standin:{name}").spec()
+
+
+def served_fit(name, cap, **settings):
+    config = EngineConfig(device_memory=cap and cap * GIB, **settings)
+    return fit(as_served(StandIn(f"standin:{name}"), config).spec(), config, MACHINE.card)
 
 
 @pytest.mark.parametrize(
@@ -25,10 +46,77 @@ def spec_of(name):
 )
 def test_speeds_are_near_what_was_measured(name, cap, decode_1, decode_16, prefill):
     fitted = fit(spec_of(name), EngineConfig(device_memory=cap * GIB), MACHINE.card)
-    speeds = Speeds(fitted, MACHINE.rates(14))
+    speeds = Speeds(fitted, H100)
     expected = [count / speeds.decode(count).step_seconds for count in (1, 16)]
     assert expected == pytest.approx([decode_1, decode_16], rel=0.15)
     assert 8192 / speeds.first_token_seconds(8192) == pytest.approx(prefill, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "cap", "settings", "rates", "decode", "prefill"),
+    [  # tokens a second, by requests and by the prompt's length
+        ("glm-4.7-flash", 32, {}, H200_SLOW_BUS, {1: 215, 16: 583}, {8192: 21162}),
+        ("glm-5.3-flash-nvfp4:12", 24, NO_TIER, H200, {1: 316, 16: 786}, {8192: 15481}),
+        ("minimax-m2.7-nvfp4:16", 16, NO_TIER, H200, {1: 415, 16: 595}, {8192: 16034}),
+        ("nemotron-3-nano-30b-a3b-nvfp4", 12, NO_TIER, H200, {1: 358, 16: 751}, {8192: 35497}),
+        ("nemotron-3-super-120b-a12b-nvfp4:22", 12, NO_TIER, H200, {1: 382, 16: 640}, {8192: 27693}),
+        ("deepseek-v3-nvfp4:8", 24, NO_TIER, H200, {1: 300, 16: 950}, {8192: 14840}),
+        ("deepseek-v4-flash:11", 24, {}, H200, {1: 294}, {}),
+        ("deepseek-v4-flash:22", 24, {}, H200, {1: 117, 16: 196}, {8192: 6530}),
+        ("deepseek-v4-flash:22", 24, {}, H200_SLOW_CPU, {1: 105, 16: 165}, {8192: 6582}),
+        ("gemma-4-26b-a4b-nvfp4", 12, {}, H200, {}, {8192: 24635}),
+        ("qwen3-30b-a3b:12", 32, LONG_PASSES | {"pool_memory": 7 * GIB}, H200, {4: 1727}, {32768: 71013}),
+        (
+            "qwen3-30b-a3b:12",
+            None,
+            LONG_PASSES | {"pool_memory": 16 * GIB, "memory_policy": "resident"},
+            H200,
+            {16: 6580},
+            {8192: 170174},
+        ),
+    ],
+)
+def test_each_family_is_within_a_fifth_of_its_run_on_an_h200(name, cap, settings, rates, decode, prefill):
+    speeds = Speeds(served_fit(name, cap, **settings), rates)
+    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=0.2)
+    assert {n: n / speeds.first_token_seconds(n) for n in prefill} == pytest.approx(prefill, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "requests", "misses"),
+    [  # in a step under 24 GiB, as measured on an H200
+        ("deepseek-v4-flash:22", {}, 1, 28.3),  # half of them in the layers that route by a table
+        ("deepseek-v4-flash:22", {}, 16, 695),
+        ("glm-5.3-flash-nvfp4:12", NO_TIER, 16, 143),
+    ],
+)
+def test_misses_are_near_what_was_measured(name, settings, requests, misses):
+    decode = Speeds(served_fit(name, 24, **settings), H200).decode(requests)
+    assert decode.misses == pytest.approx(misses, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "cap", "by_drafts", "gain"),
+    [  # one request's tokens a second, as measured on an H200
+        ("qwen3.5-35b-a3b-int4", 16, {2: 439, 3: 499, 4: 479}, 1.23),
+        ("qwen3.8-flash-next-nvfp4", 32, {2: 153, 3: 158}, 1.08),
+    ],
+)
+def test_drafts_gain_about_what_was_measured(name, cap, by_drafts, gain):
+    settings = {"language_model_only": True, "max_model_len": 32768, "max_num_batched_tokens": 4096}
+    speeds = Speeds(served_fit(f"{name}+mtp80", cap, **settings), H200)
+    one, batch = speeds.decode(1), speeds.decode(16)
+    alone = [speeds.drafted_speed(one, drafts) for drafts in range(MAX_DRAFTS + 1)]
+    assert {drafts: alone[drafts] for drafts in by_drafts} == pytest.approx(by_drafts, rel=0.2)
+    assert max(alone) / alone[0] == pytest.approx(gain, rel=0.2)
+    assert speeds.drafted_speed(batch, 1) == pytest.approx(speeds.drafted_speed(batch, 0), rel=0.1)
+
+
+def test_the_disk_tier_is_within_a_fifth_of_its_run():
+    fitted = served_fit("qwen3-30b-a3b-q4_k_m", 8, expert_host_memory=int(6.05 * GIB), **NO_TIER)
+    speeds = Speeds(fitted, with_disk(MACHINE.rates(14), fitted.needs, fitted.pool_bytes, 1.58 * GB))
+    expected = 1 / speeds.decode(1).step_seconds, 8192 / speeds.first_token_seconds(8192)
+    assert expected == pytest.approx((1 / 0.0509, 8192 / 6.15), rel=0.2)
 
 
 @pytest.mark.parametrize(

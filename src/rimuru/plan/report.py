@@ -16,10 +16,12 @@ from rimuru.errors import StartupError
 from rimuru.plan.fit import Fit, fit
 from rimuru.plan.known import Edition, smaller_editions
 from rimuru.plan.machines import GB, GIVEN, MEASURED, SPECIFIED, TFLOP, THIS_MACHINE, Machine
+from rimuru.plan.routing import ACCEPTANCE
 from rimuru.plan.simulation import SimulatedArrival, Simulation
 from rimuru.plan.speed import Speeds
 from rimuru.plan.survey import appraise, fitting, survey, table_lines, without_disk
 from rimuru.quant.formats import page_classes
+from rimuru.speculative import MAX_DRAFTS
 from rimuru.utils.units import GIB, format_size
 
 _REQUESTS = (1, 4, 16, 64, 256)
@@ -138,11 +140,25 @@ def _speed(fitted: Fit, speeds: Speeds) -> dict[str, Any]:
             for requests in _REQUESTS
             if (decode := speeds.decode(requests))
         ],
+        "speculation": _speculation(speeds) if fitted.spec.drafts else None,
         "prefill": [
             {"tokens": tokens, "ttft_seconds": speeds.first_token_seconds(tokens)}
             for tokens in prompts
             if tokens >= Speeds.LONG_PROMPT
         ],
+    }
+
+
+def _speculation(speeds: Speeds) -> dict[str, Any] | None:
+    if (plain := speeds.decode(1)) is None:
+        return None
+    by_drafts = [speeds.drafted_speed(plain, drafts) for drafts in range(MAX_DRAFTS + 1)]
+    best = max(by_drafts)
+    return {
+        "acceptance": ACCEPTANCE,
+        "drafts": by_drafts.index(best),
+        "tokens_per_second": best,
+        "speedup": best / by_drafts[0],
     }
 
 
@@ -285,12 +301,20 @@ def _speed_lines(plan: dict[str, Any]) -> list[str]:
         if row["collectives_share"]:
             notes += f"   collectives take {row['collectives_share']:.0%}"
         lines.append(f"{row['requests']:8}{speed:10,.0f}{speed / row['running']:8,.1f}{share}{notes}")
+    if plan["speculation"]:
+        lines.append(_speculation_line(plan["speculation"]))
     lines += (
         f"A prompt of {row['tokens']:,} tokens: {row['ttft_seconds']:.2f} s to the first token "
         f"({row['tokens'] / row['ttft_seconds']:,.0f} tok/s)"
         for row in plan["prefill"]
     )
     return lines or ["The context is too short for the requests whose speed is estimated."]
+
+
+def _speculation_line(best: dict[str, Any]) -> str:
+    gain = f"{best['tokens_per_second']:,.0f} tok/s ({best['speedup']:.1f}x) with {best['drafts']} a step"
+    outcome = gain if best["drafts"] else "no faster, so none is best"
+    return f"One request with drafts, at an assumed acceptance of {best['acceptance']:.0%}: {outcome}"
 
 
 def _phase_line(phase: dict[str, Any]) -> str:

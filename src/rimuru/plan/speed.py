@@ -3,18 +3,27 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from rimuru.blocks.compressed_attention import CompressedAttentionBlock
 from rimuru.engine.sizing.governing import make_governor
+from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit
-from rimuru.plan.routing import SampledRouting
-from rimuru.scheduler.policy.costs import LayerTraffic, Rates
+from rimuru.plan.routing import ACCEPTANCE, SampledRouting
+from rimuru.scheduler.policy.costs import CostModel, LayerTraffic, Rates
 from rimuru.scheduler.policy.governor import BatchStats, Governor
 from rimuru.scheduler.policy.popularity import REQUESTS_PER_PROMPT_TOKEN
 
 _REQUEST_SECONDS, _SECONDS_PER_PROMPT_TOKEN = 3e-3, 1e-6  # HTTP and scheduling, before the first pass
 _MOST_SAMPLED_REQUESTS = 512  # more are too many to gain by staying on a topic
+# The lanes start anew in each layer and seldom end together, so misses take longer than plain rates allow.
+_MISS_SLOWDOWN = 1.15
+# A layer with compressed attention runs more small kernels: compressors, an indexer and the streams' mixers.
+_COMPRESSED_LAYER_SECONDS = 60e-6
+# In each layer of a step with drafts, which leaves the kernels for one token and replays recurrent states.
+_VERIFYING_LAYER_SECONDS = 55e-6
 
 
 class Decode(NamedTuple):
@@ -38,6 +47,9 @@ class Speeds:
     def __init__(self, fit: Fit, rates: Rates) -> None:
         self._spec, self._fit, self.rates = fit.spec, fit, rates
         self._untaught = self.new_governor()
+        self._costs = _with_paired_blocks(self._untaught.forecast.costs, fit.spec)
+        compressed = sum(isinstance(block, CompressedAttentionBlock) for _, block in fit.spec.blocks())
+        self._small_kernel_seconds = compressed * _COMPRESSED_LAYER_SECONDS
         permanent = fit.needs.experts.permanent
         sample = cache(lambda requests: SampledRouting(fit.spec, requests, permanent))
         self._sampled = cache(lambda requests, slots: sample(requests).traffic(permanent + slots))
@@ -45,14 +57,28 @@ class Speeds:
     def decode(self, requests: int) -> Decode | None:
         """The benchmark's case. `None` if not even one such request fits."""
         fit = self._fit
-        context = 256 + (256 if requests <= 16 else 48) // 2  # halfway through the reply
+        context = _context(requests)
         running = bisect_left(range(1, requests + 1), True, key=lambda n: not self._runs_together(n, context))
         if not running or context > fit.longest_context:
             return None
         slots = fit.slots_beside(running, context)
         step = self.step(running, context, [], slots)
-        collectives = self._untaught.forecast.costs.collective_seconds(running)
+        collectives = self._costs.collective_seconds(running)
         return Decode(running, fit.needs.experts.permanent + slots, step.misses, step.seconds, collectives)
+
+    def drafted_speed(self, plain: Decode, drafts: int) -> float:
+        """Tokens a second of those requests, if the model's head gives each so many drafts in every step."""
+        requests, spec, costs = plain.running, self._spec, self._costs
+        if not drafts:
+            return requests / plain.step_seconds
+        routing = SampledRouting(spec, requests, self._fit.needs.experts.permanent, drafts)
+        step = self._decode_seconds(requests * (1 + drafts), routing.traffic(plain.resident_experts))
+        step += costs.state_seconds(requests, _context(requests)) + self._small_kernel_seconds
+        # The head's layer is among those of a step. Each of its passes also reads the whole output head.
+        logits = spec.dense_bytes(self._fit.needs.dtype)["embedding" if spec.tied_head else "head"]
+        head_pass = plain.step_seconds / spec.num_layers + logits / self.rates.gpu_read
+        seconds = step + spec.own_layers * _VERIFYING_LAYER_SECONDS + drafts * head_pass
+        return requests * sum(ACCEPTANCE**depth for depth in range(1 + drafts)) / seconds
 
     def first_token_seconds(self, prompt: int) -> float:
         slots, most = self._fit.slots_beside(1, prompt), self._fit.pass_tokens
@@ -83,7 +109,7 @@ class Speeds:
         It leaves out `table_seconds`.
         """
         spec, forecast = self._spec, self._untaught.forecast
-        costs, layers, prompt = forecast.costs, len(spec.expert_layers), sum(tokens for tokens, _ in chunks)
+        costs, layers, prompt = self._costs, len(spec.expert_layers), sum(tokens for tokens, _ in chunks)
         rows = decoding + prompt
         requests = max(decoding + REQUESTS_PER_PROMPT_TOKEN * prompt, 1)
         if streams:
@@ -99,11 +125,18 @@ class Speeds:
                 rows, pairs, traffic, streams
             )
         else:
-            seconds = costs.decode_seconds(decoding, context, traffic)
-        return Step(seconds, traffic.missed * layers)
+            seconds = self._decode_seconds(decoding, traffic) + costs.state_seconds(decoding, context)
+        return Step(seconds + self._small_kernel_seconds, traffic.missed * layers)
 
     def new_governor(self) -> Governor:
         return make_governor(self._spec, self._fit.needs, self._fit.config, self.rates, on_gpu=True)
+
+    def _decode_seconds(self, rows: int, traffic: LayerTraffic) -> float:
+        """Without the requests' state."""
+        missing, resident = (
+            self._costs.decode_seconds(rows, 0, each) for each in (traffic, traffic._replace(missed=0.0))
+        )
+        return resident + _MISS_SLOWDOWN * (missing - resident)
 
     def _runs_together(self, requests: int, context: int) -> bool:
         fit = self._fit
@@ -123,3 +156,14 @@ class Speeds:
             return low
         high, weight = self._sampled(2 * fewer, slots), math.log2(requests / fewer)
         return LayerTraffic(*(a + (b - a) * weight for a, b in zip(low, high, strict=True)))
+
+
+def _context(requests: int) -> int:
+    """Halfway through a reply of the benchmark's."""
+    return 256 + (256 if requests <= 16 else 48) // 2
+
+
+def _with_paired_blocks(costs: CostModel, spec: ModelSpec) -> CostModel:
+    """The cost model's layer has two blocks, so one that has a single block counts as half."""
+    layers = math.ceil(sum(min(len(layer), 2) for layer in spec.layers) / 2)
+    return replace(costs, model=replace(costs.model, layers=layers))
