@@ -6,6 +6,7 @@ from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.governing import with_disk
+from rimuru.models.registry import read_spec
 from rimuru.plan import routing
 from rimuru.plan.fit import fit
 from rimuru.plan.machines import GB, Machine
@@ -110,6 +111,15 @@ def test_drafts_gain_about_what_was_measured(name, cap, by_drafts, gain):
     assert {drafts: alone[drafts] for drafts in by_drafts} == pytest.approx(by_drafts, rel=0.2)
     assert max(alone) / alone[0] == pytest.approx(gain, rel=0.2)
     assert speeds.drafted_speed(batch, 1) == pytest.approx(speeds.drafted_speed(batch, 0), rel=0.1)
+
+
+def test_a_model_whose_layers_are_all_dense_gains_from_drafts_too():
+    config = {"model_type": "glm4_moe", "dtype": "bfloat16", "head_dim": 128, "first_k_dense_replace": 46}
+    spec = read_spec(config).with_draft_head()
+    speeds = Speeds(fit(spec, EngineConfig(), MACHINE.card), H100)
+    plain = speeds.decode(1)
+    assert not spec.expert_layers
+    assert speeds.drafted_speed(plain, 3) > 1.5 * speeds.drafted_speed(plain, 0)
 
 
 def test_the_disk_tier_is_within_a_fifth_of_its_run():

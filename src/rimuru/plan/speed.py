@@ -71,8 +71,11 @@ class Speeds:
         requests, spec, costs = plain.running, self._spec, self._costs
         if not drafts:
             return requests / plain.step_seconds
-        routing = SampledRouting(spec, requests, self._fit.needs.experts.permanent, drafts)
-        step = self._decode_seconds(requests * (1 + drafts), routing.traffic(plain.resident_experts))
+        traffic = LayerTraffic(0.0, 0.0)
+        if spec.expert_layers:
+            routing = SampledRouting(spec, requests, self._fit.needs.experts.permanent, drafts)
+            traffic = routing.traffic(plain.resident_experts)
+        step = self._decode_seconds(requests * (1 + drafts), traffic)
         step += costs.state_seconds(requests, _context(requests)) + self._small_kernel_seconds
         # The head's layer is among those of a step. Each of its passes also reads the whole output head.
         logits = spec.dense_bytes(self._fit.needs.dtype)["embedding" if spec.tied_head else "head"]
