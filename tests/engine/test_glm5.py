@@ -55,4 +55,5 @@ def test_real_widths(tmp_path, dtype, worst, median):
         prompts, replies = through_preemption_and_a_prefix_hit(engine, 2200)
     errors = oracle_errors(oracle.cuda(), prompts, replies)
     print(f"{dtype}: errors of log-probabilities up to {errors.max():.1e}, median {errors.median():.1e}")
+    assert replies[-1][0].cached_tokens > 2100
     assert errors.max() < worst and errors.median() < median
