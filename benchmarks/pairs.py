@@ -13,7 +13,6 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from unittest import mock
 
 from rimuru.bench.cases import Case, Load, parse_cases
 from rimuru.bench.errors import CaseError
@@ -21,13 +20,14 @@ from rimuru.bench.launch import Server
 from rimuru.bench.token_runs import TokenRuns
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.cli.serve import allow_many_connections
+from rimuru.utils.children import environment
 
 MARGIN = 0.03  # or the baseline's own spread, if that is wider
 
 
 def serve(checkout: Path, model: str, flags: list[str]) -> Server:
     paths = filter(None, [str(checkout.resolve() / "src"), os.environ.get("PYTHONPATH")])
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+    with environment({"PYTHONPATH": os.pathsep.join(paths)}):
         return Server(model, flags, timeout=300)
 
 
