@@ -1,8 +1,10 @@
 """Moving data and ordering work without making the host wait. On the CPU, all of it happens at once."""
 
+import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,6 +19,34 @@ def staged(values: np.ndarray, device: torch.device) -> Tensor:
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=True)
+
+
+def upload_pages(target: Tensor, starts: np.ndarray, source: Tensor, homes: np.ndarray, nbytes: int) -> None:
+    """Queues a DMA copy of `nbytes` from each of `homes` to each of `starts`. Both tensors are bytes.
+
+    `source` is pinned, and must outlive the copies.
+    """
+    for tensor, offsets in ((target, starts), (source, homes)):
+        if ((offsets < 0) | (offsets > len(tensor) - nbytes)).any():
+            raise IndexError(f"A page of {nbytes} bytes lies outside its buffer of {len(tensor)}")
+    pairs = zip(starts.tolist(), homes.tolist(), strict=True)
+    if not target.is_cuda:
+        for start, home in pairs:
+            target[start : start + nbytes] = source[home : home + nbytes]
+        return
+    # Through torch, queuing a small expert takes most of the time that the bus needs for it.
+    copy, stream = _driver_copy(), torch.cuda.current_stream(target.device).cuda_stream
+    on_device, on_host = target.data_ptr(), source.data_ptr()
+    for start, home in pairs:
+        if status := copy(on_device + start, on_host + home, nbytes, stream):
+            raise RuntimeError(f"CUDA error {status} in a copy to {target.device}")
+
+
+@cache
+def _driver_copy() -> Callable[[int, int, int, int], int]:
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
+    copy.argtypes = ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    return copy
 
 
 def download(tensor: Tensor) -> Tensor:

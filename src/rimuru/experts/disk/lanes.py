@@ -1,6 +1,5 @@
 """The lanes over a store that may lack an expert. Each has it read into RAM, and then goes on as usual."""
 
-import numpy as np
 from torch import Tensor
 
 from rimuru.experts.disk.cache import DiskCache
@@ -62,7 +61,7 @@ class DiskStreamRuntime(StreamRuntime):
         super()._send(layer)
 
     def _read(self, layer: int) -> None:
-        self._cache.store.ask(np.fromiter(self._missing(layer), np.int64))
+        self._cache.store.ask(self._missing(layer))
 
 
 class DiskLanes:

@@ -12,7 +12,8 @@ from torch import Tensor
 from rimuru.experts.cache import ClassSlots, ExpertCache
 from rimuru.experts.runtime import ExpertRuntime, MoEContext
 from rimuru.kernels.operands import Lane, Placement, Routing
-from rimuru.kernels.streams import Marker, SideStream, staged, upload
+from rimuru.kernels.streams import Marker, SideStream, staged, upload, upload_pages
+from rimuru.memory.geometry import PAGE_UNIT
 
 
 class _Loan(NamedTuple):
@@ -136,14 +137,18 @@ class StreamRuntime(ExpertRuntime):
         return own == following and self._pass.loans[own].buffers == 1
 
     def _send(self, layer: int) -> None:
+        experts, store = self._missing(layer), self._cache.store
+        starts, homes = (
+            PAGE_UNIT * self._pass.pages[experts].astype(np.int64),
+            PAGE_UNIT * store.homes[experts],
+        )
+        nbytes = self._layout.class_bytes[self._layout.layer_classes[layer]]
         with self._copy_stream.fork():
             started = Marker(self._device)
-            for expert in self._missing(layer):
-                page = self._cache.page(expert, int(self._pass.pages[expert]))
-                page.copy_(self._cache.store.page(expert), non_blocking=True)
+            upload_pages(self._cache.pool.bytes, starts, store.buffer.bytes, homes, nbytes)
             self._sent.append((started, Marker(self._device)))
 
-    def _missing(self, layer: int) -> Iterator[int]:
+    def _missing(self, layer: int) -> np.ndarray:
         first = layer * self._layout.per_layer
-        for sent in (self._pass.adopted, self._pass.buffered):
-            yield from (first + sent[first : first + self._layout.per_layer].nonzero()[0]).tolist()
+        own = slice(first, first + self._layout.per_layer)
+        return first + (self._pass.adopted[own] | self._pass.buffered[own]).nonzero()[0]
