@@ -125,6 +125,8 @@ def test_the_emptiest_pages_are_cleared_within_the_bound():
 def test_misuse_is_refused_and_changes_nothing():
     allocator = Allocator(PLAIN, 2)
     (page,) = allocator.allocate(kv=1).kv
+    with pytest.raises(KeyError):
+        allocator.available("expert")  # experts go by the number of their class
     with pytest.raises(ValueError, match="No 0 page is held at address 0"):
         allocator.free(0, [page])
     with pytest.raises(ValueError, match="No kv page is held at address 1"):

@@ -126,7 +126,7 @@ def test_auto_holds_little_free_and_does_not_resize_back_and_forth():
         rig.add(str(index), 3, lengths.randint(8, 14))
     for _ in range(200):
         rig.plan()
-        assert rig.allocator.available("expert") <= 2
+        assert rig.allocator.available(0) <= 2
     resizes = [bool(plan.granted) for plan in rig.plans if plan.granted or plan.revoked]
     assert sum(before != after for before, after in pairwise(resizes)) < 10
 

@@ -64,7 +64,7 @@ class Allocator:
 
     def available(self, kind: Kind) -> int:
         """The most pages of this kind alone that could be taken now."""
-        return self._levels[kind].available if kind in self._levels else 0
+        return self._levels[kind].available if self.page_bytes(kind) else 0
 
     def packed(self, kind: Kind, count: int) -> int:
         """The huge pages that `count` pages take when there are no gaps between them."""
