@@ -155,9 +155,7 @@ class Links:
             while True:
                 try:
                     message = _read_frame(stream)
-                except (
-                    Exception
-                ):  # a message that is cut short, or is no rank's, fails in any of several ways
+                except Exception:  # one that is cut short, or is no rank's, fails in any of several ways
                     message = _gone(other)
                 if isinstance(message, RimuruError):
                     self.fail(message)

@@ -1,1 +1,1 @@
-"""The step loop and the offline API. Importing this package does not import torch."""
+"""The step loop and all that starts it. Importing this package does not import torch."""

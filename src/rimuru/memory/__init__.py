@@ -1,1 +1,1 @@
-"""Page geometry and the allocator. Integers only."""
+"""Page geometry, the allocator and the memory policies. Integers only."""

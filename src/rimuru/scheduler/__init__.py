@@ -1,1 +1,1 @@
-"""Requests, batching, preemption and the adjuster. Integers only."""
+"""Requests, batching, preemption and the prefix cache. No tensors."""

@@ -62,6 +62,16 @@ _LATENT_KEYS = _SIGMOID_KEYS | {
     "kv_lora_rank": "attention.kv_lora_rank",
     "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
 }
+_INDEXER_KEYS = {
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+}
+_STREAM_KEYS = {
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "hc_eps": "hyper_connection.epsilon",
+}
 _DEEPSEEK4_KEYS = _SIGMOID_KEYS | {
     "q_lora_rank": "attention.q_lora_rank",
     "sliding_window": "attention.sliding_window",
@@ -69,12 +79,8 @@ _DEEPSEEK4_KEYS = _SIGMOID_KEYS | {
     "o_lora_rank": "attention.output_lora_rank",
     "compress_ratios": "attention.compress_ratios",
     "compress_rope_theta": "attention.compress_rope_freq_base",
-    "index_n_heads": "attention.indexer.head_count",
-    "index_head_dim": "attention.indexer.key_length",
-    "index_topk": "attention.indexer.top_k",
-    "hc_mult": "hyper_connection.count",
-    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
-    "hc_eps": "hyper_connection.epsilon",
+    **_INDEXER_KEYS,
+    **_STREAM_KEYS,
     "num_hash_layers": "hash_layer_count",
     "swiglu_limit": "swiglu_clamp_exp",
 }
@@ -83,14 +89,10 @@ _GLM5_KEYS = _LATENT_KEYS | {
     "linear_head_dim": "kda.head_dim",
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_lower_bound": "kda.gate_lower_bound",
-    "index_n_heads": "attention.indexer.head_count",
-    "index_head_dim": "attention.indexer.key_length",
-    "index_topk": "attention.indexer.top_k",
+    **_INDEXER_KEYS,
     "index_kpool": "attention.indexer.kpool",
     "index_kpool_always_select_tail": "attention.indexer.kpool_select_tail",
-    "hc_mult": "hyper_connection.count",
-    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
-    "hc_eps": "hyper_connection.epsilon",
+    **_STREAM_KEYS,
 }
 _GLM5_NAMES = {
     **{f"self_attn.{letter}_conv1d": f"ssm_conv1d_{letter}" for letter in "qkv"},

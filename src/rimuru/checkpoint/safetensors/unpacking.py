@@ -34,7 +34,7 @@ class Unpacker:
             raise self._fault(packed.idle_bias, "is a bias that is not zero, though the model has none there")
 
     def write(self, out: Matrix, first_row: int, rows: range, columns: range, muted: int) -> None:
-        """Some `rows` and `columns` into `out`, whose groups divide the stored ones. See `Block.muted`."""
+        """Some `rows` and `columns` into `out`, whose groups divide the stored ones. See `Rectangle`."""
         format, codec = out.layout.format, REFERENCES[out.layout.format.code]
         if isinstance(codec, BlocksReference):
             codec.write(out, first_row, self._nvfp4(rows, out.layout.dtype).cut(out.layout, columns.start))

@@ -19,13 +19,13 @@ from rimuru.engine.ipc.wire import (
     Pause,
     Peek,
     Ready,
-    Refused,
     ServerGone,
     Sleep,
     SleepOutcome,
     WakeUp,
 )
 from rimuru.errors import EngineError, RequestError, RimuruError, SleepError
+from rimuru.records import Refused
 from rimuru.utils.children import depend_on_parent, responses_to_failure
 from rimuru.utils.gc import calm_collector
 from rimuru.utils.logs import log_to_stderr

@@ -73,10 +73,8 @@ class Shape(NamedTuple):
         """
         sizes = [self.rows] * 4 + [self.sequences + 1, self.sequences, self.sequences]
         sizes.append(self.decoding * segment_width)
-        starts = [
-            0,
-            *accumulate(size + -size % 4 for size in sizes),
-        ]  # kernels are compiled for 16-byte alignment
+        # Kernels are compiled for 16-byte alignment.
+        starts = [0, *accumulate(size + -size % 4 for size in sizes)]
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)], starts[-1]
 
 

@@ -1,12 +1,9 @@
 """The memory plan with an estimate in place of the warm-up, and whether it has room for a draft head."""
 
-from dataclasses import replace
-
 from rimuru.config import EngineConfig
-from rimuru.engine.sizing import budget
 from rimuru.engine.sizing.machine import MachineMemory
 from rimuru.engine.sizing.packing import packs, with_packing
-from rimuru.engine.sizing.plan import MemoryPlan, plan_memory, with_overhead
+from rimuru.engine.sizing.plan import MemoryPlan, plan_memory, with_estimated_overhead
 from rimuru.errors import StartupError
 from rimuru.models.spec import ModelSpec
 
@@ -19,11 +16,7 @@ def estimate_plan(
     """`spec` is the rank's slice, and is returned with any packing."""
     if packs(spec, config, machine):
         spec = with_packing(spec, config)
-    plan = plan_memory(spec, config, machine)
-    if machine.card is not None:
-        working = budget.working_bytes(spec, plan.needs, plan.pass_tokens)
-        plan = with_overhead(plan, replace(machine, card=machine.card._replace(overhead=working)))
-    return spec, plan
+    return spec, with_estimated_overhead(spec, plan_memory(spec, config, machine), machine)
 
 
 def head_obstacle(

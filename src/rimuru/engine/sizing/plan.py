@@ -76,9 +76,8 @@ def _obstacle(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> 
     """Experts that would stay on the GPU alone must also leave room for what the warm-up will take."""
     try:
         plan = _plan(spec, config, machine)
-        if plan.shortage is not None and machine.card is not None:
-            working = budget.working_bytes(spec, plan.needs, plan.pass_tokens)
-            with_overhead(plan, replace(machine, card=machine.card._replace(overhead=working)))
+        if plan.shortage is not None:
+            with_estimated_overhead(spec, plan, machine)
     except StartupError as error:
         return str(error)
     return None
@@ -116,6 +115,14 @@ def with_overhead(plan: MemoryPlan, machine: MachineMemory) -> MemoryPlan:
     """The same plan with a smaller pool, once `machine.card.overhead` counts what the largest step takes."""
     shortage = plan.shortage and f"{plan.shortage}, unless --expert-host-memory keeps them on the disk"
     return replace(plan, pool_bytes=_gpu_pool_bytes(plan.needs, plan.config, machine, shortage))
+
+
+def with_estimated_overhead(spec: ModelSpec, plan: MemoryPlan, machine: MachineMemory) -> MemoryPlan:
+    """Likewise, before any warm-up. Without a GPU the plan stays as it is."""
+    if machine.card is None:
+        return plan
+    working = budget.working_bytes(spec, plan.needs, plan.pass_tokens)
+    return with_overhead(plan, replace(machine, card=machine.card._replace(overhead=working)))
 
 
 def offload_limit(spec: ModelSpec, config: EngineConfig, machine: MachineMemory) -> int | None:

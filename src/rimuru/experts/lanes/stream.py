@@ -39,9 +39,7 @@ class _Pass:
             for number, slots in enumerate(cache.classes)
         ]
         self.loans, self.fits = [loan for loan in loans if loan], all(loans)
-        self.adopted = (
-            absent & ~self.buffered & (self.pages >= 0)
-        )  # sent straight to an empty slot, where it stays
+        self.adopted = absent & ~self.buffered & (self.pages >= 0)  # sent to an empty slot, where it stays
 
     def _lend(self, slots: ClassSlots, buffers: int) -> _Loan | None:
         """Places the class's experts, unless its slots cannot spare so many buffers."""
