@@ -1,7 +1,6 @@
 """DeepSeek-V4-Flash's config and tensors."""
 
 import json
-from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
@@ -16,9 +15,8 @@ from rimuru.models.config_values import ConfigValues
 from rimuru.models.registry import read_spec
 from rimuru.models.schemes import read_scheme
 from rimuru.utils.units import GIB, MIB
+from tests.models.test_families import PUBLISHED
 from tests.support.tensor_lists import listed_tensors
-
-PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published config and list of tensors")

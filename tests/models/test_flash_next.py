@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 
@@ -12,9 +11,8 @@ from rimuru.checkpoint.source import WHOLE
 from rimuru.checkpoint.standin.specs import FLASH_NEXT
 from rimuru.errors import StartupError
 from rimuru.models.registry import read_spec
+from tests.models.test_families import PUBLISHED
 from tests.support.tensor_lists import listed_tensors
-
-PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published config and list of tensors")

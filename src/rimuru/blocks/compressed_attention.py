@@ -39,6 +39,8 @@ class CompressedAttentionBlock(RotaryBlock):
     the output, which each group of heads then projects to `group_rank` values.
     """
 
+    rolls_back = True  # see `SPARE_SLOTS`
+
     heads: int
     head_size: int
     query_rank: int
@@ -112,10 +114,6 @@ class CompressedAttentionBlock(RotaryBlock):
             return (window,)
         entries = (PagedCache(1, 1, size, self.compressor.entry_tokens) for size in self.entry_sizes.values())
         return *entries, StateCache("ssm", math.prod(self.compressor_ring)), window
-
-    @property
-    def rolls_back(self) -> bool:
-        return True  # see `SPARE_SLOTS`
 
     def cost(self, value_bytes: int) -> BlockCost:
         latent_bytes = self.head_size * value_bytes

@@ -28,14 +28,14 @@ class GatedSelector:
     to_queries: Dense
 
     @classmethod
-    def build(cls, shape: GatedIndexer, max_positions: int, site: Site) -> Self:
+    def build(cls, shape: GatedIndexer, site: Site) -> Self:
         """`site` is that of its attention block, whose latents come first."""
         own = site.weights
         return cls(
             shape=shape,
             index=site.kv_index + 1,
             state=site.state_index,
-            max_entries=max_positions // shape.entry_tokens,
+            max_entries=site.max_positions // shape.entry_tokens,
             gates=KeyGates(
                 Norm(own["index_k_norm"], _KEY_EPS), own["index_k_bias"], own["index_gate_biases"]
             ),

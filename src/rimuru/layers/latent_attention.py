@@ -42,11 +42,11 @@ class LatentAttention:
 
     @classmethod
     def build(cls, block: LatentAttentionBlock, site: Site) -> Self:
-        own, angles = site.weights, site.angles(block.rope)
+        own = site.weights
         return cls(
             layer=site.kv_index,
             scale=block.scale,
-            tails=Tails(angles, block.interleaved),
+            tails=Tails(site.angles(block.rope), block.interleaved),
             query_norm=None if block.query_rank is None else Norm(own["query_norm"], block.norm_eps),
             norm=Norm(own["latent_norm"], block.norm_eps),
             down=own["qkv"],
@@ -54,7 +54,7 @@ class LatentAttention:
             to_keys=own["latent_keys"].view(block.heads, block.key_size, block.rank),
             to_values=own["latent_values"].view(block.heads, block.value_size, block.rank),
             out=own["attention_out"],
-            indexer=None if block.indexer is None else GatedSelector.build(block.indexer, len(angles), site),
+            indexer=None if block.indexer is None else GatedSelector.build(block.indexer, site),
         )
 
     def __call__(self, batch: Batch, residual: Residuals) -> None:

@@ -55,14 +55,6 @@ class Scheme:
         return isinstance(self.format, Integer) and self.format.zeros
 
 
-def unsupported(what: str) -> StartupError:
-    return StartupError(
-        f"{what}, which is not supported: use the model's FP8, NVFP4, MXFP4, AutoRound, GPTQ, AWQ or "
-        "compressed-tensors (W4A16, W8A16, FP8) release, a GGUF file, or the unquantised release with "
-        "--quantization int8, fp8 or int4"
-    )
-
-
 def read_scheme(config: ConfigValues) -> Scheme | None:
     """None for an unquantised checkpoint."""
     key = next((key for key in _KEYS if config.mapping(key)), None)
@@ -92,7 +84,11 @@ def scheme_title(settings: dict[str, Any]) -> str:
 
 
 def _refusal(what: str, key: str = _KEYS[0]) -> StartupError:
-    return unsupported(f"the checkpoint is quantised with {what} ({key} in config.json)")
+    return StartupError(
+        f"the checkpoint is quantised with {what} ({key} in config.json), which is not supported: use the "
+        "model's FP8, NVFP4, MXFP4, AutoRound, GPTQ, AWQ or compressed-tensors (W4A16, W8A16, FP8) release, "
+        "a GGUF file, or the unquantised release with --quantization int8, fp8 or int4"
+    )
 
 
 def _word(settings: ConfigValues, key: str, default: str = "") -> str:

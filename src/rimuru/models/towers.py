@@ -49,7 +49,7 @@ _GEMMA_TOKENS = {"boi_token_id": 255_999, "image_token_id": 258_880, "eoi_token_
 
 def with_tower(spec: ModelSpec, config: Mapping[str, Any], processor: Mapping[str, Any]) -> ModelSpec:
     """`config` has the language model's keys at the top. Raises `StartupError` if the tower cannot run."""
-    values, read = ConfigValues(config), _READERS.get(spec.family.removesuffix("_text"))
+    values, read = ConfigValues(config), _READERS.get(spec.family)
     if read is None or not values.is_set("vision_config"):
         return spec
     return read(spec, values, ConfigValues(processor))

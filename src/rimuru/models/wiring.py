@@ -9,6 +9,7 @@ from rimuru.blocks.block import Block
 from rimuru.blocks.caches import PagedCache
 from rimuru.blocks.mlp import MlpBlock
 from rimuru.blocks.moe import MoEBlock, SigmoidRouting
+from rimuru.blocks.residual import SinkhornStreamsResidual
 from rimuru.config import DTYPE_BYTES
 from rimuru.errors import StartupError
 from rimuru.models import positions
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _MAX_EXPERTS = 2048
 _MAX_GROUPS = 32
 _MAX_VOCAB = 1 << 24
+_MAX_STREAMS, _MAX_ITERATIONS = 4, 100
 
 COMMON_DEFAULTS = {
     "hidden_act": "silu",
@@ -120,6 +122,15 @@ def sigmoid_moe(config: ConfigValues, **fields: Any) -> MoEBlock:
         wanted = "a divisor of the experts that leaves two in a group, and num_experts_per_tok in topk_group"
         raise config.invalid("n_group", wanted)
     return block
+
+
+def sinkhorn_streams(config: ConfigValues, weighs_final: bool) -> SinkhornStreamsResidual:
+    return SinkhornStreamsResidual(
+        streams=config.count("hc_mult", _MAX_STREAMS, least=2),
+        iterations=config.count("hc_sinkhorn_iters", _MAX_ITERATIONS),
+        eps=config.scale("hc_eps"),
+        weighs_final=weighs_final,
+    )
 
 
 def decoder(

@@ -7,7 +7,6 @@ from rimuru.blocks.attention import Rope, Yarn
 from rimuru.blocks.compressed_attention import CompressedAttentionBlock, Compressor, WeightedIndexer
 from rimuru.blocks.mlp import MlpBlock, mlp_names
 from rimuru.blocks.moe import HashRouting, MoEBlock, SigmoidRouting, separate, stacked
-from rimuru.blocks.residual import SinkhornStreamsResidual
 from rimuru.models import positions, wiring
 from rimuru.models.config_values import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ConfigValues
 from rimuru.models.spec import ModelSpec
@@ -52,7 +51,6 @@ DEFAULTS = {
     "hc_eps": 1e-6,
 }
 _MAX_HEAD_SIZE, _MAX_INDEX_HEADS, _MAX_INDEX_SIZE, _MAX_ENTRY_TOKENS, _MAX_WINDOW = 512, 64, 128, 256, 4096
-_MAX_STREAMS, _MAX_ITERATIONS = 4, 100
 
 
 def _compressor_names(module: str, stored: str) -> dict[str, str]:
@@ -93,12 +91,7 @@ def wire(config: ConfigValues) -> ModelSpec:
         (_attention(config, kind), by_token if hashed else moe)
         for kind, hashed in zip(_layer_types(config), _hashed(config), strict=True)
     ]
-    residual = SinkhornStreamsResidual(
-        streams=config.count("hc_mult", _MAX_STREAMS, least=2),
-        iterations=config.count("hc_sinkhorn_iters", _MAX_ITERATIONS),
-        eps=config.scale("hc_eps"),
-        weighs_final=True,
-    )
+    residual = wiring.sinkhorn_streams(config, weighs_final=True)
     return wiring.decoder(config, layers, residual=residual, respellings=_RESPELLINGS)
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from rimuru.blocks.draft_head import DraftHead
 from rimuru.blocks.indexer import GatedIndexer
 from rimuru.blocks.recurrent import KimiDeltaBlock
-from rimuru.blocks.residual import SinkhornStreamsResidual
 from rimuru.models import wiring
 from rimuru.models.config_values import MAX_CONV_TAPS, MAX_HEAD_SIZE, MAX_HEADS, MAX_WIDTH, ConfigValues
 from rimuru.models.families import deepseek_v3, glm4_moe
@@ -56,7 +55,7 @@ _NESTED_KEYS = {
     "gate_lower_bound": "linear_lower_bound",
 }
 _LOWEST_DECAY = -5  # of a token, as a logarithm. With less, a chunk's factors would overflow float32
-_MAX_STREAMS, _MAX_ITERATIONS, _MAX_INDEX_HEADS, _MAX_ENTRY_TOKENS = 4, 100, 64, 16
+_MAX_INDEX_HEADS, _MAX_ENTRY_TOKENS = 64, 16
 
 
 def wire(config: ConfigValues) -> ModelSpec:
@@ -70,12 +69,7 @@ def wire(config: ConfigValues) -> ModelSpec:
     attention = deepseek_v3.attention(config, rotates=False, eps=config.scale("rms_norm_eps"))
     sparse, delta = replace(attention, indexer=_indexer(config)), _kimi_delta(config)
     mlps = glm4_moe.feed_forwards(config, Activation("clamped_silu", config.scale("swiglu_limit")))
-    residual = SinkhornStreamsResidual(
-        streams=config.count("hc_mult", _MAX_STREAMS, least=2),
-        iterations=config.count("hc_sinkhorn_iters", _MAX_ITERATIONS),
-        eps=config.scale("hc_eps"),
-        weighs_final=False,
-    )
+    residual = wiring.sinkhorn_streams(config, weighs_final=False)
     layers = ((sparse if own else delta, mlp) for own, mlp in zip(attends, mlps, strict=True))
     head = DraftHead((attention, mlps[-1]))  # with one stream, and like Flash-Next's without its indexer
     return wiring.decoder(

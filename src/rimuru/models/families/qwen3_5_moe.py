@@ -13,7 +13,11 @@ DEFAULTS = qwen3_next.DEFAULTS | {
 _FIXED = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
 
 
-def wire(config: ConfigValues) -> ModelSpec:
+def require_output_gate(config: ConfigValues) -> None:
     if config.get("attn_output_gate") is False:
         raise config.invalid("attn_output_gate", "true, as in every model of this family")
+
+
+def wire(config: ConfigValues) -> ModelSpec:
+    require_output_gate(config)
     return qwen3_next.wire(config.under(_FIXED), grouped=False)

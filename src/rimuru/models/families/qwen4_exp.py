@@ -25,8 +25,7 @@ _SAVED_AS = "qwen_sparse_attention", "indexed_attention"  # by transformers 5.17
 
 
 def wire(config: ConfigValues) -> ModelSpec:
-    if config.get("attn_output_gate") is False:
-        raise config.invalid("attn_output_gate", "true, as in every model of this family")
+    qwen3_5_moe.require_output_gate(config)
     if config.get("output_gate_type") not in (None, "silu", "sigmoid"):
         raise config.invalid("output_gate_type", "'sigmoid' or 'silu'")
     sigmoid = config.get("output_gate_type") == "sigmoid"
