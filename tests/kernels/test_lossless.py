@@ -25,6 +25,7 @@ from rimuru.quant.formats import PLAIN, ExpertFormats, MatrixLayout
 from tests.kernels.test_moe import routed
 from tests.support.host_experts import HostExperts, before_a_forbidden_page, nan_bytes
 from tests.support.kernels import DEVICE, FAR, TRITON, assert_near, far_pool, ints, nans, random
+from tests.support.kernels import REFERENCE as KERNELS
 from tests.support.lanes import needs_native
 from tests.support.matrices import page_layout
 from tests.support.ptx import run_ptx
@@ -327,8 +328,6 @@ def check_experts(tokens, experts, top_k, hidden, width, plain_kernels):
 
 
 def test_gpu_experts_at_awkward_sizes():
-    from tests.support.kernels import REFERENCE as KERNELS
-
     for expected, actual in check_experts([1, 19, 30], 3, 2, 136, 72, KERNELS):
         assert_near(actual, expected, BF16, slack=2)  # the interpreter rounds towards zero
 

@@ -33,7 +33,7 @@ class ExpertWorkers:
     negative are left alone. Sums are float32, rounded to the page's dtype after the gating and at the end.
     Dequantised weights are float32 too, or bfloat16 on AMX. Where codes are multiplied as integers, 16-bit
     activations are off by about 2^-15 of the largest among eight, and infinity gives NaN
-    (csrc/fixed_point.h). Results depend on the instruction set and the routing, but not on the threads.
+    (csrc/codecs/fixed_point.h). Results depend on the instruction set and the routing, not on the threads.
     """
 
     def __init__(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rimuru.kernels.ngram_operands import LEAST_AGREEMENT, Hashing, NgramNorms
 from rimuru.kernels.recurrent_operands import Round, Segment, StateLayer
+from rimuru.kernels.reference.residual import token_ids
 from rimuru.kernels.reference.segments import live_segments
 from rimuru.kernels.reference.streams import norm_streams
 
@@ -16,9 +17,9 @@ from rimuru.kernels.reference.streams import norm_streams
 def hash_ngrams(
     ids: Tensor, sampled: Tensor, round_: Round, hashing: Hashing, state: StateLayer, out: Tensor
 ) -> None:
-    """Into the batch's rows of `out`, int64 [T, head]. A negative id stands for `sampled[~id]`."""
+    """Into the batch's rows of `out`, int64 [T, head]."""
     kept = len(hashing.multipliers) - 1
-    known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
+    known = token_ids(ids, sampled)
     positions = round_.segments[round_.segments[:, Segment.COUNT] > 0, Segment.POSITION].tolist()
     pages = live_segments(round_, state.pool, state.conv_index, torch.int32, kept)
     for position, (rows, _, page) in zip(positions, pages, strict=True):

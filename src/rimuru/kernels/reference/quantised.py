@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.reference.codecs import dequantised
+from rimuru.kernels.reference.residual import token_ids
 from rimuru.kernels.scratch import Scratch
 
 
@@ -17,8 +17,8 @@ def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor
 
 
 def quantised_rows(ids: Tensor, sampled: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """An embedding's look-up. A negative id stands for `sampled[~id]`."""
-    known = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids).to(matrix.bytes.device)
+    """An embedding's look-up."""
+    known = token_ids(ids, sampled).to(matrix.bytes.device)
     rows = Matrix.empty(replace(matrix.layout, rows=len(ids)), matrix.bytes.device)
     for name, part in matrix.layout.parts.items():
         rows.part(name).copy_(matrix.part(name) if part.shared else matrix.part(name)[known])

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rimuru.kernels.operands import Counters, ExpertUses, Routing, SigmoidRule
+from rimuru.kernels.reference.residual import token_ids
 
 
 def route_softmax(
@@ -36,9 +37,9 @@ def route_sigmoid(logits: Tensor, rule: SigmoidRule, routing: Routing, usage: Ex
 
 def score_listed(logits: Tensor, ids: Tensor, sampled: Tensor, table: Tensor) -> None:
     """Turns float32 logits into the roots of their softplus, times how often the token's row of `table`
-    [vocabulary, K] lists the expert. A negative id stands for `sampled[~id]`.
+    [vocabulary, K] lists the expert.
     """
-    listed = table[torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)].long()
+    listed = table[token_ids(ids, sampled)].long()
     logits.copy_(_scores(logits, "sqrtsoftplus") * F.one_hot(listed, logits.shape[1]).sum(1))
 
 
