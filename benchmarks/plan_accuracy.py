@@ -1,6 +1,6 @@
 """Sets what `rimuru plan` expects beside results of `rimuru bench` or rank_slice.py.
 
-python benchmarks/plan_accuracy.py RESULT.json ... [--rates GPU BUS CPU BOTH]
+python benchmarks/plan_accuracy.py RESULT.json ... [--rates GPU BUS CPU BOTH] [--disk RATE]
 """
 
 import argparse
@@ -8,12 +8,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from rimuru.bench.rates import ProbedRates
 from rimuru.checkpoint.quantise import as_served
 from rimuru.cli.main import build_parser
 from rimuru.cli.serve import engine_config, open_source
 from rimuru.config import EngineConfig
 from rimuru.plan.fit import fit
-from rimuru.plan.machines import GB, Machine
+from rimuru.plan.machines import GB, Machine, given_disk
 from rimuru.plan.speed import Speeds
 from rimuru.utils.units import GIB
 
@@ -26,6 +27,16 @@ def machine_with(gpu, bus, cpu, both):
         replace(usual.bus, rate=bus * GB),
         replace(usual.cpu, read=cpu * GB, read_with_bus=both * GB),
     )
+
+
+def machine_of(result):
+    """With the rates that the benchmark measured, if it did."""
+    rates = ProbedRates(**result.get("rates") or {})
+    plain = rates.device_memory, rates.bus, rates.cpu, rates.bus_and_cpu
+    if not all(plain):
+        return Machine()
+    machine = machine_with(*(rate / GB for rate in plain))
+    return replace(machine, cpu=replace(machine.cpu, threads=rates.cpu_threads))
 
 
 def show(what, expected, measured, note=""):
@@ -50,16 +61,17 @@ def compare_slice(path, result, machine):
 
 
 def compare(path, result, machine):
+    """Prefixes get what they held at the end of each case, since a short run need not fill their share."""
     config = engine_config(build_parser().parse_args(["serve", result["model"], *result["serve_flags"]]))
     spec = as_served(open_source(result["model"], None), config).spec()
     fitted = fit(spec, config, machine.card)
-    speeds = Speeds(fitted, machine.rates(machine.lane_threads(config.cpu_threads)))
 
     print(f"{path.stem}: {result['model']} {' '.join(result['serve_flags'])} (expected, measured)")
     cases = [case for case in result["cases"] if case.get("step") and not case.get("phases")]
     show("pool, GiB", fitted.pool_bytes / GIB, sum(cases[0]["pool_bytes"].values()) / GIB)
     show("RAM, GiB", fitted.host_bytes / GIB, result["peaks"]["host_bytes"] / GIB)
     for case in cases:
+        speeds = Speeds.on(machine, replace(fitted, prefix_bytes=int(case["pool_bytes"]["prefix"])))
         kind, _, size = case["case"].partition("-")
         if kind == "decode" and (decode := speeds.decode(int(size))):
             uses = case["step"]["expert_uses"]
@@ -77,10 +89,13 @@ if __name__ == "__main__":
         nargs=4,
         type=float,
         metavar=("GPU", "BUS", "CPU", "BOTH"),
-        help="the host's plain rates in GB/s; BOTH is bus and CPU at once (default: the plan's machine)",
+        help="the host's plain rates in GB/s; BOTH is bus and CPU at once (default: each result's own, "
+        "or else the plan's machine)",
     )
+    parser.add_argument("--disk", type=float, metavar="RATE", help="GB/s, where experts stayed on the disk")
     args = parser.parse_args()
-    host = machine_with(*args.rates) if args.rates else Machine()
     for result_file in args.results:
         loaded = json.loads(result_file.read_text())
+        host = machine_with(*args.rates) if args.rates else machine_of(loaded)
+        host = replace(host, disk=given_disk(args.disk)) if args.disk else host
         (compare if "serve_flags" in loaded else compare_slice)(result_file, loaded, host)

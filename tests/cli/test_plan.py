@@ -215,6 +215,16 @@ def test_a_trace_is_simulated_and_drawn(plan, trace, tmp_path):
     assert "<!-- experts -->" in (tmp_path / "pool.svg").read_text()
 
 
+def test_the_speeds_leave_room_for_prefixes_only_where_the_host_tier_is_small(plan):
+    flags = QWEN, "--device-memory", "24GiB"
+    ample, bare = plan(*flags), plan(*flags, "--kv-offloading-size", "0")
+    assert ample["prefix_bytes"] == 0
+    assert bare["prefix_bytes"] == pytest.approx(0.15 * bare["gpu_bytes"]["pool"])
+    lost = ample["decode"][0]["resident_experts"] - bare["decode"][0]["resident_experts"]
+    assert lost * bare["pages"]["expert_bytes"] == pytest.approx(bare["prefix_bytes"], rel=0.05)
+    assert ["Prefixes " in report.as_text(each) for each in (ample, bare)] == [False, True]
+
+
 def test_every_flag_preset_and_key_is_in_the_manual(plan, trace):
     def keys(value):
         if isinstance(value, dict):

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.plan_accuracy import machine_with
 from rimuru.checkpoint.quantise import as_served
 from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
-from rimuru.engine.sizing.governing import with_disk
 from rimuru.models.registry import read_spec
 from rimuru.plan import routing
 from rimuru.plan.fit import fit
-from rimuru.plan.machines import GB, Machine
+from rimuru.plan.machines import CPUS, GB, Machine, given_disk
 from rimuru.plan.speed import Speeds
 from rimuru.speculative import MAX_DRAFTS
 from rimuru.utils.units import GIB
@@ -32,9 +32,11 @@ def spec_of(name):
     return StandIn(f"standin:{name}").spec()
 
 
-def served_fit(name, cap, **settings):
+def served_fit(name, cap, prefixes=0, **settings):
+    """`prefixes` are the GiB that they held in the run. Most runs were too short to leave many."""
     config = EngineConfig(device_memory=cap and cap * GIB, **settings)
-    return fit(as_served(StandIn(f"standin:{name}"), config).spec(), config, MACHINE.card)
+    fitted = fit(as_served(StandIn(f"standin:{name}"), config).spec(), config, MACHINE.card)
+    return replace(fitted, prefix_bytes=int(prefixes * GIB))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,59 @@ def test_each_family_is_within_a_fifth_of_its_run_on_an_h200(name, cap, settings
 
 
 @pytest.mark.parametrize(
+    ("name", "cap", "settings", "decode"),
+    [  # tokens a second by requests, as measured on an H100
+        ("qwen3-30b-a3b", 32, {}, {4: 429, 64: 939, 256: 1553}),
+        ("qwen3-30b-a3b", None, {}, {1: 350, 4: 660, 16: 1314}),
+        ("qwen3-30b-a3b-q4_k_m", 12, {}, {4: 638}),
+        ("qwen3.5-122b-a10b-int4", 24, {}, {1: 103}),
+        ("qwen3.5-122b-a10b-int4", 24, {"dense_quantization": "int8"}, {1: 123, 16: 208}),
+    ],
+)
+def test_few_misses_and_quantised_dense_matrices_cost_what_was_measured(name, cap, settings, decode):
+    speeds = Speeds(served_fit(name, cap, **settings), H100)
+    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("name", "threads", "prefixes", "decode_16"),
+    [  # under 12 GiB and with no host tier, as measured on an H200
+        ("qwen3-30b-a3b-q4_k_m", 6, 1.31, 348),
+        ("qwen3-30b-a3b-q4_k_m", 14, 1.33, 440),
+        ("qwen3.6-35b-a3b-nvfp4", 6, 0.79, 570),
+        ("qwen3.6-35b-a3b-nvfp4", 14, 0.79, 709),
+        ("gemma-4-26b-a4b-nvfp4", 6, 0.57, 318),
+        ("gemma-4-26b-a4b-nvfp4", 14, 0.57, 385),
+    ],
+)
+def test_a_smaller_machine_is_within_a_fifth_of_its_run(name, threads, prefixes, decode_16):
+    fitted = served_fit(name, 12, prefixes, cpu_threads=threads, max_num_seqs=16, kv_offloading_size=0)
+    speeds = Speeds.on(machine_with(4163, 45.8, 73.6, 87.6), fitted)
+    assert 16 / speeds.decode(16).step_seconds == pytest.approx(decode_16, rel=0.2)
+
+
+def test_a_few_threads_get_their_share_of_the_rams_rate_and_no_more():
+    slow = machine_with(4163, 45.8, 70, 87.6)
+    assert [slow.rates(threads).cpu_read / GB for threads in (0, 6, 14, 28)] == pytest.approx([0, 30, 70, 70])
+    assert Machine(cpu=CPUS["server"]).rates(2).cpu_read == pytest.approx(18.6 * GB)
+    assert Machine(cpu=replace(MACHINE.cpu, threads=0)).rates(0).cpu_read == 0
+
+
+def test_without_a_host_tier_prefixes_take_the_room_that_they_took_in_a_run():
+    def planned(tier):
+        config = EngineConfig(device_memory=12 * GIB, kv_offloading_size=tier)
+        return fit(spec_of("qwen3-30b-a3b-q4_k_m"), config, MACHINE.card)
+
+    bare, small, ample = map(planned, (0, 0.5, None))
+    assert [each.prefix_bytes / GIB for each in (bare, small, ample)] == pytest.approx(
+        [1.42, 0.92, 0], abs=0.06
+    )
+    assert Speeds(bare, H200).decode(16).misses == pytest.approx(836, rel=0.05)
+    assert bare.longest_context == ample.longest_context
+    assert bare.slots_beside(1, bare.pool_tokens) == bare.slots.least
+
+
+@pytest.mark.parametrize(
     ("name", "settings", "requests", "misses"),
     [  # in a step under 24 GiB, as measured on an H200
         ("deepseek-v4-flash:22", {}, 1, 28.3),  # half of them in the layers that route by a table
@@ -99,8 +154,8 @@ def test_misses_are_near_what_was_measured(name, settings, requests, misses):
 @pytest.mark.parametrize(
     ("name", "cap", "by_drafts", "gain"),
     [  # one request's tokens a second, as measured on an H200
-        ("qwen3.5-35b-a3b-int4", 16, {2: 439, 3: 499, 4: 479}, 1.23),
-        ("qwen3.8-flash-next-nvfp4", 32, {2: 153, 3: 158}, 1.08),
+        ("qwen3.5-35b-a3b-int4", 16, {0: 405, 2: 439, 3: 499, 4: 479}, 1.23),
+        ("qwen3.8-flash-next-nvfp4", 32, {0: 146, 2: 153, 3: 158}, 1.08),
     ],
 )
 def test_drafts_gain_about_what_was_measured(name, cap, by_drafts, gain):
@@ -109,7 +164,7 @@ def test_drafts_gain_about_what_was_measured(name, cap, by_drafts, gain):
     one, batch = speeds.decode(1), speeds.decode(16)
     alone = [speeds.drafted_speed(one, drafts) for drafts in range(MAX_DRAFTS + 1)]
     assert {drafts: alone[drafts] for drafts in by_drafts} == pytest.approx(by_drafts, rel=0.2)
-    assert max(alone) / alone[0] == pytest.approx(gain, rel=0.2)
+    assert max(alone) / alone[0] == pytest.approx(gain, rel=0.1)
     assert speeds.drafted_speed(batch, 1) == pytest.approx(speeds.drafted_speed(batch, 0), rel=0.1)
 
 
@@ -122,11 +177,12 @@ def test_a_model_whose_layers_are_all_dense_gains_from_drafts_too():
     assert speeds.drafted_speed(plain, 3) > 1.5 * speeds.drafted_speed(plain, 0)
 
 
-def test_the_disk_tier_is_within_a_fifth_of_its_run():
-    fitted = served_fit("qwen3-30b-a3b-q4_k_m", 8, expert_host_memory=int(6.05 * GIB), **NO_TIER)
-    speeds = Speeds(fitted, with_disk(MACHINE.rates(14), fitted.needs, fitted.pool_bytes, 1.58 * GB))
+@pytest.mark.parametrize(("store", "step", "prompt"), [(None, 0.0052, 0.34), (int(6.05 * GIB), 0.0509, 6.15)])
+def test_8_gib_are_within_a_fifth_of_their_runs_with_the_disk_tier_and_without(store, step, prompt):
+    fitted = served_fit("qwen3-30b-a3b-q4_k_m", 8, expert_host_memory=store, **NO_TIER)
+    speeds = Speeds.on(Machine(disk=given_disk(1.58)), fitted)
     expected = 1 / speeds.decode(1).step_seconds, 8192 / speeds.first_token_seconds(8192)
-    assert expected == pytest.approx((1 / 0.0509, 8192 / 6.15), rel=0.2)
+    assert expected == pytest.approx((1 / step, 8192 / prompt), rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from rimuru.memory.adjuster import make_adjuster
 from rimuru.memory.allocator import Allocator
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.machines import Card
+from rimuru.scheduler.cache_manager import trusted_prefix_bytes
 from rimuru.scheduler.slots import ExpertSlots
 from rimuru.utils.host_memory import HostMemory
 from rimuru.utils.units import GIB
@@ -31,6 +32,7 @@ class Fit:
     working_bytes: int  # on the GPU, besides dense weights and the pool
     tier_bytes: int
     pass_tokens: int
+    prefix_bytes: int  # of the pool, that cached prefixes keep from experts
 
     @property
     def host_bytes(self) -> int:
@@ -44,6 +46,11 @@ class Fit:
         return self.config.tensor_parallel_size
 
     @property
+    def uncached_bytes(self) -> int:
+        """Of the pool, what cached prefixes leave to experts and requests."""
+        return self.pool_bytes - self.prefix_bytes
+
+    @property
     def pool_tokens(self) -> int:
         return self.slots.max_kv_pages * self.needs.geometry.kv_tokens
 
@@ -55,8 +62,9 @@ class Fit:
         return self._room(requests, tokens_each) >= self.slots.least
 
     def slots_beside(self, requests: int, tokens_each: int) -> int:
-        """With no cached prefixes, since the benchmark's cases leave few."""
-        return max(min(self._room(requests, tokens_each), self.slots.most), self.slots.least)
+        """And beside the cached prefixes, which give way only once experts cannot."""
+        room = self._room(requests, tokens_each, self.prefix_bytes // self.needs.geometry.kv_bytes)
+        return max(min(room, self.slots.most), self.slots.least)
 
     def expert_pages_taken(self, tokens: int) -> float:
         """By one request."""
@@ -64,9 +72,9 @@ class Fit:
         state = self.needs.state.pages(tokens) * (geometry.ssm_bytes + geometry.conv_bytes)
         return (-(-tokens // geometry.kv_tokens) * geometry.kv_bytes + state) / self.slots.slot_bytes
 
-    def _room(self, requests: int, tokens_each: int) -> int:
+    def _room(self, requests: int, tokens_each: int, cached_pages: int = 0) -> int:
         kv = -(-tokens_each // self.needs.geometry.kv_tokens)
-        return self.slots.room(requests * kv, requests * self.needs.state.pages(tokens_each))
+        return self.slots.room(requests * kv + cached_pages, requests * self.needs.state.pages(tokens_each))
 
 
 def described_memory(config: EngineConfig, card: Card | None, memory: MachineMemory | None) -> MachineMemory:
@@ -85,6 +93,6 @@ def fit(
     allocator = Allocator(needs.geometry, budget.huge_pages(needs, plan.pool_bytes))
     slots = ExpertSlots(allocator, needs.experts, make_adjuster(plan.config, needs.experts), needs.state)
     working = budget.working_bytes(spec, needs, plan.pass_tokens) + budget.GROWTH_MARGIN
-    return Fit(
-        spec, plan.config, needs, slots, allocator.total_bytes, working, plan.tier_bytes, plan.pass_tokens
-    )
+    pool, tier = allocator.total_bytes, plan.tier_bytes
+    prefixes = trusted_prefix_bytes(pool, tier)
+    return Fit(spec, plan.config, needs, slots, pool, working, tier, plan.pass_tokens, prefixes)

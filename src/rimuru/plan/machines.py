@@ -15,7 +15,7 @@ _DRIVER_BYTES = 512 * MIB  # of a card's nominal size, which no process can have
 # Shares of a specification that the measured machine reaches. RAM's is assumed.
 _CARD_SHARE, _BUS_SHARE, _RAM_SHARE = 0.9, 0.83, 0.7
 _DISK_SHARE = 0.7  # assumed
-_THREAD_READ = 9.3 * GB
+_THREAD_READ = 9.3 * GB  # the most; a slower host gives each thread less
 _AMX_THREAD_FLOPS = 175e9  # the most that the CPU lane's kernel was seen to reach
 _AVX2_THREAD_FLOPS = 60e9  # assumed: half the peak at 3.75 GHz
 
@@ -158,11 +158,13 @@ class Machine:
     def rates(self, threads: int, ranks: int = 1) -> Rates:
         """Of each rank, with that many `threads`. Each has a bus of its own, and all share the RAM."""
         assert self.card is not None
+        # A thread waits for the RAM's latency, so a few get no more each than all of them do.
+        thread_read = min(self.cpu.read / max(self.cpu.threads, 1), _THREAD_READ)
         return Rates(
             gpu_read=self.card.read,
             gpu_flops=self.card.flops,
             bus=self.bus.rate,
-            cpu_read=min(threads * _THREAD_READ, self.cpu.read / ranks),
+            cpu_read=min(threads * thread_read, self.cpu.read / ranks),
             cpu_flops=threads * self.cpu.thread_flops,
             host_read=self.cpu.read_with_bus / ranks,
         )

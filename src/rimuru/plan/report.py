@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.budget import check_disk
-from rimuru.engine.sizing.governing import with_disk
 from rimuru.engine.sizing.machine import SYSTEM_RESERVE
 from rimuru.errors import StartupError
 from rimuru.plan.fit import Fit, fit
@@ -51,9 +50,7 @@ def make_plan(
     except StartupError as error:
         smaller = smaller_editions(edition.model, edition.stored, edition.spec)
         return plan | {"fits": False, "reason": str(error), "models": [*fitting(smaller, config, machine)]}
-    ranks = config.tensor_parallel_size
-    rates = machine.rates(machine.lane_threads(config.cpu_threads, ranks), ranks)
-    speeds = Speeds(fitted, with_disk(rates, fitted.needs, fitted.pool_bytes, machine.disk.rate / ranks))
+    speeds = Speeds.on(machine, fitted)
     plan |= {"fits": True} | _memory(fitted) | _speed(fitted, speeds)
     plan["disk"] = _disk(edition, config, machine, fitted) if fitted.needs.uses_disk else None
     return plan | {"workload": _workload(Simulation(fitted, speeds), phases)} if phases else plan
@@ -109,6 +106,7 @@ def _memory(fitted: Fit) -> dict[str, Any]:
             "resident": needs.experts.permanent + len(fitted.slots.slots),
             "permanent": needs.experts.permanent,
         },
+        "prefix_bytes": fitted.prefix_bytes,
         "table_bytes": fitted.spec.table_bytes,
         "longest_context": fitted.longest_context,
         "pool_tokens": fitted.pool_tokens,
@@ -119,7 +117,7 @@ def _disk(edition: Edition, config: EngineConfig, machine: Machine, fitted: Fit)
     needs, smaller = fitted.needs, smaller_editions(edition.model, edition.stored, edition.spec)
     return {
         "experts_in_ram": sum(needs.store_pages),
-        "share_of_misses": needs.disk_share(fitted.pool_bytes),
+        "share_of_misses": needs.disk_share(fitted.uncached_bytes),
         "with_more_ram": without_disk(edition, config, machine),
         "models": [*fitting(smaller, config, machine)],
     }
@@ -253,6 +251,10 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         f"N-grams     a table of up to {format_size(table)} stays on disk, which must be an SSD",
         f"            prompts are assumed to read it cold, at {Speeds.TABLE_ROW_RATE:,} rows a second",
     ]
+    prefixes = (
+        f"Prefixes    the host tier is too small for them, so the speeds leave them "
+        f"{format_size(plan['prefix_bytes'])} of the pool"
+    )
     per_gib = GIB * plan["pages"]["kv_tokens"] // plan["pages"]["kv_bytes"]
     if longest < plan["pool_tokens"]:
         limit = f"the model's limit; the pool could hold {plan['pool_tokens']:,}"
@@ -269,6 +271,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
         if experts["total"]
         else "Experts     none: the model is dense",
         *(classes if len(classes) > 1 else ()),
+        *[prefixes] * bool(plan["prefix_bytes"] and experts["permanent"] < experts["total"]),
         *(ngrams if table else ()),
         *[f"Images      a vision tower of {host.get('tower')} waits in RAM{tight}"] * ("tower" in host),
         f"Context     {longest:,} tokens, {limit}",

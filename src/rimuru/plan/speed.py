@@ -8,9 +8,11 @@ from functools import cache
 from typing import NamedTuple
 
 from rimuru.blocks.compressed_attention import CompressedAttentionBlock
-from rimuru.engine.sizing.governing import make_governor
+from rimuru.blocks.latent_attention import LatentAttentionBlock
+from rimuru.engine.sizing.governing import make_governor, with_disk
 from rimuru.models.spec import ModelSpec
 from rimuru.plan.fit import Fit
+from rimuru.plan.machines import Machine
 from rimuru.plan.routing import ACCEPTANCE, SampledRouting
 from rimuru.scheduler.policy.costs import CostModel, LayerTraffic, Rates
 from rimuru.scheduler.policy.governor import BatchStats, Governor
@@ -19,11 +21,15 @@ from rimuru.scheduler.policy.popularity import REQUESTS_PER_PROMPT_TOKEN
 _REQUEST_SECONDS, _SECONDS_PER_PROMPT_TOKEN = 3e-3, 1e-6  # HTTP and scheduling, before the first pass
 _MOST_SAMPLED_REQUESTS = 512  # more are too many to gain by staying on a topic
 # The lanes start anew in each layer and seldom end together, so misses take longer than plain rates allow.
-_MISS_SLOWDOWN = 1.15
-# A layer with compressed attention runs more small kernels: compressors, an indexer and the streams' mixers.
-_COMPRESSED_LAYER_SECONDS = 60e-6
-# In each layer of a step with drafts, which leaves the kernels for one token and replays recurrent states.
-_VERIFYING_LAYER_SECONDS = 55e-6
+_MISS_SLOWDOWN = 1.11
+# A layer that misses starts the lanes, multiplies what they bring and joins them. The others skip all that.
+_MISSING_LAYER_SECONDS = 47e-6
+_ONE_TOKEN_SAVING = 6e-6  # seconds in each layer, whose kernels then hold their rows in registers
+# More small kernels: the latents' projections and norms; or compressors, an indexer and the streams' mixers.
+_BLOCK_SECONDS = {LatentAttentionBlock: 24e-6, CompressedAttentionBlock: 56e-6}
+_DECODED_WEIGHT_RATE = 4e12  # of quantised dense matrices, a second: Q4_K's in docs/performance.md
+# In each layer of a step with drafts, whose kernels keep and replay their updates' inputs.
+_VERIFYING_LAYER_SECONDS = 25e-6
 
 
 class Decode(NamedTuple):
@@ -47,12 +53,16 @@ class Speeds:
     def __init__(self, fit: Fit, rates: Rates) -> None:
         self._spec, self._fit, self.rates = fit.spec, fit, rates
         self._untaught = self.new_governor()
-        self._costs = _with_paired_blocks(self._untaught.forecast.costs, fit.spec)
-        compressed = sum(isinstance(block, CompressedAttentionBlock) for _, block in fit.spec.blocks())
-        self._small_kernel_seconds = compressed * _COMPRESSED_LAYER_SECONDS
+        self._costs = _as_launched(self._untaught.forecast.costs, fit.spec)
+        self._fixed_seconds = _fixed_seconds(fit.spec, fit.needs.dtype)
         permanent = fit.needs.experts.permanent
         sample = cache(lambda requests: SampledRouting(fit.spec, requests, permanent))
         self._sampled = cache(lambda requests, slots: sample(requests).traffic(permanent + slots))
+
+    @classmethod
+    def on(cls, machine: Machine, fit: Fit) -> "Speeds":
+        rates = machine.rates(machine.lane_threads(fit.config.cpu_threads, fit.ranks), fit.ranks)
+        return cls(fit, with_disk(rates, fit.needs, fit.uncached_bytes, machine.disk.rate / fit.ranks))
 
     def decode(self, requests: int) -> Decode | None:
         """The benchmark's case. `None` if not even one such request fits."""
@@ -76,7 +86,9 @@ class Speeds:
             routing = SampledRouting(spec, requests, self._fit.needs.experts.permanent, drafts)
             traffic = routing.traffic(plain.resident_experts)
         step = self._decode_seconds(requests * (1 + drafts), traffic)
-        step += costs.state_seconds(requests, _context(requests)) + self._small_kernel_seconds
+        # Every row reads its request's keys and values. States are read to verify, and again to be replayed.
+        step += costs.state_seconds(requests, (1 + drafts) * _context(requests))
+        step += costs.state_seconds(requests, 0) + self._fixed_seconds
         # The head's layer is among those of a step. Each of its passes also reads the whole output head.
         logits = spec.dense_bytes(self._fit.needs.dtype)["embedding" if spec.tied_head else "head"]
         head_pass = plain.step_seconds / spec.num_layers + logits / self.rates.gpu_read
@@ -129,17 +141,22 @@ class Speeds:
             )
         else:
             seconds = self._decode_seconds(decoding, traffic) + costs.state_seconds(decoding, context)
-        return Step(seconds + self._small_kernel_seconds, traffic.missed * layers)
+        return Step(seconds + self._fixed_seconds, traffic.missed * layers)
 
     def new_governor(self) -> Governor:
         return make_governor(self._spec, self._fit.needs, self._fit.config, self.rates, on_gpu=True)
 
     def _decode_seconds(self, rows: int, traffic: LayerTraffic) -> float:
         """Without the requests' state."""
-        missing, resident = (
-            self._costs.decode_seconds(rows, 0, each) for each in (traffic, traffic._replace(missed=0.0))
+        model = self._costs.model
+        # The cost model charges every layer for the lanes once any may miss. The second time shows how much.
+        resident, ready, missing = (
+            self._costs.decode_seconds(rows, 0, traffic._replace(missed=share * traffic.missed))
+            for share in (0.0, 1e-9, 1.0)
         )
-        return resident + _MISS_SLOWDOWN * (missing - resident)
+        missing_layers = model.expert_layers * -math.expm1(-traffic.missed)  # Poisson's law
+        lanes = missing_layers * _MISSING_LAYER_SECONDS + _MISS_SLOWDOWN * (missing - ready)
+        return resident + lanes - (rows == 1) * model.layers * _ONE_TOKEN_SAVING
 
     def _runs_together(self, requests: int, context: int) -> bool:
         fit = self._fit
@@ -166,7 +183,22 @@ def _context(requests: int) -> int:
     return 256 + (256 if requests <= 16 else 48) // 2
 
 
-def _with_paired_blocks(costs: CostModel, spec: ModelSpec) -> CostModel:
-    """The cost model's layer has two blocks, so one that has a single block counts as half."""
+def _fixed_seconds(spec: ModelSpec, dtype: str) -> float:
+    """What the cost model leaves out of every step, whatever its size."""
+    stored = spec.dense_bytes(dtype)
+    quantised = sum(
+        weight.size
+        for name, weight in spec.weights.items()
+        if stored[name] < 2 * weight.size and (name != "embedding" or spec.tied_head)
+    )
+    kernels = sum(_BLOCK_SECONDS.get(type(block), 0.0) for _, block in spec.blocks())
+    return kernels + quantised / _DECODED_WEIGHT_RATE
+
+
+def _as_launched(costs: CostModel, spec: ModelSpec) -> CostModel:
+    """The cost model's layer has two blocks, so one that has a single block counts as half.
+
+    A shared expert's launches overlap the routed experts', so it costs only its bytes and its arithmetic.
+    """
     layers = math.ceil(sum(min(len(layer), 2) for layer in spec.layers) / 2)
-    return replace(costs, model=replace(costs.model, layers=layers))
+    return replace(costs, model=replace(costs.model, layers=layers, shared_expert=False))

@@ -51,12 +51,11 @@ def appraise(
     edition: Edition, config: EngineConfig, machine: Machine, may_use_disk: bool = False
 ) -> dict[str, Any]:
     """Raises the `StartupError` that the server would. Of a model that uses the disk it gives no speed."""
-    spec, ranks = with_rounded_dense(edition.spec, config.dense_quantization), config.tensor_parallel_size
+    spec = with_rounded_dense(edition.spec, config.dense_quantization)
     fitted = _useful_fit(edition, config, machine, may_use_disk)
     experts, speed, share = fitted.needs.experts, None, None
     if machine.card is not None:
-        threads = machine.lane_threads(config.cpu_threads, ranks)
-        decode = Speeds(fitted, machine.rates(threads, ranks)).decode(1)
+        decode = Speeds.on(machine, fitted).decode(1)
         speed = decode and 1 / decode.step_seconds
         share = (experts.permanent + len(fitted.slots.slots)) / experts.total if experts.total else 1.0
     elif machine.cpu.threads and not fitted.needs.uses_disk:
