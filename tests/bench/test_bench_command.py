@@ -1,6 +1,7 @@
 """`rimuru bench` as a user runs it."""
 
 import json
+import os
 import random
 import socket
 from itertools import pairwise
@@ -10,6 +11,7 @@ import pytest
 
 from rimuru.bench import cases
 from rimuru.bench.errors import BenchError
+from rimuru.cli import engine_flags
 from rimuru.errors import RimuruError
 from rimuru.kernels import native
 from rimuru.utils.units import MIB
@@ -187,6 +189,25 @@ def test_a_server_that_cannot_start_ends_the_run(bench, capfd, tmp_path, monkeyp
     with pytest.raises(BenchError, match="status 1 before it was ready"):
         bench()
     assert "Cannot write the model's tokenizer" in capfd.readouterr().err
+
+
+def test_no_script_in_the_working_folder_is_taken_for_a_module(bench, capfd, tmp_path, monkeypatch):
+    (tmp_path / "yaml.py").write_text("raise SystemExit('a script of the user')")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(BenchError, match="before it was ready"):
+        bench("--max-queued-requests", "0")
+    assert "--max-queued-requests is 0" in capfd.readouterr().err
+
+
+def test_the_model_is_opened_with_the_hubs_flags(bench, monkeypatch):
+    def open_source(*_):
+        raise BenchError(f"{os.environ['HF_TOKEN']} into {os.environ['HF_HUB_CACHE']}")
+
+    for name in ("HF_TOKEN", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, "")
+    monkeypatch.setattr(engine_flags, "open_source", open_source)
+    with pytest.raises(BenchError, match="hf_secret into models"):
+        bench("--hf-token", "hf_secret", "--download-dir", "models", model="owner/gated")
 
 
 def test_the_tiny_stand_in_is_served_checked_and_stopped(bench, tmp_path, monkeypatch):

@@ -24,9 +24,10 @@ class Server:
         self.endpoint = Endpoint(f"http://{_HOST}:{port}", timeout)
         self._launched = time.perf_counter()
         flags = ["--no-enable-log-requests", *flags]  # thousands of lines would bury the report
+        command = [sys.executable, "-P", "-m", "rimuru", "serve", model]
         # Its whole log goes to our stderr, which leaves stdout to the report.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "rimuru", "serve", model, *flags, "--host", _HOST, "--port", str(port)],
+            [*command, *flags, "--host", _HOST, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,
         )

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from rimuru.bench.errors import BenchError
-from rimuru.cli import engine_flags, serve
+from rimuru.cli import engine_flags, serve, vllm_flags
 from rimuru.cli.api_flags import KEY_VARIABLE
 from rimuru.cli.config_file import ConfigFileParser
 from rimuru.cli.values import ExactParser
@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
     _add_options(options)
     args, serve_flags = options.parse_known_args(args.flags, args)
     server, config = _check_serve_flags(args, serve_flags)
+    vllm_flags.set_hub_variables(server)  # this process reads the model's config and tokenizer too
 
     from rimuru.bench.suite import Settings, Suite
     from rimuru.bench.workloads import LoadOptions

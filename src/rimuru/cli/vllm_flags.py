@@ -68,7 +68,11 @@ def respell(arguments: Iterable[str]) -> Iterator[str]:
 
 def apply(args: argparse.Namespace) -> None:
     judge(vars(args).get(FOREIGN_DEST, []), args.model, args.revision)
-    # The hub's client reads these when the engine's process imports it.
+    set_hub_variables(args)
+
+
+def set_hub_variables(args: argparse.Namespace) -> None:
+    """Must come before the hub's client is imported, which is when it reads them."""
     for name, variable in HUB_VARIABLES.items():
         if (value := getattr(args, name, None)) is not None:  # a bare --hf-token asks for the stored one
             if not value:
