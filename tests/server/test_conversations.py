@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rimuru.sampling import MAX_STOP_TOKENS
 from tests.support.families import ADD
 from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES, told, whole
 from tests.support.scripted import BOS, EOS, client_of, launched_scripted, save_tokenizer, say, user
@@ -130,6 +131,11 @@ def test_unfinished_reasoning_is_continued(agent, protocol):
 def test_a_chat_stops_at_the_templates_end_of_turn(tuned, protocol):
     body = protocol.body(say("Yes.", END_OF_TURN, "user: More."))
     assert protocol.reduced(whole(tuned, protocol, body))[:2] == ([("content", "Yes.")], protocol.stopped)
+
+
+def test_the_end_of_turn_does_not_count_among_a_requests_stop_tokens(tuned):
+    body = CHAT.body(say("Yes.", END_OF_TURN, "user: More."), stop_token_ids=[0] * MAX_STOP_TOKENS)
+    assert CHAT.reduced(whole(tuned, CHAT, body))[0] == [("content", "Yes.")]
 
 
 def test_a_plain_prompt_and_a_benchmark_run_past_the_end_of_turn(tuned):

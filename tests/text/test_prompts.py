@@ -6,7 +6,8 @@ import pytest
 
 from rimuru.errors import RequestError, StartupError
 from rimuru.records import Limits
-from rimuru.text.prompts import Prompter
+from rimuru.sampling import MAX_STOP_STRINGS, SamplingParams
+from rimuru.text.prompts import Prompt, Prompter
 from rimuru.text.tokenizer import Tokenizer, read_template
 from tests.support.scripted import BOS, LIMITS, TEMPLATE, save_tokenizer, user
 
@@ -21,6 +22,13 @@ def test_bos_comes_once_and_token_ids_are_left_alone(tokenizer, prompter):
     assert prompter.chat(user("hi"), {}).tokens == expected == [BOS, *b"[user]hi\n[assistant]"]
     assert prompter.completion("hi").tokens == [BOS, *b"hi"]
     assert prompter.completion([np.int64(5), 6]).tokens == [5, 6]
+
+
+def test_an_end_of_turn_that_is_text_does_not_count_among_a_requests_stops():
+    stops = list(map(str, range(MAX_STOP_STRINGS)))
+    params = SamplingParams(stop=stops)
+    assert Prompt([1], None, True, end_of_turn="<end>").ending(params).stop == [*stops, "<end>"]
+    assert params.stop == stops
 
 
 def test_messages_are_reduced_to_what_templates_know(prompter):

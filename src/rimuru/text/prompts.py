@@ -1,5 +1,6 @@
 """Turns what a user sends into prompts that the engine is known to accept."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -48,8 +49,8 @@ class Prompt(NamedTuple):
         if self.end_of_turn is None or params.ignore_eos:
             return params
         if isinstance(self.end_of_turn, str):
-            return dataclasses.replace(params, stop=[*params.stop_strings, self.end_of_turn])
-        return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), self.end_of_turn])
+            return _with_stops(params, strings=[self.end_of_turn])
+        return _with_stops(params, tokens=[self.end_of_turn])
 
 
 class PromptTooLong(RequestError):
@@ -131,8 +132,7 @@ class Prompter:
         if self._infill_tokens is None or params.ignore_eos:
             return params
         ids = self._tokenizer.vocabulary.added_ids
-        markers = [ids[name] for name in self._infill_tokens.known(ids)]
-        return dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *markers])
+        return _with_stops(params, tokens=[ids[name] for name in self._infill_tokens.known(ids)])
 
     def chat(
         self,
@@ -290,6 +290,16 @@ def split_batch(prompts: object) -> list[Any]:
     if isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral)):
         return list(prompts)
     return [prompts]
+
+
+def _with_stops(
+    params: SamplingParams, strings: Sequence[str] = (), tokens: Sequence[int] = ()
+) -> SamplingParams:
+    """A copy that is not checked again, since the limits are on the stops that the request brings."""
+    params = copy.copy(params)
+    params.stop = [*params.stop_strings, *strings] or None
+    params.stop_token_ids = [*(params.stop_token_ids or ()), *tokens] or None
+    return params
 
 
 def _is_integer(kind: type) -> bool:

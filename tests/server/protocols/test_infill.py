@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from rimuru.sampling import MAX_STOP_TOKENS
 from tests.support.scripted import BOS, EOS, client_of, launched_scripted, save_tokenizer, say
 
 # Some models do not mark these as special.
@@ -44,6 +45,7 @@ def test_other_files_come_first_and_stay_text(coder):
 def test_a_marker_ends_the_middle(coder):
     order = say("x = 1", FILE, "next.py")
     assert infill(coder, order).json()["content"] == "x = 1"
+    assert infill(coder, order, stop_token_ids=[0] * MAX_STOP_TOKENS).json()["content"] == "x = 1"
     (choice,) = coder.post("/v1/completions", json={"prompt": order, "suffix": "\n"}).json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("x = 1", "stop")
 

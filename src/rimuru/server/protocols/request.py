@@ -95,7 +95,7 @@ class ServedModel:
     def chat(self, chat: Chat, params: SamplingParams, reading: Reading, keep: int | None) -> Generation:
         prompt, exchange = self.prompter.converse(chat, keep, self.reader_for(params.cache_salt))
         reading = reading._replace(new_parser=exchange.new_parser, single_call=not chat.choice.parallel)
-        return self.generation([prompt], exchange.bind(prompt.ending(params)), reading)
+        return self.generation([prompt], prompt.ending(exchange.bind(params)), reading)
 
 
 class Query(RouteFields):
