@@ -195,6 +195,8 @@ def test_only_its_own_output_is_continued(batch, capsys):
         (lines[:1], done, (), "the input lacks"),
         (lines, done, ("--quantization", "int4"), "another model"),
         (lines, done, ("--revision", "v2"), "another model"),
+        (lines, done, ("--dense-quantization", "int8"), "another model"),
+        (lines, done, ("--mm-processor-kwargs", '{"max_pixels": 4096}'), "another model"),
         (lines, done * 2, (), "repeats"),
         (lines, done + b"my notes", (), "Line 3 of"),
         (lines, theirs + b"\n", (), "is not a result"),

@@ -1,1 +1,1 @@
-"""Stand-in models, load generation and reports."""
+"""`rimuru bench`: load generation and reports."""

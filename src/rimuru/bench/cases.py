@@ -46,13 +46,14 @@ def parse_cases(text: str) -> list[Case | str]:
     """A load case is given by its kind alone."""
     cases: list[Case | str] = []
     for name in text.split(","):
-        if name.strip().lower() in LOAD_KINDS:
-            cases.append(name.strip().lower())
+        word = name.strip().lower()
+        if word in LOAD_KINDS:
+            cases.append(word)
             continue
-        if name.strip().lower() == _AGENT.kind:
+        if word == _AGENT.kind:
             cases.append(_AGENT)
             continue
-        match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})", name.strip().lower())
+        match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})", word)
         if match is None or not 1 <= int(match[2]) <= _LARGEST.get(match[1], 0):
             known = ", ".join(f"{kind}-1 to {kind}-{largest}" for kind, largest in _LARGEST.items())
             raise BenchError(

@@ -265,10 +265,13 @@ class Suite:
             slices = self._source.spec().total_experts * self._settings.config.tensor_parallel_size
             self._report.expert_bytes = round(activity.expert_bytes) * slices
 
+    def _has_figure(self) -> bool:
+        return any(isinstance(result, CaseResult) for result in self._report.cases)
+
     def _plot(self) -> None:
         if self._settings.plot is None:
             return
-        if not any(isinstance(result, CaseResult) for result in self._report.cases):
+        if not self._has_figure():
             _show("No case has a figure, so no plot is drawn")
             return
         from rimuru.bench.plots import write_plots  # matplotlib takes a second to import
@@ -278,8 +281,7 @@ class Suite:
     def _save(self) -> None:
         if self._footprint:
             self._report.peaks = self._footprint.peaks()
-        has_figure = any(isinstance(result, CaseResult) for result in self._report.cases)
-        if self._settings.output and (has_figure or not self._has_old_results):
+        if self._settings.output and (self._has_figure() or not self._has_old_results):
             self._report.write(self._settings.output)
 
 

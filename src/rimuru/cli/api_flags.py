@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from contextlib import suppress
+from typing import Any
 
 from rimuru.cli.values import MergeObjects, file_path, json_object
 from rimuru.server.settings import ServerSettings
@@ -113,26 +114,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_settings(args: argparse.Namespace) -> ServerSettings:
-    fields = (field.name for field in dataclasses.fields(ServerSettings))
-    given = {name: getattr(args, name) for name in fields if name in args}
-    hosts = given.pop("allowed_hosts", ())
     return ServerSettings(
         model_names=tuple(args.served_model_name or [args.model]),
         api_keys=tuple(args.api_key or filter(None, [os.environ.get(KEY_VARIABLE)])),
-        allowed_hosts=tuple(name for names in hosts for name in names),
-        images=_image_settings(args),
-        **given,
+        images=ImageSettings(**_given(args, ImageSettings, "allowed_media_domains")),
+        **_given(args, ServerSettings, "allowed_hosts"),
     )
 
 
-def _image_settings(args: argparse.Namespace) -> ImageSettings:
-    given = {
-        field.name: getattr(args, field.name)
-        for field in dataclasses.fields(ImageSettings)
-        if field.name in args
-    }
-    hosts = tuple(name for names in given.pop("allowed_media_domains", ()) for name in names)
-    return ImageSettings(allowed_media_domains=hosts, **given)
+def _given(args: argparse.Namespace, kind: type, hosts: str) -> dict[str, Any]:
+    """The fields of `kind` that have a flag. The field `hosts` comes as a list of names for each word."""
+    given = {each.name: getattr(args, each.name) for each in dataclasses.fields(kind) if each.name in args}
+    return given | {hosts: tuple(name for names in given.get(hosts, ()) for name in names)}
 
 
 def _root_path(text: str) -> str:

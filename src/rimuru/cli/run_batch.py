@@ -24,7 +24,7 @@ _SERVER_IDENTITY = (
     "generation_config",
     "override_generation_config",
 )
-_ENGINE_IDENTITY = ("dtype", "quantization", "kv_cache_dtype", "seed")
+_ENGINE_IDENTITY = ("dtype", "quantization", "dense_quantization", "kv_cache_dtype", "seed")
 _USED_SETTINGS = {
     *_SERVER_IDENTITY,
     "model",
@@ -90,8 +90,7 @@ def run(args: argparse.Namespace) -> int:
         args.hf_overrides,
         *(getattr(settings, name) for name in _SERVER_IDENTITY),
         *(getattr(launch.config, name) for name in _ENGINE_IDENTITY),
-        # Unset, these leave the ids of older files valid.
-        *filter(None, [launch.config.dense_quantization, settings.images.mm_processor_kwargs]),
+        settings.images.mm_processor_kwargs,
     )
     with ResultFile(target, lines, identity[:8]) as results:
         job = BatchJob(lines, results, args.max_inflight)

@@ -3,13 +3,12 @@
 import json
 import re
 
-from rimuru.text.calls import NAME, CallBuilder, JsonReader, require
+from rimuru.text.calls import JSON_WORD, NAME, CallBuilder, JsonReader, require
 from rimuru.text.cursor import BLANK, Cursor, Marks, Step
 from rimuru.text.parameters import PYTHON_WORDS
 from rimuru.text.syntax import BracedSyntax
 
 _KEY = re.compile(r'[^\n"<:,{}\[\]\ud800-\udfff]*')
-_WORD = re.compile(r"[\w.+-]*")
 
 
 class BracedCallReader:
@@ -62,7 +61,7 @@ class BracedCallReader:
             yield from self._members(closer := "}" if opener == "{" else "]")
             write(closer)
         elif not (yield from self._string()):
-            word = yield from self._cursor.run(_WORD)
+            word = yield from self._cursor.run(JSON_WORD)
             require(word)
             write(PYTHON_WORDS.get(word, word))
 

@@ -19,7 +19,7 @@ from rimuru.text.syntax import JsonSyntax, TaggedSyntax
 NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _KEY = re.compile("[^\n<>\ud800-\udfff]*")
 _QUOTED_KEY = re.compile('[^\n<>"\ud800-\udfff]*')
-_JSON_WORD = re.compile(r"[\w.+-]*")
+JSON_WORD = re.compile(r"[\w.+-]*")
 _JSON_BETWEEN = re.compile(r"[\w\s,:.+-]*")  # all but strings and brackets
 _JSON_CHARACTERS = re.compile(r'[^"\\]*')
 _SCALAR = re.compile(r"\s*(?:[-+.\deE]*|[a-zA-Z]{4,5})\s*")
@@ -82,7 +82,7 @@ class JsonReader:
 
     def value(self) -> Step[Any]:
         yield from self._cursor.run(BLANK)
-        if word := (yield from self._cursor.run(_JSON_WORD)):
+        if word := (yield from self._cursor.run(JSON_WORD)):
             return from_json(word)
         texts = [(yield from self._cursor.take('"', "{", "["))]
         require(texts[0])

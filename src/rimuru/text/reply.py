@@ -45,14 +45,14 @@ class Reply:
     """Stop strings apply to content alone."""
 
     def __init__(
-        self, vocabulary: Vocabulary, prompt: Prompt, params: SamplingParams, reading: Reading | None = None
+        self, vocabulary: Vocabulary, prompt: Prompt, params: SamplingParams, reading: Reading
     ) -> None:
         self._vocabulary = vocabulary
-        self._reading = reading or Reading()
+        self._reading = reading
         self._detokenizer = Detokenizer(vocabulary, () if prompt.is_chat else prompt.tokens)
-        self._parser = self._reading.new_parser() if self._reading.new_parser else None
+        self._parser = reading.new_parser() if reading.new_parser else None
         self._marks = self._parser.marks.of_token if self._parser else {}
-        self._lines = self._reading.new_line_limits() if self._reading.new_line_limits else None
+        self._lines = reading.new_line_limits() if reading.new_line_limits else None
         self._stops = StopScanner(params.stop_strings)
         self._params, self._end_of_turn = params, prompt.end_of_turn
         form = params.structured_outputs

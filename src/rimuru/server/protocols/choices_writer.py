@@ -56,10 +56,6 @@ class ChoicesWriter(Writer):
         body = {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage}
         return to_json(body | self._about_all())
 
-    def beginning(self) -> bytes:
-        """Nothing: clients time any chunk as a token."""
-        return b""
-
     def chunk(self, index: int, piece: Piece) -> bytes:
         self._written_tokens += not self.generation.reading.prompt_only
         is_first = index not in self._begun
@@ -73,9 +69,6 @@ class ChoicesWriter(Writer):
         if self._extras.running_usage:
             body["usage"] = _usage(self.generation.usage()._replace(reply=self._written_tokens, reasoning=0))
         return event(body)
-
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
 
     def ending(self) -> bytes:
         if not self._extras.last_usage:

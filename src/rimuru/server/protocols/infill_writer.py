@@ -22,14 +22,8 @@ class InfillWriter(Writer):
         (pieces,) = replies
         return to_json(self._last("".join([piece.text for piece in pieces])))
 
-    def beginning(self) -> bytes:
-        return b""
-
     def chunk(self, index: int, piece: Piece) -> bytes:
         return event({"index": 0, "content": piece.text, "stop": False}) if piece.text else b""
-
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
 
     def ending(self) -> bytes:
         return event(self._last(""))

@@ -190,9 +190,8 @@ class ResponsesWriter(Writer):
             self._call = _CallItem(self._origins.get(segment.name, ToolOrigin(segment.name)))
             events = self._close("completed")
         call = self._call
-        if (
-            call.origin.is_defined
-        ):  # its item holds the arguments as an object, so it comes whole or not at all
+        # Such an item holds the arguments as an object, so it comes whole or not at all.
+        if call.origin.is_defined:
             call.add(segment.text, is_last=False)
             if segment.kind == "call_end":
                 events += self._event("output_item.added", item=call.item("in_progress"))

@@ -39,14 +39,15 @@ class Writer(ABC):
     @abstractmethod
     def whole(self, replies: list[list[Piece]]) -> bytes: ...
 
-    @abstractmethod
-    def beginning(self) -> bytes: ...
+    def beginning(self) -> bytes:
+        """Nothing, unless the protocol has an event for it: clients time any chunk as a token."""
+        return b""
 
     @abstractmethod
     def chunk(self, index: int, piece: Piece) -> bytes: ...
 
-    @abstractmethod
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
     @abstractmethod
     def ending(self) -> bytes: ...

@@ -14,9 +14,8 @@ from rimuru.errors import RequestError
 from rimuru.images import ImageTokens, PromptImage
 from rimuru.text.chat import Chat, Media, Turn
 
-_SECRET = (
-    f"{secrets.randbits(64):020}"  # nobody can send it by chance, and a template's filters leave it alone
-)
+# Nobody can send it by chance, and a template's filters leave it alone.
+_SECRET = f"{secrets.randbits(64):020}"
 _MARK = re.compile(rf"{_SECRET}([0-9]{{6}})")
 
 
