@@ -82,7 +82,7 @@ def test_without_room_for_two_buffers_a_long_prompt_is_fetched(folder):
 def test_a_prompt_scores_no_more_than_one_streams_history(folder):
     with offloading(folder, 80) as engine:
         run(engine, random_prompts([3000]), full_logprobs(1))
-        per_choice = engine._runner.cache.scores[:EXPERTS].sum() / (3 * 2)
+        per_choice = float(engine._runner.cache.scores[:EXPERTS].sum()) / (3 * 2)
     assert per_choice == pytest.approx(1 / (1 - 0.5 ** (1 / 16)), rel=0.01)
 
 

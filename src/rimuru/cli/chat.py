@@ -212,7 +212,7 @@ def _stream(client: httpx.Client, model: str, messages: list[dict[str, Any]]) ->
                     print("\n", file=sys.stderr)
                 yield text
                 if choice["finish_reason"] == "length":
-                    print("\n(The reply was cut off at the context limit.)", end="", file=sys.stderr)
+                    print("\n(The reply was cut off at its length limit.)", end="", file=sys.stderr)
 
 
 def _check(response: httpx.Response) -> None:
