@@ -27,10 +27,11 @@ up_to_16() {
 
 # The 4-bit cases on less of a machine, each after the planner's figures for it. Takes a name, a cap and flags.
 smaller() {
-    local model flags=(--device-memory "${@:2}")
+    local model flags=(--kv-offloading-size 0 --device-memory "${@:2}")
     for model in qwen3-30b-a3b-q4_k_m qwen3.6-35b-a3b-nvfp4 gemma-4-26b-a4b-nvfp4; do
         "$PYTHON" -m rimuru plan standin:$model "${flags[@]}" --this-machine &&
-            bench "$1-$model" standin:$model "${flags[@]}" --cases prefill-8192,decode-1,decode-16 || return
+            bench "$1-$model" standin:$model "${flags[@]}" --max-num-seqs 16 --decode-steps 256 \
+                --cases prefill-8192,decode-1,decode-16 || return
     done
 }
 
@@ -58,19 +59,22 @@ part_threads() {
     done
 }
 part_pairs() {
+    # With fewer than its own 47 steps, one of decode-256's requests can end before the last begins.
     local status=0 long=prefill-100,prefill-8192,prefill-32768,$DECODE short=decode-1,decode-16,prefill-8192
     pair() { # a model, its pool in MiB, a pass's tokens, its decode steps, the most requests, cases and flags
         "$PYTHON" -m benchmarks.pairs "${BASELINE:?name the checkout to compare with}" "$1" --pool-memory "$2MiB" \
             --max-num-batched-tokens "$3" --decode-steps "$4" --max-num-seqs "$5" --kv-offloading-size 0 \
             --cases "${@:6}" || status=1
     }
-    pair $MODEL:12 7168 16384 32 256 $long,pause-30000
-    pair $MODEL:12 7168 16384 32 256 $long --cpu-threads 4
+    pair $MODEL:12 7168 16384 47 256 $long,pause-30000
+    pair $MODEL:12 7168 16384 47 256 $long --cpu-threads 4
+    pair $MODEL:12 7168 16384 47 256 $long --cpu-threads 0
+    pair $MODEL:12 7168 16384 47 256 prefix-30000,tide --kv-offloading-size 1
     pair $MODEL:12 16384 16384 96 16 $short,decode-4 --memory-policy resident
     pair $MODEL-q4_k_m:12 2490 8192 96 16 $short,decode-4
     pair $MODEL-int8:12 3120 8192 96 16 $short
     pair standin:qwen3.6-35b-a3b-nvfp4:10 2210 8192 96 16 $short
-    pair standin:qwen3.5-35b-a3b:10 6660 16384 24 256 decode-1,prefill-8192,decode-256
+    pair standin:qwen3.5-35b-a3b:10 6660 16384 47 256 decode-1,prefill-8192,decode-256
     pair standin:qwen3.5-122b-a10b-int4:12 2970 8192 96 16 $short
     pair standin:gpt-oss-120b:9 4920 16384 96 16 $short
     return $status
