@@ -136,10 +136,8 @@ class StreamRuntime(ExpertRuntime):
 
     def _send(self, layer: int) -> None:
         experts, store = self._missing(layer), self._cache.store
-        starts, homes = (
-            PAGE_UNIT * self._pass.pages[experts].astype(np.int64),
-            PAGE_UNIT * store.homes[experts],
-        )
+        starts = PAGE_UNIT * self._pass.pages[experts].astype(np.int64)
+        homes = PAGE_UNIT * store.homes[experts]
         nbytes = self._layout.class_bytes[self._layout.layer_classes[layer]]
         with self._copy_stream.fork():
             started = Marker(self._device)
