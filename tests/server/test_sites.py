@@ -16,7 +16,7 @@ def proxied(tmp_path_factory):
     with launched_scripted(save_tokenizer(tmp_path_factory.mktemp("proxied")), *flags) as server:
         with client_of(server.wait_until_healthy()) as client:
             yield client
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and "Warning" not in server.log
 
 
 @pytest.mark.parametrize(

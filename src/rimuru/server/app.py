@@ -108,9 +108,7 @@ class Service:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
-        title="Rimuru", version=own_version(), openapi_url=None, root_path=service.settings.root_path
-    )
+    app = FastAPI(title="Rimuru", version=own_version(), openapi_url=None)
     add_error_handlers(app)
     _add_middleware(app, service)
     for path, generating in _GENERATING.items():
@@ -184,7 +182,9 @@ def create_app(service: Service) -> FastAPI:
         }
         return JSONResponse({**model, "problem": problem and str(problem), **figures})
 
-    description = functools.cache(lambda: describe(app, {**_GENERATING, **_QUERIES}))
+    description = functools.cache(
+        lambda: describe(app, {**_GENERATING, **_QUERIES}, service.settings.root_path)
+    )
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:
@@ -211,6 +211,17 @@ def _add_middleware(app: FastAPI, service: Service) -> None:
             expose_headers=[ID_HEADER],
         )
     app.add_middleware(_head_as_get)
+    app.add_middleware(_under_root_path, root_path=settings.root_path)
+
+
+def _under_root_path(app: ASGIApp, root_path: str) -> ASGIApp:
+    """Uvicorn's own setting would add the prefix to every path, also where the proxy has kept it."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = root_path  # in place, since the handler of unforeseen errors lies further out
+        await app(scope, receive, send)
+
+    return call
 
 
 def _head_as_get(app: ASGIApp) -> ASGIApp:

@@ -16,9 +16,9 @@ class _Schemas(GenerateJsonSchema):
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
 
 
-def describe(app: FastAPI, bodies: Mapping[str, type[Fields]]) -> Json:
+def describe(app: FastAPI, bodies: Mapping[str, type[Fields]], root_path: str) -> Json:
     """The routes read their bodies themselves, so FastAPI knows nothing of those."""
-    servers = [{"url": app.root_path}] if app.root_path else None
+    servers = [{"url": root_path}] if root_path else None
     description = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=servers)
     references, schemas = models_json_schema(
         [(kind, "validation") for kind in bodies.values()],
