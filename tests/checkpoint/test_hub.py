@@ -1,5 +1,6 @@
 """Models by hub name, through the real hub client and a stand-in hub on loopback."""
 
+import json
 import os
 import pickle
 import resource
@@ -15,6 +16,7 @@ from huggingface_hub import constants, hf_hub_download
 from rimuru.checkpoint import hub as hub_module
 from rimuru.checkpoint.checkpoint import Checkpoint
 from rimuru.checkpoint.source import Shard
+from rimuru.cli.main import main
 from rimuru.errors import StartupError
 from rimuru.utils.units import format_size
 from tests.support.checkpoints import END_TOKEN
@@ -89,6 +91,18 @@ def test_all_files_come_from_one_commit(hub, published, saved):
     hf_hub_download(REPO, "config.json")  # another program moves the cache's `main`
     assert torch.equal(final_norm(pickle.loads(pickled)), published.model.model.norm.weight)
     assert torch.equal(final_norm(Checkpoint(REPO, commit)), newer.model.model.norm.weight)
+
+
+def test_a_plan_reads_the_revision_that_it_is_given_and_no_weights(hub, saved, capsys):
+    older = hub.main
+    hub.publish(saved(num_experts=4).folder)
+
+    def experts(*flags):
+        assert main(["plan", REPO, "--device-memory", "2GiB", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["experts"]["total"]
+
+    assert experts("--revision", older) == 2 * experts()
+    assert not hub.downloads & SHARDS
 
 
 @pytest.mark.parametrize("cached", [{"config.json"}, SMALL])

@@ -62,6 +62,13 @@ def test_a_config_is_enough_and_torch_is_not_needed(tmp_path):
     assert re.findall(r"^ +(\d+) ", result.stdout, re.MULTILINE) == ["1", "4", "16", "64", "256"]
 
 
+def test_overrides_change_the_model_that_is_planned(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    overrides = "--hf-overrides", json.dumps({"rope_scaling": yarn})
+    assert plan(str(tmp_path), "--device-memory", "2GiB", *overrides)["longest_context"] == 16384
+
+
 def test_memory_adds_up_and_follows_the_formats(plan):
     plain = plan(QWEN, "--device-memory", "24GiB", "--expert-packing", "off")
     assert 24 * GIB - 9 * MIB < sum(plain["gpu_bytes"].values()) <= 24 * GIB

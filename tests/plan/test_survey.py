@@ -115,7 +115,9 @@ def test_a_quantised_release_is_not_told_to_be_rounded_again(plan, tmp_path):
         ("", dataclasses.replace(DESKTOP, flops=None, obstacles=["The card is full"]), "The card is full"),
         ("", Findings(obstacles=["The probe was stopped"]), "describe it with --card"),
         ("-tp 2", DESKTOP, "has 1 GPUs"),
-        ("-q int4", None, "for one model"),
+        ("-q int4", None, "--quantization is for one model"),
+        ("--revision main", None, "--revision is for one model"),
+        ("--hf-overrides {}", None, "--hf-overrides is for one model"),
         ("standin:tiny --this-machine --workload tide", LAPTOP, "need a GPU"),
     ],
 )

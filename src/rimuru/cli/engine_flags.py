@@ -16,6 +16,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a GGUF file"
     )
+    add_source_arguments(parser)
+
+
+def add_source_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
         "--hf-overrides",

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from rimuru.cli import engine_flags
 from rimuru.cli.values import byte_size
-from rimuru.config import EngineConfig
+from rimuru.config import EngineConfig, flag
 from rimuru.errors import StartupError
 from rimuru.plan import machines
 from rimuru.plan.machines import Machine
@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the workload's memory over time")
 
     engine = parser.add_argument_group("as for `rimuru serve`")
+    engine_flags.add_source_arguments(engine)
     engine.add_argument("--device-memory", type=byte_size, metavar="SIZE", help="default: the whole card")
     engine.add_argument("--host-memory", type=byte_size, metavar="SIZE", help="default: as much as is needed")
     engine_flags.add_engine_values(engine, only=_AS_FOR_SERVE)
@@ -112,11 +113,12 @@ def run(args: argparse.Namespace) -> int:
     phases = [] if args.workload is None else _phases(args.workload)
     log_to_stderr()
     if args.model is None:
-        if phases or config.quantization:
-            raise StartupError("--workload and --quantization are for one model: name it")
+        for name in ("workload", "quantization", "revision", "hf_overrides"):
+            if getattr(args, name) is not None:
+                raise StartupError(f"{flag(name)} is for one model: name it")
         plan = make_survey(config, _machine(args))
     else:
-        source = engine_flags.open_source(args.model, None)
+        source = engine_flags.open_source(args.model, args.revision, args.hf_overrides)
         machine = _machine(args)
         memory = described_memory(config, machine.card, machine.memory)
         served, config = settle_head(source, config, partial(head_obstacle, config=config, machine=memory))

@@ -32,9 +32,8 @@ _SOURCES = {
     GIVEN: "as given",
 }
 
-Phase = tuple[
-    str, Sequence[SimulatedArrival], bool
-]  # its name, and whether each request waits for the one before
+# A name, the requests, and whether each waits for the one before.
+Phase = tuple[str, Sequence[SimulatedArrival], bool]
 
 
 def make_plan(
