@@ -1,10 +1,12 @@
-"""The back end where there is no GPU: the reference kernels, with C++ for experts and for small steps."""
+"""The back end where there is no GPU: the reference kernels, with C++ for experts, quantised
+matrices and small steps.
+"""
 
 import torch
 from torch import Tensor
 
 from rimuru.kernels.backend import Kernels
-from rimuru.kernels.native import ExpertWorkers, small_steps
+from rimuru.kernels.native import ExpertWorkers, dense, small_steps
 from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing
 from rimuru.kernels.scratch import Scratch
 
@@ -28,6 +30,8 @@ def cpu_kernels(workers: ExpertWorkers | None) -> Kernels:
 
     kernels = Kernels()
     kernels.expert_mlp = expert_mlp
+    kernels.quantised_linear = dense.quantised_linear
+    kernels.grouped_linear = dense.grouped_linear
     kernels.add_norm = small_steps.add_norm
     kernels.route_softmax = small_steps.route_softmax
     kernels.combine = small_steps.combine

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from rimuru.errors import StartupError
-from rimuru.kernels.native.page import Page
+from rimuru.kernels.native.page import Page, Projection
+from rimuru.kernels.native.tensors import Rows
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 NO_RESOURCES = -1
 
 # In the order of the C++ enumeration.
@@ -44,6 +45,14 @@ class CMailbox(ctypes.Structure):
     _fields_ = (("header", c_void_p), ("done", c_void_p), ("payload", CRequest))
 
 
+class CDenseProduct(ctypes.Structure):
+    _fields_ = (
+        *(("first", Projection), ("bytes", c_void_p)),
+        *((name, Rows) for name in ("x", "bias", "out")),
+        *(("tokens", c_int32), ("groups", c_int32)),
+    )
+
+
 class Team(ctypes.Structure):
     _fields_ = (("parallel", c_void_p), ("threads", c_int32))
 
@@ -54,6 +63,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "rimuru_create": (c_int32, [POINTER(CShape), c_int32, c_int32, c_int32, POINTER(c_void_p)]),
     "rimuru_destroy": (None, [c_void_p]),
     "rimuru_multiply": (c_int32, [c_void_p, POINTER(CRequest), POINTER(Team)]),
+    "rimuru_multiply_dense": (c_int32, [POINTER(CDenseProduct), c_int32, POINTER(Team)]),
     "rimuru_time_reads": (c_double, [c_void_p, c_void_p, c_int64, POINTER(Team)]),
     "rimuru_serve": (c_int32, [c_void_p, POINTER(CMailbox)]),
     "rimuru_set_awake": (None, [c_void_p, c_bool]),

@@ -10,11 +10,10 @@ from ctypes import c_bool, c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rimuru.kernels.native import library
-from rimuru.kernels.native.page import DTYPES
+from rimuru.kernels.native.tensors import ROW_DTYPES, Rows, rows_of
 from rimuru.kernels.operands import (
     Counters,
     ExpertUses,
@@ -37,20 +36,15 @@ from rimuru.memory.geometry import PAGE_UNIT
 # Beyond these, torch's threads and wider vectors can make up for its starts.
 _MAX_TOKENS, _MAX_CONTEXT = 32, 512
 _MAX_HEAD_SIZE = 256
-_DTYPES = {getattr(torch, name): index for index, name in enumerate(DTYPES)}
-
-
-class _Rows(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("stride", c_int64), ("dtype", c_int32))
 
 
 class _Norm(ctypes.Structure):
-    _fields_ = (("weight", _Rows), ("eps", c_float))
+    _fields_ = (("weight", Rows), ("eps", c_float))
 
 
 class _Residual(ctypes.Structure):
     _fields_ = (
-        *(("hidden", _Rows), ("normed", _Rows), ("norm", _Norm)),
+        *(("hidden", Rows), ("normed", Rows), ("norm", _Norm)),
         *(("scale", c_float), ("tokens", c_int32), ("width", c_int32)),
     )
 
@@ -63,15 +57,15 @@ class _Routing(ctypes.Structure):
 
 
 class _Heads(ctypes.Structure):
-    _fields_ = (("pages", _Rows), *((name, c_int32) for name in ("page_tokens", "kv_heads", "size", "heads")))
+    _fields_ = (("pages", Rows), *((name, c_int32) for name in ("page_tokens", "kv_heads", "size", "heads")))
 
 
 _ARGUMENTS: dict[str, list[Any]] = {
-    "add_norm": [_Rows, _Residual],
-    "route": [_Rows, c_int32, c_void_p, c_bool, _Routing, c_void_p, c_int64, c_void_p],
-    "combine": [_Rows, _Rows, _Rows, _Routing, c_void_p, _Residual, c_void_p],
-    "rope_and_store": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, c_int32, _Norm, _Norm, _Heads],
-    "attend": [_Rows, c_int32, c_void_p, c_void_p, c_void_p, _Heads, c_float, _Rows, library.Team],
+    "add_norm": [Rows, _Residual],
+    "route": [Rows, c_int32, c_void_p, c_bool, _Routing, c_void_p, c_int64, c_void_p],
+    "combine": [Rows, Rows, Rows, _Routing, c_void_p, _Residual, c_void_p],
+    "rope_and_store": [Rows, c_int32, c_void_p, c_void_p, c_void_p, c_int32, _Norm, _Norm, _Heads],
+    "attend": [Rows, c_int32, c_void_p, c_void_p, c_void_p, _Heads, c_float, Rows, library.Team],
 }
 
 
@@ -87,18 +81,17 @@ def _call(name: str, *arguments: object) -> None:
         raise MemoryError(f"the host has no memory left for {name}")
 
 
-def _rows(tensor: Tensor | None) -> _Rows:
-    """Rows may lie apart, but each is contiguous."""
-    return _Rows() if tensor is None else _Rows(tensor.data_ptr(), tensor.stride(0), _DTYPES[tensor.dtype])
-
-
 def _norm(norm: Norm | None) -> _Norm:
-    return _Norm() if norm is None else _Norm(_rows(norm.weight), norm.eps)
+    return _Norm() if norm is None else _Norm(rows_of(norm.weight), norm.eps)
 
 
 def _residual(residual: Residual, norm: Norm) -> _Residual:
     return _Residual(
-        _rows(residual.hidden), _rows(residual.normed), _norm(norm), residual.scale, *residual.hidden.shape
+        rows_of(residual.hidden),
+        rows_of(residual.normed),
+        _norm(norm),
+        residual.scale,
+        *residual.hidden.shape,
     )
 
 
@@ -108,19 +101,19 @@ def _routing(routing: Routing) -> _Routing:
 
 
 def _heads(kv: KVLayer, heads: int) -> _Heads:
-    pages = _Rows(kv.values.data_ptr(), PAGE_UNIT // kv.values.itemsize, _DTYPES[kv.values.dtype])
+    pages = rows_of(kv.values, PAGE_UNIT // kv.values.itemsize)
     return _Heads(pages, kv.page_tokens, kv.num_kv_heads, kv.head_size, heads)
 
 
 def _takes(kv: KVLayer) -> bool:
-    return kv.values.dtype in _DTYPES and kv.head_size <= _MAX_HEAD_SIZE
+    return kv.values.dtype in ROW_DTYPES and kv.head_size <= _MAX_HEAD_SIZE
 
 
 def add_norm(delta: Tensor, residual: Residual, norm: Norm) -> None:
     if delta.shape[0] > _MAX_TOKENS:
         reference_add_norm(delta, residual, norm)
         return
-    _call("add_norm", _rows(delta), _residual(residual, norm))
+    _call("add_norm", rows_of(delta), _residual(residual, norm))
 
 
 def route_softmax(
@@ -131,7 +124,7 @@ def route_softmax(
         return
     usage.counters.numpy()[Counters.EXPERT_NS] -= time.perf_counter_ns()
     members = (routing.members.data_ptr(), routing.members.stride(0))
-    inputs = (_rows(logits), tokens, usage.weights.data_ptr(), renormalise)
+    inputs = (rows_of(logits), tokens, usage.weights.data_ptr(), renormalise)
     _call("route", *inputs, _routing(routing), *members, usage.scores.data_ptr())
 
 
@@ -146,7 +139,7 @@ def combine(
     if routing.ids.shape[0] > _MAX_TOKENS or norm is None:
         moe.combine(mixture, routing, placement, residual, norm, counters)
         return
-    terms, lanes = map(_rows, mixture), placement.lanes.data_ptr()
+    terms, lanes = map(rows_of, mixture), placement.lanes.data_ptr()
     _call("combine", *terms, _routing(routing), lanes, _residual(residual, norm), counters.data_ptr())
     counters.numpy()[Counters.EXPERT_NS] += time.perf_counter_ns()
 
@@ -160,7 +153,7 @@ def rope_and_store(qkv: Tensor, tokens: Tokens, rotary: Rotary, kv: KVLayer) -> 
     places = (tokens.positions.data_ptr(), tokens.kv_pages.data_ptr())
     angles = (rotary.table.data_ptr(), rotary.table.shape[1] // 2)
     norms, target = (_norm(rotary.q_norm), _norm(rotary.k_norm)), _heads(kv, heads - 2 * kv.num_kv_heads)
-    _call("rope_and_store", _rows(qkv), rows, *places, *angles, *norms, target)
+    _call("rope_and_store", rows_of(qkv), rows, *places, *angles, *norms, target)
 
 
 def attend(
@@ -178,4 +171,6 @@ def attend(
         attention.attend(query, sequences, kv, scale, out, scratch, sinks)
         return
     lists = (sequences.lengths.data_ptr(), sequences.page_starts.data_ptr(), sequences.pages.data_ptr())
-    _call("attend", _rows(query), rows, *lists, _heads(kv, heads), scale, _rows(out), library.torch_team())
+    _call(
+        "attend", rows_of(query), rows, *lists, _heads(kv, heads), scale, rows_of(out), library.torch_team()
+    )

@@ -1,10 +1,11 @@
 // The C interface that library.py loads. Sizes and pointers are checked there; routing is checked here.
+#include "dense_job.h"
 #include "exports.h"
 #include "workers.h"
 
 using namespace rimuru;
 
-RIMURU_API int32_t rimuru_interface_version() { return 7; }
+RIMURU_API int32_t rimuru_interface_version() { return 8; }
 
 RIMURU_API InstructionSet rimuru_best_instruction_set() { return best_instruction_set(); }
 
@@ -17,6 +18,10 @@ RIMURU_API void rimuru_destroy(Workers* workers) { delete workers; }
 
 RIMURU_API int32_t rimuru_multiply(Workers* workers, const Request* request, const Team* team) {
   return guarded([&] { return static_cast<int32_t>(workers->multiply(*request, *team)); });
+}
+
+RIMURU_API int32_t rimuru_multiply_dense(const DenseProduct* product, InstructionSet set, const Team* team) {
+  return guarded([&] { return DenseJob(*product, set, *team).run(), 0; });
 }
 
 RIMURU_API double rimuru_time_reads(Workers* workers, const char* buffer, int64_t bytes, const Team* team) {

@@ -8,6 +8,8 @@ namespace rimuru {
 
 enum class Dtype : int32_t { kBFloat16, kFloat16, kFloat32 };
 
+constexpr int64_t value_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 template <class To, class From>
 inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -1,8 +1,6 @@
 // Carries out a plan's tasks, on whichever threads turn up.
 #pragma once
 
-#include <memory>
-
 #include "plan.h"
 #include "prefetch.h"
 #include "sync.h"
@@ -14,15 +12,15 @@ class ExpertJob {
   ExpertJob(const Shape& shape, InstructionSet set, int threads)
       : plan_(shape, set, threads),
         activation_stride_(round_up(plan_.layout.input_bytes(plan_.layout.down), kLineBytes)),
-        activations_(allocate(plan_.wave_rows * activation_stride_)),
+        activations_(allocate_lines(plan_.wave_rows * activation_stride_)),
         progress_(plan_.max_groups) {
     const PageLayout& layout = plan_.layout;
     const bool ordered = std::max(layout.gate_up.order_at, layout.down.order_at) != Projection::kAbsent;
     for (int i = 0; i < threads; ++i) {
       rooms_.push_back({
-          allocate(plan_.group_tokens * max_staged_bytes(plan_.max_length())),
-          allocate(ordered ? plan_.group_tokens * layout.value_bytes() * plan_.max_length() : 0),
-          allocate(max_factors(plan_.max_length()) * sizeof(float)),
+          allocate_lines(plan_.group_tokens * max_staged_bytes(plan_.max_length())),
+          allocate_lines(ordered ? plan_.group_tokens * layout.value_bytes() * plan_.max_length() : 0),
+          allocate_lines(max_factors(plan_.max_length()) * sizeof(float)),
       });
     }
   }
@@ -57,15 +55,12 @@ class ExpertJob {
   }
 
  private:
-  struct alignas(kLineBytes) Line {
-    char bytes[kLineBytes];
-  };
   struct alignas(kApart) Progress {
     std::atomic<int> rows_left;  // of gate and up
   };
   // The memory behind one thread's desk.
   struct Room {
-    std::unique_ptr<Line[]> staged, reordered, factors;
+    Lines staged, reordered, factors;
   };
   // One thread's state within one wave. Staging privately costs no more traffic than reading a shared
   // copy would, and nobody waits for it.
@@ -78,11 +73,6 @@ class ExpertJob {
   };
   static constexpr std::chrono::microseconds kSpinForInputs{200};
 
-  // Left uninitialised, so that pages which are never used take no memory.
-  static std::unique_ptr<Line[]> allocate(int64_t bytes) {
-    return std::unique_ptr<Line[]>(new Line[divide_up(bytes, kLineBytes)]);
-  }
-
   const Task* claim() {
     const int64_t ticket = tickets_.claim();
     return ticket == Tickets::kNone ? nullptr : &plan_.tasks[ticket];
@@ -93,13 +83,8 @@ class ExpertJob {
   }
 
   Block block_at(const Task& task, int row) const {
-    const Projection& matrix = plan_.projection(task.down);
-    const char* page = plan_.groups[task.group].page;
-    const Part& bulk = matrix.parts[0];
-    const char* first = page + bulk.at + row * bulk.row_bytes;
-    const char* second = first + matrix.second * bulk.row_bytes;
     const int rows = std::min(kernel_of(task).block_rows, task.end - row);
-    return {{first, second}, bulk.row_bytes, matrix.length, rows, page, &matrix, row};
+    return Block::at(plan_.groups[task.group].page, plan_.projection(task.down), row, rows);
   }
 
   // Null without biases.
@@ -194,9 +179,9 @@ class ExpertJob {
   Plan plan_;
   Request request_{};
   const int64_t activation_stride_;
-  const std::unique_ptr<Line[]> activations_;  // [wave_rows, width]
-  std::vector<Progress> progress_;             // by group
-  std::vector<Room> rooms_;                    // by thread
+  const Lines activations_;         // [wave_rows, width]
+  std::vector<Progress> progress_;  // by group
+  std::vector<Room> rooms_;         // by thread
   Tickets tickets_;
 };
 

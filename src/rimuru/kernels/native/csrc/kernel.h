@@ -1,7 +1,9 @@
 // What an instruction set provides: the product of a few weight rows with a few tokens.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "page.h"
@@ -26,6 +28,20 @@ constexpr int kMaxLanes = 16;  // floats in a vector
 constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 
+struct alignas(kLineBytes) Line {
+  char bytes[kLineBytes];
+};
+using Lines = std::unique_ptr<Line[]>;
+
+// Left uninitialised, so that pages which are never used take no memory.
+inline Lines allocate_lines(int64_t bytes) { return Lines(new Line[divide_up(bytes, kLineBytes)]); }
+
+// How many tokens share one reading of a matrix, where each has `input_bytes`.
+constexpr int tokens_that_fit(int64_t input_bytes) {
+  const int64_t tokens = kGroupBytes / input_bytes / kMinGroupTokens * kMinGroupTokens;
+  return std::clamp<int64_t>(tokens, kMinGroupTokens, kMaxGroupTokens);
+}
+
 // The same `rows` consecutive rows of both halves of a projection. Empty when `rows` is 0.
 struct Block {
   const char* halves[2];
@@ -35,6 +51,12 @@ struct Block {
   const char* page;
   const Projection* matrix;
   int row;  // within each half
+
+  static Block at(const char* page, const Projection& matrix, int row, int rows) {
+    const Part& bulk = matrix.parts[0];
+    const char* first = page + bulk.at + row * bulk.row_bytes;
+    return {{first, first + matrix.second * bulk.row_bytes}, bulk.row_bytes, matrix.length, rows, page, &matrix, row};
+  }
 
   int64_t first_row(int half) const { return row + half * matrix->second; }
 };

@@ -45,7 +45,7 @@ struct PageLayout {
   Dtype dtype;
   Activation activation;
 
-  int64_t value_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  int64_t value_bytes() const { return rimuru::value_bytes(dtype); }
   // Of one token's inputs to `matrix`.
   int64_t input_bytes(const Projection& matrix) const { return matrix.length * value_bytes(); }
 };

@@ -122,11 +122,6 @@ class Plan {
   std::vector<Task> tasks;
 
  private:
-  static int tokens_that_fit(int64_t row_bytes) {
-    const int64_t tokens = kGroupBytes / row_bytes / kMinGroupTokens * kMinGroupTokens;
-    return std::clamp<int64_t>(tokens, kMinGroupTokens, kMaxGroupTokens);
-  }
-
   int max_assignments() const { return shape.max_tokens * shape.top_k; }
 
   void add_groups(const char* page, const int32_t* assignments, int tokens) {

@@ -1,4 +1,4 @@
-// A tensor of any float type, read and written in runs of float32. Mirrored in small_steps.py.
+// A tensor of any float type, read and written in runs of float32. Mirrored in tensors.py.
 #pragma once
 
 #include "dtypes.h"

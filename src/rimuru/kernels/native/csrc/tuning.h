@@ -32,6 +32,7 @@ constexpr int kAmxMinTokens = 3;
 constexpr int kTasksPerThread = 2;
 constexpr int64_t kMinTaskBytes = 32 << 10;
 constexpr int64_t kMaxTaskBytes = 1024 << 10;
+constexpr int kDenseTasksPerThread = 8;  // a dense product's tasks are all of one size, within the same bounds
 
 // Tokens that share one reading of an expert: as many as keep their activations in a core's L2 cache.
 constexpr int kMinGroupTokens = 32;
