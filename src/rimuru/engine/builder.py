@@ -46,7 +46,7 @@ from rimuru.experts.store import HostStore
 from rimuru.images import ImageLimits
 from rimuru.kernels import native
 from rimuru.kernels.backend import Kernels, load_kernels
-from rimuru.kernels.cpu import cpu_kernels
+from rimuru.kernels.cpu import bound_product_caches, cpu_kernels
 from rimuru.kernels.device import CardMemory, choose_device, with_cap_in_bytes
 from rimuru.kernels.device_memory import DeviceMemory, ReleasableMemory
 from rimuru.kernels.matrices import Dense
@@ -322,6 +322,7 @@ def _choose_kernels(
 ) -> Kernels:
     if device.type == "cuda":
         return load_kernels("gpu")
+    bound_product_caches()
     if native.unavailable_reason():
         return load_kernels("reference")
     if not layout.total:

@@ -2,6 +2,8 @@
 matrices and small steps.
 """
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,18 @@ from rimuru.kernels.backend import Kernels
 from rimuru.kernels.native import ExpertWorkers, dense, small_steps
 from rimuru.kernels.operands import ExpertPages, Lane, Placement, Routing
 from rimuru.kernels.scratch import Scratch
+
+_CACHED_SHAPES = 32  # more than the products of one step have
+
+
+def bound_product_caches() -> None:
+    """Call before torch's first 16-bit product, which reads these variables.
+
+    Where the processor multiplies that type, torch keeps most of a MiB for each shape that it has seen, in
+    oneDNN's cache and in its own. Both hold 1,024 by default, and each number of tokens makes new shapes.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_SHAPES))
 
 
 def cpu_kernels(workers: ExpertWorkers | None) -> Kernels:
