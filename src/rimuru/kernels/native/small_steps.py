@@ -136,7 +136,7 @@ def combine(
     norm: Norm | None,
     counters: Tensor,
 ) -> None:
-    if routing.ids.shape[0] > _MAX_TOKENS or norm is None:
+    if norm is None:  # with any number of tokens, since the reference widens every output before it sums
         moe.combine(mixture, routing, placement, residual, norm, counters)
         return
     terms, lanes = map(rows_of, mixture), placement.lanes.data_ptr()

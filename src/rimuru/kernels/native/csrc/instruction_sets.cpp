@@ -61,18 +61,25 @@ bool can_use_amx() {
 #endif
 }
 
-}  // namespace
-
-bool can_use_avx512_vnni() {
-  enum { kVnni = 11 };
-  return has(Leaf(7, 0).ecx, kVnni);
-}
-
-InstructionSet best_instruction_set() {
+InstructionSet find_best() {
   if (!can_use_avx2()) return InstructionSet::kPortable;
   if (!can_use_avx512()) return InstructionSet::kAvx2;
   if (!can_use_avx512_bf16()) return InstructionSet::kAvx512;
   return can_use_amx() ? InstructionSet::kAmx : InstructionSet::kAvx512Bf16;
+}
+
+}  // namespace
+
+// Both ask once: each dense product calls them, and a virtual machine takes microseconds over a CPUID.
+bool can_use_avx512_vnni() {
+  enum { kVnni = 11 };
+  static const bool can = has(Leaf(7, 0).ecx, kVnni);
+  return can;
+}
+
+InstructionSet best_instruction_set() {
+  static const InstructionSet best = find_best();
+  return best;
 }
 #else
 InstructionSet best_instruction_set() { return InstructionSet::kPortable; }
