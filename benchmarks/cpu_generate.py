@@ -29,12 +29,13 @@ def decode_rate(generate, requests, vocab_size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--gguf", metavar="FILE", help="the same model, for Rimuru to run in its place")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
-    llm = LLM(args.model, device="cpu", dtype=args.dtype, speculation=False)
+    llm = LLM(args.gguf or args.model, device="cpu", dtype=args.dtype, speculation=False)
 
     def theirs(prompts, count):
         mask = torch.ones_like(prompts)
