@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import library
-from rimuru.kernels.native.page import Projection, projection
+from rimuru.kernels.native.page import CProjection, projection
 from rimuru.kernels.native.tensors import check_tensor, rows_of
 from rimuru.kernels.scratch import Scratch
 from rimuru.quant.formats import MatrixLayout
@@ -47,7 +47,7 @@ def _multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scrat
 
 
 @cache
-def _first_group(layout: MatrixLayout, groups: int) -> Projection:
+def _first_group(layout: MatrixLayout, groups: int) -> CProjection:
     first, rows = projection(layout), layout.rows // groups
     first.rows, first.second = (rows + 1) // 2, rows // 2
     return first

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rimuru.errors import StartupError
-from rimuru.kernels.native.page import Page, Projection
+from rimuru.kernels.native.page import Page, CProjection
 from rimuru.kernels.native.tensors import Rows
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
@@ -47,7 +47,7 @@ class CMailbox(ctypes.Structure):
 
 class CDenseProduct(ctypes.Structure):
     _fields_ = (
-        *(("first", Projection), ("bytes", c_void_p)),
+        *(("first", CProjection), ("bytes", c_void_p)),
         *((name, Rows) for name in ("x", "bias", "out")),
         *(("tokens", c_int32), ("groups", c_int32)),
     )

@@ -13,7 +13,7 @@ _SLOPES = {"gelu": GELU_SLOPE, "gpt_oss": GATE_SLOPE}
 _ABSENT, _MAX_PARTS = -1, 4
 
 
-class Projection(ctypes.Structure):
+class CProjection(ctypes.Structure):
     _fields_ = (
         ("codec", c_char * 16),
         ("parts", c_int64 * 2 * _MAX_PARTS),
@@ -30,8 +30,8 @@ class _Activation(ctypes.Structure):
 
 class Page(ctypes.Structure):
     _fields_ = (
-        ("gate_up", Projection),
-        ("down", Projection),
+        ("gate_up", CProjection),
+        ("down", CProjection),
         ("bytes", c_int64),
         ("dtype", c_int32),
         ("activation", _Activation),
@@ -50,9 +50,9 @@ def describe(page: PageLayout) -> Page:
     )
 
 
-def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT) -> Projection:
+def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT) -> CProjection:
     format = matrix.format
-    return Projection(
+    return CProjection(
         codec=format.code.encode() if format.quantised else b"",
         parts=tuple(
             (start + matrix.offsets[name], 0 if part.shared else part.row_bytes)
