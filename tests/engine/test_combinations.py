@@ -51,9 +51,9 @@ SERVED, REFUSED = ([draw for draw in DRAWS if bool(draw.refusals) == each] for e
 ON_GPU = torch.cuda.is_available()
 # On any log-probability. On a CPU the draws reach 2.6e-5. A GPU has the tolerance of the other engine tests.
 TOLERANCE = 1e-3 if ON_GPU else 1e-4
-# On the largest and the median of the tokens' errors. The draws reach 0.38 and 0.13, and transformers' own
-# bfloat16 is about as far from its float32.
-BF16_TOLERANCE, BF16_MEDIAN = 0.5, 0.2
+# On the largest and the median of the tokens' errors. On these draws, transformers' own bfloat16 is up to
+# 0.67 from its float32 at one token, and up to 0.2 on average.
+BF16_TOLERANCE, BF16_MEDIAN = 0.7, 0.2
 REPLY_TOKENS, FILLER_TOKENS, PASSES = 12, 48, 2
 NAPS = 1, 3, 6, 10  # the steps before which it sleeps
 IMAGE_TOKENS = {"qwen3_5_moe": 20, "qwen4_exp": 20, "gemma4": 72}  # at most
