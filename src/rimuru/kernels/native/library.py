@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rimuru.errors import StartupError
-from rimuru.kernels.native.page import Page, CProjection
+from rimuru.kernels.native.page import CProjection, Page
 from rimuru.kernels.native.tensors import Rows
 
 PATH = Path(__file__).with_name("libexperts.abi3.so")
