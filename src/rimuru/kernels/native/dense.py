@@ -10,10 +10,11 @@ from torch import Tensor
 
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import library
-from rimuru.kernels.native.page import CProjection, projection
-from rimuru.kernels.native.tensors import check_tensor, rows_of
+from rimuru.kernels.native.page import projection
+from rimuru.kernels.native.tensors import check_bytes, check_tensor, rows_of
 from rimuru.kernels.scratch import Scratch
-from rimuru.quant.formats import MatrixLayout
+
+_projection = cache(projection)
 
 
 def quantised_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scratch: Scratch) -> None:
@@ -28,7 +29,7 @@ def _multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scrat
     """`x` is [T, group, columns], and `out` is [T, rows]."""
     layout, (tokens, groups, _) = matrix.layout, x.shape
     check_tensor("x", x, getattr(torch, layout.dtype), (tokens, groups, layout.columns))
-    check_tensor("matrix", matrix.bytes, torch.uint8, (max(layout.nbytes, matrix.bytes.numel()),))
+    check_bytes("matrix", matrix.bytes, at_least=layout.nbytes)
     if bias is not None:
         check_tensor("bias", bias, x.dtype, (layout.rows,))
     if not tokens:
@@ -39,15 +40,8 @@ def _multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, scrat
             x = torch.index_select(x, 2, matrix.order, out=scratch.take(x.dtype, *x.shape))
         operands = rows_of(x), rows_of(bias), rows_of(out)
         product = library.CDenseProduct(
-            _first_group(layout, groups), matrix.bytes.data_ptr(), *operands, tokens, groups
+            _projection(layout, groups=groups), matrix.bytes.data_ptr(), *operands, tokens, groups
         )
         best = library.INSTRUCTION_SETS.index(library.instruction_sets()[0])
         if library.load().rimuru_multiply_dense(product, best, library.torch_team()) == library.NO_RESOURCES:
             raise MemoryError("the host has no memory left for a product with a quantised matrix")
-
-
-@cache
-def _first_group(layout: MatrixLayout, groups: int) -> CProjection:
-    first, rows = projection(layout), layout.rows // groups
-    first.rows, first.second = (rows + 1) // 2, rows // 2
-    return first

@@ -50,8 +50,9 @@ def describe(page: PageLayout) -> Page:
     )
 
 
-def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT) -> CProjection:
-    format = matrix.format
+def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT, groups: int = 1) -> CProjection:
+    """Of the first of `groups` equal runs of the matrix's rows."""
+    format, rows = matrix.format, matrix.rows // groups
     return CProjection(
         codec=format.code.encode() if format.quantised else b"",
         parts=tuple(
@@ -62,6 +63,6 @@ def projection(matrix: MatrixLayout, start: int = 0, bias_at: int = _ABSENT) -> 
         bias_at=bias_at,
         settings=format.settings(matrix.columns),
         length=matrix.columns,
-        rows=(matrix.rows + 1) // 2,
-        second=matrix.rows // 2,
+        rows=(rows + 1) // 2,
+        second=rows // 2,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rimuru.kernels.matrices import Matrix
 from rimuru.kernels.native import library
-from rimuru.kernels.native.tensors import check_tensor
+from rimuru.kernels.native.tensors import check_bytes, check_tensor
 from rimuru.kernels.reference import codecs as reference
 from rimuru.quant.codecs import GGML_FORMATS
 from rimuru.quant.ggml import GGML_NUMBERS, GGML_TYPES
@@ -53,7 +53,7 @@ def _repack(
 ) -> None:
     layout, kind, (rows, stride) = matrix.layout, GGML_TYPES[GGML_NUMBERS[type_name]], blocks.shape
     check_tensor("blocks", blocks, torch.uint8, (rows, stride))
-    check_tensor("matrix", matrix.bytes, torch.uint8, (max(layout.nbytes, matrix.bytes.numel()),))
+    check_bytes("matrix", matrix.bytes, at_least=layout.nbytes)
     if scale != 1 and type_name != "NVFP4":
         raise ValueError(f"{type_name} has no scale of its own")
     if (

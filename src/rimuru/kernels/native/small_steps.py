@@ -136,7 +136,8 @@ def combine(
     norm: Norm | None,
     counters: Tensor,
 ) -> None:
-    if norm is None:  # with any number of tokens, since the reference widens every output before it sums
+    """Takes any number of tokens, since the reference widens every output before it sums."""
+    if norm is None:
         moe.combine(mixture, routing, placement, residual, norm, counters)
         return
     terms, lanes = map(rows_of, mixture), placement.lanes.data_ptr()

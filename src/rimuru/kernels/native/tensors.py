@@ -30,5 +30,5 @@ def check_tensor(name: str, tensor: torch.Tensor, dtype: torch.dtype, shape: tup
         raise ValueError(f"{name} must be contiguous and in host memory")
 
 
-def check_bytes(name: str, tensor: torch.Tensor) -> None:
-    check_tensor(name, tensor, torch.uint8, (tensor.numel(),))
+def check_bytes(name: str, tensor: torch.Tensor, at_least: int = 0) -> None:
+    check_tensor(name, tensor, torch.uint8, (max(at_least, tensor.numel()),))

@@ -35,8 +35,7 @@ class DenseJob {
     const int threads = std::max(team.threads, 1);
     const int64_t batches = int64_t{batches_in_group_} * product.groups;
     const int64_t share = matrix.bytes(matrix.rows) * batches / (kDenseTasksPerThread * threads);
-    const int64_t blocks = std::clamp(share, kMinTaskBytes, kMaxTaskBytes) / matrix.bytes(kernel_.block_rows);
-    task_rows_ = std::max<int64_t>(blocks, 1) * kernel_.block_rows;
+    task_rows_ = task_rows(matrix, kernel_.block_rows, share);
     tasks_in_batch_ = divide_up(matrix.rows, task_rows_);
     tasks_ = batches * tasks_in_batch_;
     for (int i = 0; i < threads; ++i) {

@@ -42,6 +42,12 @@ constexpr int tokens_that_fit(int64_t input_bytes) {
   return std::clamp<int64_t>(tokens, kMinGroupTokens, kMaxGroupTokens);
 }
 
+// Rows in each half of a task that should have about `bytes` of the matrix: one or more whole blocks.
+inline int64_t task_rows(const Projection& matrix, int block_rows, int64_t bytes) {
+  const int64_t blocks = std::clamp(bytes, kMinTaskBytes, kMaxTaskBytes) / matrix.bytes(block_rows);
+  return std::max<int64_t>(blocks, 1) * block_rows;
+}
+
 // The same `rows` consecutive rows of both halves of a projection. Empty when `rows` is 0.
 struct Block {
   const char* halves[2];

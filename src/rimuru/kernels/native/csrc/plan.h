@@ -149,8 +149,7 @@ class Plan {
       const int weight = effort(groups[i], down);
       for (int begin = 0, end; begin < matrix.rows; begin = end) {
         const int64_t share = work_left / (int64_t{kTasksPerThread} * threads_ * weight);
-        const int64_t blocks = std::clamp(share, kMinTaskBytes, kMaxTaskBytes) / matrix.bytes(block_rows);
-        end = std::min<int64_t>(matrix.rows, begin + std::max<int64_t>(blocks, 1) * block_rows);
+        end = std::min<int64_t>(matrix.rows, begin + task_rows(matrix, block_rows, share));
         tasks.push_back({i, begin, end, down});
         work_left -= matrix.bytes(end - begin) * weight;
       }
