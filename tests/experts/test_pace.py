@@ -26,6 +26,11 @@ def test_the_pace_follows_both_rates(cpu, bus, pace):
     assert Machine().steps(20, cpu_slowdown=cpu, bus_slowdown=bus) == pytest.approx(pace, rel=0.02)
 
 
+@pytest.mark.parametrize("overstated", [7, 50])
+def test_costs_that_were_measured_on_a_busy_machine_are_corrected(overstated):
+    assert Machine().steps(40, cpu_slowdown=1 / overstated) == pytest.approx(1 / overstated, rel=0.02)
+
+
 def test_one_long_hiccup_changes_little():
     assert 1 < Machine().steps(1, cpu_slowdown=100) < 1.25
 

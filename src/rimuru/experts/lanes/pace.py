@@ -9,7 +9,7 @@ HANDSHAKE_SECONDS = 10e-6  # the flags' round trip and the payload, which the wo
 _LEAST_WORK = 32  # planned for the CPU, in fetch times, before its pace is judged
 _LEAST_COPIES = 16
 _PATIENCE = 512  # copies without enough work for the CPU, after which it is given another chance
-_LIMITS = (0.25, 8.0)
+_LIMITS = (1 / 64, 8.0)  # costs are many times too high if other programs had the cores during the start
 
 
 class Pace:
