@@ -43,21 +43,13 @@ part_ranks() { "$PYTHON" benchmarks/rank_slice.py --output "$RESULTS/slice.json"
 part_sanitize() { scripts/sanitize.sh; }
 part_soak() { "$PYTHON" -m benchmarks.soak --seconds 300 --output "$RESULTS/soak.json"; }
 part_kernel() { for kind in moe quantised packed; do "$PYTHON" benchmarks/${kind}_kernel.py || return; done; }
-part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,$DECODE; }
-part_headline() { bench headline $MODEL --device-memory 32GiB --cases tide,prefill-100,prefill-8192,$DECODE,agent,prefill-32768; }
-part_cpu() {
-    bench cpu $MODEL --device-memory 32GiB \
-        --cases prefill-100,prefill-8192,$DECODE,pause-30000,prefix-30000
+part_bus() { bench bus $MODEL --device-memory 32GiB --cpu-threads 0 --cases prefill-8192,decode-1,decode-4,decode-16; }
+part_headline() {
+    bench headline $MODEL --device-memory 32GiB \
+        --cases tide,prefill-100,prefill-8192,$DECODE,agent,prefill-32768,pause-30000,prefix-30000
 }
-part_prefix() { bench prefix $MODEL --device-memory 32GiB --kv-offloading-size 0 --no-rates --cases prefix-30000; }
 part_hybrid() { bench hybrid standin:qwen3.5-35b-a3b --device-memory 32GiB --cases decode-1,prefill-8192,decode-256; }
 part_resident() { bench resident $MODEL --cases prefill-8192,decode-1,decode-4,decode-16; }
-part_threads() {
-    for threads in 0 2 4; do
-        bench threads-$threads $MODEL:8 --pool-memory 4770MiB --max-num-batched-tokens 16384 --no-rates \
-            --cpu-threads $threads --cases prefill-100,prefill-8192,$DECODE || return
-    done
-}
 part_pairs() {
     # With fewer than its own 47 steps, one of decode-256's requests can end before the last begins.
     local status=0 long=prefill-100,prefill-8192,prefill-32768,$DECODE short=decode-1,decode-16,prefill-8192
@@ -124,8 +116,7 @@ part_speculation() {
 }
 part_quantised() {
     local cases=decode-1,decode-16,prefill-8192
-    bench 122b-32 standin:qwen3.5-122b-a10b-int4 --device-memory 32GiB --cases $cases &&
-        bench 122b-24 standin:qwen3.5-122b-a10b-int4 --device-memory 24GiB --cases $cases &&
+    bench 122b-24 standin:qwen3.5-122b-a10b-int4 --device-memory 24GiB --cases $cases &&
         bench 122b-24-dense standin:qwen3.5-122b-a10b-int4 --device-memory 24GiB --dense-quantization int8 \
             --cases $cases &&
         bench 30b-16 $MODEL-int8 --device-memory 16GiB --cases $cases &&
@@ -136,7 +127,7 @@ part_quantised() {
 
 parts=("$@")
 [[ $# -gt 0 ]] || parts=(
-    tests ranks sanitize soak kernel headline bus cpu prefix hybrid resident threads sharing four_bits nvfp4
+    tests ranks sanitize soak kernel headline bus hybrid resident sharing four_bits nvfp4
     quantised deepseek_v4 latents nemotron minimax images speculation disk six_threads avx2 small_card
 )
 status=0
