@@ -21,6 +21,7 @@ SIGNS = dict.fromkeys(("expert", "state", "draft"), "A log-probability is off") 
 def test_a_short_soak_holds():
     report = soak(Settings(requests=12, bursts=(12, 14)))
     assert report["failure"] is None, report
+    assert 0 < report["warm_up"]["bursts"] < report["load"]["bursts"], "growth is judged from burst to burst"
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def main():
     )
     for line in report["log"]:
         print("server:", line)
-    for part in ("load", "logprobs", "events", "pool_bytes", "memory_mib"):
+    for part in ("load", "warm_up", "logprobs", "events", "pool_bytes", "memory_mib"):
         print(f"{part}:", ", ".join(f"{name} {value:,}" for name, value in report[part].items()))
     outcome = f"FAILED: {report['failure']}" if report["failure"] else "Everything held"
     print(f"After {report['seconds']} s on {args.device}: {outcome}")

@@ -36,6 +36,7 @@ _OPENING_TOKENS = 1000  # for which some experts yield, but not the stream lane'
 _MOST_UNCHECKED = 64  # requests, open or awaiting their check: the load waits for the checkers
 _AMPLE_REQUESTS = 200  # for everything that is counted to happen
 _WARM_UP = 1 / 3  # of the run
+_WARM_UP_BURSTS = 1  # at least, since the heap reaches its size only once requests are batched
 _PATIENCE_SECONDS = 600  # of a client, which may have a whole burst before it
 _SETTLING_SECONDS = 30
 _SAMPLE_SECONDS = 0.1
@@ -114,7 +115,8 @@ class Load:
         self._watch, self._tolerance = watch, reference.TOLERANCES[settings.dtype]
         self._unchecked = asyncio.Semaphore(_MOST_UNCHECKED)
         self._tasks = asyncio.TaskGroup()  # the first failure in any of them ends the run
-        self._counts = Counter(requests=0, disconnected=0, answers=0, tokens=0)
+        self._counts = Counter(requests=0, bursts=0, disconnected=0, answers=0, tokens=0)
+        self._warm_up_counts = None  # once it is over
         self._worst = reference.Errors(0.0, 0.0)
         self._started = time.monotonic()
 
@@ -128,7 +130,7 @@ class Load:
                     opening = Visit(body(self._visits.text(_OPENING_TOKENS, _OPENING_TOKENS), 8))
                     for _ in range(2):  # so that even a short run has a prefix hit
                         await self._visit(opening)
-                    await self._account_for_pages()  # its request also takes the heap to its peak
+                    await self._account_for_pages()
                     clients = [self._steady() for _ in range(_STEADY_CLIENTS)] + [self._bursts()]
                     await asyncio.wait([self._tasks.create_task(client) for client in clients])
                     await self._account_for_pages()
@@ -144,6 +146,7 @@ class Load:
             "settings": asdict(self._settings),
             "seconds": round(time.monotonic() - self._started, 1),
             "load": dict(self._counts),
+            "warm_up": self._warm_up_counts or dict(self._counts),
             "logprobs": {
                 f"{kind}_{span}_error": float(f"{error:.2g}")
                 for kind, errors in (("worst", self._worst), ("allowed", self._tolerance))
@@ -168,7 +171,9 @@ class Load:
 
     def _is_over(self):
         """What happens depends on timing, so a short run goes on until everything has."""
-        return self._has_done(1) and (not self._missing() or self._counts["requests"] >= _AMPLE_REQUESTS)
+        if not self._has_done(1) or self._counts["bursts"] <= _WARM_UP_BURSTS:
+            return False
+        return not self._missing() or self._counts["requests"] >= _AMPLE_REQUESTS
 
     async def _steady(self):
         while not self._is_over():
@@ -182,6 +187,7 @@ class Load:
             visit = partial(self._visits.next, next(growing))
             burst = [self._visit(visit()) for _ in range(draw.randint(*self._settings.bursts))]
             await asyncio.wait([self._tasks.create_task(each) for each in burst])
+            self._counts.update(bursts=1)
             await asyncio.sleep(draw.uniform(0, 1))
 
     async def _visit(self, visit):
@@ -203,7 +209,9 @@ class Load:
 
     async def _sample(self):
         self._watch.read_metrics((await self._http.get("/metrics")).raise_for_status().text)
-        self._watch.read_memory(warming_up=not self._has_done(_WARM_UP))
+        self._watch.read_memory(warming_up=not self._warm_up_counts)
+        if self._has_done(_WARM_UP) and self._counts["bursts"] >= _WARM_UP_BURSTS:
+            self._warm_up_counts = self._warm_up_counts or dict(self._counts)
 
     async def _keep_watch(self):
         while True:
