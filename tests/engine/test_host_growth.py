@@ -12,7 +12,8 @@ import sys, psutil
 from rimuru import LLM, SamplingParams
 
 with LLM(sys.argv[1], device="cpu", dtype="bfloat16", pool_memory="8MiB", speculation=False) as llm:
-    for lengths in (range(160, 140, -1), range(140, 40, -1)):
+    # The heap takes about 40 lengths to reach its size.
+    for lengths in (range(220, 140, -1), range(140, 40, -1)):
         for length in lengths:
             llm.generate([[length] * length], SamplingParams(max_tokens=1), use_tqdm=False)
         print(psutil.Process().memory_info().rss)
