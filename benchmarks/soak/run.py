@@ -209,9 +209,10 @@ class Load:
 
     async def _sample(self):
         self._watch.read_metrics((await self._http.get("/metrics")).raise_for_status().text)
-        self._watch.read_memory(warming_up=not self._warm_up_counts)
-        if self._has_done(_WARM_UP) and self._counts["bursts"] >= _WARM_UP_BURSTS:
-            self._warm_up_counts = self._warm_up_counts or dict(self._counts)
+        warming_up = self._warm_up_counts is None
+        self._watch.read_memory(warming_up)
+        if warming_up and self._has_done(_WARM_UP) and self._counts["bursts"] >= _WARM_UP_BURSTS:
+            self._warm_up_counts = dict(self._counts)
 
     async def _keep_watch(self):
         while True:
