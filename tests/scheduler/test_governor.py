@@ -142,6 +142,40 @@ def test_a_long_pass_that_the_cpu_cannot_share_is_streamed_at_any_depth(layers, 
     assert model.streams(0, tokens, slots=65 * layers)
 
 
+def prompt_passes(monkeypatch, arrivals, **rates):
+    """The prompt tokens and the seconds of each step that reads a long prompt, on a whole model."""
+    config = EngineConfig(device_memory=32 * GIB)
+    fitted = fitting.fit(StandIn("standin:qwen3-30b-a3b").spec(), config, Machine().card)
+    passes, step = [], Speeds.step
+
+    def noted(self, decoding, context, chunks, *rest):
+        taken = step(self, decoding, context, chunks, *rest)
+        if (tokens := sum(tokens for tokens, _ in chunks)) > 2048:
+            passes.append((tokens, taken.seconds))
+        return taken
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Speeds, "step", noted)
+        Simulation(fitted, Speeds(fitted, replace(RATES, **rates))).run(arrivals, False, lambda: None)
+    return zip(*passes, strict=True)
+
+
+STREAM, LONG_PROMPT = Arrival(0, 16, 256), Arrival(0.2, 30000, 1)
+
+
+@pytest.mark.parametrize(("gpu_flops", "share"), [(RATES.gpu_flops, 0.75), (165e12, 0.4)])
+def test_a_long_prompt_holds_up_streams_for_less_at_little_cost(monkeypatch, gpu_flops, share):
+    tokens, alone = prompt_passes(monkeypatch, [LONG_PROMPT], gpu_flops=gpu_flops)
+    _, beside = prompt_passes(monkeypatch, [STREAM, LONG_PROMPT], gpu_flops=gpu_flops)
+    assert tokens == (16384, 13616)
+    assert max(beside) < share * max(alone) and sum(beside) < 1.1 * sum(alone)
+
+
+def test_a_pass_that_waits_for_the_bus_is_not_divided(monkeypatch):
+    tokens, seconds = prompt_passes(monkeypatch, [STREAM, LONG_PROMPT], bus=12e9)
+    assert tokens == (16383, 13617) and min(seconds) > 1
+
+
 def test_a_long_pass_on_demand_is_priced_as_it_was_measured():
     forecast = governor(HALF_FITS, replace(RATES, bus=42.9e9)).forecast
     assert forecast.pass_seconds(0, 8192, 780, streamed=False) == pytest.approx(0.42, rel=0.1)

@@ -33,6 +33,9 @@ class Fickle:
     def most_shared_tokens(self, tokens, _):
         return self._random.randint(min(tokens, 1), tokens)
 
+    def pass_parts(self, *_):
+        return self._random.choice([1, 1, 2, 3])
+
     keeps = streams = is_long = note_hit = admits
 
 

@@ -81,8 +81,10 @@ class Forecast:
         """Before any correction."""
         return self.popularity.traffic(requests, 0, self._experts.offloadable - absent)
 
-    def pass_seconds(self, decoding: int, prompt_tokens: int, slots: int, streamed: bool) -> float:
-        """Without attention, which no lane changes. Infinite if the slots cannot spare loading buffers."""
+    def pass_seconds(
+        self, decoding: int, prompt_tokens: int, slots: int, streamed: bool, pairs: float = 0
+    ) -> float:
+        """Attention meets so many `pairs` of query and key. Infinite if no slots can be loading buffers."""
         rows = decoding + prompt_tokens
         if not streamed:
             traffic = self.popularity.traffic(decoding, prompt_tokens, slots)
@@ -90,7 +92,7 @@ class Forecast:
             traffic = self.streamed_traffic(slots)
         else:
             return math.inf
-        return self.costs.prompt_seconds(rows, 0, traffic, streamed)
+        return self.costs.prompt_seconds(rows, pairs, traffic, streamed)
 
     def can_stream(self, slots: int) -> bool:
         return self.streamed_traffic(slots).missed <= slots / 2

@@ -1,6 +1,7 @@
 """The choices that the cost model makes: who runs, what cached prefixes are worth, and a pass's lanes."""
 
 import logging
+import math
 from typing import NamedTuple
 
 from rimuru.scheduler.plan import StepPlan
@@ -15,7 +16,9 @@ logger = logging.getLogger(__name__)
 RESUMING, STARTING, STAYING = 0.7, 1.4, 1.5
 
 _LEAST_STREAMED_TOKENS_PER_EXPERT = 16  # below this too many experts go unused for streaming ever to pay
-_LONG_PASS_SECONDS = 0.75  # a turn that waits for two such passes feels slow
+_LONG_PASS_SECONDS = 0.75  # a turn that waits for two such passes feels slow, and so does a stream's gap
+_LEAST_PART_TOKENS = 3072  # of a pass that is divided; with fewer, the experts' tiles are part empty
+_MOST_DIVIDED_TIME = 1.1  # that a pass's parts may take together, as a multiple of its own
 _WORTH_HALF_LIFE = 120.0  # seconds of work
 _MOST_SAVED_STEPS = 32  # of the target's time, that streams may save up for later prompts
 _SLOW_STEPS_BEFORE_WARNING = 256
@@ -68,8 +71,22 @@ class Governor:
 
     def is_long(self, decoding: int, prompt_tokens: int, slots: int) -> bool:
         """Whether a pass would keep a short prompt that is part of it waiting too long."""
-        times = (self.forecast.pass_seconds(decoding, prompt_tokens, slots, lanes) for lanes in (True, False))
-        return min(times) > _LONG_PASS_SECONDS
+        return self._pass_seconds(decoding, prompt_tokens, slots) > _LONG_PASS_SECONDS
+
+    def pass_parts(self, decoding: int, whole: int, divisible: int, pairs: float, slots: int) -> int:
+        """Into how many steps to divide a pass that holds up streams.
+
+        It has `whole` prompt tokens that are not to be divided, and `divisible` ones whose attention meets
+        so many `pairs`. Each part loads the missing experts again, which is free while the GPU is the slower.
+        """
+
+        def seconds(parts: int) -> float:
+            return self._pass_seconds(decoding, whole + divisible // parts, slots, pairs / parts)
+
+        undivided = seconds(1)
+        most = min(math.ceil(undivided / _LONG_PASS_SECONDS), divisible // _LEAST_PART_TOKENS)
+        cheap = (n for n in range(most, 1, -1) if n * seconds(n) <= _MOST_DIVIDED_TIME * undivided)
+        return next(cheap, 1)
 
     def most_shared_tokens(self, tokens: int, slots: int) -> int:
         """Of prompts in a step that others wait for. A large one that cannot stream has no quick lane."""
@@ -77,7 +94,7 @@ class Governor:
 
     def note_hit(self, tokens: int, size: int, slots: int, lost_share: float) -> None:
         """A prefix was reused. Outside the pool, `lost_share` of it would be gone, and the rest in RAM."""
-        recomputing = min(self.forecast.pass_seconds(0, tokens, slots, lanes) for lanes in (True, False))
+        recomputing = self._pass_seconds(0, tokens, slots)
         restoring = size / self.forecast.costs.rates.bus
         self._saved_by_prefixes += lost_share * recomputing + (1 - lost_share) * restoring
 
@@ -103,6 +120,11 @@ class Governor:
         if self._target is not None:
             per_token = seconds / (1 + accepted / len(plan.spans))
             self._keep_pace(self._target, len(lengths), len(plan.spans), per_token)
+
+    def _pass_seconds(self, decoding: int, prompt_tokens: int, slots: int, pairs: float = 0) -> float:
+        """By the quicker lanes."""
+        forecast = self.forecast.pass_seconds
+        return min(forecast(decoding, prompt_tokens, slots, streamed, pairs) for streamed in (True, False))
 
     def _pays(self, batch_stats: BatchStats, patience: float) -> bool:
         if not (self.rations and batch_stats.displaces):
