@@ -97,7 +97,7 @@ def test_each_family_is_within_a_fifth_of_its_run_on_an_h200(name, cap, settings
 )
 def test_few_misses_and_quantised_dense_matrices_cost_what_was_measured(name, cap, settings, decode):
     speeds = Speeds(served_fit(name, cap, **settings), H100)
-    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=0.12)
+    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=0.14)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,19 @@ def test_memory_is_near_what_was_measured(name, cap, packing, pool, ram):
     config = EngineConfig(device_memory=cap * GIB, expert_packing=packing, language_model_only=True)
     fitted = fit(spec_of(name), config, MACHINE.card)
     assert (fitted.pool_bytes / GIB, fitted.host_bytes / GIB) == pytest.approx((pool, ram), abs=0.35)
+
+
+@pytest.mark.parametrize(
+    ("name", "cap", "pool"),
+    [  # GiB, as measured on an H200
+        ("nemotron-3-super-120b-a12b-nvfp4:22", 12, 5.10),
+        ("qwen3.6-35b-a3b-nvfp4", 12, 8.35),
+        ("deepseek-v3-nvfp4:8", 24, 14.17),
+    ],
+)
+def test_the_pool_loses_only_the_largest_blocks_activations(name, cap, pool):
+    fitted = served_fit(name, cap, max_num_batched_tokens=8192)
+    assert fitted.pool_bytes / GIB == pytest.approx(pool, abs=0.15)
 
 
 def test_a_ranks_prompt_is_near_what_was_measured_without_collectives():

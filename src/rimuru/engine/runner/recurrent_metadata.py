@@ -16,8 +16,8 @@ from rimuru.kernels.streams import upload
 from rimuru.memory.geometry import NO_STATE, StateSize
 from rimuru.sampling import SamplingParams
 from rimuru.scheduler.plan import Span
+from rimuru.scheduler.policy.costs import ROUND_TOKENS
 
-ROUND_TOKENS = 4096
 ROUND_SEGMENTS = 32
 
 

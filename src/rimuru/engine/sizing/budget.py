@@ -10,11 +10,12 @@ from rimuru.memory.geometry import PAGE_UNIT, Geometry, StateSize, choose_geomet
 from rimuru.memory.shares import ExpertCounts, SlotShares
 from rimuru.models.spec import ModelSpec
 from rimuru.quant.formats import page_classes
-from rimuru.scheduler.policy.costs import SLICE_TOKENS
+from rimuru.scheduler.policy.costs import ROUND_TOKENS, SLICE_TOKENS
 from rimuru.utils.units import GIB, MIB, format_size
 
 DESKTOP_HEADROOM = 768 * MIB  # left free on the card when no cap is given
-CUDA_BYTES = 740 * MIB  # the context, kernels, graphs and the sampler
+CUDA_BYTES = 740 * MIB  # the context and its libraries, before any step has run
+_WARM_UP_BYTES = 410 * MIB  # kernels, graphs and the sampler
 GROWTH_MARGIN = 128 * MIB  # for what CUDA loads lazily after the warm-up, and the allocator's rounding
 HOST_OVERHEAD = 1 * GIB  # that the process may still take besides weights and pool
 LEAST_DISK_RATE = 0.5e9  # bytes a second; a slower disk is used only if that is asked for
@@ -169,15 +170,20 @@ def pass_tokens(needs: Needs, config: EngineConfig, gpu_pool_bytes: int | None) 
 
 def working_bytes(spec: ModelSpec, needs: Needs, tokens: int) -> int:
     """An estimate of what the warm-up will find on the GPU, besides dense weights and the pool."""
-    return CUDA_BYTES + _activation_values(spec, tokens) * DTYPE_BYTES[needs.dtype]
+    return CUDA_BYTES + _WARM_UP_BYTES + _activation_values(spec, tokens) * DTYPE_BYTES[needs.dtype]
 
 
 def _activation_values(spec: ModelSpec, tokens: int) -> int:
-    """Of the largest pass. The multiple of the widest projection is fitted."""
-    inputs = (".qkv", ".query_up", ".recurrent_in", ".mlp_gate_up")
-    widest = max(shape[0] for name, shape in spec.dense_shapes().items() if name.endswith(inputs))
+    """Of the largest pass. Blocks reuse one scratch, so only the largest counts. The multiples are fitted."""
+
+    def widest(*inputs: str) -> int:
+        return max((shape[0] for name, shape in shapes.items() if name.endswith(inputs)), default=0)
+
+    shapes = spec.dense_shapes()
+    dense = widest(".qkv", ".query_up", ".mlp_gate_up") * 3 * tokens // 2
+    recurrent = widest(".recurrent_in") * (3 * tokens // 2 + 4 * min(tokens, ROUND_TOKENS))
     experts = min(tokens, SLICE_TOKENS) * spec.top_k * (spec.expert_hidden + spec.expert_width)
-    return tokens * ((2 + spec.residual.streams) * spec.hidden_size + 5 * widest // 2) + experts
+    return tokens * (2 + spec.residual.streams) * spec.hidden_size + max(dense, recurrent, experts)
 
 
 def huge_pages(needs: Needs, pool_bytes: int) -> int:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from rimuru.quant.formats import KernelSpeeds
 
-# How the expert layers work, which the lanes and the planner both follow.
+# How a step works, which the engine and the planner both follow.
 CPU_LANE_TOKENS = 4096  # in a step; larger ones do without that lane
-SLICE_TOKENS = 8192  # a layer takes no more at once, which bounds its activations
+SLICE_TOKENS = 8192  # an expert layer takes no more at once, which bounds its activations
+ROUND_TOKENS = 4096  # likewise for a layer with a state
 SCORE_DECAY = 0.5 ** (1 / 16)  # of the cache's scores, each step
 
 # Small kernels, whose time does not follow their size.
