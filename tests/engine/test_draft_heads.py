@@ -138,7 +138,7 @@ def test_a_head_that_cannot_be_read_is_left_out_unless_it_was_asked_for(tiny, tm
 
 @pytest.mark.parametrize(
     ("gpu_gib", "ram_mib", "cause"),
-    [(8, 32 << 10, None), (8, 23 << 10, "a quarter of the room"), (8, 23_300, "on the disk")],
+    [(8, 32 << 10, None), (8, 24_200, "a quarter of the room"), (8, 23_600, "on the disk")],
 )
 def test_a_head_yields_where_it_would_cost_much_context_or_need_the_disk(gpu_gib, ram_mib, cause):
     source = open_model("standin:qwen3.5-35b-a3b-int4+mtp80")
