@@ -139,6 +139,7 @@ class Runner:
 
     def capture(self, sizes: list[int], may_be_complete: bool) -> None:
         self.images.prepare([])
+        scores = self.cache.scores.clone()  # empty steps age them too, which would wear a profile away
         for lanes in self._lanes_in_graphs(may_be_complete):
             passes = self._captured.setdefault(lanes, {})
             self._graphs[lanes] = graphs = DecodeGraphs(partial(self._capture_forward, lanes), sizes)
@@ -154,6 +155,7 @@ class Runner:
             if self._drafter is not None:
                 verified = [size for size in sizes if size <= self._verified_rows]
                 self._drafter.capture(passes[sizes[0]].batch, lanes, verified)
+        self.cache.scores.copy_(scores)
 
     def release_graphs(self) -> None:
         """NCCL cannot close while a graph holds its calls."""
