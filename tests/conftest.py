@@ -28,6 +28,7 @@ pytest_plugins = ["tests.support.fixtures", "tests.support.sampling"]
 
 
 def pytest_runtest_setup(item):
+    torch.cuda.empty_cache()  # a fixture's tensor would pin the whole of an earlier test's cached pool
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

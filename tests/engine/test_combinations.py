@@ -287,7 +287,8 @@ class TestServed:
         @contextmanager
         def engine(path, **settings):
             if not pairs:
-                pairs.append(stack.enter_context(group_of(2, "cuda:0" if ON_GPU else "cpu")))
+                # Ranks may share a card only with a fixed pool, whose size each draw replaces.
+                pairs.append(stack.enter_context(group_of(2, "cuda:0" if ON_GPU else "cpu", pool_memory=MIB)))
             with ExitStack() as on_error:
                 on_error.push(stack.__exit__)
                 on_error.callback(pairs.clear)

@@ -67,7 +67,7 @@ SETTINGS = {"max_num_batched_tokens": 512, "max_num_seqs": 4, "max_model_len": 4
 
 class Model:
     def __init__(self, folder, family, widths, dtype):
-        self.folder, self.tolerance = folder, TOLERANCES[dtype]
+        self.folder, self.tolerance, self.is_tiny = folder, TOLERANCES[dtype], not widths
         self.oracle = save_tiny(family, folder, dtype=dtype, num_experts_per_tok=8, **widths)
         self.oracle.to("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -99,7 +99,7 @@ def first_position(plans):
 
 
 def test_chunks_and_mixed_batches(model):
-    far = 16 * GIB if torch.cuda.is_available() else pool_memory(model.folder, 3000, states=6)
+    far = pool_memory(model.folder, 3000, states=6) if model.is_tiny else 16 * GIB
     with model.engine(pool_memory=far) as (engine, plans):
         model.check(engine, random_prompts([1, 17, 1100, 2, 300, 513]), 12)
     sizes = [[len(span.tokens) for span in plan.spans] for plan in plans if plan.spans]
