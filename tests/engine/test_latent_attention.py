@@ -62,7 +62,7 @@ def test_preempted_requests(tiny, tier):
 
 def test_a_prefix_hit_expands_the_cached_latents(tiny, expansions):
     (folder, oracle), (first, rest) = tiny("deepseek_v3"), random_prompts([70, 20])
-    with harsh_engine(folder, pool_memory=1 << 22) as engine:
+    with harsh_engine(folder, pool_memory=1 << 22, enforce_eager=True) as engine:  # graphs expand nothing
         prompts = [first, first + rest]
         replies = [run(engine, [prompt], full_logprobs(3))[0] for prompt in prompts]
     assert expansions()[-1].length == 90 and len(expansions()[-1].rows) < 60
