@@ -12,6 +12,7 @@ from rimuru.checkpoint.standin.source import StandIn
 from rimuru.config import EngineConfig
 from rimuru.engine.sizing.governing import make_governor
 from rimuru.memory.shares import ExpertCounts
+from rimuru.models.registry import read_spec
 from rimuru.plan import fit as fitting
 from rimuru.plan import routing
 from rimuru.plan.machines import Machine
@@ -174,6 +175,24 @@ def test_a_long_prompt_holds_up_streams_for_less_at_little_cost(monkeypatch, gpu
 def test_a_pass_that_waits_for_the_bus_is_not_divided(monkeypatch):
     tokens, seconds = prompt_passes(monkeypatch, [STREAM, LONG_PROMPT], bus=12e9)
     assert tokens == (16383, 13617) and min(seconds) > 1
+
+
+def test_several_prompts_are_read_in_whole_passes(monkeypatch):
+    tokens, seconds = prompt_passes(monkeypatch, [STREAM, *[Arrival(0.2, 8000, 1)] * 6], gpu_flops=165e12)
+    assert tokens == (16383, 16383, 15234) and min(seconds) > 1
+
+
+@pytest.mark.parametrize(("loading", "parts"), [("auto", 2), ("stream", 2), ("demand", 1)])
+def test_parts_are_priced_by_the_lanes_that_will_serve_them(loading, parts):
+    made = governor("qwen3-30b-a3b", replace(RATES, cpu_read=0), expert_loading=loading)
+    assert made.pass_parts(1, 16383, 16384, slots=4000) == parts
+
+
+def test_a_dense_models_pass_takes_time_too():
+    config = {"model_type": "glm4_moe", "dtype": "bfloat16", "head_dim": 128, "first_k_dense_replace": 46}
+    fitted = fitting.fit(read_spec(config), EngineConfig(), Machine().card)
+    dense = Speeds(fitted, replace(RATES, gpu_flops=165e12)).new_governor()
+    assert dense.is_long(1, 8192, slots=0) and dense.pass_parts(1, 8192, 0, slots=0) == 2
 
 
 def test_a_long_pass_on_demand_is_priced_as_it_was_measured():

@@ -57,7 +57,7 @@ class Batcher:
                 break
         for request in batch.deferred:
             self._waiting.push(request, request.remainder)
-        self._divide(batch, max_tokens)
+        self._divide(batch)
         return batch
 
     def foresee(self, max_tokens: int) -> list[Upcoming]:
@@ -117,20 +117,18 @@ class Batcher:
         batch.limit(min(batch.tokens_left, turn * len(batch.prefilling)))
         return True
 
-    def _divide(self, batch: ScheduledBatch, max_tokens: int) -> None:
-        """Leaves some of long prompts' tokens to later steps, where streams would wait long for this one."""
-        long = {request: tokens for request, tokens in batch.chunks if tokens > max_tokens // _TURN_SHARE}
-        if self._governor is None or not (long and batch.singles):
+    def _divide(self, batch: ScheduledBatch) -> None:
+        """Leaves some of a lone prompt's tokens to later steps, where streams would wait long for this one.
+
+        Several prompts are read at full speed, since each waits for those before it.
+        """
+        if self._governor is None or not batch.singles or len(batch.chunks) != 1 or self._waiting:
             return
-        divisible = sum(long.values())
-        whole = sum(tokens for _, tokens in batch.chunks) - divisible
-        pairs = sum(tokens * (each.num_computed_tokens + tokens / 2) for each, tokens in long.items())
-        parts = self._governor.pass_parts(
-            len(batch.singles), whole, divisible, pairs, self._running.slot_count
-        )
-        for index, (request, tokens) in enumerate(batch.chunks):
-            if request in long and (part := request.step_size(-(-tokens // parts), tokens)) > 1:
-                batch.chunks[index] = request, part
+        ((request, tokens),) = batch.chunks
+        before, slots = request.num_computed_tokens, self._running.slot_count
+        parts = self._governor.pass_parts(len(batch.singles), tokens, before, slots)
+        if (part := request.step_size(-(-tokens // parts), tokens)) > 1:
+            batch.chunks[0] = request, part
 
     def _claim(
         self, request: Request, batch: ScheduledBatch, plan: StepPlan, admitted: list[Request]

@@ -19,7 +19,7 @@ def make_governor(
     """The model's constants are a GPU's, so without one it rations memory only where a target asks."""
     rations = config.memory_policy == "auto" and (on_gpu or config.target_tpot_ms is not None)
     forecast = Forecast(CostModel(_model_sizes(spec, needs, config), rates), needs.experts)
-    return Governor(forecast, rations, config.target_tpot_ms)
+    return Governor(forecast, rations, config.target_tpot_ms, config.expert_loading)
 
 
 def with_disk(rates: Rates, needs: Needs, pool_bytes: int, page_rate: float) -> Rates:

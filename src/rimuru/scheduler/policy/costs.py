@@ -114,11 +114,9 @@ class CostModel:
         attention = 4 * model.attention_width * pairs / _ATTENTION_SHARE
         recurrence = _FLOPS_PER_STATE_BYTE * model.recurrent_bytes * tokens / DENSE_SHARE
         other = self._dense_seconds(tokens, sampled=1) + (attention + recurrence) / rates.gpu_flops
-        if not streamed:
+        if not (streamed and model.expert_layers):
             return other + model.expert_layers * self._demand_seconds(tokens, traffic)
-        compute = other / max(model.expert_layers, 1) + self._multiply_seconds(
-            traffic.used, tokens * model.top_k
-        )
+        compute = other / model.expert_layers + self._multiply_seconds(traffic.used, tokens * model.top_k)
         copies = traffic.missed * (model.slot_bytes / min(rates.bus, rates.host_read) + _COPY_SECONDS)
         copies = max(copies, self._disk_seconds(traffic))
         # Each layer's copies run beside the layer before.

@@ -38,8 +38,8 @@ class BatchStats(NamedTuple):
 class Governor:
     """With `rations` off it only chooses lanes, and requests get all that the policy can give."""
 
-    def __init__(self, forecast: Forecast, rations: bool, target_tpot_ms: float | None = None) -> None:
-        self.forecast, self.rations = forecast, rations
+    def __init__(self, forecast: Forecast, rations: bool, target_tpot_ms: float | None, loading: str) -> None:
+        self.forecast, self.rations, self._loading = forecast, rations, loading
         self._target = None if target_tpot_ms is None else target_tpot_ms / 1000
         self._credit = 0.0  # seconds by which the running streams are ahead of the target
         self._slow_steps = 0
@@ -73,18 +73,20 @@ class Governor:
         """Whether a pass would keep a short prompt that is part of it waiting too long."""
         return self._pass_seconds(decoding, prompt_tokens, slots) > _LONG_PASS_SECONDS
 
-    def pass_parts(self, decoding: int, whole: int, divisible: int, pairs: float, slots: int) -> int:
-        """Into how many steps to divide a pass that holds up streams.
+    def pass_parts(self, decoding: int, tokens: int, before: int, slots: int) -> int:
+        """Into how many steps to divide a prompt's `tokens` that follow so many `before`, beside streams.
 
-        It has `whole` prompt tokens that are not to be divided, and `divisible` ones whose attention meets
-        so many `pairs`. Each part loads the missing experts again, which is free while the GPU is the slower.
+        Each part loads the missing experts again, which is free while the GPU is slower than the bus.
         """
+        if tokens < 2 * _LEAST_PART_TOKENS:
+            return 1
 
         def seconds(parts: int) -> float:
-            return self._pass_seconds(decoding, whole + divisible // parts, slots, pairs / parts)
+            part = tokens // parts
+            return self._pass_seconds(decoding, part, slots, pairs=part * (before + tokens / 2))
 
         undivided = seconds(1)
-        most = min(math.ceil(undivided / _LONG_PASS_SECONDS), divisible // _LEAST_PART_TOKENS)
+        most = min(math.ceil(undivided / _LONG_PASS_SECONDS), tokens // _LEAST_PART_TOKENS)
         cheap = (n for n in range(most, 1, -1) if n * seconds(n) <= _MOST_DIVIDED_TIME * undivided)
         return next(cheap, 1)
 
@@ -122,9 +124,13 @@ class Governor:
             self._keep_pace(self._target, len(lengths), len(plan.spans), per_token)
 
     def _pass_seconds(self, decoding: int, prompt_tokens: int, slots: int, pairs: float = 0) -> float:
-        """By the quicker lanes."""
-        forecast = self.forecast.pass_seconds
-        return min(forecast(decoding, prompt_tokens, slots, streamed, pairs) for streamed in (True, False))
+        """By the lanes that the runner will use. A pass without room to stream is served on demand."""
+        streamed, on_demand = (
+            self.forecast.pass_seconds(decoding, prompt_tokens, slots, each, pairs) for each in (True, False)
+        )
+        if self._loading == "auto":
+            return min(streamed, on_demand)
+        return streamed if self._loading == "stream" and streamed < math.inf else on_demand
 
     def _pays(self, batch_stats: BatchStats, patience: float) -> bool:
         if not (self.rations and batch_stats.displaces):
