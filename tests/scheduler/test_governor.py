@@ -1,8 +1,10 @@
 """The cost model's choices, with real models' sizes and the measured machine's rates."""
 
 import logging
+from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -143,42 +145,47 @@ def test_a_long_pass_that_the_cpu_cannot_share_is_streamed_at_any_depth(layers, 
     assert model.streams(0, tokens, slots=65 * layers)
 
 
-def prompt_passes(monkeypatch, arrivals, **rates):
-    """The prompt tokens and the seconds of each step that reads a long prompt, on a whole model."""
-    config = EngineConfig(device_memory=32 * GIB)
-    fitted = fitting.fit(StandIn("standin:qwen3-30b-a3b").spec(), config, Machine().card)
-    passes, step = [], Speeds.step
+@contextmanager
+def steps_taken():
+    """Each simulated step's decoding requests, prompt tokens and seconds."""
+    steps, step = [], Speeds.step
 
     def noted(self, decoding, context, chunks, *rest):
         taken = step(self, decoding, context, chunks, *rest)
-        if (tokens := sum(tokens for tokens, _ in chunks)) > 2048:
-            passes.append((tokens, taken.seconds))
+        steps.append((decoding, sum(tokens for tokens, _ in chunks), taken.seconds))
         return taken
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Speeds, "step", noted)
+    with mock.patch.object(Speeds, "step", noted):
+        yield steps
+
+
+def prompt_passes(arrivals, **rates):
+    """The prompt tokens and the seconds of each step that reads a long prompt, on a whole model."""
+    config = EngineConfig(device_memory=32 * GIB)
+    fitted = fitting.fit(StandIn("standin:qwen3-30b-a3b").spec(), config, Machine().card)
+    with steps_taken() as steps:
         Simulation(fitted, Speeds(fitted, replace(RATES, **rates))).run(arrivals, False, lambda: None)
-    return zip(*passes, strict=True)
+    return zip(*((tokens, seconds) for _, tokens, seconds in steps if tokens > 2048), strict=True)
 
 
 STREAM, LONG_PROMPT = Arrival(0, 16, 256), Arrival(0.2, 30000, 1)
 
 
 @pytest.mark.parametrize(("gpu_flops", "share"), [(RATES.gpu_flops, 0.75), (165e12, 0.4)])
-def test_a_long_prompt_holds_up_streams_for_less_at_little_cost(monkeypatch, gpu_flops, share):
-    tokens, alone = prompt_passes(monkeypatch, [LONG_PROMPT], gpu_flops=gpu_flops)
-    _, beside = prompt_passes(monkeypatch, [STREAM, LONG_PROMPT], gpu_flops=gpu_flops)
+def test_a_long_prompt_holds_up_streams_for_less_at_little_cost(gpu_flops, share):
+    tokens, alone = prompt_passes([LONG_PROMPT], gpu_flops=gpu_flops)
+    _, beside = prompt_passes([STREAM, LONG_PROMPT], gpu_flops=gpu_flops)
     assert tokens == (16384, 13616)
     assert max(beside) < share * max(alone) and sum(beside) < 1.1 * sum(alone)
 
 
-def test_a_pass_that_waits_for_the_bus_is_not_divided(monkeypatch):
-    tokens, seconds = prompt_passes(monkeypatch, [STREAM, LONG_PROMPT], bus=12e9)
+def test_a_pass_that_waits_for_the_bus_is_not_divided():
+    tokens, seconds = prompt_passes([STREAM, LONG_PROMPT], bus=12e9)
     assert tokens == (16383, 13617) and min(seconds) > 1
 
 
-def test_several_prompts_are_read_in_whole_passes(monkeypatch):
-    tokens, seconds = prompt_passes(monkeypatch, [STREAM, *[Arrival(0.2, 8000, 1)] * 6], gpu_flops=165e12)
+def test_several_prompts_are_read_in_whole_passes():
+    tokens, seconds = prompt_passes([STREAM, *[Arrival(0.2, 8000, 1)] * 6], gpu_flops=165e12)
     assert tokens == (16383, 16383, 15234) and min(seconds) > 1
 
 
@@ -210,16 +217,11 @@ def test_without_a_host_tier_prefixes_keep_what_they_earn(reused):
     assert share > 0.25 if reused else 0.1 < share < 0.15
 
 
-def test_finished_requests_do_not_push_preempted_ones_out_of_the_host_tier(monkeypatch):
+def test_finished_requests_do_not_push_preempted_ones_out_of_the_host_tier():
     fitted = replace(fit(JUST_FITS, memory_policy="resident"), tier_bytes=GIB)
-    run, step = [], Speeds.step
-
-    def counted(self, decoding, context, chunks, *rest):
-        run.append(decoding + sum(tokens for tokens, _ in chunks))
-        return step(self, decoding, context, chunks, *rest)
-
-    monkeypatch.setattr(Speeds, "step", counted)
-    outcome, _ = serve(fitted, BURST)
+    with steps_taken() as steps:
+        outcome, _ = serve(fitted, BURST)
+    run = [decoding + tokens for decoding, tokens, _ in steps]
     needed = sum(each.prompt_tokens + each.output_tokens - 1 for each in BURST)
     # A resumed request computes again no more than its last, partial page.
     assert outcome.preemptions > 5 and needed <= sum(run) <= needed + 32 * outcome.preemptions

@@ -64,9 +64,7 @@ class Governor:
         top_k, traffic = self.forecast.costs.model.top_k, self.forecast.streamed_traffic(slots)
         if not traffic.missed or prompt_tokens * top_k < _LEAST_STREAMED_TOKENS_PER_EXPERT * traffic.used:
             return False
-        streamed, on_demand = (
-            self.forecast.pass_seconds(decoding, prompt_tokens, slots, lanes) for lanes in (True, False)
-        )
+        streamed, on_demand = self._by_lanes(decoding, prompt_tokens, slots)
         return streamed < on_demand
 
     def is_long(self, decoding: int, prompt_tokens: int, slots: int) -> bool:
@@ -125,12 +123,15 @@ class Governor:
 
     def _pass_seconds(self, decoding: int, prompt_tokens: int, slots: int, pairs: float = 0) -> float:
         """By the lanes that the runner will use. A pass without room to stream is served on demand."""
-        streamed, on_demand = (
-            self.forecast.pass_seconds(decoding, prompt_tokens, slots, each, pairs) for each in (True, False)
-        )
+        streamed, on_demand = self._by_lanes(decoding, prompt_tokens, slots, pairs)
         if self._loading == "auto":
             return min(streamed, on_demand)
         return streamed if self._loading == "stream" and streamed < math.inf else on_demand
+
+    def _by_lanes(self, decoding: int, prompt_tokens: int, slots: int, pairs: float = 0) -> list[float]:
+        """A pass's seconds if it is streamed, and if it is served on demand."""
+        pass_seconds = self.forecast.pass_seconds
+        return [pass_seconds(decoding, prompt_tokens, slots, streamed, pairs) for streamed in (True, False)]
 
     def _pays(self, batch_stats: BatchStats, patience: float) -> bool:
         if not (self.rations and batch_stats.displaces):
