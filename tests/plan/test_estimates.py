@@ -86,18 +86,18 @@ def test_each_family_is_within_a_fifth_of_its_run_on_an_h200(name, cap, settings
 
 
 @pytest.mark.parametrize(
-    ("name", "cap", "settings", "decode"),
+    ("name", "cap", "settings", "decode", "error"),
     [  # tokens a second by requests, as measured on an H100
-        ("qwen3-30b-a3b", 32, {}, {4: 429, 64: 939, 256: 1553}),
-        ("qwen3-30b-a3b", None, {}, {1: 350, 4: 660, 16: 1314}),
-        ("qwen3-30b-a3b-q4_k_m", 12, {}, {4: 638}),
-        ("qwen3.5-122b-a10b-int4", 24, {}, {1: 103}),
-        ("qwen3.5-122b-a10b-int4", 24, {"dense_quantization": "int8"}, {1: 123, 16: 208}),
+        ("qwen3-30b-a3b", 32, {}, {4: 429, 64: 939, 256: 1553}, 0.12),
+        ("qwen3-30b-a3b", None, {}, {1: 350, 4: 660, 16: 1314}, 0.12),
+        ("qwen3-30b-a3b-q4_k_m", 12, {}, {4: 638}, 0.14),
+        ("qwen3.5-122b-a10b-int4", 24, {}, {1: 103}, 0.12),
+        ("qwen3.5-122b-a10b-int4", 24, {"dense_quantization": "int8"}, {1: 123, 16: 208}, 0.12),
     ],
 )
-def test_few_misses_and_quantised_dense_matrices_cost_what_was_measured(name, cap, settings, decode):
+def test_few_misses_and_quantised_dense_matrices_cost_what_was_measured(name, cap, settings, decode, error):
     speeds = Speeds(served_fit(name, cap, **settings), H100)
-    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=0.14)
+    assert {n: n / speeds.decode(n).step_seconds for n in decode} == pytest.approx(decode, rel=error)
 
 
 @pytest.mark.parametrize(
